@@ -1,0 +1,44 @@
+"""What the lanes of one loader share on one event loop."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Hashable
+from typing import Any, TypeVar, cast
+
+from asyncdata.core.threads import Threads
+
+T = TypeVar("T")
+
+CLOSE_SECONDS = 3.0
+"""How long one step of a shutdown may take before it is given up."""
+
+log = logging.getLogger("asyncdata")
+
+
+class Resources:
+    """Threads, connections and other things that outlive a pass. Use it from its own loop only."""
+
+    def __init__(self, memory: int = 1 << 30) -> None:
+        self.memory = memory
+        self.threads = Threads()
+        self._shared: dict[Hashable, Any] = {}
+        self._closers: list[Callable[[], Awaitable[object]]] = []
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The one thing kept under `key`, made at the first request."""
+        if key not in self._shared:
+            self._shared[key] = make()
+        return cast(T, self._shared[key])
+
+    def on_close(self, closer: Callable[[], Awaitable[object]]) -> None:
+        self._closers.append(closer)
+
+    async def aclose(self) -> None:
+        while self._closers:
+            try:
+                async with asyncio.timeout(CLOSE_SECONDS):
+                    await self._closers.pop()()
+            except Exception:
+                log.debug("A resource did not close cleanly.", exc_info=True)
+        self._shared.clear()
+        await self.threads.aclose(patience=1.0)

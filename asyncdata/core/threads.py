@@ -1,0 +1,70 @@
+"""Daemon threads for blocking work.
+
+The standard pool joins its threads when the interpreter exits, so one stuck call would hang the exit.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_Job = tuple[Future[Any], Callable[[], Any]]
+
+
+class Threads(Executor):
+    """A pool that starts a thread whenever none is idle. Callers bound their own concurrency."""
+
+    def __init__(self) -> None:
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._idle = threading.Semaphore(0)
+        self._threads: list[threading.Thread] = []
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        self._jobs.put((future, partial(fn, *args, **kwargs)))
+        if not self._idle.acquire(blocking=False):
+            thread = threading.Thread(target=self._serve, name="asyncdata-thread", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+        return future
+
+    async def run(self, fn: Callable[..., T], *args: Any) -> T:
+        """Call `fn` in a thread. If the caller is cancelled, a call that has begun runs on alone."""
+        return await asyncio.wrap_future(self.submit(fn, *args))
+
+    async def aclose(self, patience: float) -> None:
+        """End the threads. One that is still busy after `patience` seconds ends when its call does."""
+        for _ in self._threads:
+            self._jobs.put(None)
+        deadline = time.monotonic() + patience
+        while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            self._perform(*job)
+            del job  # An idle thread must not keep samples alive.
+
+    def _perform(self, future: Future[T], call: Callable[[], T]) -> None:
+        if not future.set_running_or_notify_cancel():
+            self._idle.release()
+            return
+        try:
+            settle = partial(future.set_result, call())
+        except StopIteration as error:  # asyncio refuses to deliver it, which would strand the waiter.
+            substitute = RuntimeError("the function raised StopIteration")
+            substitute.__cause__ = error
+            settle = partial(future.set_exception, substitute)
+        except BaseException as error:
+            settle = partial(future.set_exception, error)
+        self._idle.release()
+        with contextlib.suppress(RuntimeError):  # The waiter's loop may have closed meanwhile.
+            settle()
