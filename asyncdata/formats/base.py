@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from asyncdata.core.errors import FormatError
+from asyncdata.core.errors import FormatError, redact
 
 
 class Source(Protocol):
@@ -44,5 +44,48 @@ class Format(ABC):
         """
 
     def first_byte(self, cursor: int) -> int | None:
-        """Where `records` will read from to the end of the file, so that fetching can start early."""
+        """Where `records` will read from to the end of the file, so that fetching can start early.
+
+        A few bytes at the head of the file may be asked for before that.
+        """
         return cursor
+
+    @property
+    def splittable(self) -> bool:
+        """Whether a file can be entered at any byte, with `between`."""
+        return False
+
+    def between(
+        self, source: Source, start: int, stop: int, cursor: int | None = None
+    ) -> Iterator[Records | FormatError]:
+        """Like `records`, for the records whose first byte lies in `[start, stop)`.
+
+        Ranges that partition a file give each record and each damage once. `cursor` came with an earlier
+        record of the same range.
+        """
+        raise NotImplementedError(f"{self.describe()} files cannot be entered midway")
+
+    def first_range(self, start: int, stop: int, cursor: int | None = None) -> tuple[int, int] | None:
+        """The main range that `between` will ask for, before clipping to the file's size, if any.
+
+        A few bytes at the head of the file may be asked for before it, and the end of a long record after.
+        """
+        return None
+
+
+def damage(source: Source, offset: int, problem: str, line: int | None = None) -> FormatError:
+    """An error that names the file and the place."""
+    place = f"byte {offset}" if line is None else f"line {line}, byte {offset}"
+    if getattr(source, "decompressed", False):
+        place += " after decompression"
+    return FormatError(f"{redact(source.url)}, {place}: {problem}")
+
+
+def check_limits(format: Format, *names: str) -> None:
+    """Make sure that these options of a format are positive integers."""
+    for name in names:
+        value = getattr(format, name)
+        if isinstance(value, bool) or not isinstance(value, int):
+            raise TypeError(f"{type(format).__name__}({name}=...) must be an integer, not {value!r}")
+        if value < 1:
+            raise ValueError(f"{type(format).__name__}({name}=...) must be at least 1, not {value}")
