@@ -73,6 +73,23 @@ class Format(ABC):
         return None
 
 
+class Ready:
+    """The records that a parser has completed and not yet handed over."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self.cursors: list[int] = []
+
+    def flush(self) -> Iterator[Records]:
+        if self.items:
+            yield self._take()
+
+    def _take(self) -> Records:
+        records = Records(self.items, self.cursors)
+        self.items, self.cursors = [], []
+        return records
+
+
 def damage(source: Source, offset: int, problem: str, line: int | None = None) -> FormatError:
     """An error that names the file and the place."""
     place = f"byte {offset}" if line is None else f"line {line}, byte {offset}"

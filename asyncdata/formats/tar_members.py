@@ -1,140 +1,156 @@
 """Walking through the members of a tar archive."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from enum import Enum, auto
 
 from asyncdata.core.errors import FormatError
 from asyncdata.formats.base import Source, damage
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.magic import hidden_compression
-from asyncdata.formats.tar_headers import BLOCK, decode_name, parse_header, parse_pax, scan_headers
+from asyncdata.formats.tar_headers import (
+    BLOCK,
+    HARD_LINK,
+    LONG_NAME,
+    PAX,
+    SPARSE_ADVICE,
+    SYMBOLIC_LINK,
+    Header,
+    decode_name,
+    only_times,
+    parse_extension,
+    parse_header,
+    split_names,
+)
+from asyncdata.formats.tar_runs import ordinary_run
 
-# Type flags. As POSIX asks, a flag that is not known means a file.
-FILE, HARD_LINK, SYMBOLIC_LINK = b"012"
-END = -1  # stands for the end-of-archive marker
-_LONG_NAME = ord("L")
-_PAX = frozenset(b"xX")
-_LINKS = frozenset(b"12")
+
+class Absent(Enum):
+    """Why a member comes without its content."""
+
+    NOT_AT_HAND = auto()
+    HARD_LINK = auto()
+    SYMBOLIC_LINK = auto()
+    END_OF_ARCHIVE = auto()
+
+
+Member = tuple[str | None, str | None, bytes | Absent, int, int]
+"""Key, extension, content, and the offsets where the content begins and where its last block ends."""
+
+# As POSIX asks, a type that is not listed here means a file.
+_EXTENSIONS = frozenset((LONG_NAME, PAX, ord("X")))
+_LINKS = {HARD_LINK: Absent.HARD_LINK, SYMBOLIC_LINK: Absent.SYMBOLIC_LINK}
 _EMPTY = frozenset(b"3456")  # devices, folders and pipes, whatever their size field says
-_IGNORED = frozenset(b"gKVD")  # global PAX headers, long link targets, volume labels, folder listings
-_UNSUPPORTED = {
-    ord("S"): "is a sparse file, which cannot be read. Pack it without --sparse.",
-    ord("M"): "continues a file from another volume, which cannot be read.",
-}
+_NOTES = frozenset(b"gK")  # global PAX headers and long link targets
+_LISTINGS = frozenset(b"VD")  # volume labels and the folders of incremental backups
+_UNSUPPORTED = {ord("S"): SPARSE_ADVICE, ord("M"): "continues a file from another volume of the archive."}
 
 _WINDOW = 2 << 20
 _ZEROS = bytes(BLOCK)
-# Python's tarfile puts such a header before every member whose time is a float.
-_only_times = re.compile(rb"(?:[0-9]+ [acm]time=[0-9.]+\n)*+").fullmatch
-
-Member = tuple[str, int, int, int, bytes | None]
-"""Name, type, offset of the content, its size, and the content if it is at hand."""
 
 
-def members(source: Source, feed: Feed, max_header_bytes: int) -> Iterator[Member | None]:
-    """The files, links and end markers, and None before each step that may need another piece.
+class Walk:
+    """One pass over an archive, from a header on."""
 
-    Content that is not at hand can be had from `read_content` until the next member is asked for.
-    """
-    long_name: str | None = None  # what extended headers said about the next member
-    long_size: int | None = None
-    zeros = 0  # blocks of them in a row
-    while True:
-        base = feed.offset
-        view = feed.peek(_WINDOW, at_least=BLOCK)
-        length = len(view)
-        if length < BLOCK:
-            if zeros >= 2 and not any(view):
-                return
-            if base == 0 and view:
-                raise _not_a_header(source, 0, bytes(view))
-            raise _cut(source, base + length)
+    def __init__(self, source: Source, feed: Feed, max_header_bytes: int) -> None:
+        self._source = source
+        self._feed = feed
+        self._max_header_bytes = max_header_bytes
+        self._long_name: bytes | None = None  # what extended headers said about the next member
+        self._long_size: int | None = None
+        self._zeros = 0  # blocks of them in a row
+        self._size = 0  # of the member given last
 
-        known = scan_headers(view)
-        at = 0
-        while at + BLOCK <= length:
-            start = at + BLOCK
-            header = known.get(at)
-            if header is None:
-                block = view[at:start].tobytes()
-                if block == _ZEROS and long_name is None:
-                    zeros += 1
-                    if zeros == 2:
-                        yield "", END, base + start, 0, b""
-                    at = start
-                    continue
-                header = parse_header(block)
-                if header is None:
-                    raise _not_a_header(source, base + at, block)
-            if zeros:
-                if zeros == 1:
-                    raise _not_a_header(source, base + at - BLOCK, _ZEROS)
-                zeros = 0
-
-            name, kind, size = header
-            if kind in _PAX or kind == _LONG_NAME:
-                if size > max_header_bytes:
-                    limit = f"Tar(max_header_bytes={max_header_bytes})"
-                    raise damage(source, base + at, f"an extended header of {size} bytes is over {limit}.")
-                if start + size <= length:
-                    data = view[start : start + size].tobytes()
+    def members(self) -> Iterator[Iterable[Member] | None]:
+        """Runs of files, links and end markers, and None before each step that may need another piece."""
+        feed = self._feed
+        while len(view := feed.peek(_WINDOW, at_least=BLOCK)) >= BLOCK:
+            # The shortcut looks at the whole window, so it gets one try in each.
+            stop, tried = feed.offset + len(view), False
+            while feed.offset + BLOCK <= stop:
+                if not tried and not self._zeros and self._long_name is None and self._long_size is None:
+                    run, length = ordinary_run(feed.at_hand(_WINDOW), feed.offset, self._max_header_bytes)
+                    feed.skip_to(feed.offset + length)
+                    tried = True
+                    yield run
                 else:
-                    yield None
-                    data = read_content(source, feed, base + start, size)
-                if kind == _LONG_NAME:
-                    long_name = decode_name(data)
-                elif not _only_times(data):
-                    long_name, long_size = _pax_overrides(source, base + at, data, long_name, long_size)
-            elif kind not in _IGNORED:
-                if long_name is not None:
-                    name, long_name = long_name, None
-                if long_size is not None:
-                    size, long_size = long_size, None
-                if kind != FILE:
-                    if kind in _UNSUPPORTED:
-                        raise damage(source, base + at, f"{name!r} {_UNSUPPORTED[kind]}")
-                    if kind in _EMPTY:
-                        at = start
-                        continue
-                    kind, size = (kind, 0) if kind in _LINKS else (FILE, size)
-                end = start + size
-                yield name, kind, base + start, size, view[start:end].tobytes() if end <= length else None
-            at = start + size + -size % BLOCK
+                    yield from self._step()
+            yield None
+        if feed.offset == 0 and view:
+            raise self._not_a_header(0, bytes(view))
+        if self._zeros < 2 or any(view):
+            raise self._cut(feed.offset + len(view))
 
-        yield None
-        if not feed.skip_to(base + at):
-            raise _cut(source, feed.offset)
+    def content(self) -> bytes:
+        """Wait for the content of the member that was just given as `NOT_AT_HAND`."""
+        data = self._feed.take(self._size)
+        if len(data) < self._size:
+            raise self._cut(self._feed.offset)
+        return data
 
+    def _step(self) -> Iterator[Iterable[Member] | None]:
+        """Move past one header and its content, or one block of zeros."""
+        feed = self._feed
+        offset, block = feed.offset, feed.take(BLOCK)
+        if block == _ZEROS and self._long_name is None and self._long_size is None:
+            self._zeros += 1
+            if self._zeros == 2:
+                yield [("", "", Absent.END_OF_ARCHIVE, feed.offset, feed.offset)]
+            return
+        if self._zeros == 1:
+            raise self._not_a_header(offset - BLOCK, _ZEROS)
+        self._zeros = 0
+        header = parse_header(block)
+        if header is None:
+            raise self._not_a_header(offset, block)
 
-def read_content(source: Source, feed: Feed, offset: int, size: int) -> bytes:
-    feed.skip_to(offset)
-    data = feed.take(size)
-    if len(data) < size:
-        raise _cut(source, feed.offset)
-    return data
+        name, kind, size = self._extended(header)
+        if kind in _UNSUPPORTED:
+            raise damage(self._source, offset, f"{decode_name(name)!r} {_UNSUPPORTED[kind]}")
+        if kind in _EXTENSIONS and size > self._max_header_bytes:
+            limit = f"Tar(max_header_bytes={self._max_header_bytes})"
+            raise damage(self._source, offset, f"an extended header of {size} bytes is over {limit}.")
+        self._size = size = 0 if kind in _LINKS or kind in _EMPTY else size
+        start, padded = feed.offset, size + -size % BLOCK
+        at_hand = len(feed.at_hand(min(padded, _WINDOW))) == padded
 
+        if kind in _EXTENSIONS:
+            if not at_hand:
+                yield None
+            self._remember(offset, kind, self.content())
+        elif kind not in _EMPTY and kind not in _NOTES and kind not in _LISTINGS:
+            (key,), (extension,) = split_names([name])
+            content = _LINKS.get(kind) or (self.content() if at_hand else Absent.NOT_AT_HAND)
+            yield [(key, extension, content, start, start + padded)]
+        if not at_hand:
+            yield None
+        if not feed.skip_to(start + padded):
+            raise self._cut(feed.offset)
 
-def _pax_overrides(
-    source: Source, offset: int, data: bytes, name: str | None, size: int | None
-) -> tuple[str | None, int | None]:
-    fields = parse_pax(data)
-    if fields is None or not re.fullmatch(rb"[0-9]{0,20}", fields.get(b"size", b"")):
-        raise damage(source, offset, "a PAX extended header is corrupt.")
-    if b"GNU.sparse.major" in fields or b"GNU.sparse.size" in fields:
-        raise damage(source, offset, f"the next member {_UNSUPPORTED[ord('S')]}")
-    if fields.get(b"path"):
-        name = decode_name(fields[b"path"])
-    if fields.get(b"size"):
-        size = int(fields[b"size"])
-    return name, size
+    def _remember(self, offset: int, kind: int, data: bytes) -> None:
+        if kind != LONG_NAME and only_times(data):
+            return
+        try:
+            name, size = parse_extension(kind, data)
+        except ValueError as error:
+            raise damage(self._source, offset, str(error)) from None
+        self._long_name = self._long_name if name is None else name
+        self._long_size = self._long_size if size is None else size
 
+    def _extended(self, header: Header) -> Header:
+        """A member's header, with what the extended headers before it said."""
+        name, size = self._long_name, self._long_size
+        if (name is None and size is None) or header.kind in _EXTENSIONS or header.kind in _NOTES:
+            return header
+        self._long_name = self._long_size = None
+        return Header(
+            header.name if name is None else name, header.kind, header.size if size is None else size
+        )
 
-def _not_a_header(source: Source, offset: int, block: bytes) -> FormatError:
-    if offset:
-        return damage(source, offset, "the archive is corrupt: there is no valid tar header here.")
-    problem = "this is not a tar archive, or its first header is cut short or corrupt."
-    return damage(source, 0, hidden_compression(block, "tar") or problem)
+    def _not_a_header(self, offset: int, block: bytes) -> FormatError:
+        if offset:
+            return damage(self._source, offset, "the archive is corrupt: there is no valid tar header here.")
+        problem = "this is not a tar archive, or its first header is cut short or corrupt."
+        return damage(self._source, 0, hidden_compression(block, "tar") or problem)
 
-
-def _cut(source: Source, offset: int) -> FormatError:
-    return damage(source, offset, "the archive is cut short: it ends without an end-of-archive marker.")
+    def _cut(self, offset: int) -> FormatError:
+        return damage(self._source, offset, "the archive is cut short: it has no end-of-archive marker.")

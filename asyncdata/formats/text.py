@@ -13,7 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata.core.errors import FormatError
-from asyncdata.formats.base import Format, Records, Source, check_limits, damage
+from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
 from asyncdata.formats.feed import Feed, close_pieces
 from asyncdata.formats.magic import hidden_compression
 
@@ -124,8 +124,7 @@ class _Reader:
         self._feed = feed
         self._encoding = encoding
         self._line = line  # the number of the next line, where known
-        self._items: list[Any] = []
-        self._cursors: list[int] = []
+        self._ready = Ready()
 
     def read(self, stop: int) -> Iterator[Records | FormatError]:
         """The lines that begin before `stop`. Only the first line of each round may wait for pieces."""
@@ -133,7 +132,7 @@ class _Reader:
             yield from self._next_line()
             if self._feed.offset < stop:
                 yield from self._lines_at_hand(stop)
-            yield from self._flush()
+            yield from self._ready.flush()
 
     def _next_line(self) -> Iterator[Records | FormatError]:
         offset = self._feed.offset
@@ -169,8 +168,8 @@ class _Reader:
             and self._encoding.name == _UTF8.name
             and (many := self._format.parse_many(view, ends))
         ):
-            self._items += many[0]
-            self._cursors += (many[1] + base).tolist()
+            self._ready.items += many[0]
+            self._ready.cursors += (many[1] + base).tolist()
             self._count(len(ends))
             return
         start = 0
@@ -182,11 +181,11 @@ class _Reader:
         record = self._record(data, offset)
         self._count(1)
         if isinstance(record, FormatError):
-            yield from self._flush()
+            yield from self._ready.flush()
             yield record
         elif record is not BLANK:
-            self._items.append(record)
-            self._cursors.append(offset + len(data))
+            self._ready.items.append(record)
+            self._ready.cursors.append(offset + len(data))
 
     def _record(self, data: bytes | memoryview, offset: int) -> Any:
         """One line's record, `BLANK`, or the error that takes its place."""
@@ -215,12 +214,6 @@ class _Reader:
     def _count(self, lines: int) -> None:
         if self._line is not None:
             self._line += lines
-
-    def _flush(self) -> Iterator[Records]:
-        if self._items:
-            records = Records(self._items, self._cursors)
-            self._items, self._cursors = [], []
-            yield records
 
 
 def _rest_of_line(feed: Feed, encoding: _Encoding) -> Iterator[memoryview]:

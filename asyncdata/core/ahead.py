@@ -1,0 +1,77 @@
+"""A bounded queue of chunks that one task fills while someone else empties it."""
+
+import asyncio
+from collections import deque
+from contextlib import aclosing
+
+from asyncdata.core.chunk import Chunk, Chunks
+from asyncdata.core.errors import Error
+from asyncdata.core.waiting import Signal
+
+
+class Ahead:
+    """Pulls another chunk whenever fewer than `count` items wait. The consumer may be in any thread."""
+
+    def __init__(self, count: int, arrival: Signal | None = None) -> None:
+        self._count = count
+        self._chunks: deque[Chunk] = deque()
+        self._put = self._taken = 0  # Two counters, so that each has one writer.
+        self._wanted = -1  # The value of `_put` at which the consumer last found nothing.
+        self._ended = False
+        self._error: BaseException | None = None
+        self._arrival = arrival or Signal()
+        self._room = Signal()
+
+    async def fill(self, chunks: Chunks) -> None:
+        try:
+            async with aclosing(chunks):
+                await self._room.until(self._has_room)
+                async for chunk in chunks:
+                    self._chunks.append(chunk)
+                    self._put += len(chunk.items)
+                    del chunk
+                    self._arrival.notify()
+                    await self._room.until(self._has_room)
+        except asyncio.CancelledError as cancelled:
+            self._error = Error("The pipeline was cancelled while it was still being read.")
+            self._error.__cause__ = cancelled
+            raise
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._error = error
+        finally:
+            self._ended = True
+            self._arrival.notify()
+
+    def ready(self) -> bool:
+        """Whether `take` can answer."""
+        return bool(self._chunks) or self._ended
+
+    async def wait(self, timeout: float | None = None) -> bool:
+        self._ask()
+        return await self._arrival.until(self.ready, timeout)
+
+    def block(self, timeout: float | None = None) -> bool:
+        self._ask()
+        return self._arrival.block_until(self.ready, timeout)
+
+    def take(self) -> Chunk | None:
+        """The next chunk. After the last comes None, or the error that ended them."""
+        if self._chunks:
+            chunk = self._chunks.popleft()
+            self._taken += len(chunk.items)
+            self._room.notify()
+            return chunk
+        if self._error:
+            error, self._error = self._error, Error("The pipeline has failed already.")
+            raise error
+        return None
+
+    def _ask(self) -> None:
+        if not self._count:
+            self._wanted = self._taken
+            self._room.notify()
+
+    def _has_room(self) -> bool:
+        return self._put - self._taken < self._count or self._wanted == self._put

@@ -1,0 +1,58 @@
+"""Chunks carry items between stages, and say lazily where each item leaves the stream."""
+
+from bisect import bisect_left
+from collections.abc import AsyncGenerator, Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeAlias
+
+Json: TypeAlias = Any
+
+Position: TypeAlias = Any
+"""JSON: `None` at the start, otherwise a stage's own part followed by the position of each input."""
+
+After: TypeAlias = Callable[[int], Position]
+Mark: TypeAlias = Callable[[], Position]
+
+
+@dataclass(slots=True)
+class Chunk:
+    """At least one item. `after(k)` is the position once the first `k` of them, from 1, are used.
+
+    `after` may be called much later and from any thread. It must not keep an item alive.
+    """
+
+    items: list[Any]
+    after: After
+
+
+Chunks: TypeAlias = AsyncGenerator[Chunk, None]
+
+
+class Trail:
+    """The positions that a stream has passed, by the number of items read."""
+
+    def __init__(self, count: int, position: Position) -> None:
+        self.count = count
+        self._starts = [count - 1]
+        self._afters: list[After] = [lambda _: position]
+
+    def add(self, chunk: Chunk) -> None:
+        self._starts.append(self.count)
+        self._afters.append(chunk.after)
+        self.count += len(chunk.items)
+
+    def span(self, low: int, high: int) -> After:
+        """The positions from count `low` to count `high`, which stay valid when the trail moves on."""
+        first, last = bisect_left(self._starts, low) - 1, bisect_left(self._starts, high)
+        return partial(_look_up, self._starts[first:last], self._afters[first:last])
+
+    def forget(self, before: int) -> None:
+        stale = bisect_left(self._starts, before) - 1
+        if stale * 2 >= len(self._starts):  # Waiting for half keeps the cost per chunk constant.
+            del self._starts[:stale], self._afters[:stale]
+
+
+def _look_up(starts: list[int], afters: list[After], count: int) -> Position:
+    index = bisect_left(starts, count) - 1
+    return afters[index](count - starts[index])

@@ -1,0 +1,146 @@
+"""An event loop with the resources that pipelines use on it: the caller's loop, or one in a thread."""
+
+import asyncio
+import atexit
+import contextlib
+import os
+import threading
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+from asyncdata.core.ahead import Ahead
+from asyncdata.core.chunk import Chunks
+from asyncdata.core.resources import CLOSE_SECONDS, Resources
+from asyncdata.core.waiting import Signal, stop
+
+T = TypeVar("T")
+
+_PATIENCE = 3 * CLOSE_SECONDS
+_threaded: set["Host"] = set()
+
+
+class Host:
+    """Runs one pipeline at a time. One root task owns everything, and releases it however it ends."""
+
+    def __init__(self, memory: int = 1 << 30, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self.resources = Resources(memory)
+        self._borrowed = loop
+        self._loop = loop or asyncio.new_event_loop()
+        self._pid = os.getpid()
+        self._closing = False
+        self._close_asked = Signal()
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._current: tuple[Ahead, asyncio.Task[None]] | None = None
+        self._root = self._loop.create_task(self._own())
+        self._thread: threading.Thread | None = None
+        if loop is None:
+            _threaded.add(self)
+            self._thread = threading.Thread(target=self._serve, name="asyncdata-loop", daemon=True)
+            self._thread.start()
+
+    def serves(self, loop: asyncio.AbstractEventLoop | None) -> bool:
+        """Whether it is still usable, and on `loop` (None for a thread of its own)."""
+        return self._borrowed is loop and self._pid == os.getpid() and not self._closing
+
+    def start(self, chunks: Chunks, count: int) -> Ahead:
+        """Run `chunks` up to `count` items ahead, once the previous pipeline has been stopped."""
+        ahead = Ahead(count)
+        self._soon(self._replace, ahead, chunks)
+        return ahead
+
+    def cancel(self, ahead: Ahead) -> None:
+        """Stop a pipeline, without waiting for it."""
+        self._soon(self._cancel, ahead)
+
+    def call(self, fn: Callable[[], Awaitable[T]]) -> T:
+        """Run `fn` on the loop, from another thread."""
+        outcome: Future[T] = Future()
+
+        async def run() -> None:
+            try:
+                outcome.set_result(await fn())
+            except BaseException as error:
+                outcome.set_exception(error)
+
+        self._soon(lambda: self._spawn(run()))
+        return outcome.result()
+
+    def close(self) -> None:
+        """Release everything. On a borrowed loop that happens at the loop's next turns."""
+        self._ask_to_close()
+        # A garbage collection can call this from one of the very threads that it would wait for.
+        inside = threading.current_thread().name.startswith("asyncdata-")
+        if self._thread and self._pid == os.getpid() and not inside:
+            self._thread.join(_PATIENCE)
+
+    async def aclose(self) -> None:
+        import anyio
+
+        self._ask_to_close()
+        with anyio.move_on_after(_PATIENCE, shield=True):  # anyio repeats a cancellation at each await.
+            if self._loop is asyncio.get_running_loop():
+                await asyncio.wait([self._root])
+            while self._thread and self._thread.is_alive():
+                await asyncio.sleep(0.001)
+
+    def _ask_to_close(self) -> None:
+        self._closing = True
+        if self._pid == os.getpid():
+            self._close_asked.notify()
+
+    def _soon(self, fn: Callable[..., object], *args: Any) -> None:
+        if self._pid == os.getpid():
+            with contextlib.suppress(RuntimeError):  # A closed loop has nothing left to stop.
+                self._loop.call_soon_threadsafe(fn, *args)
+
+    def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
+        task = self._loop.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+        return task
+
+    def _replace(self, ahead: Ahead, chunks: Chunks) -> None:
+        earlier = list(self._tasks)
+
+        async def run() -> None:
+            await stop(earlier)
+            await ahead.fill(chunks)
+
+        if not self._closing:
+            self._current = ahead, self._spawn(run())
+
+    def _cancel(self, ahead: Ahead) -> None:
+        if self._current and self._current[0] is ahead:
+            self._current[1].cancel()
+            self._current = None
+
+    async def _own(self) -> None:
+        try:
+            await self._close_asked.until(lambda: self._closing)
+        finally:
+            self._closing, self._current = True, None
+            await stop(self._tasks)
+            await self.resources.aclose()
+
+    def _serve(self) -> None:
+        async def live() -> None:
+            await self._root
+            await stop(asyncio.all_tasks() - {asyncio.current_task()})  # Those that users' code began.
+            await self._loop.shutdown_asyncgens()
+
+        try:
+            self._loop.run_until_complete(live())
+        finally:
+            self._loop.close()
+            _threaded.discard(self)
+
+
+@atexit.register
+def _close_all() -> None:
+    """A daemon thread that is inside native code when the interpreter ends can abort the process."""
+    hosts = list(_threaded)
+    for host in hosts:
+        host._ask_to_close()
+    for host in hosts:
+        host.close()

@@ -1,0 +1,85 @@
+"""Which inputs of a mapping stage are settled: delivered, dropped or skipped. It is pure.
+
+The stage's own part of a position is `mark`, or `[mark, gaps, reach]`:
+
+- every input before `mark` is settled, and the input reopens there;
+- `gaps` are the later ones that must not come again;
+- before `reach`, every other input has succeeded once, and a later stage relies on that.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from asyncdata.core.chunk import Json
+from asyncdata.core.node import Locate
+
+
+@dataclass(slots=True)
+class _Link:
+    """A place in the chain of skips. Links point forwards, so those before every live position are freed."""
+
+    index: int = -1
+    next: "_Link | None" = None
+
+
+@dataclass(slots=True)
+class _Reach:
+    value: int
+
+
+class Ledger:
+    def __init__(self, own: Json, remember_skips: bool) -> None:
+        mark, gaps, reach = own if isinstance(own, list) else (own or 0, [], 0)
+        self.mark: int = mark
+        self.gaps: frozenset[int] = frozenset(gaps)
+        """The gaps that the stage was opened with."""
+        self.promised: int = reach
+        self._remember = remember_skips
+        self._beyond: frozenset[int] = frozenset()
+        self._reach = _Reach(reach)
+        self._link = self._newest = _Link()
+
+    def skip(self, index: int) -> None:
+        if self._remember:
+            link = self._newest.next = _Link(index)
+            self._newest = link
+
+    def settle(self, indexes: Sequence[int], used: Sequence[int]) -> Locate:
+        """Settle inputs, in this order. The k-th output stands after `used[k - 1]` of them."""
+        locate = partial(_locate, self.mark, self._beyond, indexes, used, self.gaps, self._link, self._reach)
+        self.mark, self._beyond = _advance(self.mark, self._beyond, indexes)
+        self._link = self._newest
+        if self._remember:
+            self._reach.value = max(self._reach.value, self.mark)
+        return locate
+
+
+def _advance(mark: int, beyond: frozenset[int], indexes: Sequence[int]) -> tuple[int, frozenset[int]]:
+    if isinstance(indexes, range):  # In order.
+        return mark + len(indexes), beyond
+    settled = {*beyond, *indexes}
+    while mark in settled:
+        settled.remove(mark)
+        mark += 1
+    return mark, frozenset(settled)
+
+
+def _locate(
+    mark: int,
+    beyond: frozenset[int],
+    indexes: Sequence[int],
+    used: Sequence[int],
+    old_gaps: frozenset[int],
+    link: _Link,
+    reach: _Reach,
+    k: int,
+) -> tuple[Json, int]:
+    mark, beyond = _advance(mark, beyond, indexes[: used[k - 1]])
+    limit = reach.value  # Read before the chain, which another thread extends first.
+    gaps = {*beyond, *old_gaps}
+    while link.next:
+        link = link.next
+        gaps.add(link.index)
+    later = sorted(index for index in gaps if index >= mark)
+    return ([mark, later, limit] if later or limit > mark else mark), mark

@@ -1,0 +1,150 @@
+"""Runs a tree of operators as one lane, and does the bookkeeping that they all need."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self, TypeAlias
+
+from asyncdata.core.ahead import Ahead
+from asyncdata.core.chunk import After, Chunk, Chunks, Json, Mark, Position, Trail
+from asyncdata.core.context import Scope
+from asyncdata.core.operator import Operator
+from asyncdata.core.waiting import Signal, stop
+from asyncdata.core.wording import blame
+
+Locate: TypeAlias = Callable[[int], tuple[Json, int]]
+"""For the k-th output, from 1: the stage's own part, and the count at which to reopen the input."""
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    operator: Operator
+    inputs: tuple[Node, ...] = ()
+
+    async def open(self, ctx: Scope, position: Position = None) -> Chunks:
+        operator = self.operator
+        if operator.transparent:
+            position = [None, position]
+        own, *starts = position or [None] * (1 + len(self.inputs))
+        upstream = replace(ctx, replayed=True) if operator.replays else ctx
+        inlets = [Inlet(node, upstream, start) for node, start in zip(self.inputs, starts, strict=True)]
+        try:
+            async with AsyncExitStack() as stack:
+                for inlet in inlets:
+                    stack.push_async_callback(inlet.aclose)
+                async for chunk in await stack.enter_async_context(aclosing(operator.run(ctx, own, *inlets))):
+                    yield chunk
+        except Exception as error:
+            blame(error, repr(operator))
+            raise
+
+    def describe(self, replayed: bool = False) -> Json:
+        """The fingerprint: `[name, arguments, *inputs]`, the same shape as a position."""
+        inputs = [node.describe(replayed or self.operator.replays) for node in self.inputs]
+        if self.operator.transparent:
+            return inputs[0]
+        return [self.operator.name, self.operator.describe(replayed), *inputs]
+
+    def length(self, ctx: Scope) -> int | None:
+        return self.operator.length(ctx, *self.inputs)
+
+    @property
+    def endless(self) -> bool:
+        return self.operator.endless([node.endless for node in self.inputs])
+
+    @property
+    def draws(self) -> int:
+        """The number of random operators so far, which gives the next one a stream of its own."""
+        return sum(operator.random for operator in self.operators())
+
+    def operators(self) -> Iterator[Operator]:
+        """Every operator, each after its inputs."""
+        for node in self.inputs:
+            yield from node.operators()
+        yield self.operator
+
+
+class Inlet:
+    """A stage's input: lists of items to iterate over, and the positions that they have passed."""
+
+    def __init__(self, node: Node, ctx: Scope, position: Position) -> None:
+        self.node = node
+        self.ctx = ctx
+        """What the input is opened with, at the first read."""
+        self._start = position
+        self._trail = Trail(0, position)
+        self._chunks: Chunks | None = None
+        self._ahead: Ahead | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def count(self) -> int:
+        """The number of items read."""
+        return self._trail.count
+
+    def count_from(self, count: int) -> None:
+        """Say, before reading, how many items came before the position at which the input opens."""
+        self._trail = Trail(count, self._start)
+
+    def run_ahead(self, count: int, arrival: Signal | None = None) -> Ahead:
+        """Let the input run in a task of its own, until `count` items wait."""
+        self._ahead = Ahead(count, arrival)
+        self._task = asyncio.create_task(self._ahead.fill(self.node.open(self.ctx, self._start)))
+        return self._ahead
+
+    async def read(self) -> Chunk | None:
+        """The next chunk as it is, without keeping its positions."""
+        if self._ahead:
+            await self._ahead.wait()
+            return self._ahead.take()
+        self._chunks = self._chunks or self.node.open(self.ctx, self._start)
+        return await anext(self._chunks, None)
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Any]:
+        if (chunk := await self.read()) is None:
+            raise StopAsyncIteration
+        self._trail.add(chunk)
+        return chunk.items
+
+    def output(self, items: list[Any], locate: Locate) -> Chunk:
+        """A chunk of the stage's own. Counts must never fall, within it or from one chunk to the next."""
+        high = locate(len(items))[1]
+        chunk = Chunk(items, partial(_position, locate, self._trail.span(locate(1)[1], high)))
+        self.forget(high)
+        return chunk
+
+    def mark(self, count: int) -> Mark:
+        """The input's position after `count` items, for later."""
+        return partial(self._trail.span(count, count), count)
+
+    def forget(self, before: int) -> None:
+        """Promise never to reopen the input before this count."""
+        self._trail.forget(before)
+
+    async def aclose(self) -> None:
+        if self._task:
+            await stop([self._task])
+        if self._chunks:
+            await self._chunks.aclose()
+
+
+def _position(locate: Locate, upstream: After, k: int) -> Position:
+    own, count = locate(k)
+    return [own, upstream(count)]
+
+
+def at(counts: Sequence[int], owns: Sequence[Json] | None = None) -> Locate:
+    """Locates each output by the matching entries of two sequences."""
+    return lambda k: (None if owns is None else owns[k - 1], counts[k - 1])
+
+
+def counted(items: list[Any], counts: Sequence[int]) -> Chunk:
+    """A source's chunk, where the position after each item is one number."""
+    return Chunk(items, lambda k: [counts[k - 1]])

@@ -1,0 +1,112 @@
+"""The `|` language."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator
+from contextlib import aclosing
+from typing import Any, Generic, TypeVar
+
+from asyncdata.core.chunk import Chunks
+from asyncdata.core.context import Scope
+from asyncdata.core.host import Host
+from asyncdata.core.node import Node
+from asyncdata.core.operator import Operator
+from asyncdata.core.resources import Resources
+from asyncdata.core.surveys import Surveys
+from asyncdata.core.wording import brief
+
+T = TypeVar("T")
+U = TypeVar("U")
+T_co = TypeVar("T_co", covariant=True)
+T_contra = TypeVar("T_contra", contravariant=True)
+
+
+class Pipeline(Generic[T_co]):
+    """An immutable description of a stream of items. Building one does no I/O.
+
+    Iterating it, with `for` or `async for`, gives one unsplit epoch with seed 0. A `Loader` adds epochs,
+    ranks and saved states.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __or__(self, stage: Callable[[Pipeline[T_co]], Pipeline[U]]) -> Pipeline[U]:
+        if not isinstance(stage, Stage):
+            raise _not_a_stage(stage)
+        return stage(self)
+
+    def __iter__(self) -> Generator[T_co, None, None]:
+        host = Host()
+        try:
+            ahead = host.start(self._epoch(host.resources), 1)
+            while ahead.block() and (chunk := ahead.take()):
+                yield from chunk.items
+        finally:
+            host.close()
+
+    async def __aiter__(self) -> AsyncGenerator[T_co, None]:
+        host = Host(loop=asyncio.get_running_loop())
+        try:
+            ahead = host.start(self._epoch(host.resources), 1)
+            while await ahead.wait() and (chunk := ahead.take()):
+                for item in chunk.items:
+                    yield item
+        finally:
+            await host.aclose()
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self._node.operators()))
+
+    async def _epoch(self, resources: Resources) -> Chunks:
+        surveys = Surveys(self._node)
+        await surveys.make(resources)
+        async with aclosing(self._node.open(Scope(resources=resources, surveys=surveys.whole))) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+
+class Stage(Generic[T_contra, T_co]):
+    """Turns a pipeline into another: `pipeline | stage`. Two stages joined with `|` are a stage."""
+
+    def __init__(self, *operators: Operator) -> None:
+        self._operators = operators
+
+    def __call__(self, source: Pipeline[T_contra], /) -> Pipeline[T_co]:
+        node = node_of(source)
+        for operator in self._operators:
+            node = Node(operator, (node,))
+        return Pipeline(node)
+
+    def __or__(self, stage: Callable[[Pipeline[T_co]], Pipeline[U]]) -> Stage[T_contra, U]:
+        if not isinstance(stage, Stage):
+            raise _not_a_stage(stage)
+        return Stage(*self._operators, *stage._operators)
+
+    def __ror__(self, source: Pipeline[T_contra]) -> Pipeline[T_co]:
+        return self(source)  # Only reached without a pipeline on the left, which this reports.
+
+    def __repr__(self) -> str:
+        return " | ".join(map(repr, self._operators))
+
+
+class Keeping(Stage[Any, Any]):
+    """A stage whose items have the type of its input's. It exists for type checkers."""
+
+    def __call__(self, source: Pipeline[T], /) -> Pipeline[T]:
+        return super().__call__(source)
+
+
+def node_of(pipeline: Pipeline[Any]) -> Node:
+    if not isinstance(pipeline, Pipeline):
+        raise TypeError(
+            f"Expected a pipeline, not {brief(pipeline)}. "
+            "Start one with a source: asyncdata.read, files, items or stream."
+        )
+    return pipeline._node
+
+
+def _not_a_stage(value: Any) -> TypeError:
+    hint = " Call it if it makes a stage, or wrap it in asyncdata.map(...)." if callable(value) else ""
+    return TypeError(f"Only a stage can follow |, not {brief(value)}.{hint}")

@@ -1,0 +1,108 @@
+"""Reads a user's iterable, sync or async, into lists of whatever it has given so far."""
+
+import asyncio
+import contextlib
+import inspect
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+from typing import Any
+
+from asyncdata.core.pace import LINGER, Pace
+from asyncdata.core.threads import Threads
+from asyncdata.core.waiting import Signal, stop
+
+
+async def pull(source: AsyncIterable[Any] | Callable[[], Any], threads: Threads) -> AsyncGenerator[list[Any], None]:
+    """The items of an async iterable, or of the iterable of either kind that a function returns.
+
+    One task or thread drives the iterable from start to close, as cancel scopes and database cursors need.
+    """
+    tray = _Tray()
+    task = asyncio.create_task(tray.fill(source, threads))
+    try:
+        while items := await tray.take():
+            yield items
+        if tray.error:
+            raise tray.error
+    finally:
+        tray.close()
+        await stop([task])
+
+
+class _Tray:
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+        self._items: deque[Any] = deque()
+        self._pace = Pace()
+        self._wake_at = 1
+        self._threaded = self._ended = self._closed = False
+        self._arrival, self._room = Signal(), Signal()
+
+    async def take(self) -> list[Any]:
+        if self._threaded:  # Waking the loop for each item would cost more than most items do.
+            self._wake_at = self._pace.size
+            await self._arrival.until(self._has_enough, LINGER)
+        self._wake_at = 1
+        await self._arrival.until(self._has_enough)
+        items = [self._items.popleft() for _ in range(len(self._items))]
+        if items:
+            self._pace.record(items)
+            self._room.notify()
+        return items
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.notify()
+
+    async def fill(self, source: Any, threads: Threads) -> None:
+        try:
+            if not isinstance(source, AsyncIterable):
+                self._threaded = True
+                source = await threads.run(self._fill_blocking, source)
+                self._threaded = False
+            if inspect.isawaitable(source):
+                made = await source
+                await self.fill(made if isinstance(made, AsyncIterable) else lambda: made, threads)
+            elif source is not None:
+                await self._fill_async(source)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.error = error
+        finally:
+            self._ended = True
+            self._arrival.notify()
+
+    def _fill_blocking(self, make: Callable[[], Any]) -> Any:
+        """Read what `make` returns, or hand it back if it belongs on the loop."""
+        source = make()
+        if isinstance(source, AsyncIterable) or inspect.isawaitable(source):
+            return source
+        iterator, items = iter(source), self._items
+        with contextlib.closing(iterator) if inspect.isgenerator(iterator) else contextlib.nullcontext():
+            for item in iterator:
+                items.append(item)
+                if len(items) >= self._wake_at:
+                    self._arrival.notify()
+                if len(items) >= self._pace.size:
+                    self._room.block_until(self._has_room)
+                if self._closed:
+                    break
+        return None
+
+    async def _fill_async(self, source: AsyncIterable[Any]) -> None:
+        iterator = aiter(source)
+        async with contextlib.aclosing(iterator) if inspect.isasyncgen(iterator) else contextlib.nullcontext():
+            async for item in iterator:
+                self._items.append(item)
+                self._arrival.notify()
+                if len(self._items) >= self._pace.size:
+                    await self._room.until(self._has_room)
+                if self._closed:
+                    break
+
+    def _has_enough(self) -> bool:
+        return len(self._items) >= self._wake_at or self._ended
+
+    def _has_room(self) -> bool:
+        return len(self._items) < self._pace.size or self._closed

@@ -1,0 +1,82 @@
+"""Going on after a failed sample."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from asyncdata.core import checks
+from asyncdata.core.context import Scope
+from asyncdata.core.errors import redact
+from asyncdata.core.operator import Operator
+from asyncdata.core.wording import brief
+
+_ALWAYS_ALLOWED = 100
+
+log = logging.getLogger("asyncdata")
+
+
+@dataclass(frozen=True)
+class Skip:
+    """For `on_error`: leave out a sample that fails, log it and count it.
+
+    Attributes:
+        max_fraction: The error is raised after all once a stage has skipped over 100 samples in this
+            process, and they are more than this share of its input.
+        errors: The exception class, or a tuple of them, to skip.
+        callback: Called with each skipped exception, in a thread.
+    """
+
+    max_fraction: float = 0.05
+    errors: type[Exception] | tuple[type[Exception], ...] = Exception
+    callback: Callable[[Exception], object] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.max_fraction, int | float) and 0 <= self.max_fraction <= 1):
+            raise ValueError(f"Skip's max_fraction must be from 0 to 1, not {brief(self.max_fraction)}.")
+        classes = self.errors if isinstance(self.errors, tuple) else (self.errors,)
+        if not all(isinstance(cls, type) and issubclass(cls, Exception) for cls in classes):
+            raise TypeError(f"Skip's errors must be exception classes, not {brief(self.errors)}.")
+        if self.callback is not None:
+            checks.function("Skip's callback", self.callback)
+
+
+OnError: TypeAlias = Literal["raise"] | Skip
+
+
+def check_on_error(stage: str, value: Any) -> None:
+    if not (isinstance(value, Skip) or (isinstance(value, str) and value == "raise")):
+        raise ValueError(f"{stage}'s on_error must be 'raise' or asyncdata.Skip(), not {brief(value)}.")
+
+
+class Tally:
+    """One stage's inputs and skips, over all the lanes and epochs of a loader in this process."""
+
+    def __init__(self, ctx: Scope, stage: Operator, on_error: OnError) -> None:
+        self.seen = self.skipped = 0
+        self._threads = ctx.resources.threads
+        self._stage = stage
+        self._skip = on_error if isinstance(on_error, Skip) else None
+
+    @classmethod
+    def of(cls, ctx: Scope, stage: Operator, on_error: OnError) -> "Tally":
+        return ctx.resources.shared((cls, stage), lambda: cls(ctx, stage, on_error))
+
+    def covers(self, error: BaseException) -> bool:
+        return self._skip is not None and isinstance(error, self._skip.errors)
+
+    async def excuse(self, error: BaseException, what: str) -> None:
+        """Count a skip, or raise `error` if it may not be skipped."""
+        if not (self._skip and isinstance(error, self._skip.errors)):
+            raise error
+        self.skipped += 1
+        if self.skipped > max(_ALWAYS_ALLOWED, self._skip.max_fraction * self.seen):
+            error.add_note(
+                f"Not skipped: {self.skipped:,} of {self.seen:,} inputs have failed, "
+                f"which is more than Skip(max_fraction={self._skip.max_fraction})."
+            )
+            raise error
+        reason = redact(f"{type(error).__name__}: {error}")
+        log.warning("%r skipped %s (%d so far). %s", self._stage, what, self.skipped, reason)
+        if self._skip.callback:
+            await self._threads.run(self._skip.callback, error)

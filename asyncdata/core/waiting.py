@@ -1,0 +1,99 @@
+"""Waiting for a condition across threads and loops, and ending tasks."""
+
+import asyncio
+import contextlib
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from asyncdata.core.resources import CLOSE_SECONDS
+
+
+class Signal:
+    """Tells waiters, in any thread, that their condition may have changed. It is cheap without any."""
+
+    def __init__(self) -> None:
+        self._waiters: deque[Callable[[], None]] = deque()
+
+    def notify(self) -> None:
+        for _ in range(len(self._waiters)):
+            try:
+                wake = self._waiters.popleft()
+            except IndexError:
+                return
+            wake()
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Wait until `condition` holds, and return False if `timeout` runs out first."""
+        loop = asyncio.get_running_loop()
+        deadline = None if timeout is None else loop.time() + timeout
+        while not condition():
+            if deadline is not None and loop.time() >= deadline:
+                return False
+            alarm = _Alarm(loop)
+            timer = None if deadline is None else loop.call_at(deadline, alarm)
+            self._waiters.append(alarm)
+            try:
+                if not condition():
+                    await alarm.future
+            finally:
+                self._withdraw(alarm)
+                if timer:
+                    timer.cancel()
+        return True
+
+    def block_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Like `until`, for a thread that may block."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while not condition():
+            # A signal that another thread took only runs its handler once this one wakes, so wake often.
+            left = 0.25 if deadline is None else min(0.25, deadline - time.monotonic())
+            if left <= 0:
+                return False
+            lock = threading.Lock()
+            lock.acquire()
+            self._waiters.append(lock.release)
+            try:
+                if not condition():
+                    lock.acquire(timeout=left)
+            finally:
+                self._withdraw(lock.release)
+        return True
+
+    def _withdraw(self, waiter: Callable[[], None]) -> None:
+        # IndexError is how `remove` reports that another thread changed the deque meanwhile.
+        with contextlib.suppress(ValueError, IndexError):
+            self._waiters.remove(waiter)
+
+
+class _Alarm:
+    """A future that any thread may resolve."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self.future: asyncio.Future[None] = loop.create_future()
+        self._thread = threading.get_ident()
+
+    def __call__(self) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            if threading.get_ident() != self._thread:
+                self.future.get_loop().call_soon_threadsafe(self)
+            elif not self.future.done():
+                self.future.set_result(None)
+
+
+async def stop(tasks: Iterable[asyncio.Future[Any]]) -> None:
+    """Cancel tasks and let them clean up, but do not wait for one that refuses to end."""
+    tasks = list(tasks)
+    for task in tasks:
+        task.add_done_callback(_ignore_outcome)
+        if not (isinstance(task, asyncio.Task) and task.cancelling()):  # Again would cut its clean-up.
+            task.cancel()
+    if running := [task for task in tasks if not task.done()]:
+        await asyncio.wait(running, timeout=CLOSE_SECONDS)
+
+
+def _ignore_outcome(task: asyncio.Future[Any]) -> None:
+    if not task.cancelled():
+        task.exception()

@@ -1,0 +1,169 @@
+"""Users' own async generators as stages."""
+
+import functools
+import inspect
+import json
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
+
+from asyncdata.core.chunk import Chunk, Chunks, Json, Mark, Position
+from asyncdata.core.context import Context, Scope
+from asyncdata.core.errors import StateError
+from asyncdata.core.node import Inlet
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.pipeline import Stage
+from asyncdata.core.pull import pull
+from asyncdata.core.wording import blame, brief, name_sample, warn
+
+P = ParamSpec("P")
+T = TypeVar("T")
+U = TypeVar("U")
+T_co = TypeVar("T_co", covariant=True)
+
+_NUMBERS = (bool, int, float)
+
+
+@dataclass(frozen=True, slots=True)
+class _Restart:
+    """A place at which the generator can start again."""
+
+    saved: str | None
+    """The JSON text of its value, or None at the start of the epoch."""
+    input: Mark
+
+
+class Input(Generic[T_co]):
+    """The items that a `@stage` generator reads, with `async for`.
+
+    Attributes:
+        saved: The value of the `save` at which the generator is being restarted, otherwise None.
+        context: The seed, epoch and lane.
+    """
+
+    def __init__(self, source: Inlet, context: Context, saved: str | None) -> None:
+        self.saved: Any = None if saved is None else json.loads(saved)
+        self.context = context
+        self._source = source
+        self._items: list[Any] = []
+        self._used = 0
+        self._restart = _Restart(saved, source.mark(0))
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T_co:
+        if self._used == len(self._items):
+            self._source.forget(self._source.count)
+            self._items, self._used = await anext(self._source), 0
+        self._used += 1
+        item: T_co = self._items[self._used - 1]
+        return item
+
+    def save(self, value: Any = None) -> None:
+        """Declare that the generator, started afresh on the unread items, needs only `value` to go on.
+
+        Call it after yielding everything that comes of the items read so far. `value` must be JSON, and is
+        copied now.
+        """
+        try:
+            text = json.dumps(value, separators=(",", ":"))
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"save takes a JSON value, not {brief(value)}: {error}") from None
+        if isinstance(value, dict | list | tuple) and _has_other_keys(value):
+            raise TypeError(f"save takes dicts with str keys only, as JSON would change {brief(value)}.")
+        self._restart = _Restart(text, self._source.mark(self._source.count - len(self._items) + self._used))
+
+
+def _has_other_keys(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(not isinstance(key, str) or _has_other_keys(part) for key, part in value.items())
+    return isinstance(value, list | tuple) and any(map(_has_other_keys, value))
+
+
+def stage(fn: Callable[Concatenate[Input[T], P], AsyncIterator[U]]) -> Callable[P, Stage[T, U]]:
+    """Turn an async generator function, whose first argument is its `Input`, into a maker of stages.
+
+    A resume restarts the generator at its last `Input.save`, and drops what it had delivered since. One
+    that never saves is replayed from the start of the epoch. It runs on the event loop, so it must not block.
+    """
+    if not inspect.isasyncgenfunction(fn):
+        raise TypeError(f"@stage needs an `async def` function that yields, not {brief(fn)}.")
+    signature = inspect.signature(fn)
+
+    @functools.wraps(fn)
+    def make(*args: P.args, **kwargs: P.kwargs) -> Stage[T, U]:
+        try:
+            signature.bind(None, *args, **kwargs)
+        except TypeError as error:
+            raise TypeError(f"{brief(fn)}: {error}") from None
+        return Stage(_Custom(make, args, kwargs))
+
+    return make
+
+
+@operator
+class _Custom(Operator):
+    """Its own part of a position is `[saved text, outputs delivered since]`."""
+
+    name = "stage"
+    maker: Any
+    """The decorated function, since that is what pickle finds under the generator's name."""
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+        saved, delivered = own or (None, 0)
+        if saved is None and delivered:
+            warn(f"{self!r} has not called save(), so it is replayed from the start of the epoch.")
+        outputs = self._outputs(Input(source, ctx.public, saved), delivered)
+        async with aclosing(pull(outputs, ctx.resources.threads)) as lists:
+            async for entries in lists:
+                items, restarts, counts = zip(*entries, strict=True)
+                yield Chunk(list(items), functools.partial(_position, restarts, counts))
+
+    async def _outputs(self, given: Input[Any], drop: int) -> AsyncGenerator[tuple[Any, _Restart, int], None]:
+        restart, since = given._restart, 0
+        try:
+            async with aclosing(self.maker.__wrapped__(given, *self.args, **self.kwargs)) as items:
+                async for item in items:
+                    restart, since = given._restart, since + 1 if given._restart is restart else 1
+                    if drop:
+                        drop -= 1
+                    else:
+                        yield item, restart, since
+        except Exception as error:
+            if given._used:
+                blame(error, f"{self!r}, after reading {name_sample(given._items[given._used - 1])}")
+            raise
+        if drop:
+            raise StateError(f"{self!r} gave {drop} fewer items than before the state was saved.")
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        # Only numbers and flags: text may be a credential, or a path that has moved.
+        return {name: repr(value) for name, value in self.arguments().items() if type(value) in _NUMBERS}
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+    @property
+    def title(self) -> str:
+        return brief(self.maker)
+
+    def arguments(self) -> dict[str, Any]:
+        bound = inspect.signature(self.maker).bind(None, *self.args, **self.kwargs)
+        bound.apply_defaults()
+        return dict(list(bound.arguments.items())[1:])
+
+    def __repr__(self) -> str:
+        def show(value: Any) -> str:  # Text may be a credential, and this goes into errors.
+            return brief(value) if value is None or callable(value) or type(value) in _NUMBERS else "..."
+
+        shown = [*map(show, self.args), *(f"{name}={show(value)}" for name, value in self.kwargs.items())]
+        return f"{self.title}({', '.join(shown)})"
+
+
+def _position(restarts: tuple[_Restart, ...], counts: tuple[int, ...], k: int) -> Position:
+    return [[restarts[k - 1].saved, counts[k - 1]], restarts[k - 1].input()]
