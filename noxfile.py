@@ -1,0 +1,40 @@
+"""The project's tasks. They share the environment that nox runs in: run.py's, or yours with `.[dev]`."""
+
+import sys
+import sysconfig
+from pathlib import Path
+
+import nox
+
+nox.options.default_venv_backend = "none"
+nox.options.sessions = ["check", "test"]
+
+ROOT = Path(__file__).resolve().parent
+
+
+@nox.session
+def demo(session: nox.Session) -> None:
+    """Train from a bucket, kill the training, resume it and compare the weights."""
+    with session.chdir(session.invoked_from):  # A relative path to data means what the user typed.
+        session.run(sys.executable, ROOT / "examples/demo.py", *session.posargs, log=False)
+
+
+@nox.session
+def test(session: nox.Session) -> None:
+    """Run the tests. Arguments go to pytest."""
+    session.run(sys.executable, "-m", "pytest", "--numprocesses=3", "--dist=worksteal", *session.posargs)
+
+
+@nox.session
+def check(session: nox.Session) -> None:
+    """Check style, types and layering."""
+    session.run(sys.executable, "-m", "ruff", "check")
+    session.run(sys.executable, "-m", "ruff", "format", "--check")
+    session.run(sys.executable, "-m", "mypy", "--strict", "asyncdata")
+    session.run(Path(sysconfig.get_path("scripts"), "lint-imports"))
+
+
+@nox.session
+def benchmark(session: nox.Session) -> None:
+    """Measure resuming, memory and import time. Arguments go to `python -m benchmarks`."""
+    session.run(sys.executable, "-m", "benchmarks", *session.posargs)

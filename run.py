@@ -1,0 +1,54 @@
+"""Run one of the project's tasks, setting up everything it needs in .tools/ first.
+
+usage: python run.py TASK [ARGUMENTS]
+
+  demo [URL]    train from a bucket, kill the training, resume it and compare the weights
+  test          run the tests; arguments go to pytest
+  check         check style, types and layering
+  benchmark     measure resuming, memory and import time
+"""
+
+import hashlib
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent
+VENV = ROOT / ".tools"
+PYTHON = VENV / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+STAMP = VENV / "installed"
+
+
+def set_up():
+    """Install the project with its `dev` extra, unless this pyproject.toml is installed already."""
+    wanted = hashlib.sha256(bytes(ROOT) + (ROOT / "pyproject.toml").read_bytes()).hexdigest()
+    if PYTHON.exists() and STAMP.exists() and STAMP.read_text() == wanted:
+        return
+    print(f"Installing asyncdata, torch and the tools into {VENV}. This takes a few minutes.", flush=True)
+    if not (PYTHON.exists() and STAMP.exists()):  # Absent, or left half made.
+        subprocess.run([sys.executable, "-m", "venv", "--clear", VENV], check=True)
+    pip = [PYTHON, "-m", "pip", "--disable-pip-version-check", "--quiet"]
+    subprocess.run([*pip, "install", "--no-compile", "--editable", ".[dev]"], cwd=ROOT, check=True)
+    STAMP.write_text(wanted)
+
+
+def main(arguments):
+    if sys.version_info < (3, 11):  # noqa: UP036 - This script runs before pip has checked the version.
+        return f"asyncdata needs Python 3.11 or later, and this is {sys.version.split()[0]}."
+    if not arguments or arguments[0].startswith("-"):
+        print(__doc__)
+        return 0 if arguments in (["-h"], ["--help"]) else 2
+    try:
+        set_up()
+    except subprocess.CalledProcessError:
+        return "The set-up failed, for the reason above. Run the same command to try again."
+    task, *rest = arguments
+    nox = [str(PYTHON), "-m", "nox", "--noxfile", str(ROOT / "noxfile.py"), "--session", task, "--", *rest]
+    if os.name == "nt":  # There, exec would return to the shell while the task still runs.
+        return subprocess.call(nox)
+    os.execv(PYTHON, nox)
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))
