@@ -124,7 +124,7 @@ def _apply_extensions(names: list[bytes], kinds: Blocks, contents: tuple[bytes, 
         return True
     index, long_name = 0, None
     for kind, data in zip(kinds.tolist(), contents, strict=True):
-        if kind == FILE or kind == FOLDER:
+        if kind in (FILE, FOLDER):
             if kind == FILE and long_name is not None:
                 names[index] = long_name
             index, long_name = index + (kind == FILE), None
