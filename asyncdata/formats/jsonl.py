@@ -56,8 +56,7 @@ class Jsonl(LineFormat):
         except json.JSONDecodeError as error:
             reason = error.msg.removesuffix(" at")
             raise ValueError(
-                f"the line is not valid JSON ({reason} at column {error.colno}). "
-                "Each line must hold exactly one whole value."
+                f"the line is not valid JSON ({reason} at column {error.colno}). {_advice(line)}"
             ) from None
 
     def parse_many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets] | None:
@@ -86,6 +85,14 @@ class Jsonl(LineFormat):
         suspects = np.diff(opening.searchsorted(ends), prepend=0) > self.max_depth
         spans = zip(starts[suspects].tolist(), ends[suspects].tolist(), strict=True)
         return any(_depth(bytes(data[start:end])) > self.max_depth for start, end in spans)
+
+
+def _advice(line: str) -> str:
+    if "\r" in line:
+        return "Lines must end at LF or CRLF, and this one holds a bare CR."
+    if line.strip() in ("[", "{"):
+        return "This looks like one JSON document over many lines. Write one whole value on each line."
+    return "Each line must hold exactly one whole value."
 
 
 def _depth(line: bytes) -> int:

@@ -21,13 +21,15 @@ class Tar(Format):
     Args:
         max_record_bytes: The longest stretch of the archive that one sample may take up.
         max_header_bytes: The largest PAX header or GNU long name.
+        max_padding_bytes: The most zeros after an end marker. More are taken for data that was never written.
     """
 
     max_record_bytes: int = 1 << 30
     max_header_bytes: int = 1 << 20
+    max_padding_bytes: int = 2 << 20
 
     def __post_init__(self) -> None:
-        check_limits(self, "max_record_bytes", "max_header_bytes")
+        check_limits(self, "max_record_bytes", "max_header_bytes", "max_padding_bytes")
 
     def describe(self) -> str:
         return "tar"
@@ -35,8 +37,9 @@ class Tar(Format):
     def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
         with closing(Feed(source.pieces(cursor), cursor)) as feed:
             ready = Ready()
+            walk = Walk(source, feed, self.max_header_bytes, self.max_padding_bytes)
             try:
-                yield from self._samples(source, Walk(source, feed, self.max_header_bytes), ready, cursor)
+                yield from self._samples(source, walk, ready, cursor)
             except FormatError:
                 yield from ready.flush()
                 raise

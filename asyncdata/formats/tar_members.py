@@ -51,10 +51,11 @@ _ZEROS = bytes(BLOCK)
 class Walk:
     """One pass over an archive, from a header on."""
 
-    def __init__(self, source: Source, feed: Feed, max_header_bytes: int) -> None:
+    def __init__(self, source: Source, feed: Feed, max_header_bytes: int, max_padding_bytes: int) -> None:
         self._source = source
         self._feed = feed
         self._max_header_bytes = max_header_bytes
+        self._max_padding_bytes = max_padding_bytes
         self._long_name: bytes | None = None  # what extended headers said about the next member
         self._long_size: int | None = None
         self._zeros = 0  # blocks of them in a row
@@ -95,6 +96,8 @@ class Walk:
             self._zeros += 1
             if self._zeros == 2:
                 yield [("", "", Absent.END_OF_ARCHIVE, feed.offset, feed.offset)]
+            elif (self._zeros - 2) * BLOCK > self._max_padding_bytes:
+                raise self._unwritten(feed.offset - self._zeros * BLOCK)
             return
         if self._zeros == 1:
             raise self._not_a_header(offset - BLOCK, _ZEROS)
@@ -151,6 +154,11 @@ class Walk:
             return damage(self._source, offset, "the archive is corrupt: there is no valid tar header here.")
         problem = "this is not a tar archive, or its first header is cut short or corrupt."
         return damage(self._source, 0, hidden_compression(block, "tar") or problem)
+
+    def _unwritten(self, offset: int) -> FormatError:
+        limit = f"Tar(max_padding_bytes={self._max_padding_bytes})"
+        problem = f"the zeros from here on are longer than {limit}. The file may be only partly written."
+        return damage(self._source, offset, problem)
 
     def _cut(self, offset: int) -> FormatError:
         return damage(self._source, offset, "the archive is cut short: it has no end-of-archive marker.")

@@ -75,7 +75,7 @@ class LineFormat(Format):
         return True
 
     def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
-        with closing(Feed(source.pieces(cursor), cursor)) as feed:
+        with closing(Feed(_pieces_to_the_end(source, cursor), cursor)) as feed:
             yield from self._read(source, feed, 0, sys.maxsize, cursor)
 
     def between(
@@ -238,6 +238,11 @@ def _unreadable_encoding(head: bytes) -> str | None:
     if _WIDE_WITHOUT_BOM.match(head):
         return "the text looks like UTF-16 without a byte order mark. Convert it to UTF-8."
     return None
+
+
+def _pieces_to_the_end(source: Source, start: int) -> Iterator[memoryview]:
+    """Put off asking for the range until it is read, which is after the head of the file."""
+    yield from source.pieces(start)
 
 
 def _pieces_on_demand(source: Source, start: int, stop: int) -> Iterator[memoryview]:
