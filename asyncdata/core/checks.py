@@ -1,7 +1,9 @@
 """Argument checks, made when a stage is built."""
 
+import json
 import math
 import operator
+import re
 from collections.abc import Collection
 from numbers import Real
 from typing import Any
@@ -34,3 +36,31 @@ def function(what: str, value: Any) -> None:
 def choice(what: str, value: Any, choices: Collection[str | None]) -> None:
     if not isinstance(value, str | None) or value not in choices:
         raise ValueError(f"{what} must be one of {', '.join(map(repr, choices))}, not {brief(value)}.")
+
+
+def json_text(what: str, value: Any) -> str:
+    """`value` as JSON, which is refused if it would not come back the same."""
+    try:
+        text = json.dumps(value, separators=(",", ":"))
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{what} must be a JSON value, not {brief(value)}: {error}") from None
+    if _has_other_keys(value):
+        raise TypeError(f"{what} must have str keys only, as JSON would change {brief(value)}.")
+    return text
+
+
+def _has_other_keys(value: Any) -> bool:
+    if isinstance(value, dict):
+        return any(not isinstance(key, str) or _has_other_keys(part) for key, part in value.items())
+    return isinstance(value, list | tuple) and any(map(_has_other_keys, value))
+
+
+def byte_count(what: str, value: Any) -> int:
+    """A number of bytes, given as a number or as text such as "256MiB"."""
+    if not isinstance(value, str):
+        return whole(what, value)
+    match = re.fullmatch(r"\s*(\d+(?:\.\d*)?)\s*(?:([kmgt])(i?))?b?\s*", value.lower())
+    if not match:
+        raise ValueError(f"{what} must be a size such as '256MiB' or '2GB', not {brief(value)}.")
+    number, prefix, binary = match.groups()
+    return whole(what, int(float(number) * (1024 if binary else 1000) ** " kmgt".index(prefix or " ")))

@@ -34,6 +34,22 @@ def is_async(fn: Any) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
+def then(fn: Callable[[Any], Any], finish: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
+    """The function `finish(item, fn(item))`, which is async wherever `fn` is."""
+
+    async def later(item: Any, call: Any) -> Any:
+        return finish(item, await call)
+
+    async def awaiting(item: Any) -> Any:
+        return finish(item, await fn(item))
+
+    def calling(item: Any) -> Any:
+        result = fn(item)
+        return later(item, result) if type(result) is CoroutineType else finish(item, result)
+
+    return awaiting if is_async(fn) else calling
+
+
 class Order:
     """One lane's work for a crew: its function, and its results by index."""
 

@@ -20,7 +20,7 @@ Locate: TypeAlias = Callable[[int], tuple[Json, int]]
 """For the k-th output, from 1: the stage's own part, and the count at which to reopen the input."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Node:
     operator: Operator
     inputs: tuple[Node, ...] = ()
@@ -66,6 +66,9 @@ class Node:
         for node in self.inputs:
             yield from node.operators()
         yield self.operator
+
+    def __repr__(self) -> str:
+        return " | ".join(repr(operator) for operator in self.operators() if not operator.hidden)
 
 
 class Inlet:

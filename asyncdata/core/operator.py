@@ -32,6 +32,8 @@ class Operator:
     """It only tunes: it has no part in positions or the fingerprint."""
     listed: ClassVar[bool] = False
     """It has a `survey`."""
+    hidden: ClassVar[bool] = False
+    """It is the second half of the operator before it, and users see only that one."""
 
     def run(self, ctx: Scope, own: Json, *inputs: Inlet) -> Chunks:
         """The output of one lane, after the position whose own part is `own` (None at the start).

@@ -57,7 +57,7 @@ class Pipeline(Generic[T_co]):
             await host.aclose()
 
     def __repr__(self) -> str:
-        return " | ".join(map(repr, self._node.operators()))
+        return repr(self._node)
 
     async def _epoch(self, resources: Resources) -> Chunks:
         surveys = Surveys(self._node)
@@ -88,7 +88,7 @@ class Stage(Generic[T_contra, T_co]):
         return self(source)  # Only reached without a pipeline on the left, which this reports.
 
     def __repr__(self) -> str:
-        return " | ".join(map(repr, self._operators))
+        return " | ".join(repr(operator) for operator in self._operators if not operator.hidden)
 
 
 class Keeping(Stage[Any, Any]):

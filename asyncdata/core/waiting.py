@@ -47,9 +47,10 @@ class Signal:
     def block_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Like `until`, for a thread that may block."""
         deadline = None if timeout is None else time.monotonic() + timeout
+        # A signal that another thread took only runs its handler once the main thread wakes.
+        nap = 0.25 if threading.current_thread() is threading.main_thread() else 3600.0
         while not condition():
-            # A signal that another thread took only runs its handler once this one wakes, so wake often.
-            left = 0.25 if deadline is None else min(0.25, deadline - time.monotonic())
+            left = nap if deadline is None else min(nap, deadline - time.monotonic())
             if left <= 0:
                 return False
             lock = threading.Lock()

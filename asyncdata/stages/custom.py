@@ -8,6 +8,7 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
+from asyncdata.core import checks
 from asyncdata.core.chunk import Chunk, Chunks, Json, Mark, Position
 from asyncdata.core.context import Context, Scope
 from asyncdata.core.errors import StateError
@@ -67,19 +68,8 @@ class Input(Generic[T_co]):
         Call it after yielding everything that comes of the items read so far. `value` must be JSON, and is
         copied now.
         """
-        try:
-            text = json.dumps(value, separators=(",", ":"))
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"save takes a JSON value, not {brief(value)}: {error}") from None
-        if isinstance(value, dict | list | tuple) and _has_other_keys(value):
-            raise TypeError(f"save takes dicts with str keys only, as JSON would change {brief(value)}.")
+        text = checks.json_text("What a stage saves", value)
         self._restart = _Restart(text, self._source.mark(self._source.count - len(self._items) + self._used))
-
-
-def _has_other_keys(value: Any) -> bool:
-    if isinstance(value, dict):
-        return any(not isinstance(key, str) or _has_other_keys(part) for key, part in value.items())
-    return isinstance(value, list | tuple) and any(map(_has_other_keys, value))
 
 
 def stage(fn: Callable[Concatenate[Input[T], P], AsyncIterator[U]]) -> Callable[P, Stage[T, U]]:

@@ -41,7 +41,7 @@ class Unbatch(Operator):
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
         delivered, count = own or 0, 0
         async for items in source:
-            for in_memory, run in groupby(items, _is_in_memory):
+            for in_memory, run in groupby(items, is_in_memory):
                 if in_memory:
                     groups = list(run)
                     if flat := list(chain.from_iterable(groups))[delivered:]:
@@ -61,11 +61,16 @@ class Unbatch(Operator):
         return True
 
 
-def _is_in_memory(group: Any) -> bool:
+def is_in_memory(group: Any) -> bool:
     if isinstance(group, list | tuple):
         return True
     is_array = isinstance(group, np.ndarray) or type(group).__module__ == "torch"
     return is_array and bool(getattr(group, "ndim", 0))
+
+
+def check_iterable(group: Any) -> None:
+    if isinstance(group, Mapping | str | bytes) or not isinstance(group, Iterable | AsyncIterable):
+        raise TypeError(f"Expected a list of items, not the {type(group).__name__} {name_sample(group)}.")
 
 
 def _locate(count: int, ends: list[int], delivered: int, k: int) -> tuple[Json, int]:
@@ -77,8 +82,7 @@ def _locate(count: int, ends: list[int], delivered: int, k: int) -> tuple[Json, 
 
 async def _stream(ctx: Scope, source: Inlet, group: Any, count: int, delivered: int) -> Chunks:
     """The items of one iterable, which may be slow or endless."""
-    if isinstance(group, Mapping | str | bytes) or not isinstance(group, Iterable | AsyncIterable):
-        raise TypeError(f"Expected a list of items, not the {type(group).__name__} {name_sample(group)}.")
+    check_iterable(group)
     seen = 0
     lists = pull(group if isinstance(group, AsyncIterable) else lambda: group, ctx.resources.threads)
     async with aclosing(lists):

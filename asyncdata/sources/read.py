@@ -1,0 +1,111 @@
+"""The records of many files."""
+
+from collections.abc import Mapping
+from contextlib import aclosing
+from typing import Any
+
+import numpy as np
+
+from asyncdata.core import checks
+from asyncdata.core.chunk import Chunks, Json
+from asyncdata.core.context import Scope
+from asyncdata.core.node import Node
+from asyncdata.core.operator import operator
+from asyncdata.core.pipeline import Pipeline
+from asyncdata.core.randomness import permute
+from asyncdata.core.resources import Resources
+from asyncdata.core.skip import OnError, Tally, check_on_error
+from asyncdata.formats import Format, check_format, format_for
+from asyncdata.sources.interleave import Interleave
+from asyncdata.sources.listed import Listed, Urls, check_access
+from asyncdata.sources.plan import share
+from asyncdata.sources.read_ahead import ReadAhead
+from asyncdata.sources.reader import Reader
+from asyncdata.storage import Listing, Transfer, check_urls
+
+_SHUFFLED_INTERLEAVE = 8
+
+
+def read(
+    urls: Urls,
+    format: str | Format | None = None,
+    *,
+    shuffle_files: bool = False,
+    interleave: int | None = None,
+    on_error: OnError = "raise",
+    storage_options: Mapping[str, Any] | None = None,
+    transfer: Transfer | None = None,
+) -> Pipeline[Any]:
+    """The records of many files, which are fetched ahead in ranges.
+
+    Args:
+        urls: A path, URL, folder, glob or brace range, or a list of them.
+        format: A name such as "jsonl", or a format object. By default each file's extension tells it.
+        shuffle_files: Read the files in a new random order each epoch, instead of name order.
+        interleave: Take records from this many files in turn. The default is 8 with `shuffle_files`, else 1.
+        on_error: A `Skip` passes over a damaged record, or the damaged rest of a file. A file that cannot
+            be fetched always raises.
+        storage_options: Credentials and endpoints, spelled as in fsspec.
+        transfer: How bytes are moved.
+    """
+    if interleave is not None:
+        interleave = checks.whole("read's interleave", interleave)
+    check_on_error("read", on_error)
+    options = check_access("read", storage_options, transfer)
+    source = _Read(
+        check_urls(urls), options, transfer, check_format(format), bool(shuffle_files), interleave, on_error
+    )
+    return Pipeline(Node(source))
+
+
+@operator
+class _Read(Listed):
+    name = "read"
+    format: Format | None = None
+    shuffle_files: bool = False
+    interleave: int | None = None
+    on_error: OnError = "raise"
+
+    async def survey(self, resources: Resources) -> Listing:
+        listing = await super().survey(resources)
+        if self.format is None:  # A stray file must not stop the job hours later.
+            await resources.threads.run(_check_formats, listing)
+        return listing
+
+    async def run(self, ctx: Scope, own: Json) -> Chunks:
+        listing = self.listing(ctx)
+        order = np.arange(len(listing))
+        if self.shuffle_files:
+            order = permute(ctx.key("order"), len(order), order)
+        spans = share(listing.sizes, order, ctx.lane, ctx.lanes)
+        # Half of the memory is left for the records that the bytes turn into.
+        ahead = ReadAhead(self.storage(ctx.resources), lambda: ctx.memory // 2, self._width)
+
+        def open(place: int, mark: Json) -> Reader:
+            index, part = spans[place]
+            file = listing[index]
+            return Reader(file, part, format_for(file.url, self.format), mark, ahead)
+
+        tally = Tally.of(ctx, self, self.on_error)
+        turns = Interleave(len(spans), self._width, own, open, ahead.top_up, ctx.resources.threads, tally)
+        async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        format = self.format and self.format.describe()
+        return {"format": format, "shuffle_files": self.shuffle_files, "interleave": self._width}
+
+    @property
+    def random(self) -> bool:
+        return self.shuffle_files
+
+    @property
+    def _width(self) -> int:
+        return self.interleave or (_SHUFFLED_INTERLEAVE if self.shuffle_files else 1)
+
+
+def _check_formats(listing: Listing) -> None:
+    endings = {file.url.rpartition("/")[2].partition(".")[2]: file.url for file in listing}
+    for url in endings.values():
+        format_for(url, None)

@@ -1,0 +1,187 @@
+"""Fetches ranges of files on the loop, ahead of the threads that parse them, within `memory`."""
+
+import asyncio
+import contextlib
+import math
+from collections import deque
+from collections.abc import Callable, Iterator
+from itertools import islice
+from typing import Any
+
+from asyncdata.core.waiting import Signal, stop
+from asyncdata.storage import File, Storage
+
+_FIRST_WINDOW = 16 << 20
+_MOST_WINDOW = 192 << 20
+_RANGES_PER_WINDOW = 24
+_LEAST_RANGE = 64 << 10
+_MOST_PIECE = 1 << 20
+"""Parsers are fed no more than this at once, which bounds the records that each of them holds."""
+
+
+class Abandoned(Exception):
+    """Raised in a parser's thread when nobody wants its bytes any more."""
+
+
+class _Range:
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.pieces: deque[memoryview] = deque()
+        self.ended = False
+        self.error: BaseException | None = None
+        self.task: asyncio.Task[None] | None = None
+
+
+class Stream:
+    """Consecutive bytes of a file. The loop adds ranges at one end, and one thread uses them at the other."""
+
+    def __init__(self, file: File, start: int, end: int | None) -> None:
+        self.file, self.start = file, start
+        self.end = end if file.size is None else min(file.size, file.size if end is None else end)
+        self.requested: float = start
+        self.held = 0
+        self.ranges: deque[_Range] = deque()
+        self.closed = False
+        self.change = Signal()
+
+    @property
+    def unrequested(self) -> bool:
+        return self.requested < (math.inf if self.end is None else self.end)
+
+
+class ReadAhead:
+    """Keeps a window of bytes requested for one reader, spread over its next `width` streams.
+
+    The window grows with the bytes used, so that a short look or a resume fetches little.
+    """
+
+    def __init__(self, storage: Storage, memory: Callable[[], int], width: int) -> None:
+        self._storage, self._memory, self._width = storage, memory, width
+        self._loop = asyncio.get_running_loop()
+        self._streams: set[Stream] = set()
+        self._unrequested: dict[Stream, None] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._held = self._used = 0
+        self._closed = False
+
+    def add(self, stream: Stream, urgent: bool = False) -> None:
+        if self._closed or stream.closed:
+            self.drop(stream)
+            return
+        self._streams.add(stream)
+        if stream.unrequested:
+            self._unrequested = {stream: None, **self._unrequested} if urgent else self._unrequested
+            self._unrequested[stream] = None
+
+    def top_up(self) -> None:
+        while self._unrequested and self._held + self._range_size() <= self._window():
+            self._request(min(islice(self._unrequested, self._width), key=lambda stream: stream.held))
+
+    def drop(self, stream: Stream) -> None:
+        stream.closed = True
+        self._streams.discard(stream)
+        self._unrequested.pop(stream, None)
+        self._held -= stream.held
+        stream.held = 0
+        for part in list(stream.ranges):
+            if part.task and not part.task.cancelling():
+                part.task.cancel()
+        stream.change.notify()
+
+    async def aclose(self) -> None:
+        self._closed = True
+        for stream in list(self._streams):
+            self.drop(stream)
+        await stop(self._tasks)
+
+    def pieces(self, stream: Stream, added: bool) -> Iterator[memoryview]:
+        """The stream's bytes, for a thread that may block."""
+        if not added:
+            self._tell(self.add, stream, True)
+        try:
+            offset: float = stream.start
+            while offset < (math.inf if stream.end is None else stream.end):
+                if not stream.ranges:
+                    self._tell(self._hurry, stream)
+                self._block(stream, lambda: stream.ranges)
+                part = stream.ranges[0]
+                yield from self._drain(stream, part)
+                offset += math.inf if stream.file.size is None else part.size
+                self._tell(self._release, stream, stream.ranges.popleft().size)
+        finally:
+            self._tell(self.drop, stream)
+
+    def _drain(self, stream: Stream, part: _Range) -> Iterator[memoryview]:
+        while True:
+            self._block(stream, lambda: part.pieces or part.ended)
+            if not part.pieces:
+                break
+            piece = part.pieces.popleft()
+            stream.change.notify()
+            for start in range(0, len(piece), _MOST_PIECE):
+                yield piece[start : start + _MOST_PIECE]
+        if part.error:
+            raise part.error
+
+    def _block(self, stream: Stream, condition: Callable[[], object]) -> None:
+        stream.change.block_until(lambda: condition() or stream.closed or self._closed)
+        if stream.closed or self._closed:
+            raise Abandoned
+
+    def _tell(self, fn: Callable[..., None], *args: Any) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has closed.
+            self._loop.call_soon_threadsafe(fn, *args)
+
+    def _window(self) -> int:
+        return min(_FIRST_WINDOW + 2 * self._used, _MOST_WINDOW, self._memory())
+
+    def _range_size(self) -> int:
+        return max(_LEAST_RANGE, self._window() // _RANGES_PER_WINDOW)
+
+    def _hurry(self, stream: Stream) -> None:
+        """A range that a thread is waiting for never waits for room."""
+        if stream in self._unrequested and not stream.ranges:
+            self._request(stream)
+        self.top_up()
+
+    def _release(self, stream: Stream, size: int) -> None:
+        if not stream.closed:
+            stream.held -= size
+            self._held -= size
+            self._used += size
+            self.top_up()
+
+    def _request(self, stream: Stream) -> None:
+        start, size = int(stream.requested), self._range_size()
+        if stream.file.size is None or stream.end is None:  # One request, which pauses when it is far ahead.
+            end, stream.requested = stream.end, math.inf
+        else:
+            size = min(size, stream.end - start)
+            end = stream.requested = start + size
+        if not stream.unrequested:
+            del self._unrequested[stream]
+        stream.held += size
+        self._held += size
+        part = _Range(size)
+        part.task = asyncio.create_task(self._fetch(stream, part, start, end))
+        self._tasks.add(part.task)
+        part.task.add_done_callback(self._tasks.discard)
+        stream.ranges.append(part)
+        stream.change.notify()
+
+    async def _fetch(self, stream: Stream, part: _Range, start: int, end: int | None) -> None:
+        try:
+            async with contextlib.aclosing(self._storage.read(stream.file, start, end)) as pieces:
+                async for piece in pieces:
+                    part.pieces.append(piece)
+                    stream.change.notify()
+                    if stream.file.size is None:
+                        await stream.change.until(lambda: sum(map(len, list(part.pieces))) < part.size)
+        except asyncio.CancelledError:
+            part.error = Abandoned()
+            raise
+        except Exception as error:
+            part.error = error
+        finally:
+            part.ended, part.task = True, None
+            stream.change.notify()

@@ -1,0 +1,111 @@
+"""Parses a lane's part of one file in a thread."""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, nullcontext
+from inspect import isgenerator
+from typing import Any
+
+from asyncdata.core.chunk import Json
+from asyncdata.core.errors import FormatError
+from asyncdata.core.threads import Threads
+from asyncdata.core.waiting import Signal
+from asyncdata.formats import Format, Records
+from asyncdata.sources.plan import dealt
+from asyncdata.sources.read_ahead import ReadAhead, Stream
+from asyncdata.storage import File
+
+
+class Reader:
+    """The records of one span. It is also the `Source` that their format reads from.
+
+    A mark says where a record ends: the format's cursor, or `[cursor, records so far]` in a file whose
+    records are dealt out among lanes.
+    """
+
+    def __init__(
+        self, file: File, part: tuple[int, int] | None, format: Format, mark: Json, ahead: ReadAhead
+    ) -> None:
+        self.url, self.size = file.url, file.size
+        self._file, self._part, self._format, self._start, self._ahead = file, part, format, mark, ahead
+        self._parsed: deque[tuple[list[Any], Sequence[Json]] | BaseException | None] = deque()
+        self._change = Signal()
+        self._started = self._closed = False
+        self._early = self._first_stream()
+        if self._early:
+            ahead.add(self._early)
+
+    def start(self, threads: Threads) -> None:
+        if not self._started:
+            self._started = True
+            threads.submit(self._parse)
+
+    def peek(self) -> bool:
+        """Whether the next thing to `take` is records, and is at hand."""
+        return bool(self._parsed) and isinstance(self._parsed[0], tuple)
+
+    async def wait(self) -> None:
+        await self._change.until(lambda: self._parsed)
+
+    def take(self) -> tuple[list[Any], Sequence[Json]] | BaseException | None:
+        """Records with their marks, or an error, or None at the end."""
+        parsed = self._parsed.popleft()
+        self._change.notify()
+        return parsed
+
+    def close(self) -> None:
+        self._closed = True
+        self._change.notify()
+        if early := self._early:
+            self._ahead.drop(early)
+
+    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        stream, early = Stream(self._file, start, stop), self._early
+        if early and (early.start, early.end) == (stream.start, stream.end):
+            self._early = None
+            return self._ahead.pieces(early, added=True)
+        return self._ahead.pieces(stream, added=False)
+
+    def _first_stream(self) -> Stream | None:
+        """The bytes that the format is going to ask for, so that they can be fetched before it starts."""
+        if self._part and self._format.splittable:
+            edges = self._format.first_range(*self._part, self._start)
+            return edges and Stream(self._file, *edges)
+        start = self._format.first_byte((self._start[0] if self._part else self._start) if self._start else 0)
+        return None if start is None else Stream(self._file, start, None)
+
+    def _parse(self) -> None:
+        try:
+            records, keep = self._open()
+            with closing(records) if isgenerator(records) else nullcontext():
+                for found in records:
+                    kept = found if isinstance(found, FormatError) else keep(found)
+                    if isinstance(kept, FormatError) or kept[0]:
+                        self._parsed.append(kept)
+                        self._change.notify()
+                    del found, kept
+                    self._change.block_until(lambda: not self._parsed or self._closed)
+                    if self._closed:
+                        return
+        except BaseException as error:
+            if not self._closed:
+                self._parsed.append(error)
+        finally:
+            self._parsed.append(None)
+            self._change.notify()
+
+    def _open(self) -> tuple[Iterator[Records | FormatError], Callable[[Records], Any]]:
+        part, size = self._part, self.size
+        if part is None or size is None:
+            return self._format.records(self, self._start or 0), lambda found: found
+        if self._format.splittable:
+            return self._format.between(self, *part, self._start), lambda found: found
+        cursor, seen = self._start or (0, 0)
+
+        def keep(found: Records) -> tuple[list[Any], list[Json]]:
+            nonlocal seen
+            first, seen = seen, seen + len(found.items)
+            places = dealt(first, len(found.items), part, size).tolist()
+            return [found.items[i] for i in places], [[int(found.cursors[i]), first + i + 1] for i in places]
+
+        return self._format.records(self, cursor), keep

@@ -1,0 +1,168 @@
+"""Users' own iterables."""
+
+import copy
+import inspect
+import json
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Set
+from contextlib import aclosing, closing, nullcontext
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+from asyncdata.core import checks
+from asyncdata.core.chunk import Chunk, Chunks, Json, Position
+from asyncdata.core.context import Scope
+from asyncdata.core.errors import Error, StateError
+from asyncdata.core.node import Node
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.pipeline import Pipeline
+from asyncdata.core.pull import pull
+from asyncdata.core.wording import brief
+
+T = TypeVar("T")
+
+
+def stream(
+    source: Iterable[T] | AsyncIterable[T] | Callable[..., Iterable[T] | AsyncIterable[T]],
+    *,
+    split: Literal["deal", "self"] | None = None,
+    stateful: bool = False,
+) -> Pipeline[T]:
+    """The items of an iterable, sync or async. A resume reads it again and drops what was delivered.
+
+    Args:
+        source: An iterable, or a function that returns one for each pass. The function may take the
+            `Context`. An iterator serves one pass only.
+        split: Needed with several lanes. With "deal", the source is the same everywhere and each lane
+            keeps every n-th item. With "self", the function picks its share by the context's `lane`.
+        stateful: Resume through the iterable's `state_dict` and `load_state_dict` instead. The state must
+            be JSON, and is taken after each item.
+    """
+    checks.choice("stream's split", split, (None, "deal", "self"))
+    if isinstance(source, Set):
+        raise TypeError("stream needs the same order in every process, which a set lacks. Use sorted(...).")
+    if not (_is_iterable(source) or callable(source)):
+        raise TypeError(f"stream needs an iterable or a function that returns one, not {brief(source)}.")
+    if split == "self" and not _takes_context(source):
+        raise TypeError("With split='self', stream needs a function of one argument, the Context.")
+    if stateful and _is_iterable(source):
+        _check_stateful(source)
+    return Pipeline(Node(_Stream(source, split, bool(stateful))))
+
+
+@dataclass
+class _Use:
+    """What earlier passes have done to an iterable that was given as it is."""
+
+    opened: bool = False
+    first_state: str | None = None
+
+
+@operator
+class _Stream(Operator):
+    """Its own part of a position is `[items read from the source, its state as text or None]`."""
+
+    name = "stream"
+    source: Any
+    split: str | None = None
+    stateful: bool = False
+    use: _Use = field(default_factory=_Use, repr=False)
+
+    async def run(self, ctx: Scope, own: Json) -> Chunks:
+        if ctx.lanes > 1 and self.split is None:
+            raise Error(
+                f"stream does not know how to share its source among {ctx.lanes} lanes. Pass split='deal' if "
+                "it is the same everywhere, or split='self' with a function that picks a share."
+            )
+        delivered, state = own or (0, None)
+        lane, lanes = (ctx.lane, ctx.lanes) if self.split == "deal" else (0, 1)
+        read = 0 if state is None else delivered
+        async with aclosing(pull(partial(self._open, ctx, state), ctx.resources.threads)) as lists:
+            async for items in lists:
+                first = max(read, delivered)
+                first += (lane - first) % lanes
+                kept, states = items[first - read :: lanes], None
+                read += len(items)
+                if self.stateful:
+                    kept, states = [item for item, _ in kept], [text for _, text in kept]
+                if kept:
+                    yield Chunk(kept, partial(_position, range(first + 1, read + 1, lanes), states))
+        if read < delivered:
+            raise StateError(f"The source ended after {read:,} items, but the state is from item {delivered:,}.")
+
+    def _open(self, ctx: Scope, state: str | None) -> Any:
+        if _is_iterable(self.source):
+            source, state = self._reuse(ctx, state)
+        elif _takes_context(self.source):
+            source = self.source(ctx.public if self.split == "self" else replace(ctx.public, lane=0, lanes=1))
+        else:
+            source = self.source()
+        if not self.stateful:
+            return source
+        _check_stateful(source)
+        if state is not None:
+            source.load_state_dict(json.loads(state))
+        return _with_states_async(source) if isinstance(source, AsyncIterable) else _with_states(source)
+
+    def _reuse(self, ctx: Scope, state: str | None) -> tuple[Any, str | None]:
+        """The iterable that was given, and the state to put it in."""
+        use, source = self.use, self.source
+        if self.stateful and (ctx.lanes > 1 or ctx.shared):  # Lanes run side by side.
+            return copy.deepcopy(source), state or use.first_state
+        opened, use.opened = use.opened, True
+        if self.stateful:
+            use.first_state = use.first_state or _state_of(source)
+            return source, state or (use.first_state if opened else None)
+        if opened and isinstance(source, Iterator | AsyncIterator):
+            raise Error(
+                "This iterator has been read before, and cannot start again. Give stream a function that "
+                "returns a new one, such as the generator function itself."
+            )
+        return source, None
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return {"split": self.split or "deal", "stateful": self.stateful}
+
+
+def _is_iterable(source: Any) -> bool:
+    indexed = hasattr(type(source), "__getitem__") and not callable(source)
+    return isinstance(source, Iterable | AsyncIterable) or indexed
+
+
+def _takes_context(source: Any) -> bool:
+    if _is_iterable(source):
+        return False
+    try:
+        inspect.signature(source).bind()
+    except TypeError:
+        return True
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    return False
+
+
+def _check_stateful(source: Any) -> None:
+    if not (hasattr(source, "state_dict") and hasattr(source, "load_state_dict")):
+        raise TypeError(f"stateful=True needs state_dict and load_state_dict, which {brief(source)} lacks.")
+
+
+def _state_of(source: Any) -> str:
+    return checks.json_text("The source's state_dict()", source.state_dict())
+
+
+def _with_states(source: Any) -> Iterator[tuple[Any, str]]:
+    items = iter(source)
+    with closing(items) if inspect.isgenerator(items) else nullcontext():
+        for item in items:
+            yield item, _state_of(source)
+
+
+async def _with_states_async(source: Any) -> AsyncGenerator[tuple[Any, str], None]:
+    items = aiter(source)
+    async with aclosing(items) if inspect.isasyncgen(items) else nullcontext():
+        async for item in items:
+            yield item, _state_of(source)
+
+
+def _position(counts: range, states: list[str] | None, k: int) -> Position:
+    return [[counts[k - 1], states and states[k - 1]]]

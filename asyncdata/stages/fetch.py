@@ -1,0 +1,144 @@
+"""Downloading whole objects."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, overload
+
+from asyncdata.core import checks
+from asyncdata.core.calls import Call, apply
+from asyncdata.core.chunk import Chunks, Json
+from asyncdata.core.context import Scope
+from asyncdata.core.errors import Error
+from asyncdata.core.node import Inlet, Node
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.pace import Pace, weigh
+from asyncdata.core.pipeline import Stage
+from asyncdata.core.skip import OnError, Skip, check_on_error
+from asyncdata.core.wording import brief
+from asyncdata.sources.listed import Origins, check_access
+from asyncdata.storage import Blob, File, Storage, Transfer
+
+_MOST_REQUESTS = 256
+_FIRST_WINDOW = 16
+"""How many downloads begin before any size is known."""
+
+
+@overload
+def fetch(
+    field: None = None,
+    *,
+    concurrency: int | None = ...,
+    ordered: bool = ...,
+    on_error: OnError = ...,
+    storage_options: Mapping[str, Any] | None = ...,
+    transfer: Transfer | None = ...,
+) -> Stage[File | str, Blob]: ...
+@overload
+def fetch(
+    field: str,
+    *,
+    into: str = ...,
+    concurrency: int | None = ...,
+    ordered: bool = ...,
+    on_error: OnError = ...,
+    storage_options: Mapping[str, Any] | None = ...,
+    transfer: Transfer | None = ...,
+) -> Stage[Mapping[str, Any], dict[str, Any]]: ...
+def fetch(
+    field: str | None = None,
+    *,
+    into: str = "data",
+    concurrency: int | None = None,
+    ordered: bool = True,
+    on_error: OnError = "raise",
+    storage_options: Mapping[str, Any] | None = None,
+    transfer: Transfer | None = None,
+) -> Stage[Any, Any]:
+    """Download each `File` or URL, and give a `Blob`.
+
+    Args:
+        field: The items are dicts with the URL under this key. Each gives a copy with the bytes added.
+        into: The key for those bytes.
+        concurrency: The most downloads in flight. By default up to 256, as far as `memory` allows.
+        ordered: False lets downloads pass slower ones, wherever that cannot spoil a resume.
+        on_error: "raise", or a `Skip`.
+        storage_options: As in fsspec. By default, those that `files` listed the same bucket with.
+        transfer: How bytes are moved, with the same default.
+    """
+    if concurrency is not None:
+        concurrency = checks.whole("fetch's concurrency", concurrency)
+    if callable(field):
+        raise TypeError(f"fetch's field must be a key, not {brief(field)}.")
+    check_on_error("fetch", on_error)
+    options = check_access("fetch", storage_options, transfer)
+    return Stage(_Fetch(field, into, concurrency, ordered, on_error, options, transfer))
+
+
+@operator
+class _Fetch(Operator):
+    name = "fetch"
+    field: str | None = None
+    into: str = "data"
+    concurrency: int | None = None
+    ordered: bool = True
+    on_error: OnError = "raise"
+    storage_options: dict[str, Any] | None = None
+    transfer: Transfer | None = None
+
+    def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+        if ctx.shared and isinstance(self.on_error, Skip):
+            raise Error(
+                "fetch cannot skip here: several ranks or lanes download the same items, and a download that "
+                "fails for one of them only would lose and repeat samples. Use a world size that divides "
+                "the number of lanes, and put take, skip and zip before fetch."
+            )
+        concurrency = self.concurrency or _MOST_REQUESTS
+        pace = _Downloads(2 * concurrency, ctx.memory // 2)
+        call = Call(self, self._download(ctx), concurrency, self.ordered, self.on_error, pace=pace)
+        return apply(call, ctx, own, source)
+
+    def _download(self, ctx: Scope) -> Callable[[Any], Any]:
+        storage = Storage.of(ctx.resources, self.storage_options, self.transfer)
+        told = self.storage_options is not None or self.transfer is not None
+        origins, field, into = Origins() if told else Origins.of(ctx.resources), self.field, self.into
+
+        async def blob(target: Any) -> Blob:
+            if isinstance(target, File):
+                url = target.url
+            elif isinstance(target, str | os.PathLike):
+                url = target = os.fspath(target)
+            else:
+                raise TypeError(f"fetch needs a File or a URL, not {brief(target)}. For dicts, pass field=.")
+            return Blob(url, await origins.find(url, storage).get(target))
+
+        async def row(item: Mapping[str | None, Any]) -> dict[str | None, Any]:
+            return {**item, into: (await blob(item[field])).data}
+
+        return blob if field is None else row
+
+    def length(self, ctx: Scope, source: Node) -> int | None:
+        return source.length(ctx) if self.on_error == "raise" else None
+
+    @property
+    def replays(self) -> bool:
+        return not self.ordered
+
+
+class _Downloads(Pace):
+    """As many downloads as fit in `memory`, judging by the largest object of late."""
+
+    def __init__(self, most: int, memory: int) -> None:
+        super().__init__(min(most, _FIRST_WINDOW))
+        self._most, self._memory = most, memory
+        self._largest = 0
+
+    def expect(self, inputs: Sequence[Any]) -> None:
+        if sizes := [item.size for item in inputs if type(item) is File and item.size is not None]:
+            self._fit(max(sizes))
+
+    def record(self, outputs: Sequence[Any]) -> None:
+        self._fit(max(weigh(outputs[0]), weigh(outputs[-1])))
+
+    def _fit(self, size: int) -> None:
+        self._largest = max(size, self._largest - self._largest // 64, 1)
+        self.size = max(1, min(self._most, self._memory // self._largest))

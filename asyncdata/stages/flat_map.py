@@ -1,0 +1,90 @@
+"""Several items, or none, for each item."""
+
+import inspect
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import aclosing, nullcontext
+from itertools import chain, islice
+from typing import Any, TypeVar, Unpack
+
+from asyncdata.core.context import Scope
+from asyncdata.core.crew import is_async
+from asyncdata.core.node import Node
+from asyncdata.core.operator import operator
+from asyncdata.core.pipeline import Stage
+from asyncdata.stages.map import Map, Options
+from asyncdata.stages.unbatch import Unbatch, check_iterable, is_in_memory
+
+T = TypeVar("T")
+U = TypeVar("U")
+
+_HEAD = 1024
+"""So many of a generator's items count as part of the call. The rest are read as they are needed."""
+
+
+def flat_map(
+    fn: Callable[[T], Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]], **options: Unpack[Options]
+) -> Stage[T, U]:
+    """Give the items of each `fn(item)`. It takes the options of `map`, but always keeps order.
+
+    `fn` returns an iterable or is a generator, sync or async. `concurrency` and `Skip` cover a generator's
+    first 1,024 items.
+    """
+    expand = _Expand.checked(fn, options)
+    return Stage(expand, _Spread(expand))
+
+
+@operator
+class _Expand(Map):
+    name = "flat_map"
+
+    def function(self) -> Callable[[Any], Any]:
+        fn = self.fn
+
+        async def awaiting(item: Any) -> Any:
+            return await _begin_async(fn(item))
+
+        return awaiting if is_async(fn) or inspect.isasyncgenfunction(fn) else lambda item: _begin(fn(item))
+
+    def length(self, ctx: Scope, source: Node) -> None:
+        return None
+
+
+@operator
+class _Spread(Unbatch):
+    hidden = True
+    expand: Map
+
+    def __repr__(self) -> str:
+        return repr(self.expand)
+
+
+def _begin(group: Any) -> Any:
+    if is_in_memory(group):
+        return group
+    if inspect.iscoroutine(group) or isinstance(group, AsyncIterable):
+        return _begin_async(group)
+    check_iterable(group)
+    head = list(islice(rest := iter(group), _HEAD))
+    return head if len(head) < _HEAD else chain(head, rest)
+
+
+async def _begin_async(group: Any) -> Any:
+    if inspect.iscoroutine(group):
+        group = await group
+    if not isinstance(group, AsyncIterable):
+        check_iterable(group)
+        return group
+    head = []
+    async for item in (rest := aiter(group)):
+        head.append(item)
+        if len(head) == _HEAD:
+            return _chain(head, rest)
+    return head
+
+
+async def _chain(head: list[Any], rest: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
+    async with aclosing(rest) if inspect.isasyncgen(rest) else nullcontext():
+        for item in head:
+            yield item
+        async for item in rest:
+            yield item
