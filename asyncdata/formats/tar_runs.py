@@ -79,9 +79,14 @@ def _decode(headers: Blocks) -> tuple[Numbers, NDArray[np.bool_]]:
     size = headers[:, SIZE : SIZE + 11] - np.uint8(_ZERO)
     checksum = headers[:, CHECKSUM : CHECKSUM + 6] - np.uint8(_ZERO)
     valid = (size.max(axis=1) < 8) & (checksum.max(axis=1) < 8)
-    valid &= (headers[:, SIZE + 11] | _SPACE == _SPACE) & (headers[:, CHECKSUM + 6] == 0)
+    valid &= headers[:, SIZE + 11] | _SPACE == _SPACE
+    # Most writers end the checksum with NUL and a space, and some with a seventh digit and NUL.
+    seventh = headers[:, CHECKSUM + 6] - np.uint8(_ZERO)
+    has_seventh = (seventh < 8) & (headers[:, CHECKSUM + 7] == 0)
+    valid &= has_seventh | (headers[:, CHECKSUM + 6] == 0)
+    stated = checksum @ _EIGHTS[-6:]
     headers[:, CHECKSUM:TYPE] = _SPACE
-    valid &= headers.sum(axis=1, dtype=np.uint32) == checksum @ _EIGHTS[-6:]
+    valid &= headers.sum(axis=1, dtype=np.uint32) == np.where(has_seventh, stated * 8 + seventh, stated)
     return size @ _EIGHTS, valid
 
 
