@@ -1,6 +1,7 @@
 """JSON Lines."""
 
 import json
+import re
 from dataclasses import dataclass
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
 _CURLY = 0x20
 _OPEN, _CLOSE, _QUOTE = b'{}"'
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
+_TRAILING_COMMA = re.compile(r",\s*(?:[]}]|$)")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,7 +41,6 @@ class Jsonl(LineFormat):
         return "jsonl"
 
     def parse(self, line: str) -> Any:
-        line = line.removeprefix("\ufeff")  # left in the middle by joining files
         if not line or line.isspace():
             return BLANK
         if line.count("[") + line.count("{") > self.max_depth and _depth(line.encode()) > self.max_depth:
@@ -56,7 +57,7 @@ class Jsonl(LineFormat):
         except json.JSONDecodeError as error:
             reason = error.msg.removesuffix(" at")
             raise ValueError(
-                f"the line is not valid JSON ({reason} at column {error.colno}). {_advice(line)}"
+                f"the line is not valid JSON ({reason} at column {error.colno}). {_advice(line, error.pos)}"
             ) from None
 
     def parse_many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets] | None:
@@ -87,11 +88,18 @@ class Jsonl(LineFormat):
         return any(_depth(bytes(data[start:end])) > self.max_depth for start, end in spans)
 
 
-def _advice(line: str) -> str:
+def _advice(line: str, fault: int) -> str:
     if "\r" in line:
         return "Lines must end at LF or CRLF, and this one holds a bare CR."
     if line.strip() in ("[", "{"):
         return "This looks like one JSON document over many lines. Write one whole value on each line."
+    if line.lstrip().startswith(("#", "//", "/*")):
+        return "JSON has no comments. Remove this line."
+    if line.lstrip().startswith("```"):
+        return "This is a Markdown code fence. Remove this line."
+    # The fault is put at the comma or at the bracket after it, depending on the version of Python.
+    if _TRAILING_COMMA.match(line, fault) or _TRAILING_COMMA.match(line, len(line[:fault].rstrip()) - 1):
+        return "Remove the trailing comma."
     return "Each line must hold exactly one whole value."
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.formats.text import BLANK, LineFormat, Offsets
+from asyncdata.formats.text import BLANK, BOM, LineFormat, Offsets
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,6 +37,8 @@ class Lines(LineFormat):
             text = str(data, "utf-8")
         except UnicodeDecodeError:
             return None
+        if BOM in text:
+            text = text.removeprefix(BOM).replace("\n" + BOM, "\n")
         lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
         del lines[-1]
         if self.keep_blank:

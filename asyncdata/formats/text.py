@@ -22,6 +22,9 @@ Offsets = NDArray[np.intp]
 BLANK: Any = object()
 """Stands for a line that gives no record."""
 
+BOM = "\ufeff"
+"""Dropped from the start of any line, where joining files leaves it."""
+
 LF, CR = b"\n\r"
 _HEAD = 4  # bytes that tell the encoding
 _WINDOW = 2 << 20
@@ -200,7 +203,11 @@ class _Reader:
                 " If the file has another encoding, convert it to UTF-8."
             )
             return damage(self._source, offset, problem, self._line)
+        text = text.removeprefix(BOM)
         ended = text.endswith("\n")
+        if self._line == 1 and not ended and "\r" in text:
+            problem = "the file holds a bare CR and no LF. Convert its line endings to LF or CRLF."
+            return damage(self._source, offset, problem, self._line)
         try:
             return self._format.parse(text[:-1].removesuffix("\r") if ended else text)
         except ValueError as error:

@@ -148,14 +148,41 @@ def test_values_come_out_as_from_python_json(line):
     assert repr(clean(read_every_way(Jsonl(), data))) == repr([[0], json.loads(line), [1]])
 
 
-def test_a_byte_order_mark_left_by_joining_files_is_ignored():
-    assert clean(read_every_way(Jsonl(), (codecs.BOM_UTF8 + b"[1]\n[2]\n") * 2)) == [[1], [2]] * 2
+@FORMATS
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_byte_order_mark_left_by_joining_files_is_ignored(format, encoding):
+    files = ["[1]\n", '[2]\r\n"\ufeff"\n', "\n", "[3]\n"]
+    data = b"".join(text.encode(encoding) for text in files)
+    assert clean(read_every_way(format, data)) == model(format, ["[1]", "[2]", '"\ufeff"', "", "[3]"])
+
+
+@FORMATS
+@ENCODINGS
+@pytest.mark.parametrize("text", ["[1]\r[2]\r", "[1]\r[2]", "[1]\r"])
+def test_a_file_whose_lines_end_at_cr_is_refused(format, encoding, bom, text):
+    data = bom + text.encode(encoding)
+    outcome = read_every_way(format, data)
+    [(_, message)] = outcome.spoilt
+    assert outcome.items == []
+    assert "Convert its line endings to LF" in message
+    assert drain(format.between(Memory(data), 0, 1)) == outcome
+    assert clean(drain(format.between(Memory(data), 1, len(data)))) == []
+
+
+def test_a_bare_cr_is_text_in_a_file_that_has_an_lf():
+    assert clean(read_every_way(Lines(), b"a\rb\nc\rd")) == ["a\rb", "c\rd"]
 
 
 @pytest.mark.parametrize(
     ("lines", "problem"),
     [
-        ([b'{"a": 1,}'], "not valid JSON"),
+        ([b'{"a": 1,}'], "Remove the trailing comma"),
+        ([b"[1, 2 , ]"], "Remove the trailing comma"),
+        ([b'{"a": 1},'], "Remove the trailing comma"),
+        ([b'{"a": ",}" 1}'], "exactly one whole value"),
+        ([b"# exported today"], "no comments"),
+        ([b"  // exported today"], "no comments"),
+        ([b"```json"], "Markdown"),
         ([b"{} {}"], "exactly one whole value"),
         ([b'{"a":', b"1}"], "not valid JSON"),
         ([b'{} {"a": [1]', b"}"], "not valid JSON"),  # as many values as lines
