@@ -1,0 +1,1 @@
+"""One module for each way to reach a store. Each is imported when it is first needed."""

@@ -1,0 +1,58 @@
+"""Any other filesystem that fsspec knows, through its blocking interface."""
+
+from collections.abc import AsyncGenerator
+from datetime import datetime
+from typing import Any
+
+import fsspec
+
+from asyncdata.storage.backends.base import Access, Entry, Query
+from asyncdata.storage.backends.blocking import Blocking
+
+_VERSIONS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "created")
+_TIMES = ("mtime", "last_modified", "created")
+
+
+class AnyFsspec(Blocking):
+    def __init__(self, origin: str, access: Access) -> None:
+        super().__init__(origin, access)
+        options = {"skip_instance_cache": True, "use_listings_cache": False, **access.options}
+        self._fs = fsspec.core.url_to_fs(origin, **options)[0]
+
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+        folders = [query]
+        while folders:
+            folder, stem, depth = folders.pop()
+            page = []
+            for name, info in await self.call(self._children, folder):
+                if not name.startswith(stem):
+                    continue
+                if info["type"] != "directory":
+                    page.append(_entry(folder + name, info))
+                elif depth != 1:
+                    folders.append(Query(f"{folder}{name}/", "", depth and depth - 1))
+            yield page
+
+    def look(self, url: str) -> Entry | None:
+        info = self._fs.info(url)
+        return None if info["type"] == "directory" else _entry(url, info)
+
+    def take(self, url: str, start: int, stop: int | None) -> tuple[bytes, Entry]:
+        data = self._fs.cat_file(url, start=start, end=stop)
+        return bytes(data), _entry(url, self._fs.info(url))
+
+    def _children(self, folder: str) -> list[tuple[str, dict[str, Any]]]:
+        own = self._fs._strip_protocol(folder).strip("/")
+        try:
+            infos = [info for info in self._fs.ls(folder, detail=True) if info["name"].strip("/") != own]
+        except FileNotFoundError:
+            return []
+        return [(info["name"].rstrip("/").rpartition("/")[2], info) for info in infos]
+
+
+def _entry(url: str, info: dict[str, Any]) -> Entry:
+    version, time = (next((info[key] for key in keys if info.get(key)), None) for keys in (_VERSIONS, _TIMES))
+    version, time = (value.timestamp() if isinstance(value, datetime) else value for value in (version, time))
+    return Entry(
+        url, info.get("size"), version and str(version), time if isinstance(time, int | float) else 0.0
+    )

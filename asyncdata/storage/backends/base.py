@@ -1,0 +1,112 @@
+"""What a back end must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from asyncdata.core.threads import Threads
+from asyncdata.storage.faults import Fault, Kind, from_builtin
+from asyncdata.storage.file import File
+from asyncdata.storage.transfer import Transfer
+
+CONNECT_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class Access:
+    """What a back end is made from."""
+
+    options: dict[str, Any] = field(repr=False)
+    transfer: Transfer
+    threads: Threads
+
+    @property
+    def connect_timeout(self) -> float:
+        return min(CONNECT_SECONDS, self.transfer.stall_timeout)
+
+
+class Entry(NamedTuple):
+    url: str
+    size: int | None
+    version: str | None
+    modified: float
+
+
+class Query(NamedTuple):
+    """The files in `folder` whose path there begins with `stem` and has up to `depth` names."""
+
+    folder: str
+    stem: str = ""
+    depth: int | None = None
+
+
+class Reply(NamedTuple):
+    """The bytes of a range, with the size and version of the whole file where the store tells them."""
+
+    size: int | None
+    version: str | None
+    pieces: AsyncIterator[bytes]
+
+
+class Backend(ABC):
+    """Single attempts at one bucket or host. Each raises once it has heard nothing for `stall_timeout`."""
+
+    gets_whole = False
+    """Whether `get` is cheaper than reading through `open`."""
+
+    def __init__(self, origin: str, access: Access) -> None:
+        """Runs in a thread, so it may block."""
+        self.origin, self.access = origin, access
+
+    async def start(self) -> None:  # noqa: B027
+        """Make what belongs to the event loop."""
+
+    async def aclose(self) -> None:  # noqa: B027
+        """Close every connection."""
+
+    @abstractmethod
+    def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+        """Pages with the files of `query`, and perhaps others.
+
+        `after` is the last URL of a scan that failed. A store that lists in order may go on from there.
+        """
+
+    @abstractmethod
+    async def stat(self, url: str) -> Entry | None:
+        """The file at `url`. If there is none, return None or raise an error that means `MISSING`."""
+
+    @abstractmethod
+    def open(
+        self, file: File, start: int, stop: int | None, wary: bool
+    ) -> AbstractAsyncContextManager[Reply]:
+        """Request a range of `file.version`. `wary` asks for no buffering, since a fault loses the buffer."""
+
+    async def get(self, file: File) -> bytes:
+        """The whole of `file.version`."""
+        async with self.open(file, 0, None, False) as reply:
+            return b"".join([piece async for piece in reply.pieces])
+
+    def diagnose(self, error: Exception) -> Fault:
+        return from_builtin(error)
+
+    def recover(self, fault: Fault) -> bool:
+        """Whether something has been put right, so that a request that met `fault` should be made again."""
+        return False
+
+    def key(self, url: str) -> str:
+        return url[len(self.origin) + 1 :]
+
+
+def byte_range(start: int, stop: int | None) -> str | None:
+    """The value of a Range header. The whole file needs none, and an empty file allows none."""
+    return None if start == 0 and stop is None else f"bytes={start}-{'' if stop is None else stop - 1}"
+
+
+def whole_size(start: int, content_range: str | None, content_length: int | None) -> int | None:
+    """The size of the file that a reply is part of, once it is certain that the reply begins at `start`."""
+    span, _, total = (content_range or "bytes 0-").removeprefix("bytes ").partition("/")
+    if span.partition("-")[0] != str(start):
+        raise Fault(Kind.REFUSED, "the server ignores requests for a range")
+    return content_length if content_range is None else int(total) if total.isdigit() else None

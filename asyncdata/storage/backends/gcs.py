@@ -1,0 +1,117 @@
+"""Google Cloud Storage through gcsfs."""
+
+import asyncio
+import time
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager
+from datetime import datetime
+from typing import Any
+from urllib.parse import quote
+
+import aiohttp
+
+from asyncdata.core.errors import require
+from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, byte_range, whole_size
+from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
+from asyncdata.storage.file import File
+
+_CONNECTIONS = 256
+_RENEW_SECONDS = 30.0
+_FIELDS = "nextPageToken,items(name,size,generation,updated,contentEncoding)"
+_ANONYMOUS = "the request was anonymous, as it is whenever gcsfs finds no credentials"
+
+
+class Gcs(Backend):
+    """gcsfs supplies credentials and addresses. Its own requests retry for half a minute and cannot stream."""
+
+    def __init__(self, origin: str, access: Access) -> None:
+        super().__init__(origin, access)
+        core = require("gcsfs.core", "gcs", "Reading gs://")
+        self._fs = core.GCSFileSystem(**{**access.options, "asynchronous": True, "skip_instance_cache": True})
+        self._objects = f"b/{quote(origin.partition('://')[2], safe='')}/o"
+        self._headers: dict[str, str] = {}
+        self._due = 0.0
+        self._renewing = asyncio.Lock()
+
+    async def start(self) -> None:
+        stall = self.access.transfer.stall_timeout
+        self._session = aiohttp.ClientSession(
+            **{
+                "trust_env": True,
+                **self._fs.session_kwargs,
+                "connector": aiohttp.TCPConnector(limit=_CONNECTIONS),
+                "timeout": aiohttp.ClientTimeout(sock_connect=self.access.connect_timeout, sock_read=stall),
+                "auto_decompress": False,
+            }
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+        request = {
+            "prefix": self.key(query.folder) + query.stem,
+            "startOffset": self.key(after),
+            "fields": _FIELDS,
+        }
+        if query.depth == 1:
+            request["delimiter"] = "/"
+        while True:
+            async with self._request(self._fs.base + self._objects, request) as response:
+                page = await response.json(content_type=None)
+            yield [self._entry(row) for row in page.get("items", ()) if not row["name"].endswith("/")]
+            if not page.get("nextPageToken"):
+                return
+            request["pageToken"] = page["nextPageToken"]
+
+    async def stat(self, url: str) -> Entry | None:
+        async with self._request(self._fs.base + self._object(url), {}) as response:
+            row = await response.json(content_type=None)
+        return self._entry(row) if "size" in row else None
+
+    @asynccontextmanager
+    async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
+        url = f"{self._fs._location}/download/storage/v1/{self._object(file.url)}"
+        # Accepting gzip gets the bytes as stored. Otherwise GCS would decompress them and ignore the range.
+        headers = {"Accept-Encoding": "gzip", "Range": byte_range(start, stop)}
+        async with self._request(url, {"alt": "media", "generation": file.version}, headers) as response:
+            size = whole_size(start, response.headers.get("Content-Range"), response.content_length)
+            yield Reply(size, response.headers.get("X-Goog-Generation"), response.content.iter_any())
+
+    def diagnose(self, error: Exception) -> Fault:
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            return Fault(Kind.UNREACHABLE, describe(error))
+        if isinstance(error, aiohttp.ClientError) or type(error).__name__ == "TransportError":
+            return Fault(Kind.PASSING, describe(error))
+        return from_builtin(error)
+
+    @asynccontextmanager
+    async def _request(
+        self, url: str, query: dict[str, Any], headers: dict[str, Any] | None = None
+    ) -> AsyncGenerator[aiohttp.ClientResponse, None]:
+        await self._renew()
+        headers = {name: value for name, value in {**self._headers, **(headers or {})}.items() if value}
+        params = self._fs._get_params({name: value for name, value in query.items() if value})
+        async with self._session.get(url, params=params, headers=headers) as response:
+            if response.status >= 300:
+                fault = from_status(response.status)
+                if fault.kind is Kind.DENIED and self._fs.credentials.credentials is None:
+                    fault.detail += f"; {_ANONYMOUS}"
+                raise fault
+            yield response
+
+    async def _renew(self) -> None:
+        """Refreshing a token blocks, so it is done in a thread. gcsfs does it minutes before the expiry."""
+        async with self._renewing:
+            if time.monotonic() >= self._due:
+                headers = {"Accept-Encoding": "identity"}
+                async with asyncio.timeout(self.access.transfer.stall_timeout):
+                    await self.access.threads.run(self._fs.credentials.apply, headers)
+                self._headers, self._due = headers, time.monotonic() + _RENEW_SECONDS
+
+    def _object(self, url: str) -> str:
+        return f"{self._objects}/{quote(self.key(url), safe='')}"
+
+    def _entry(self, row: dict[str, Any]) -> Entry:
+        modified = datetime.fromisoformat(row["updated"]).timestamp() if "updated" in row else 0.0
+        return Entry(f"{self.origin}/{row['name']}", int(row["size"]), str(row["generation"]), modified)

@@ -1,0 +1,75 @@
+"""Files on this machine."""
+
+import os
+import stat
+from collections.abc import AsyncGenerator, Iterator
+from itertools import islice
+
+from asyncdata.storage.backends.base import Entry, Query
+from asyncdata.storage.backends.blocking import Blocking
+from asyncdata.storage.faults import Fault, Kind
+from asyncdata.storage.patterns import is_hidden
+from asyncdata.storage.urls import absolute
+
+_PAGE = 1000
+
+
+class Local(Blocking):
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+        entries = _walk(query, frozenset())
+        while page := await self.call(lambda: list(islice(entries, _PAGE))):
+            yield page
+
+    def look(self, url: str) -> Entry | None:
+        status = os.stat(url)
+        return None if stat.S_ISDIR(status.st_mode) else _entry(url, status)
+
+    def take(self, url: str, start: int, stop: int | None) -> tuple[bytes, Entry]:
+        # Without O_NONBLOCK, opening a named pipe would wait for a writer.
+        descriptor = os.open(url if url.startswith("/") else absolute(url), os.O_RDONLY | os.O_NONBLOCK)
+        try:
+            before = _entry(url, status := os.fstat(descriptor))
+            end = status.st_size if stop is None else min(stop, status.st_size)
+            data = os.pread(descriptor, max(0, end - start), start)
+            if _entry(url, os.fstat(descriptor)) != before:
+                raise Fault(Kind.CHANGED)
+            return data, before
+        finally:
+            os.close(descriptor)
+
+
+def _entry(url: str, status: os.stat_result) -> Entry:
+    if not stat.S_ISREG(status.st_mode):
+        raise Fault(Kind.REFUSED, "it is not a regular file")
+    # Not the inode, which mounted buckets and network drives do not keep steady.
+    return Entry(url, status.st_size, f"{status.st_mtime_ns:x}-{status.st_size:x}", status.st_mtime)
+
+
+def _walk(query: Query, above: frozenset[tuple[int, int]]) -> Iterator[Entry]:
+    """Follows links, except those that lead back to a folder `above`."""
+    folder, stem, depth = query
+    try:
+        status = os.stat(folder)
+        with os.scandir(folder) as found:
+            children = [child for child in found if child.name.startswith(stem)]
+    except (FileNotFoundError, NotADirectoryError):
+        return
+    except PermissionError:
+        if above and (is_hidden(name := os.path.basename(folder[:-1])) or name == "lost+found"):
+            return
+        raise Fault(Kind.DENIED, folder) from None
+    if (identity := (status.st_dev, status.st_ino)) in above:
+        return
+    for child in children:
+        if child.is_dir():
+            if depth != 1:
+                yield from _walk(Query(child.path + "/", "", depth and depth - 1), above | {identity})
+        elif child.is_file():
+            try:
+                yield _entry(child.path, child.stat())
+            except FileNotFoundError:
+                continue
+        elif child.is_symlink() and not os.path.exists(child.path):
+            yield Entry(
+                child.path, None, None, 0.0
+            )  # Reading it will fail, which beats losing it in silence.

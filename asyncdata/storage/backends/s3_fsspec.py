@@ -1,0 +1,109 @@
+"""S3 through s3fs."""
+
+from collections.abc import AsyncGenerator
+from contextlib import aclosing, asynccontextmanager
+from typing import Any
+
+import aiohttp
+import fsspec
+import s3fs
+from botocore import exceptions
+
+from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, byte_range, whole_size
+from asyncdata.storage.backends.s3_settings import NO_CREDENTIALS
+from asyncdata.storage.faults import Fault, Kind, causes, describe, from_builtin, from_status
+from asyncdata.storage.file import File
+
+_CONNECTIONS = 256
+_PIECE = 1 << 20
+
+
+class FsspecS3(Backend):
+    """s3fs makes the client from the options. Requests go to that client, below s3fs's retries and cache."""
+
+    def __init__(self, origin: str, access: Access) -> None:
+        super().__init__(origin, access)
+        self._bucket = origin.partition("://")[2]
+        options = {**fsspec.config.conf.get("s3", {}), **access.options}
+        config = {
+            "max_pool_connections": _CONNECTIONS,
+            "connect_timeout": access.connect_timeout,
+            "read_timeout": access.transfer.stall_timeout,
+            "response_checksum_validation": "when_required",
+            **(options.get("config_kwargs") or {}),
+            "retries": {"total_max_attempts": 1},
+        }
+        own = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
+        self._fs = s3fs.S3FileSystem(**{**options, **own})
+        self._client: Any = None
+
+    async def start(self) -> None:
+        await self._fs.set_session()
+        self._client = await self._fs.get_s3(self._bucket)
+
+    async def aclose(self) -> None:
+        if creator := getattr(self._fs, "_s3creator", None):
+            await creator.__aexit__(None, None, None)
+
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+        request = {"Prefix": self.key(query.folder) + query.stem}
+        if self._bucket.endswith("--x-s3"):  # Directory buckets list whole folders only, in no order.
+            request = {"Prefix": self.key(query.folder)}
+        elif after:
+            request["StartAfter"] = self.key(after)
+        if query.depth == 1:
+            request["Delimiter"] = "/"
+        while True:
+            page = await self._call("list_objects_v2", **request)
+            yield [
+                Entry(f"{self.origin}/{row['Key']}", row["Size"], row.get("ETag"), _time(row))
+                for row in page.get("Contents", ())
+                if not row["Key"].endswith("/")
+            ]
+            if not page.get("IsTruncated"):
+                return
+            request["ContinuationToken"] = page["NextContinuationToken"]
+
+    async def stat(self, url: str) -> Entry:
+        head = await self._call("head_object", Key=self.key(url))
+        return Entry(url, head["ContentLength"], head.get("ETag"), _time(head))
+
+    @asynccontextmanager
+    async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
+        key, span = self.key(file.url), byte_range(start, stop)
+        reply = await self._call("get_object", Key=key, Range=span, IfMatch=file.version)
+        async with reply["Body"], aclosing(_pieces(reply["Body"])) as pieces:
+            size = whole_size(start, reply.get("ContentRange"), reply.get("ContentLength"))
+            yield Reply(size, reply.get("ETag"), pieces)
+
+    def diagnose(self, error: Exception) -> Fault:
+        for cause in causes(error):
+            if isinstance(cause, exceptions.ClientError):
+                status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+                code = str(cause.response.get("Error", {}).get("Code") or "")
+                return from_status(status, "" if code.isdigit() else code)
+            if isinstance(cause, exceptions.NoCredentialsError):
+                return Fault(Kind.DENIED, NO_CREDENTIALS)
+            if isinstance(cause, exceptions.ConnectionError | aiohttp.ClientConnectorError):
+                return Fault(Kind.UNREACHABLE, describe(cause))
+            if isinstance(
+                cause, exceptions.HTTPClientError | exceptions.IncompleteReadError | aiohttp.ClientError
+            ):
+                return Fault(Kind.PASSING, describe(cause))
+        return from_builtin(error)
+
+    async def _call(self, name: str, **request: Any) -> Any:
+        method = getattr(self._client, name)
+        request = {key: value for key, value in request.items() if value is not None}
+        return await method(
+            **self._fs._get_s3_method_kwargs(method, self._fs.req_kw, Bucket=self._bucket, **request)
+        )
+
+
+async def _pieces(body: Any) -> AsyncGenerator[bytes, None]:
+    while piece := await body.read(_PIECE):
+        yield piece
+
+
+def _time(row: dict[str, Any]) -> float:
+    return float(row["LastModified"].timestamp()) if "LastModified" in row else 0.0

@@ -1,0 +1,164 @@
+"""S3 through obstore, where a request costs a fraction of the CPU time that it does in s3fs."""
+
+import asyncio
+import math
+import os
+import re
+import time
+from collections.abc import AsyncGenerator
+from contextlib import asynccontextmanager
+from datetime import timedelta
+from typing import Any
+
+import obstore
+from obstore import exceptions
+from obstore.store import S3Store
+
+from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply
+from asyncdata.storage.backends.s3_settings import Settings
+from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
+from asyncdata.storage.file import File
+
+RENEW_SECONDS = 60.0
+_PAGE = 1000
+_PIECE = 1 << 20
+_ODD_KEY = "a key has an empty, '.' or '..' part or a control character"
+_PLAIN = re.compile(r"[A-Za-z0-9_=./-]*")
+
+_runtime_pid: int | None = None
+"""The process that started obstore's runtime, whose threads a fork does not copy."""
+
+
+class ObstoreS3(Backend):
+    gets_whole = True
+
+    def __init__(self, origin: str, access: Access) -> None:
+        global _runtime_pid
+        super().__init__(origin, access)
+        self._bucket = origin.partition("://")[2]
+        if _runtime_pid not in (None, os.getpid()):
+            raise Fault(Kind.UNSUPPORTED, "this process was forked from one that had used obstore")
+        if self._bucket.endswith("--x-s3") or not re.fullmatch(r"[\w.-]+", self._bucket, re.ASCII):
+            raise Fault(Kind.UNSUPPORTED, "it is not an ordinary bucket")
+        self._settings = Settings(access.options)
+        _runtime_pid = os.getpid()
+        self._config: dict[str, Any] = {}
+        self._renewing = asyncio.Lock()
+        self._renew()
+
+    async def aclose(self) -> None:
+        self.__dict__.pop("_store", None)  # Its connections close when the last reference goes.
+
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+        store, folder = await self._current(), self.key(query.folder)
+        if folder.startswith("/") or folder.endswith("//"):
+            raise Fault(Kind.UNSUPPORTED, _ODD_KEY)
+        if query.depth == 1 and not query.stem:
+            yield await self._files(
+                (await obstore.list_with_delimiter_async(store, folder or None))["objects"]
+            )
+            return
+        # obstore lists whole folders only, so begin just before the stem and stop after it.
+        start = folder + query.stem
+        offset = _plain(self.key(after) or (start[:-1] if query.stem else ""))
+        async for page in obstore.list(store, folder or None, offset=offset or None, chunk_size=_PAGE):
+            yield await self._files(page)
+            if page and page[-1]["path"][: len(start)] > start:
+                return
+
+    async def stat(self, url: str) -> Entry:
+        return self._entry(await obstore.head_async(await self._current(), self.key(url)))
+
+    async def get(self, file: File) -> bytes:
+        store = self._store if time.monotonic() < self._due else await self._current()
+        options: Any = {"if_match": file.version} if file.version else None
+        reply = await obstore.get_async(store, self._path(file.url), options=options)
+        return (await reply.bytes_async()).to_bytes()
+
+    @asynccontextmanager
+    async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
+        options: Any = {"if_match": file.version} if file.version else {}
+        if start or stop is not None:
+            options["range"] = {"offset": start} if stop is None else (start, stop)
+        reply = await obstore.get_async(await self._current(), self._path(file.url), options=options)
+        meta = reply.meta
+        yield Reply(meta["size"], meta["e_tag"], reply.stream(min_chunk_size=1 if wary else _PIECE))
+
+    def diagnose(self, error: Exception) -> Fault:
+        text = str(error)
+        if isinstance(error, exceptions.InvalidPathError) or re.search(
+            "Could not parse path|invalid path", text, re.I
+        ):
+            return Fault(Kind.UNSUPPORTED, _ODD_KEY)
+        if "BareRedirect" in text or "AuthorizationHeaderMalformed" in text:
+            return Fault(Kind.UNSUPPORTED, "the bucket is in another region than the one that is set")
+        if status := re.search(r"status(?: code)?: (\d{3})", text):
+            code = re.search(r"<Code>(\w+)</Code>", text)
+            return from_status(int(status[1]), code[1] if code else "")
+        if not isinstance(error, exceptions.GenericError):
+            return from_builtin(error)
+        if re.search(r"kind: Connect\b|\bConnect,", text):
+            return Fault(Kind.UNREACHABLE, f"no connection to {self._settings.endpoint or 'Amazon S3'}")
+        if re.search("TimedOut|kind: Timeout", text):
+            return from_builtin(TimeoutError())
+        return Fault(Kind.PASSING if re.search("HttpError|reqwest", text) else Kind.REFUSED, describe(error))
+
+    def _path(self, url: str) -> str:
+        key = url[len(self.origin) + 1 :]
+        if (
+            not key or key[0] == "/" or key[-1] == "/"
+        ):  # obstore would strip the slash, and read another object.
+            raise Fault(Kind.UNSUPPORTED, _ODD_KEY)
+        return key
+
+    def _entry(self, meta: Any) -> Entry:
+        return Entry(
+            f"{self.origin}/{meta['path']}", meta["size"], meta["e_tag"], meta["last_modified"].timestamp()
+        )
+
+    async def _files(self, page: Any) -> list[Entry]:
+        """A page without its folder markers. obstore shows the marker "d/" as an empty file "d"."""
+        entries = [self._entry(meta) for meta in page]
+        empty = [place for place, entry in enumerate(entries) if not entry.size]
+        looks = await asyncio.gather(
+            *(self.stat(entries[place].url) for place in empty), return_exceptions=True
+        )
+        markers = set()
+        for place, look in zip(empty, looks, strict=True):
+            if isinstance(look, FileNotFoundError | exceptions.PermissionDeniedError):
+                markers.add(place)
+            elif isinstance(look, BaseException):
+                raise look
+            elif look.size:
+                markers.add(place)
+        return [entry for place, entry in enumerate(entries) if place not in markers]
+
+    async def _current(self) -> S3Store:
+        if time.monotonic() >= self._due:
+            async with self._renewing:
+                if time.monotonic() >= self._due:
+                    async with asyncio.timeout(self.access.transfer.stall_timeout):
+                        await self.access.threads.run(self._renew)
+        return self._store
+
+    def _renew(self) -> None:
+        """Renewing here, not in a callback, keeps obstore's threads from ever waiting for Python code."""
+        config: Any = self._settings.config()
+        if config != self._config:
+            client: Any = {
+                "allow_http": True,
+                "connect_timeout": timedelta(seconds=self.access.connect_timeout),
+                "read_timeout": timedelta(seconds=self.access.transfer.stall_timeout),
+                "timeout": timedelta(days=365),  # It would include the time that a body waits for its reader.
+            }
+            self._store = S3Store(
+                self._bucket, config=config, client_options=client, retry_config={"max_retries": 0}
+            )
+            self._config = config
+        self._due = time.monotonic() + RENEW_SECONDS if self._settings.renewable else math.inf
+
+
+def _plain(key: str) -> str:
+    """The start of `key` that obstore passes on unchanged as an offset."""
+    match = _PLAIN.match(key)
+    return match[0].rstrip("/.") if match else ""
