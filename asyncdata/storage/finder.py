@@ -1,7 +1,6 @@
 """From paths, folders, globs and brace ranges to files."""
 
 import asyncio
-import os
 from collections import Counter, defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing
@@ -11,7 +10,7 @@ from asyncdata.core.errors import StorageError, redact
 from asyncdata.core.waiting import stop
 from asyncdata.storage.backends.base import Entry, Query
 from asyncdata.storage.patterns import Glob, expand, is_glob, is_hidden
-from asyncdata.storage.urls import absolute, as_folder, common_folder, folder_of, origin_of
+from asyncdata.storage.urls import absolute, as_folder, common_folder, common_start, folder_of, origin_of
 
 T = TypeVar("T")
 
@@ -64,7 +63,7 @@ async def _pick(catalogue: Catalogue, folder: str, urls: list[str]) -> dict[str,
     """Those of `urls` that a listing of their folder finds sooner than looking each of them up would."""
     wanted, budget = set(urls), len(urls) * _ENTRIES_PER_LOOKUP
     found: dict[str, Entry] = {}
-    query = Query(folder, os.path.commonprefix(urls)[len(folder) :], depth=1)
+    query = Query(folder, common_start(urls)[len(folder) :], depth=1)
     try:
         async with aclosing(catalogue.scan(query)) as pages:
             async for page in pages:

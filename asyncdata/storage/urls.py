@@ -60,6 +60,10 @@ def folder_of(url: str) -> str:
     return url[: url.rfind("/") + 1]
 
 
+def common_start(urls: Sequence[str]) -> str:
+    return os.path.commonprefix(list(urls))  # noqa: RUF071  # A store's prefixes go by character.
+
+
 def common_folder(urls: Sequence[str]) -> str:
     """The longest start that all of `urls` share, up to a slash."""
-    return folder_of(os.path.commonprefix([min(urls), max(urls)])) if urls else ""
+    return folder_of(common_start(urls))

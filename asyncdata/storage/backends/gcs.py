@@ -22,7 +22,7 @@ _ANONYMOUS = "the request was anonymous, as it is whenever gcsfs finds no creden
 
 
 class Gcs(Backend):
-    """gcsfs supplies credentials and addresses. Its own requests retry for half a minute and cannot stream."""
+    """gcsfs supplies credentials and addresses. Its own requests retry for long, and cannot stream."""
 
     def __init__(self, origin: str, access: Access) -> None:
         super().__init__(origin, access)

@@ -151,6 +151,8 @@ class ObstoreS3(Backend):
                 "read_timeout": timedelta(seconds=self.access.transfer.stall_timeout),
                 "timeout": timedelta(days=365),  # It would include the time that a body waits for its reader.
             }
+            if self._settings.certificates:
+                client["root_certificate"] = self._settings.certificates
             self._store = S3Store(
                 self._bucket, config=config, client_options=client, retry_config={"max_retries": 0}
             )

@@ -34,8 +34,7 @@ _WITHOUT_EFFECT = {
     "skip_instance_cache",
     "use_listings_cache",
 }
-_BOTOCORE_ONLY = (
-    "ca_bundle",
+_SWITCHES = (
     "use_fips_endpoint",
     "use_dualstack_endpoint",
     "ignore_configured_endpoint_urls",
@@ -51,6 +50,8 @@ class Settings:
         self.region = given.get("region") or _variable("AWS_REGION", "AWS_DEFAULT_REGION")
         self._payer = bool(given.get("requester_pays"))
         _check_aws_settings(self.endpoint is not None)
+        bundle, plain = _variable("AWS_CA_BUNDLE"), (self.endpoint or "").startswith("http://")
+        self.certificates = Path(bundle).read_bytes() if bundle and not plain else None
         self.renewable = False
         self._keys: Callable[[], tuple[str, str, str | None]] | None = None
         if given.get("anon"):
@@ -130,8 +131,10 @@ def _check_aws_settings(has_endpoint: bool) -> None:
         text = Path(os.path.expanduser(_variable("AWS_CONFIG_FILE") or "~/.aws/config")).read_text(
             errors="replace"
         )
-    for name in (*_BOTOCORE_ONLY, "addressing_style", *(() if has_endpoint else ("endpoint_url",))):
-        if name in text or _variable(f"AWS_{name.upper()}"):
+    for name in (*_SWITCHES, "ca_bundle", "addressing_style", *(() if has_endpoint else ("endpoint_url",))):
+        if name in text or (
+            name in _SWITCHES and os.environ.get(f"AWS_{name.upper()}", "").lower() == "true"
+        ):
             raise Fault(Kind.UNSUPPORTED, f"the AWS configuration sets {name}")
 
 
