@@ -1,0 +1,58 @@
+"""Stream training data from cloud buckets into torch, and resume on the exact next batch."""
+
+from asyncdata.core.context import Context
+from asyncdata.core.errors import Error, FormatError, StateError, StorageError, WorkerError
+from asyncdata.core.pipeline import Pipeline, Stage
+from asyncdata.core.skip import Skip
+from asyncdata.formats import Jsonl, Lines, Tar
+from asyncdata.loader import Loader
+from asyncdata.sources.files import files
+from asyncdata.sources.items import items
+from asyncdata.sources.read import read
+from asyncdata.sources.stream import stream
+from asyncdata.stages.batch import batch
+from asyncdata.stages.collate import collate
+from asyncdata.stages.custom import Input, stage
+from asyncdata.stages.fetch import fetch
+from asyncdata.stages.flat_map import flat_map
+from asyncdata.stages.map import filter, map
+from asyncdata.stages.prefetch import prefetch
+from asyncdata.stages.repeat import repeat
+from asyncdata.stages.shuffle import shuffle
+from asyncdata.stages.unbatch import unbatch
+from asyncdata.storage import Blob, File, Transfer
+
+__all__ = [
+    "Blob",
+    "Context",
+    "Error",
+    "File",
+    "FormatError",
+    "Input",
+    "Jsonl",
+    "Lines",
+    "Loader",
+    "Pipeline",
+    "Skip",
+    "Stage",
+    "StateError",
+    "StorageError",
+    "Tar",
+    "Transfer",
+    "WorkerError",
+    "batch",
+    "collate",
+    "fetch",
+    "files",
+    "filter",
+    "flat_map",
+    "items",
+    "map",
+    "prefetch",
+    "read",
+    "repeat",
+    "shuffle",
+    "stage",
+    "stream",
+    "unbatch",
+]

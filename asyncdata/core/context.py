@@ -8,6 +8,8 @@ from asyncdata.core.chunk import Json
 from asyncdata.core.randomness import derive
 from asyncdata.core.resources import Resources
 
+DEFAULT_MEMORY = 1 << 30
+
 
 class Survey(Protocol):
     """Facts about the data that positions depend on, such as a listing. It can be pickled."""
@@ -47,6 +49,8 @@ class Scope(Context):
     """A later stage reads these items again on a resume, and needs the same ones."""
     shared: bool = False
     """Another lane or rank computes these items too, and needs the same ones."""
+    memory: int = DEFAULT_MEMORY
+    """The bytes that one stage may read ahead in this lane."""
     resources: Resources = field(default_factory=Resources)
     surveys: Mapping[Any, Any] = field(default_factory=dict)
 

@@ -23,8 +23,8 @@ _threaded: set["Host"] = set()
 class Host:
     """Runs one pipeline at a time. One root task owns everything, and releases it however it ends."""
 
-    def __init__(self, memory: int = 1 << 30, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        self.resources = Resources(memory)
+    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self.resources = Resources()
         self._borrowed = loop
         self._loop = loop or asyncio.new_event_loop()
         self._pid = os.getpid()

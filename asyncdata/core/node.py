@@ -61,6 +61,10 @@ class Node:
         """The number of random operators so far, which gives the next one a stream of its own."""
         return sum(operator.random for operator in self.operators())
 
+    def share(self, memory: int) -> int:
+        """Each stage's part of a lane's read-ahead."""
+        return memory // max(1, sum(operator.downloads for operator in self.operators()))
+
     def operators(self) -> Iterator[Operator]:
         """Every operator, each after its inputs."""
         for node in self.inputs:
@@ -130,6 +134,11 @@ class Inlet:
     def forget(self, before: int) -> None:
         """Promise never to reopen the input before this count."""
         self._trail.forget(before)
+
+    async def rewind(self) -> None:
+        """Close the input. The next `read` opens it at its start."""
+        await self.aclose()
+        self._start = self._chunks = self._ahead = self._task = None
 
     async def aclose(self) -> None:
         if self._task:

@@ -4,15 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope, Survey
 from asyncdata.core.resources import Resources
 from asyncdata.core.wording import brief
-
-if TYPE_CHECKING:
-    from asyncdata.core.node import Inlet, Node
 
 _Class = TypeVar("_Class", bound=type)
 
@@ -20,7 +17,8 @@ _Class = TypeVar("_Class", bound=type)
 @dataclass_transform(frozen_default=True, eq_default=False)
 def operator(cls: _Class) -> _Class:
     """Make an `Operator` class immutable, with its arguments as fields. Instances compare by identity."""
-    return dataclass(frozen=True, eq=False, repr=False)(cls)
+    dataclass(frozen=True, eq=False, repr=False)(cls)
+    return cls
 
 
 @operator
@@ -32,13 +30,16 @@ class Operator:
     """It only tunes: it has no part in positions or the fingerprint."""
     listed: ClassVar[bool] = False
     """It has a `survey`."""
+    downloads: ClassVar[bool] = False
+    """It reads ahead, and so takes a part of the loader's `memory`."""
     hidden: ClassVar[bool] = False
     """It is the second half of the operator before it, and users see only that one."""
 
-    def run(self, ctx: Scope, own: Json, *inputs: Inlet) -> Chunks:
+    def run(self, ctx: Scope, own: Json, *inputs: Any, **never: Any) -> Chunks:
         """The output of one lane, after the position whose own part is `own` (None at the start).
 
-        The inputs are open at their parts of that position, and are closed afterwards.
+        Each input is an `Inlet`, open at its part of that position and closed afterwards. The loose
+        signature lets a subclass name as many as it has.
         """
         raise NotImplementedError
 
@@ -46,8 +47,8 @@ class Operator:
         """The arguments that positions depend on. `replayed` says that a later stage counts the output."""
         return {}
 
-    def length(self, ctx: Scope, *inputs: Node) -> int | None:
-        """The exact number of items in a lane, where that is known without reading them."""
+    def length(self, ctx: Scope, *inputs: Any, **never: Any) -> int | None:
+        """The exact number of items in a lane, where its input `Node`s tell it without reading."""
         return None
 
     def endless(self, inputs: Sequence[bool]) -> bool:

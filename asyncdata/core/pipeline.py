@@ -8,7 +8,7 @@ from contextlib import aclosing
 from typing import Any, Generic, TypeVar
 
 from asyncdata.core.chunk import Chunks
-from asyncdata.core.context import Scope
+from asyncdata.core.context import DEFAULT_MEMORY, Scope
 from asyncdata.core.host import Host
 from asyncdata.core.node import Node
 from asyncdata.core.operator import Operator
@@ -62,7 +62,8 @@ class Pipeline(Generic[T_co]):
     async def _epoch(self, resources: Resources) -> Chunks:
         surveys = Surveys(self._node)
         await surveys.make(resources)
-        async with aclosing(self._node.open(Scope(resources=resources, surveys=surveys.whole))) as chunks:
+        ctx = Scope(memory=self._node.share(DEFAULT_MEMORY), resources=resources, surveys=surveys.whole)
+        async with aclosing(self._node.open(ctx)) as chunks:
             async for chunk in chunks:
                 yield chunk
 

@@ -1,18 +1,20 @@
 """Reads a user's iterable, sync or async, into lists of whatever it has given so far."""
 
 import asyncio
-import contextlib
 import inspect
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 from typing import Any
 
+from asyncdata.core.closing import afinishing, finishing
 from asyncdata.core.pace import LINGER, Pace
 from asyncdata.core.threads import Threads
 from asyncdata.core.waiting import Signal, stop
 
 
-async def pull(source: AsyncIterable[Any] | Callable[[], Any], threads: Threads) -> AsyncGenerator[list[Any], None]:
+async def pull(
+    source: AsyncIterable[Any] | Callable[[], Any], threads: Threads
+) -> AsyncGenerator[list[Any], None]:
     """The items of an async iterable, or of the iterable of either kind that a function returns.
 
     One task or thread drives the iterable from start to close, as cancel scopes and database cursors need.
@@ -79,7 +81,7 @@ class _Tray:
         if isinstance(source, AsyncIterable) or inspect.isawaitable(source):
             return source
         iterator, items = iter(source), self._items
-        with contextlib.closing(iterator) if inspect.isgenerator(iterator) else contextlib.nullcontext():
+        with finishing(iterator):
             for item in iterator:
                 items.append(item)
                 if len(items) >= self._wake_at:
@@ -92,7 +94,7 @@ class _Tray:
 
     async def _fill_async(self, source: AsyncIterable[Any]) -> None:
         iterator = aiter(source)
-        async with contextlib.aclosing(iterator) if inspect.isasyncgen(iterator) else contextlib.nullcontext():
+        async with afinishing(iterator):
             async for item in iterator:
                 self._items.append(item)
                 self._arrival.notify()

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
 from asyncdata.core.threads import Threads
@@ -18,13 +18,12 @@ log = logging.getLogger("asyncdata")
 class Resources:
     """Threads, connections and other things that outlive a pass. Use it from its own loop only."""
 
-    def __init__(self, memory: int = 1 << 30) -> None:
-        self.memory = memory
+    def __init__(self) -> None:
         self.threads = Threads()
-        self._shared: dict[Hashable, Any] = {}
+        self._shared: dict[object, Any] = {}
         self._closers: list[Callable[[], Awaitable[object]]] = []
 
-    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+    def shared(self, key: object, make: Callable[[], T]) -> T:
         """The one thing kept under `key`, made at the first request."""
         if key not in self._shared:
             self._shared[key] = make()

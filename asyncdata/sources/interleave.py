@@ -50,7 +50,9 @@ class Interleave:
         self._spans, self._open, self._on_opened = spans, open, opened
         self._threads, self._tally = threads, tally
         first = min(width, spans)
-        self._opened, self._first = own or (first, [(span, None) for span in range(first)])
+        own = own or (first, [(span, None) for span in range(first)])
+        self._opened: int = own[0]
+        self._first: list[tuple[int, Json]] = own[1]
         self._slots: deque[_Slot] = deque()
         self._upcoming: deque[Reader] = deque()
 

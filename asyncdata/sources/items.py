@@ -85,7 +85,9 @@ async def deal(ctx: Scope, size: int, shuffle: bool, given: int | None, step: in
         places = share[start : start + step]
         indexes: Sequence[int] = places
         if shuffle:
-            indexes = permute(ctx.key("order"), size, np.arange(places.start, places.stop, places.step)).tolist()
+            indexes = permute(
+                ctx.key("order"), size, np.arange(places.start, places.stop, places.step)
+            ).tolist()
         yield counted(list(indexes), range(start + 1, start + len(places) + 1))
         await asyncio.sleep(0)  # Nothing else here waits, and other tasks need their turn.
 

@@ -2,11 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, nullcontext
-from inspect import isgenerator
 from typing import Any
 
 from asyncdata.core.chunk import Json
+from asyncdata.core.closing import finishing
 from asyncdata.core.errors import FormatError
 from asyncdata.core.threads import Threads
 from asyncdata.core.waiting import Signal
@@ -77,7 +76,7 @@ class Reader:
     def _parse(self) -> None:
         try:
             records, keep = self._open()
-            with closing(records) if isgenerator(records) else nullcontext():
+            with finishing(records):
                 for found in records:
                     kept = found if isinstance(found, FormatError) else keep(found)
                     if isinstance(kept, FormatError) or kept[0]:

@@ -4,13 +4,14 @@ import copy
 import inspect
 import json
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Set
-from contextlib import aclosing, closing, nullcontext
+from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
 from asyncdata.core import checks
 from asyncdata.core.chunk import Chunk, Chunks, Json, Position
+from asyncdata.core.closing import afinishing, finishing
 from asyncdata.core.context import Scope
 from asyncdata.core.errors import Error, StateError
 from asyncdata.core.node import Node
@@ -88,7 +89,9 @@ class _Stream(Operator):
                 if kept:
                     yield Chunk(kept, partial(_position, range(first + 1, read + 1, lanes), states))
         if read < delivered:
-            raise StateError(f"The source ended after {read:,} items, but the state is from item {delivered:,}.")
+            raise StateError(
+                f"The source ended after {read:,} items, but the state is from item {delivered:,}."
+            )
 
     def _open(self, ctx: Scope, state: str | None) -> Any:
         if _is_iterable(self.source):
@@ -152,14 +155,14 @@ def _state_of(source: Any) -> str:
 
 def _with_states(source: Any) -> Iterator[tuple[Any, str]]:
     items = iter(source)
-    with closing(items) if inspect.isgenerator(items) else nullcontext():
+    with finishing(items):
         for item in items:
             yield item, _state_of(source)
 
 
 async def _with_states_async(source: Any) -> AsyncGenerator[tuple[Any, str], None]:
     items = aiter(source)
-    async with aclosing(items) if inspect.isasyncgen(items) else nullcontext():
+    async with afinishing(items):
         async for item in items:
             yield item, _state_of(source)
 

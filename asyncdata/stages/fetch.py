@@ -77,6 +77,7 @@ def fetch(
 @operator
 class _Fetch(Operator):
     name = "fetch"
+    downloads = True
     field: str | None = None
     into: str = "data"
     concurrency: int | None = None

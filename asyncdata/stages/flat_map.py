@@ -2,10 +2,10 @@
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import aclosing, nullcontext
 from itertools import chain, islice
 from typing import Any, TypeVar, Unpack
 
+from asyncdata.core.closing import afinishing
 from asyncdata.core.context import Scope
 from asyncdata.core.crew import is_async
 from asyncdata.core.node import Node
@@ -83,7 +83,7 @@ async def _begin_async(group: Any) -> Any:
 
 
 async def _chain(head: list[Any], rest: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:
-    async with aclosing(rest) if inspect.isasyncgen(rest) else nullcontext():
+    async with afinishing(rest):
         for item in head:
             yield item
         async for item in rest:

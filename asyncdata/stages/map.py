@@ -69,7 +69,9 @@ class Map(Operator):
         return self.fn
 
     def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        return apply(Call(self, self.function(), self.concurrency, self.ordered, self.on_error), ctx, own, source)
+        return apply(
+            Call(self, self.function(), self.concurrency, self.ordered, self.on_error), ctx, own, source
+        )
 
     def length(self, ctx: Scope, source: Node) -> int | None:
         return source.length(ctx) if self.on_error == "raise" else None

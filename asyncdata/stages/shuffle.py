@@ -107,7 +107,7 @@ class _Plan:
 
     def delivered(self, indexes: Ints) -> Ints:
         """Those that had left before the resume."""
-        return indexes[self._left(self._key(indexes), indexes)]
+        return indexes.compress(self._left(self._key(indexes), indexes))
 
     def sort(self, indexes: Ints) -> tuple[Ints, Ints]:
         """Rising indexes in their order of leaving, after their keys."""

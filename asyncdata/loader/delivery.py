@@ -1,0 +1,146 @@
+"""Hands a run's batches to the training loop, one at a time."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any, Generic, Self, TypeVar
+
+from asyncdata.core.chunk import After
+from asyncdata.core.errors import Error
+from asyncdata.core.host import Host
+from asyncdata.core.wording import warn
+from asyncdata.loader.progress import Progress
+from asyncdata.loader.run import Run
+
+T = TypeVar("T")
+
+_END: Any = object()
+
+
+class Timeout(Error, TimeoutError):
+    """The next batch did not come in time. The iterator can be asked again."""
+
+
+class Feed:
+    """The consumer's end of a run."""
+
+    def __init__(self, run: Run, host: Host, prefetch: int, timeout: float | None) -> None:
+        self.run, self.host = run, host
+        self.items: list[Any] = []
+        self.after: After
+        self.used = 0
+        self.open = True
+        self._timeout = timeout
+        self._ahead = host.start(run.chunks(host.resources), prefetch)
+
+    def block(self) -> bool:
+        """Wait for more items, and return False at the end."""
+        return self._take(self._ahead.block(self._timeout))
+
+    async def wait(self) -> bool:
+        return self._take(await self._ahead.wait(self._timeout))
+
+    def close(self) -> None:
+        self.open, self.items, self.used = False, [], 0
+        self.host.cancel(self._ahead)
+
+    def _take(self, ready: bool) -> bool:
+        if not ready:
+            raise Timeout(f"No batch came within {self._timeout:g} seconds, from {self.run.node!r}.")
+        self.open = False  # Unless a chunk comes.
+        if chunk := self._ahead.take():
+            self.items, self.after, self.used, self.open = chunk.items, chunk.after, 0, True
+        return self.open
+
+
+class Pass:
+    """One epoch's part of a feed."""
+
+    def __init__(self, feed: Feed, progress: Progress, steps: int | None) -> None:
+        self.feed = feed
+        self.live = True
+        self._progress = progress
+        self._left = None if steps is None else steps - progress.start.taken
+        self._delivered = 0
+        self._cut: str | None = None
+
+    def next(self) -> Any:
+        feed = self.feed
+        if self._wanted() and (feed.used < len(feed.items) or feed.block()):
+            return self._deliver()
+        return self._end()
+
+    async def anext(self) -> Any:
+        feed = self.feed
+        try:
+            if self._wanted() and (feed.used < len(feed.items) or await feed.wait()):
+                return self._deliver()
+        except Error:
+            if self.live:  # Otherwise another task closed the loader during the wait.
+                raise
+        return self._end()
+
+    def cut(self, reason: str) -> None:
+        """End the pass early. The feed of `steps_per_epoch` stays, for the next one."""
+        if self.live:
+            self.live, self._cut = False, reason
+            if self._left is None:
+                self.feed.close()
+
+    def _wanted(self) -> bool:
+        return self.live and (self._left is None or self._delivered < self._left)
+
+    def _deliver(self) -> Any:
+        if not self.live:
+            return self._end()
+        feed = self.feed
+        item = feed.items[feed.used]
+        feed.used += 1
+        self._delivered += 1
+        self._progress.last = feed.after, feed.used, self._delivered
+        return item
+
+    def _end(self) -> Any:
+        if self.live:
+            self.live = False
+            if self.feed.run.surveys.complete:
+                self._progress.data = self.feed.run.surveys.summaries(self.feed.run.surveys.whole)
+            self._progress.end()
+        elif self._cut:
+            warn(f"This iterator ends before its epoch does, because {self._cut}.")
+        return _END
+
+
+class Batches(Generic[T]):
+    """The iterator of a loader. It starts nothing before the first batch is asked for."""
+
+    def __init__(self, begin: Callable[[asyncio.AbstractEventLoop | None], Pass]) -> None:
+        self._begin = begin  # It keeps the loader alive.
+        self._pass: Pass | None = None
+
+    def __del__(self) -> None:
+        if self._pass:
+            self._pass.cut("it was dropped")
+
+
+class SyncBatches(Batches[T]):
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> T:
+        self._pass = self._pass or self._begin(None)
+        batch: T = self._pass.next()
+        if batch is _END:
+            raise StopIteration
+        return batch
+
+
+class AsyncBatches(Batches[T]):
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> T:
+        self._pass = self._pass or self._begin(asyncio.get_running_loop())
+        batch: T = await self._pass.anext()
+        if batch is _END:
+            raise StopAsyncIteration
+        return batch

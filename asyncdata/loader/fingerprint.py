@@ -1,0 +1,26 @@
+"""Says how two pipelines differ. A fingerprint is `[name, arguments, *inputs]`."""
+
+from asyncdata.core.chunk import Json
+from asyncdata.core.wording import brief
+
+
+def difference(there: Json, here: Json, where: str) -> str | None:
+    """The first difference between the pipeline that is `where` and this one, if any."""
+    if there == here:
+        return None
+    if _outline(there) != _outline(here):
+        return f"it is {_outline(there)} {where}, and {_outline(here)} here"
+    name, theirs, *their_inputs = there
+    _, ours, *our_inputs = here
+    for their_input, our_input in zip(their_inputs, our_inputs, strict=True):
+        if found := difference(their_input, our_input, where):
+            return found
+    key = next(key for key in {**theirs, **ours} if theirs.get(key, ...) != ours.get(key, ...))
+    return f"{name}'s {key} is {brief(theirs.get(key))} {where}, and {brief(ours.get(key))} here"
+
+
+def _outline(fingerprint: Json) -> str:
+    name, _, *inputs = fingerprint
+    if len(inputs) == 1:
+        return f"{_outline(inputs[0])} | {name}"
+    return f"{name}({', '.join(map(_outline, inputs))})" if inputs else str(name)

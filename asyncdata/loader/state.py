@@ -1,0 +1,125 @@
+"""What a saved state says, and its text."""
+
+import hashlib
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
+
+from asyncdata.core.chunk import Json
+from asyncdata.core.errors import StateError
+from asyncdata.core.wording import brief
+
+KEY = "asyncdata"
+VERSION = 1
+MOST_TEXT = 256 << 20
+
+LaneStates: TypeAlias = Mapping[int, Json]
+"""By lane: `[batches given, position]`, or None once it has ended."""
+
+
+@dataclass(frozen=True)
+class Place:
+    """How far an epoch has come."""
+
+    lanes: int | None = None
+    """None leaves it to the loader."""
+    data: Json = None
+    """The summary of each listing, once there has been one."""
+    at: LaneStates | None = None
+    """None at the start of the epoch."""
+    fillers: Mapping[int, Json] = field(default_factory=dict)
+    """By rank: the position in the batches that it repeats after running out."""
+    part: tuple[int, int] | None = None
+    """The rank and world size, if this knows of one rank among several only."""
+    join: Callable[["Place"], "Place"] | None = field(default=None, compare=False)
+    """Adds the other ranks' parts."""
+
+    def whole(self) -> "Place":
+        return self.join(self) if self.join else self
+
+
+@dataclass(frozen=True)
+class State:
+    pipeline: Json
+    """The fingerprint."""
+    seed: int
+    epoch: int = 0
+    step: int = 0
+    taken: int = 0
+    """The steps of this pass, where `steps_per_epoch` counts them."""
+    place: Place = field(default_factory=Place)
+
+    def placed(self, **changes: Any) -> "State":
+        return replace(self, place=replace(self.place, **changes))
+
+
+def encode(state: State) -> dict[str, str]:
+    place = state.place
+    fields = {
+        "version": VERSION,
+        "seed": state.seed,
+        "epoch": state.epoch,
+        "step": state.step,
+        "taken": state.taken,
+        "pipeline": state.pipeline,
+        "data": place.data,
+        "lanes": place.lanes,
+        "part": place.part,
+        "at": None if place.at is None else _by_text(place.at),
+        "fillers": _by_text(place.fillers),
+    }
+    return {KEY: _text({**fields, "checksum": _checksum(fields)})}
+
+
+def decode(saved: Any) -> State:
+    fields = _parse(saved)
+    try:
+        at, part = fields["at"], fields["part"]
+        place = Place(
+            fields["lanes"],
+            fields["data"],
+            None if at is None else _by_number(at),
+            _by_number(fields["fillers"]),
+            None if part is None else (part[0], part[1]),
+        )
+        return State(fields["pipeline"], fields["seed"], fields["epoch"], fields["step"], fields["taken"], place)
+    except (LookupError, TypeError, ValueError, AttributeError) as error:
+        raise StateError(f"The state is damaged: {error!r}.") from None
+
+
+def _parse(saved: Any) -> dict[str, Json]:
+    if not (isinstance(saved, Mapping) and isinstance(text := saved.get(KEY), str)):
+        found = f"one with the keys {brief(list(saved))}" if isinstance(saved, Mapping) else brief(saved)
+        raise StateError(f"Expected a dict from Loader.state_dict(), with text under {KEY!r}, not {found}.")
+    if len(text) > MOST_TEXT:
+        raise StateError(f"The state has {len(text):,} characters, and the limit is {MOST_TEXT:,}.")
+    try:
+        fields = json.loads(text)
+        version = fields["version"]
+        if version > VERSION:
+            raise StateError(
+                f"The state has format version {version}, and this release reads up to version {VERSION}. "
+                "Upgrade asyncdata."
+            )
+        if fields.pop("checksum") != _checksum(fields):
+            raise StateError("The state is damaged or was edited: its checksum does not match.")
+    except (ValueError, RecursionError, LookupError, TypeError) as error:
+        raise StateError(f"The state is damaged or cut short: {type(error).__name__}: {error}.") from None
+    return dict(fields)
+
+
+def _text(value: Json) -> str:
+    return json.dumps(value, separators=(",", ":"))
+
+
+def _checksum(fields: Json) -> str:
+    return hashlib.blake2b(json.dumps(fields, sort_keys=True).encode(), digest_size=6).hexdigest()
+
+
+def _by_text(values: Mapping[int, Json]) -> dict[str, Json]:
+    return {str(number): values[number] for number in sorted(values)}
+
+
+def _by_number(values: Mapping[str, Json]) -> dict[int, Json]:
+    return {int(text): value for text, value in values.items()}
