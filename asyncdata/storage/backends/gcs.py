@@ -15,7 +15,6 @@ from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply
 from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
 from asyncdata.storage.file import File
 
-_CONNECTIONS = 256
 _RENEW_SECONDS = 30.0
 _FIELDS = "nextPageToken,items(name,size,generation,updated,contentEncoding)"
 _ANONYMOUS = "the request was anonymous, as it is whenever gcsfs finds no credentials"
@@ -39,7 +38,7 @@ class Gcs(Backend):
             **{
                 "trust_env": True,
                 **self._fs.session_kwargs,
-                "connector": aiohttp.TCPConnector(limit=_CONNECTIONS),
+                "connector": aiohttp.TCPConnector(limit=0),
                 "timeout": aiohttp.ClientTimeout(sock_connect=self.access.connect_timeout, sock_read=stall),
                 "auto_decompress": False,
             }
@@ -76,7 +75,10 @@ class Gcs(Backend):
         headers = {"Accept-Encoding": "gzip", "Range": byte_range(start, stop)}
         async with self._request(url, {"alt": "media", "generation": file.version}, headers) as response:
             size = whole_size(start, response.headers.get("Content-Range"), response.content_length)
-            yield Reply(size, response.headers.get("X-Goog-Generation"), response.content.iter_any())
+            version = response.headers.get("X-Goog-Generation")
+            if version is None and (entry := await self.stat(file.url)):  # Emulators ignore generations.
+                version = entry.version
+            yield Reply(size, version, response.content.iter_any())
 
     def diagnose(self, error: Exception) -> Fault:
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
