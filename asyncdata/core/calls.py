@@ -38,6 +38,8 @@ class Call:
 async def apply(call: Call, ctx: Scope, own: Json, source: Inlet) -> Chunks:
     ledger = Ledger(own, remember_skips=ctx.replayed and isinstance(call.on_error, Skip))
     source.count_from(ledger.mark)
+    if ledger.remembers:
+        source.amend(ledger.opening())
     tally = Tally.of(ctx, call.stage, call.on_error)
     window = _Window(call, ctx, source, ledger)
     try:

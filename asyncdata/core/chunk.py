@@ -32,10 +32,10 @@ Chunks: TypeAlias = AsyncGenerator[Chunk, None]
 class Trail:
     """The positions that a stream has passed, by the number of items read."""
 
-    def __init__(self, count: int, position: Position) -> None:
+    def __init__(self, count: int, first: Mark) -> None:
         self.count = count
         self._starts = [count - 1]
-        self._afters: list[After] = [lambda _: position]
+        self._afters: list[After] = [lambda _: first()]
 
     def add(self, chunk: Chunk) -> None:
         self._starts.append(self.count)
@@ -46,6 +46,9 @@ class Trail:
         """The positions from count `low` to count `high`, which stay valid when the trail moves on."""
         first, last = bisect_left(self._starts, low) - 1, bisect_left(self._starts, high)
         return partial(_look_up, self._starts[first:last], self._afters[first:last])
+
+    def clear(self) -> None:
+        self._starts, self._afters = [], []
 
     def forget(self, before: int) -> None:
         stale = bisect_left(self._starts, before) - 1

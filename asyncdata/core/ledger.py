@@ -7,7 +7,7 @@ The stage's own part of a position is `mark`, or `[mark, gaps, reach]`:
 - before `reach`, every other input has succeeded once, and a later stage relies on that.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -35,13 +35,18 @@ class Ledger:
         self.gaps: frozenset[int] = frozenset(gaps)
         """The gaps that the stage was opened with."""
         self.promised: int = reach
-        self._remember = remember_skips
+        self.remembers = remember_skips
         self._beyond: frozenset[int] = frozenset()
         self._reach = _Reach(reach)
         self._link = self._newest = _Link()
 
+    def opening(self) -> Callable[[], Json]:
+        """The own part before anything is settled, for later."""
+        locate = self.settle(range(0), [0])
+        return lambda: locate(1)[0]
+
     def skip(self, index: int) -> None:
-        if self._remember:
+        if self.remembers:
             link = self._newest.next = _Link(index)
             self._newest = link
 
@@ -50,7 +55,7 @@ class Ledger:
         locate = partial(_locate, self.mark, self._beyond, indexes, used, self.gaps, self._link, self._reach)
         self.mark, self._beyond = _advance(self.mark, self._beyond, indexes)
         self._link = self._newest
-        if self._remember:
+        if self.remembers:
             self._reach.value = max(self._reach.value, self.mark)
         return locate
 

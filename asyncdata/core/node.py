@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
@@ -13,6 +14,7 @@ from asyncdata.core.ahead import Ahead
 from asyncdata.core.chunk import After, Chunk, Chunks, Json, Mark, Position, Trail
 from asyncdata.core.context import Scope
 from asyncdata.core.operator import Operator
+from asyncdata.core.origin import Origin
 from asyncdata.core.waiting import Signal, stop
 from asyncdata.core.wording import blame
 
@@ -25,13 +27,20 @@ class Node:
     operator: Operator
     inputs: tuple[Node, ...] = ()
 
-    async def open(self, ctx: Scope, position: Position = None) -> Chunks:
-        operator = self.operator
-        if operator.transparent:
-            position = [None, position]
+    def open(self, ctx: Scope, position: Position = None) -> Chunks:
+        return self.open_at(ctx, Origin(position))
+
+    def open_at(self, ctx: Scope, origin: Origin) -> Chunks:
+        origin.transparent = self.operator.transparent
+        position = [None, origin.position] if origin.transparent else origin.position
         own, *starts = position or [None] * (1 + len(self.inputs))
-        upstream = replace(ctx, replayed=True) if operator.replays else ctx
-        inlets = [Inlet(node, upstream, start) for node, start in zip(self.inputs, starts, strict=True)]
+        upstream = replace(ctx, replayed=True) if self.operator.replays else ctx
+        inlets = [Inlet(node, upstream, at, origin) for node, at in zip(self.inputs, starts, strict=True)]
+        origin.inputs = [inlet.origin for inlet in inlets]
+        return self._run(ctx, own, inlets)
+
+    async def _run(self, ctx: Scope, own: Json, inlets: list[Inlet]) -> Chunks:
+        operator = self.operator
         try:
             async with AsyncExitStack() as stack:
                 for inlet in inlets:
@@ -78,15 +87,25 @@ class Node:
 class Inlet:
     """A stage's input: lists of items to iterate over, and the positions that they have passed."""
 
-    def __init__(self, node: Node, ctx: Scope, position: Position) -> None:
+    def __init__(self, node: Node, ctx: Scope, position: Position, reader: Origin | None = None) -> None:
         self.node = node
         self.ctx = ctx
         """What the input is opened with, at the first read."""
-        self._start = position
-        self._trail = Trail(0, position)
+        self._reader = reader and weakref.ref(reader)
+        self._begin(position)
+
+    def _begin(self, position: Position) -> None:
+        self._origin: Origin | None = Origin(position)
+        self._trail = Trail(0, self._origin)
         self._chunks: Chunks | None = None
         self._ahead: Ahead | None = None
         self._task: asyncio.Task[None] | None = None
+
+    @property
+    def origin(self) -> Origin:
+        """Where the input opens. Ask before reading."""
+        assert self._origin
+        return self._origin
 
     @property
     def count(self) -> int:
@@ -95,27 +114,40 @@ class Inlet:
 
     def count_from(self, count: int) -> None:
         """Say, before reading, how many items came before the position at which the input opens."""
-        self._trail = Trail(count, self._start)
+        self._trail = Trail(count, self.origin)
+
+    def amend(self, own: Callable[[], Json]) -> None:
+        """Say how to bring up to date the own part with which the reading stage was opened."""
+        if self._reader and (origin := self._reader()):
+            origin.own = own
 
     def run_ahead(self, count: int, arrival: Signal | None = None) -> Ahead:
         """Let the input run in a task of its own, until `count` items wait."""
         self._ahead = Ahead(count, arrival)
-        self._task = asyncio.create_task(self._ahead.fill(self.node.open(self.ctx, self._start)))
+        self._task = asyncio.create_task(self._ahead.fill(self._open()))
         return self._ahead
 
     async def read(self) -> Chunk | None:
-        """The next chunk as it is, without keeping its positions."""
+        """The next chunk as it is, for a stage that keeps track of positions itself."""
+        self._trail.clear()
+        return await self._next()
+
+    def _open(self) -> Chunks:
+        origin, self._origin = self.origin, None
+        return self.node.open_at(self.ctx, origin)
+
+    async def _next(self) -> Chunk | None:
         if self._ahead:
             await self._ahead.wait()
             return self._ahead.take()
-        self._chunks = self._chunks or self.node.open(self.ctx, self._start)
+        self._chunks = self._chunks or self._open()
         return await anext(self._chunks, None)
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> list[Any]:
-        if (chunk := await self.read()) is None:
+        if (chunk := await self._next()) is None:
             raise StopAsyncIteration
         self._trail.add(chunk)
         return chunk.items
@@ -135,10 +167,10 @@ class Inlet:
         """Promise never to reopen the input before this count."""
         self._trail.forget(before)
 
-    async def rewind(self) -> None:
-        """Close the input. The next `read` opens it at its start."""
+    async def rewind(self, position: Position = None) -> None:
+        """Close the input. The next read opens it anew."""
         await self.aclose()
-        self._start = self._chunks = self._ahead = self._task = None
+        self._begin(position)
 
     async def aclose(self) -> None:
         if self._task:

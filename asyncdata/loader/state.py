@@ -83,7 +83,9 @@ def decode(saved: Any) -> State:
             _by_number(fields["fillers"]),
             None if part is None else (part[0], part[1]),
         )
-        return State(fields["pipeline"], fields["seed"], fields["epoch"], fields["step"], fields["taken"], place)
+        return State(
+            fields["pipeline"], fields["seed"], fields["epoch"], fields["step"], fields["taken"], place
+        )
     except (LookupError, TypeError, ValueError, AttributeError) as error:
         raise StateError(f"The state is damaged: {error!r}.") from None
 

@@ -1,0 +1,132 @@
+"""Building pipelines, and users' own sources and stages."""
+
+import pickle
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from model import totals
+from resuming import walk
+
+import asyncdata as ad
+
+
+def test_stages_join_and_pipelines_can_be_reused_and_pickled():
+    source = ad.items(range(5))
+    pipeline = source | (ad.map(str) | ad.batch(2)) | totals(1)
+    assert list(pickle.loads(pickle.dumps(pipeline))) == list(pipeline)
+    assert list(source) == [0, 1, 2, 3, 4]
+
+
+def test_a_repr_reads_like_the_code():
+    pipeline = ad.items(range(5), shuffle=True) | ad.flat_map(range, concurrency=2) | totals(3) | ad.collate()
+    assert (
+        repr(pipeline)
+        == "items(range(0, 5), shuffle=True) | flat_map(range, concurrency=2) | totals(3) | collate()"
+    )
+
+
+@pytest.mark.parametrize(
+    ("build", "message"),
+    [
+        (lambda: ad.batch(0), "batch's size"),
+        (lambda: ad.shuffle(1.5), "shuffle's buffer"),
+        (lambda: ad.map(3), "map's fn"),
+        (lambda: ad.map(str, concurrency=0), "concurrency"),
+        (lambda: ad.filter(str, workers=2), "no option 'workers'"),
+        (lambda: ad.map(str, on_error="skip"), "Skip"),
+        (lambda: ad.items(iter([])), "asyncdata.stream"),
+        (lambda: ad.stream({1, 2}), "sorted"),
+        (lambda: ad.items([]) | str, "asyncdata.map"),
+        (lambda: [1] | ad.batch(2), "Start one with a source"),
+        (lambda: ad.stage(str), "async def"),
+        (lambda: totals(), "every"),
+    ],
+)
+def test_a_bad_argument_is_refused_when_the_stage_is_built(build, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        build()
+
+
+def test_an_iterator_serves_one_pass_and_then_raises():
+    loader = ad.Loader(ad.stream(iter([1, 2])))
+    assert list(loader) == [1, 2]
+    with pytest.raises(ad.Error, match="read before"):
+        list(loader)
+
+
+def test_a_stream_that_has_shrunk_is_refused():
+    loader = ad.Loader(ad.stream([1, 2]))
+    loader.load_state_dict(walk(ad.Loader(ad.stream([1, 2, 3])))[1][-1])
+    with pytest.raises(ad.StateError, match="ended after 2 items"):
+        list(loader)
+
+
+def test_a_generator_that_saves_is_not_replayed_and_one_that_does_not_says_so():
+    read = []
+
+    def resume(every):
+        pipeline = ad.items(range(50)) | ad.map(lambda n: read.append(n) or n) | totals(every)
+        with ad.Loader(pipeline) as loader:
+            loader.load_state_dict(walk(loader)[1][-5])
+            read.clear()
+            list(loader)
+        return min(read)
+
+    assert resume(every=1) > 40
+    with pytest.warns(UserWarning, match="replayed from the start"):
+        assert resume(every=0) == 0
+
+
+def test_a_generator_must_save_json():
+    @ad.stage
+    async def careless(items):
+        async for item in items:
+            yield item
+            items.save({item})
+
+    with pytest.raises(TypeError, match="JSON"):
+        list(ad.items([1]) | careless())
+
+
+TYPED = """
+from collections.abc import AsyncIterator
+from typing import assert_type
+import asyncdata as ad
+
+def text(n: int) -> str: return str(n)
+async def size(text: str) -> int: return len(text)
+
+@ad.stage
+async def halves(numbers: ad.Input[int], by: int) -> AsyncIterator[float]:
+    async for n in numbers:
+        yield n / by
+
+pipeline = ad.items([1]) | ad.map(text) | ad.shuffle(2) | ad.map(size) | halves(2) | ad.batch(2)
+assert_type(next(iter(ad.Loader(pipeline))), list[float])
+assert_type(pipeline | ad.unbatch(), ad.Pipeline[float])
+assert_type(ad.files("x") | ad.fetch(), ad.Pipeline[ad.Blob])
+ad.items([1]) | ad.map(size)  # type: ignore[operator]
+"""
+
+
+def test_types_follow_the_pipe():
+    command = [
+        sys.executable,
+        "-m",
+        "mypy",
+        "--config-file=",
+        "--strict",
+        "--follow-imports=silent",
+        "-c",
+        TYPED,
+    ]
+    done = subprocess.run(command, cwd=Path(ad.__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout
+
+
+def test_importing_loads_nothing_heavy():
+    heavy = {"torch", "obstore", "s3fs", "gcsfs", "fsspec", "botocore", "pyarrow"}
+    script = "import sys, asyncdata; print(*sys.modules)"
+    assert not heavy & set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
