@@ -18,6 +18,8 @@ from pathlib import Path
 from urllib.parse import quote, urlsplit
 
 KEY, SECRET = "AKIATESTINGONLY", "not-a-real-secret-key"
+REGION = "eu-north-1"
+"""Where the proxy's refusals say that the bucket is."""
 
 
 @contextlib.contextmanager
@@ -144,7 +146,7 @@ class FaultyS3(S3):
         self._control("heal")
 
     def requests(self, on="any"):
-        """The requests since the last call, as dicts with "on", "path", "range", "key" and "fault"."""
+        """The requests since the last call, with "on", "path", "range", "key", "headers" and "fault"."""
         return [request for request in self._control("requests") if on in ("any", request["on"])]
 
     def _control(self, order):
@@ -162,8 +164,14 @@ class Gcs(Bucket):
         self._send("POST", "/storage/v1/b?project=test", body, **{"Content-Type": "application/json"})
 
     def put(self, name, data):
-        query = f"uploadType=media&name={quote(name, safe='')}"
-        self._send("POST", f"/upload/storage/v1/b/{self.bucket}/o?{query}", data)
+        path = f"/upload/storage/v1/b/{self.bucket}/o?name={quote(name, safe='')}&uploadType="
+        if data:
+            self._send("POST", path + "media", data)
+        else:  # The emulator takes an empty object only in this form.
+            parts = [("application/json", json.dumps({"name": name})), ("application/octet-stream", "")]
+            body = "".join(f"--part\r\nContent-Type: {kind}\r\n\r\n{text}\r\n" for kind, text in parts)
+            headers = {"Content-Type": 'multipart/related; boundary="part"'}
+            self._send("POST", path + "multipart", f"{body}--part--".encode(), **headers)
         return self.url(name)
 
     def delete(self, name):
@@ -200,11 +208,11 @@ class _Proxy(BaseHTTPRequestHandler):
     def do_GET(self):
         fault, after = self._choose()
         if isinstance(fault, int):
-            code = {403: "AccessDenied", 503: "SlowDown"}.get(fault, "Failure")
+            code = {301: "PermanentRedirect", 403: "AccessDenied", 503: "SlowDown"}.get(fault, "Failure")
             # As S3 does, the body echoes the credentials.
             echo = f"<AWSAccessKeyId>{self._key()}</AWSAccessKeyId>"
             body = f"<Error><Code>{code}</Code><Message>No</Message>{echo}</Error>"
-            return self._reply(fault, [], body.encode())
+            return self._reply(fault, [("x-amz-bucket-region", REGION)], body.encode())
         if fault != "stall" or after is not None:
             self._forward(fault, after)
         if fault == "stall":
@@ -250,6 +258,7 @@ class _Proxy(BaseHTTPRequestHandler):
                     rule["times"] = rule["times"] and rule["times"] - 1
                 break
             seen = {"on": on, "path": self.path, "range": self.headers["Range"], "key": self._key()}
+            seen["headers"] = {name.lower(): value for name, value in self.headers.items()}
             self.server.requests.setdefault(bucket, []).append({**seen, "fault": fault})
         return fault, after
 

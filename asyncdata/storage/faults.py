@@ -11,8 +11,14 @@ class Kind(enum.Enum):
     CHANGED = "it was changed or replaced after it was listed or opened"
     REFUSED = "the request failed"
     UNSUPPORTED = "obstore cannot do this, but Transfer(engine='fsspec') can"
+    ELSEWHERE = "the bucket is in another region"
+    BUSY = "the server is busy or failing"
     UNREACHABLE = "the server cannot be reached"
     PASSING = "the transfer keeps failing"
+
+
+CURABLE = (Kind.BUSY, Kind.UNREACHABLE, Kind.PASSING)
+"""The faults that waiting may cure."""
 
 
 class Fault(Exception):
@@ -24,13 +30,13 @@ class Fault(Exception):
 
 
 _KINDS = {401: Kind.DENIED, 403: Kind.DENIED, 404: Kind.MISSING, 410: Kind.MISSING}
-_KINDS |= {412: Kind.CHANGED, 416: Kind.CHANGED, 408: Kind.PASSING, 429: Kind.PASSING, 501: Kind.REFUSED}
-_CODES = {"RequestTimeout": Kind.PASSING, "ExpiredToken": Kind.DENIED, "InvalidToken": Kind.DENIED}
+_KINDS |= {412: Kind.CHANGED, 416: Kind.CHANGED, 408: Kind.BUSY, 429: Kind.BUSY, 501: Kind.REFUSED}
+_CODES = {"RequestTimeout": Kind.BUSY, "ExpiredToken": Kind.DENIED, "InvalidToken": Kind.DENIED}
 
 
 def from_status(status: int, code: str = "") -> Fault:
     """The meaning of an HTTP status, and of the store's own name for the error."""
-    kind = _CODES.get(code) or _KINDS.get(status, Kind.PASSING if status >= 500 else Kind.REFUSED)
+    kind = _CODES.get(code) or _KINDS.get(status, Kind.BUSY if status >= 500 else Kind.REFUSED)
     detail = f"HTTP {status} {code}".strip()
     return Fault(kind, f"there is no such bucket: {detail}" if code == "NoSuchBucket" else detail)
 

@@ -23,7 +23,7 @@ def expand(url: str) -> list[str]:
     if len(parts) == 1:
         return parts
     choices = [_choices(part) if place % 2 else ([part], 0) for place, part in enumerate(parts)]
-    if math.prod(len(values) for values, _ in choices) > _MOST_NAMES:
+    if math.prod(len(values[: _MOST_NAMES + 1]) for values, _ in choices) > _MOST_NAMES:
         raise StorageError(f"{redact(url)} stands for over {_MOST_NAMES:,} names. Use a folder or a glob.")
     spelled = ([str(value).zfill(width) for value in values] for values, width in choices)
     names = map("".join, product(*spelled))

@@ -4,7 +4,7 @@ import asyncio
 import random
 import time
 
-from asyncdata.storage.faults import Fault, Kind
+from asyncdata.storage.faults import CURABLE, Fault, Kind
 
 FIRST_PAUSE = 0.05
 LONGEST_PAUSE = 10.0
@@ -34,9 +34,9 @@ class Retry:
         if not self.failures:
             self._since = time.monotonic()
         self.failures += 1
-        if fault.kind not in (Kind.PASSING, Kind.UNREACHABLE):
+        if fault.kind not in CURABLE:
             return False
-        doubtful = fault.kind is Kind.UNREACHABLE and not reached
+        doubtful = not reached and fault.kind is not Kind.BUSY
         left = (min(self._retry_for, FIRST_CONTACT) if doubtful else self._retry_for) - self.elapsed
         if left <= 0:
             return False

@@ -1,6 +1,7 @@
 """Listing and reading through any back end, with retries and pinned versions."""
 
 import logging
+import time
 from collections.abc import AsyncGenerator, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import replace
@@ -8,9 +9,9 @@ from typing import Any
 
 from asyncdata.core.errors import StorageError, redact
 from asyncdata.core.resources import Resources
-from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply
+from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
 from asyncdata.storage.backends.choice import Backends
-from asyncdata.storage.faults import Fault, Kind, describe
+from asyncdata.storage.faults import CURABLE, Fault, Kind, describe
 from asyncdata.storage.file import File
 from asyncdata.storage.finder import Unlistable, find
 from asyncdata.storage.listing import Listing
@@ -21,6 +22,8 @@ from asyncdata.storage.urls import origin_of
 
 _SMALL = 8 << 20
 """A file up to this size is first asked for in one piece."""
+WARN_AFTER = 10.0
+_WARN_EVERY = 60.0
 
 log = logging.getLogger("asyncdata")
 
@@ -32,6 +35,7 @@ class Storage:
         self._access = access
         self._backends = Backends(access)
         self._reached: set[str] = set()
+        self._quiet_until = 0.0
 
     @classmethod
     def of(
@@ -57,7 +61,7 @@ class Storage:
             try:
                 data = await backend.get(file)
                 if size is not None and len(data) != size:
-                    raise Fault(Kind.CHANGED, f"it had {size:,} bytes, and has {len(data):,}")
+                    raise Fault(Kind.PASSING, f"{len(data):,} bytes arrived instead of {size:,}")
                 self._reached.add(origin)
                 return data
             except Exception as error:
@@ -145,19 +149,29 @@ class Storage:
         if self._backends.adapt(file.url, backend, fault):
             return
         listed = file.version is not None
-        reason = (
-            "it was deleted or replaced after it was listed" if listed and fault.kind is Kind.MISSING else ""
-        )
-        place = redact(file.url) + (f" at byte {at:,}" if at else "")
-        detail = scrub(f" ({fault.detail})", self._access.options) if fault.detail else ""
-        text = f"Cannot {verb} {place}: {reason or fault.kind.value}{detail}."
         if await retry.pause(fault, listed or origin in self._reached):
-            log.log(logging.WARNING if retry.failures == 8 else logging.DEBUG, "%s Trying again.", text)
+            self._note(f"{self._explain(fault, file, verb, at)} Trying again.", retry)
             return
-        if retry.failures > 1 and fault.kind in (Kind.PASSING, Kind.UNREACHABLE):
+        text = self._explain(fault, file, verb, at)
+        if retry.failures > 1 and fault.kind in CURABLE:
             text += f" Gave up after {retry.failures} attempts in {retry.elapsed:.0f} s."
+        refused = verb == "list" and fault.kind in (Kind.DENIED, Kind.REFUSED)
         # The client's own error is left out, since it may quote credentials.
-        raise (Unlistable if verb == "list" and fault.kind is Kind.DENIED else StorageError)(text) from None
+        raise (Unlistable if refused else StorageError)(text) from None
+
+    def _explain(self, fault: Fault, file: File, verb: str, at: int) -> str:
+        place = redact(file.url) + (f" at byte {at:,}" if at else "")
+        gone = fault.kind is Kind.MISSING and file.version is not None
+        reason = "it was deleted or replaced after it was listed" if gone else fault.kind.value
+        detail = f" ({scrub(fault.detail, self._access.options)})" if fault.detail else ""
+        return f"Cannot {verb} {place}: {reason}{detail}."
+
+    def _note(self, text: str, retry: Retry) -> None:
+        """A lasting fault is worth a warning, but not one from each request."""
+        loud = retry.elapsed >= WARN_AFTER and time.monotonic() >= self._quiet_until
+        if loud:
+            self._quiet_until = time.monotonic() + _WARN_EVERY
+        log.log(logging.WARNING if loud else logging.DEBUG, "%s", text)
 
     async def list(self, urls: Sequence[str]) -> Listing:
         """The files that paths, URLs, folders, globs and brace ranges stand for."""
@@ -175,9 +189,8 @@ def _earlier(stop: int | None, size: int | None) -> int | None:
 
 
 def _pin(file: File, reply: Reply) -> File:
-    """`file` with what a reply tells about it. Not every server honours a request's conditions."""
-    if file.version and reply.version and file.version.strip('"') != reply.version.strip('"'):
-        raise Fault(Kind.CHANGED)
+    """`file` with what a reply tells about it."""
+    check_version(file, reply.version)
     if file.size is not None and reply.size is not None and file.size != reply.size:
         raise Fault(Kind.CHANGED, f"it had {file.size:,} bytes, and has {reply.size:,}")
     size = reply.size if file.size is None else file.size

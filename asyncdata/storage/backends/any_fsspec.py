@@ -8,6 +8,7 @@ import fsspec
 
 from asyncdata.storage.backends.base import Access, Entry, Query
 from asyncdata.storage.backends.blocking import Blocking
+from asyncdata.storage.faults import Fault, Kind
 
 _VERSIONS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "created")
 _TIMES = ("mtime", "last_modified", "created")
@@ -38,8 +39,16 @@ class AnyFsspec(Blocking):
         return None if info["type"] == "directory" else _entry(url, info)
 
     def take(self, url: str, start: int, stop: int | None) -> tuple[bytes, Entry]:
-        data = self._fs.cat_file(url, start=start, end=stop)
-        return bytes(data), _entry(url, self._fs.info(url))
+        before = _entry(url, self._fs.info(url))
+        if before.size is None:
+            raise Fault(Kind.REFUSED, "the store does not tell its size, so a cut could pass for its end")
+        stop = before.size if stop is None else min(stop, before.size)
+        data = bytes(self._fs.cat_file(url, start=start, end=stop)) if start < stop else b""
+        if len(data) > max(0, stop - start):
+            raise Fault(Kind.REFUSED, "the server ignores requests for a range")
+        if _entry(url, self._fs.info(url)) != before:
+            raise Fault(Kind.CHANGED)
+        return data, before
 
     def _children(self, folder: str) -> list[tuple[str, dict[str, Any]]]:
         own = self._fs._strip_protocol(folder).strip("/")
@@ -54,5 +63,8 @@ def _entry(url: str, info: dict[str, Any]) -> Entry:
     version, time = (next((info[key] for key in keys if info.get(key)), None) for keys in (_VERSIONS, _TIMES))
     version, time = (value.timestamp() if isinstance(value, datetime) else value for value in (version, time))
     return Entry(
-        url, info.get("size"), version and str(version), time if isinstance(time, int | float) else 0.0
+        url,
+        info.get("size"),
+        str(version) if version else None,
+        time if isinstance(time, int | float) else 0.0,
     )

@@ -91,12 +91,14 @@ class Backend(ABC):
     def diagnose(self, error: Exception) -> Fault:
         return from_builtin(error)
 
-    def recover(self, fault: Fault) -> bool:
-        """Whether something has been put right, so that a request that met `fault` should be made again."""
-        return False
-
     def key(self, url: str) -> str:
         return url[len(self.origin) + 1 :]
+
+
+def check_version(file: File, served: str | None) -> None:
+    """Not every server honours a request's conditions, or quotes a version in the same way each time."""
+    if file.version != served and file.version and served and file.version.strip('"') != served.strip('"'):
+        raise Fault(Kind.CHANGED)
 
 
 def byte_range(start: int, stop: int | None) -> str | None:

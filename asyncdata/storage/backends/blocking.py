@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing, asynccontextmanager
 from typing import Any, TypeVar
 
-from aiofiles.ospath import wrap
+from aiofiles.ospath import wrap  # type: ignore[attr-defined]  # Its stubs leave it out.
 
 from asyncdata.storage.backends.base import Access, Backend, Entry, Reply
 from asyncdata.storage.faults import Fault, Kind

@@ -3,16 +3,30 @@
 import asyncio
 import importlib
 import logging
+import os
+import sys
 
 from asyncdata.core.errors import redact
 from asyncdata.storage.backends.base import Access, Backend
 from asyncdata.storage.faults import Fault, Kind
 from asyncdata.storage.urls import is_local, origin_of, scheme_of
 
-_OBSTORE = "s3_obstore.ObstoreS3"
-_BY_SCHEME = {"s3": "s3_fsspec.FsspecS3", "s3a": "s3_fsspec.FsspecS3", "gs": "gcs.Gcs", "gcs": "gcs.Gcs"}
+_OBSTORE, _LOCATED, _S3FS = "s3_obstore.ObstoreS3", "s3_obstore.LocatedS3", "s3_fsspec.FsspecS3"
+_BY_SCHEME = {"s3": _OBSTORE, "s3a": _OBSTORE, "gs": "gcs.Gcs", "gcs": "gcs.Gcs"}
 
 log = logging.getLogger("asyncdata")
+
+_forked_from_obstore = False
+
+
+def _note_fork() -> None:
+    """A fork does not copy the threads of obstore's runtime, so a request would wait for ever."""
+    global _forked_from_obstore
+    _forked_from_obstore = "obstore" in sys.modules
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_note_fork)
 
 
 class Backends:
@@ -26,7 +40,7 @@ class Backends:
         self._access = access
         self.ready: dict[str, Backend] = {}
         self._made: list[Backend] = []
-        self._beyond_obstore: set[str] = set()
+        self._chosen: dict[str, str] = {}
         self._making = asyncio.Lock()
 
     async def connect(self, url: str) -> Backend:
@@ -44,13 +58,20 @@ class Backends:
 
     def adapt(self, url: str, backend: Backend | None, fault: Fault) -> bool:
         """Whether a request that met `fault` will be made in another way next time."""
-        if fault.kind is not Kind.UNSUPPORTED or self._access.transfer.engine != "auto":
-            return backend is not None and backend.recover(fault)
+        if fault.kind not in (Kind.UNSUPPORTED, Kind.ELSEWHERE):
+            return False
         origin = origin_of(url)
-        if origin not in self._beyond_obstore:
-            log.info("Using s3fs for %s, because %s.", redact(origin), fault.detail)
-            self._beyond_obstore.add(origin)
-            self.ready.pop(origin, None)
+        chosen = self._choose(origin)
+        if chosen == _S3FS or (backend is not None and backend is not self.ready.get(origin)):
+            return True  # Another request has met the same fault, and acted on it.
+        if fault.kind is Kind.ELSEWHERE and chosen == _OBSTORE:
+            self._chosen[origin] = _LOCATED
+        elif self._access.transfer.engine == "auto":
+            log.info("Using s3fs for %s, because %s.", redact(origin), fault.detail or fault.kind.value)
+            self._chosen[origin] = _S3FS
+        else:
+            return False
+        self.ready.pop(origin, None)
         return True
 
     async def aclose(self) -> None:
@@ -61,12 +82,12 @@ class Backends:
     def _choose(self, origin: str) -> str:
         if is_local(origin):
             return "local.Local"
-        scheme, wanted = scheme_of(origin), self._access.transfer.engine != "fsspec"
-        if scheme in ("s3", "s3a") and wanted and origin not in self._beyond_obstore:
-            return _OBSTORE
-        return _BY_SCHEME.get(scheme, "any_fsspec.AnyFsspec")
+        name = self._chosen.get(origin) or _BY_SCHEME.get(scheme_of(origin), "any_fsspec.AnyFsspec")
+        return _S3FS if name == _OBSTORE and self._access.transfer.engine == "fsspec" else name
 
     def _make(self, name: str, origin: str) -> Backend:
+        if _forked_from_obstore and name in (_OBSTORE, _LOCATED):
+            raise Fault(Kind.UNSUPPORTED, "this process was forked from one that had loaded obstore")
         module, _, attribute = name.partition(".")
         kind: type[Backend] = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
         return kind(origin, self._access)

@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 from typing import Any
 from urllib.parse import quote
+from urllib.request import getproxies
 
 import aiohttp
 
@@ -36,7 +37,7 @@ class Gcs(Backend):
         stall = self.access.transfer.stall_timeout
         self._session = aiohttp.ClientSession(
             **{
-                "trust_env": True,
+                "trust_env": "https" in getproxies(),  # It costs each request a visit to a thread.
                 **self._fs.session_kwargs,
                 "connector": aiohttp.TCPConnector(limit=0),
                 "timeout": aiohttp.ClientTimeout(sock_connect=self.access.connect_timeout, sock_read=stall),

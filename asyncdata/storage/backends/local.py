@@ -50,26 +50,29 @@ def _walk(query: Query, above: frozenset[tuple[int, int]]) -> Iterator[Entry]:
     folder, stem, depth = query
     try:
         status = os.stat(folder)
-        with os.scandir(folder) as found:
-            children = [child for child in found if child.name.startswith(stem)]
+        if (identity := (status.st_dev, status.st_ino)) in above:
+            return
+        children = os.scandir(folder)
     except (FileNotFoundError, NotADirectoryError):
         return
     except PermissionError:
         if above and (is_hidden(name := os.path.basename(folder[:-1])) or name == "lost+found"):
             return
         raise Fault(Kind.DENIED, folder) from None
-    if (identity := (status.st_dev, status.st_ino)) in above:
-        return
-    for child in children:
-        if child.is_dir():
-            if depth != 1:
-                yield from _walk(Query(child.path + "/", "", depth and depth - 1), above | {identity})
-        elif child.is_file():
-            try:
-                yield _entry(child.path, child.stat())
-            except FileNotFoundError:
+    with children:
+        for child in children:
+            if not child.name.startswith(stem):
                 continue
-        elif child.is_symlink() and not os.path.exists(child.path):
-            yield Entry(
-                child.path, None, None, 0.0
-            )  # Reading it will fail, which beats losing it in silence.
+            if not child.is_dir():
+                yield from _file(child)
+            elif depth != 1:
+                yield from _walk(Query(child.path + "/", "", depth and depth - 1), above | {identity})
+
+
+def _file(child: os.DirEntry[str]) -> Iterator[Entry]:
+    try:
+        if stat.S_ISREG((status := child.stat()).st_mode):
+            yield _entry(child.path, status)
+    except FileNotFoundError:
+        if child.is_symlink():  # Reading a broken link will fail, which beats losing it in silence.
+            yield Entry(child.path, None, None, 0.0)

@@ -82,6 +82,8 @@ class FsspecS3(Backend):
                 status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
                 code = str(cause.response.get("Error", {}).get("Code") or "")
                 return from_status(status, "" if code.isdigit() else code)
+            if isinstance(cause, exceptions.ReadTimeoutError):
+                return from_builtin(TimeoutError())
             if isinstance(cause, exceptions.NoCredentialsError):
                 return Fault(Kind.DENIED, NO_CREDENTIALS)
             if isinstance(cause, exceptions.ConnectionError | aiohttp.ClientConnectorError):

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import os
 import re
 import time
 from collections.abc import AsyncGenerator
@@ -14,37 +13,35 @@ import obstore
 from obstore import exceptions
 from obstore.store import S3Store
 
-from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply
+from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
 from asyncdata.storage.backends.s3_settings import Settings
 from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
 from asyncdata.storage.file import File
 
 RENEW_SECONDS = 60.0
 _PAGE = 1000
+_LOOKS = 64
 _PIECE = 1 << 20
 _ODD_KEY = "a key has an empty, '.' or '..' part or a control character"
 _PLAIN = re.compile(r"[A-Za-z0-9_=./-]*")
-
-_runtime_pid: int | None = None
-"""The process that started obstore's runtime, whose threads a fork does not copy."""
 
 
 class ObstoreS3(Backend):
     gets_whole = True
 
     def __init__(self, origin: str, access: Access) -> None:
-        global _runtime_pid
         super().__init__(origin, access)
         self._bucket = origin.partition("://")[2]
-        if _runtime_pid not in (None, os.getpid()):
-            raise Fault(Kind.UNSUPPORTED, "this process was forked from one that had used obstore")
         if self._bucket.endswith("--x-s3") or not re.fullmatch(r"[\w.-]+", self._bucket, re.ASCII):
             raise Fault(Kind.UNSUPPORTED, "it is not an ordinary bucket")
         self._settings = Settings(access.options)
-        _runtime_pid = os.getpid()
+        self._locate()
         self._config: dict[str, Any] = {}
         self._renewing = asyncio.Lock()
         self._renew()
+
+    def _locate(self) -> None:
+        """The region that is set is taken on trust, which saves a request."""
 
     async def aclose(self) -> None:
         self.__dict__.pop("_store", None)  # Its connections close when the last reference goes.
@@ -73,6 +70,7 @@ class ObstoreS3(Backend):
         store = self._store if time.monotonic() < self._due else await self._current()
         options: Any = {"if_match": file.version} if file.version else None
         reply = await obstore.get_async(store, self._path(file.url), options=options)
+        check_version(file, reply.meta["e_tag"])
         return (await reply.bytes_async()).to_bytes()
 
     @asynccontextmanager
@@ -91,7 +89,7 @@ class ObstoreS3(Backend):
         ):
             return Fault(Kind.UNSUPPORTED, _ODD_KEY)
         if "BareRedirect" in text or "AuthorizationHeaderMalformed" in text:
-            return Fault(Kind.UNSUPPORTED, "the bucket is in another region than the one that is set")
+            return Fault(Kind.ELSEWHERE)
         if status := re.search(r"status(?: code)?: (\d{3})", text):
             code = re.search(r"<Code>(\w+)</Code>", text)
             return from_status(int(status[1]), code[1] if code else "")
@@ -119,19 +117,18 @@ class ObstoreS3(Backend):
     async def _files(self, page: Any) -> list[Entry]:
         """A page without its folder markers. obstore shows the marker "d/" as an empty file "d"."""
         entries = [self._entry(meta) for meta in page]
-        empty = [place for place, entry in enumerate(entries) if not entry.size]
-        looks = await asyncio.gather(
-            *(self.stat(entries[place].url) for place in empty), return_exceptions=True
-        )
-        markers = set()
-        for place, look in zip(empty, looks, strict=True):
-            if isinstance(look, FileNotFoundError | exceptions.PermissionDeniedError):
-                markers.add(place)
-            elif isinstance(look, BaseException):
-                raise look
-            elif look.size:
-                markers.add(place)
-        return [entry for place, entry in enumerate(entries) if place not in markers]
+        empty, markers = [entry for entry in entries if not entry.size], set[Entry]()
+        for start in range(0, len(empty), _LOOKS):
+            some = empty[start : start + _LOOKS]
+            looks = await asyncio.gather(*(self.stat(entry.url) for entry in some), return_exceptions=True)
+            for entry, look in zip(some, looks, strict=True):
+                if isinstance(look, exceptions.PermissionDeniedError):  # How some policies say "no such key".
+                    raise Fault(Kind.UNSUPPORTED, "a folder marker cannot be told from an empty file")
+                if isinstance(look, FileNotFoundError) or (isinstance(look, Entry) and look.size):
+                    markers.add(entry)
+                elif isinstance(look, BaseException):
+                    raise look
+        return [entry for entry in entries if entry not in markers] if markers else entries
 
     async def _current(self) -> S3Store:
         if time.monotonic() >= self._due:
@@ -158,6 +155,13 @@ class ObstoreS3(Backend):
             )
             self._config = config
         self._due = time.monotonic() + RENEW_SECONDS if self._settings.renewable else math.inf
+
+
+class LocatedS3(ObstoreS3):
+    """For a bucket that turned out to be in another region, which obstore does not find by itself."""
+
+    def _locate(self) -> None:
+        self._settings.locate(self._bucket, self.access.connect_timeout)
 
 
 def _plain(key: str) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from asyncdata.storage.faults import Fault, Kind
+from asyncdata.storage.faults import Fault, Kind, describe
 
 NO_CREDENTIALS = "no AWS credentials were found; for a public bucket, pass storage_options={'anon': True}"
 
@@ -75,10 +75,14 @@ class Settings:
         """The store's configuration, with credentials that hold for at least ten minutes."""
         config: dict[str, Any] = {"region": self.region or "us-east-1", "request_payer": self._payer}
         if self.endpoint:
-            config["endpoint"] = self.endpoint.rstrip("/")
+            # obstore reads both from the environment, and the second wins.
+            config["endpoint"] = config["aws_endpoint_url_s3"] = self.endpoint.rstrip("/")
         if self._keys is None:
             return {**config, "skip_signature": True}
-        key, secret, token = self._keys()
+        try:
+            key, secret, token = self._keys()
+        except Exception as error:  # The service that renews credentials has its bad moments too.
+            raise Fault(Kind.UNREACHABLE, f"credentials could not be renewed: {describe(error)}") from None
         if not all(
             part.isascii() and part.isprintable() for part in (key, token or "")
         ):  # obstore would panic.
@@ -88,6 +92,21 @@ class Settings:
         elif "AWS_SESSION_TOKEN" in os.environ:  # obstore would send it along with keys that it is not for.
             raise Fault(Kind.UNSUPPORTED, "AWS_SESSION_TOKEN is set, but does not belong to the keys in use")
         return {**config, "access_key_id": key, "secret_access_key": secret}
+
+    def locate(self, bucket: str, timeout: float) -> None:
+        """Ask for the bucket's region. S3 tells anyone, even in a refusal."""
+        import urllib.error
+        import urllib.request
+
+        url = f"{(self.endpoint or 'https://s3.amazonaws.com').rstrip('/')}/{bucket}"
+        try:
+            reply = urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=timeout)
+        except urllib.error.HTTPError as refusal:
+            reply = refusal
+        except OSError as error:
+            raise Fault(Kind.UNREACHABLE, describe(error)) from None
+        with reply:
+            self.region = reply.headers.get("x-amz-bucket-region") or self.region
 
     def _ask_botocore(self, profile: str | None) -> None:
         from botocore.session import Session

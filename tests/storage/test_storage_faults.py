@@ -1,0 +1,160 @@
+"""Retries, stalls and refusals, with both S3 engines."""
+
+import asyncio
+import logging
+import socket
+import traceback
+
+import pytest
+import servers
+from storage_harness import DATA, listed, opened, read
+
+from asyncdata.core.errors import StorageError
+from asyncdata.storage import File, Transfer, retry
+from asyncdata.storage import storage as storage_module
+
+pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(params=["obstore", "fsspec"])
+def engine(request, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
+    monkeypatch.setattr(retry, "FIRST_CONTACT", 60)  # A busy machine may trip a short stall_timeout.
+    return request.param
+
+
+@pytest.mark.parametrize("fault", [503, 500, 429, "cut", "short", "stall"])
+async def test_a_passing_fault_changes_nothing(faulty_s3, engine, fault):
+    url = faulty_s3.put("a.bin", DATA)
+    async with opened(**faulty_s3.using(engine, stall_timeout=0.2 if fault == "stall" else 30)) as storage:
+        (file,) = await storage.list([url])
+        faulty_s3.fail(fault)
+        assert await read(storage, file, 10, 250_000) == DATA[10:250_000]
+        faulty_s3.fail(fault, 2)
+        assert await storage.get(file) == DATA
+    assert sum(request["fault"] == fault for request in faulty_s3.requests()) == 3
+
+
+@pytest.mark.parametrize("fault", [503, "cut", "stall"])
+async def test_a_listing_is_retried(faulty_s3, engine, fault):
+    faulty_s3.put("d/a.bin", b"a")
+    async with opened(**faulty_s3.using(engine, stall_timeout=0.2 if fault == "stall" else 30)) as storage:
+        await storage.list([faulty_s3.url("d/")])
+        faulty_s3.fail(fault, 2, on="list")
+        assert [file.name for file in await storage.list([faulty_s3.url("d/")])] == ["a.bin"]
+    assert sum(request["fault"] == fault for request in faulty_s3.requests()) == 2
+
+
+@pytest.mark.parametrize("fault", ["cut", "stall"])
+async def test_a_read_goes_on_from_where_it_broke(faulty_s3, engine, fault):
+    faulty_s3.put("a.bin", DATA[:3000])
+    async with opened(**faulty_s3.using(engine, stall_timeout=0.2)) as storage:
+        (file,) = await storage.list([faulty_s3.url()])
+        faulty_s3.fail(fault, None, after=1000)
+        assert await read(storage, file) == DATA[:3000]
+    ranges = {request["range"] for request in faulty_s3.requests("get")}
+    assert ranges == {"bytes=0-2999", "bytes=1000-2999", "bytes=2000-2999"}
+
+
+async def test_an_unlisted_file_is_pinned_by_its_first_reply(faulty_s3, engine):
+    url = faulty_s3.put("a.bin", DATA)
+    faulty_s3.fail("cut", 2, after=1000)
+    async with opened(**faulty_s3.using(engine)) as storage:
+        with pytest.raises(StorageError, match="replaced"):
+            async for _ in storage.read(File(url)):
+                faulty_s3.put("a.bin", DATA[::-1])
+
+
+@pytest.mark.parametrize(("fault", "words"), [("unconditional", "replaced"), ("unranged", "range")])
+async def test_a_server_that_ignores_a_header_is_caught(faulty_s3, engine, fault, words):
+    async with opened(**faulty_s3.using(engine)) as storage:
+        (file,) = await storage.list([faulty_s3.put("a.bin", DATA)])
+        faulty_s3.fail(fault, None)
+        if fault == "unconditional":
+            faulty_s3.put("a.bin", DATA[::-1])
+            with pytest.raises(StorageError, match=words):
+                await storage.get(file)
+        with pytest.raises(StorageError, match=f"(?i){words}"):
+            await read(storage, file, 10, 20)
+
+
+async def test_only_one_layer_retries(faulty_s3, engine):
+    url = faulty_s3.put("a.bin", DATA)
+    faulty_s3.fail(503, None)
+    async with opened(**faulty_s3.using(engine, retry_for=0)) as storage:
+        with pytest.raises(StorageError, match=r"a\.bin.*503 SlowDown"):
+            await storage.get(url)
+    assert len(faulty_s3.requests()) == 1
+
+
+async def test_a_lasting_fault_warns_once_and_then_raises(faulty_s3, engine, caplog, monkeypatch):
+    monkeypatch.setattr(storage_module, "WARN_AFTER", 0)
+    url = faulty_s3.put("a.bin", DATA)
+    faulty_s3.fail(503, None)
+    async with opened(**faulty_s3.using(engine, retry_for=0.2)) as storage:
+        errors = await asyncio.gather(*(storage.get(url) for _ in range(3)), return_exceptions=True)
+    assert all(type(error) is StorageError and "Gave up after" in str(error) for error in errors)
+    assert [record.levelno for record in caplog.records if record.name == "asyncdata"] == [logging.WARNING]
+
+
+async def test_denied_access_is_final_and_shows_no_credentials(faulty_s3, engine):
+    url = faulty_s3.put("a.bin", DATA)
+    faulty_s3.fail(403, None, on="any")
+    async with opened(**faulty_s3.using(engine)) as storage:
+        for attempt in (storage.get(url), storage.list([faulty_s3.url()]), storage.list([url])):
+            with pytest.raises(StorageError, match=f"{faulty_s3.bucket}.*access is denied") as caught:
+                await attempt
+            shown = "".join(traceback.format_exception(caught.value))
+            assert servers.KEY not in shown and servers.SECRET not in shown
+    assert len(faulty_s3.requests("get")) == 1
+
+
+async def test_a_missing_bucket(s3, engine):
+    for url in ("s3://absent", "s3://absent/a.tar", "s3://absent/*.tar", "s3://absent/{0..9}.tar"):
+        with pytest.raises(StorageError, match=r"s3://absent.*no such bucket"):
+            await listed(url, **s3.using(engine))
+
+
+@pytest.mark.parametrize("listening", [False, True], ids=["refusing", "silent"])
+async def test_a_dead_endpoint_is_not_retried_for_long(engine, listening, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_CONTACT", 0.05)
+    with socket.socket() as dead:
+        dead.bind(("127.0.0.1", 0))
+        if listening:
+            dead.listen()
+        address = f"127.0.0.1:{dead.getsockname()[1]}"
+        options, transfer = {"endpoint_url": f"http://{address}"}, Transfer(engine, 10**6, 0.2)
+        words = "stall_timeout" if listening else f"cannot be reached.*{address}"
+        with pytest.raises(StorageError, match=f"s3://photos.*{words}"):
+            await listed("s3://photos/", storage_options=options, transfer=transfer)
+
+
+async def test_a_server_that_has_answered_gets_all_of_retry_for(faulty_s3, engine, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_CONTACT", 0)
+    url = faulty_s3.put("a.bin", b"a")
+    async with opened(**faulty_s3.using(engine, stall_timeout=0.2)) as storage:
+        faulty_s3.fail(503, 3)
+        assert await storage.get(url) == b"a"
+        faulty_s3.fail("stall")
+        assert await storage.get(url) == b"a"
+
+
+async def test_a_brace_range_costs_one_listing_or_no_right_to_list(faulty_s3, engine):
+    for i in range(12):
+        faulty_s3.put(f"x-{i:02}.tar", b"x")
+    url, options = faulty_s3.url("x-{00..11}.tar"), faulty_s3.using(engine)
+    listing = await listed(url, **options)
+    assert [request["on"] for request in faulty_s3.requests()] == ["list"]
+    faulty_s3.fail(403, None, on="list")
+    assert list(await listed(url, **options)) == list(listing)
+
+
+async def test_a_long_listing_goes_on_after_its_last_page(faulty_s3):
+    wanted = [f"{i:04}" for i in range(1010)]
+    for name in wanted:
+        faulty_s3.put(f"d/{name}", b"x")
+    for engine in ("obstore", "fsspec"):
+        faulty_s3.fail(503, on="list", skip=1)
+        assert [file.name for file in await listed(faulty_s3.url("d/"), **faulty_s3.using(engine))] == wanted
+        *_, last = requests = faulty_s3.requests("list")
+        assert len(requests) == 3 and "start-after=d%2F0999" in last["path"]
