@@ -128,6 +128,7 @@ class Host:
             await self._root
             await stop(asyncio.all_tasks() - {asyncio.current_task()})  # Those that users' code began.
             await self._loop.shutdown_asyncgens()
+            await self._loop.shutdown_default_executor()
 
         try:
             self._loop.run_until_complete(live())

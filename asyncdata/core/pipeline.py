@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Generator
-from contextlib import aclosing
+from contextlib import aclosing, closing
+from itertools import islice
 from typing import Any, Generic, TypeVar
 
+from asyncdata.core import checks
 from asyncdata.core.chunk import Chunks
 from asyncdata.core.context import DEFAULT_MEMORY, Scope
 from asyncdata.core.host import Host
@@ -55,6 +57,11 @@ class Pipeline(Generic[T_co]):
                     yield item
         finally:
             await host.aclose()
+
+    def peek(self, n: int = 1) -> list[T_co]:
+        """The first `n` items."""
+        with closing(self.__iter__()) as items:
+            return list(islice(items, checks.whole("peek's n", n, least=0)))
 
     def __repr__(self) -> str:
         return repr(self._node)

@@ -106,7 +106,7 @@ class _Custom(Operator):
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
         saved, delivered = own or (None, 0)
         if saved is None and delivered:
-            warn(f"{self!r} has not called save(), so it is replayed from the start of the epoch.")
+            warn(f"{self!r} has not called save() yet, so it is replayed from the start of the epoch.")
         outputs = self._outputs(Input(source, ctx.public, saved), delivered)
         async with aclosing(pull(outputs, ctx.resources.threads)) as lists:
             async for entries in lists:

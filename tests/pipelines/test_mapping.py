@@ -137,6 +137,7 @@ def flaky(bad, size=60, rounds=1):
 
     @ad.stage
     async def with_round(items):
+        items.save()
         async for n in items:
             yield n + size * items.context.rounds[0]
             items.save()

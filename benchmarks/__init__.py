@@ -1,0 +1,1 @@
+"""What resuming, read-ahead and importing cost. README.md gives the method."""
