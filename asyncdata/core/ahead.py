@@ -14,7 +14,7 @@ class Ahead:
 
     def __init__(self, count: int, arrival: Signal | None = None) -> None:
         self._count = count
-        self._chunks: deque[Chunk] = deque()
+        self._chunks: deque[tuple[Chunk, int]] = deque()
         self._put = self._taken = 0  # Two counters, so that each has one writer.
         self._wanted = -1  # The value of `_put` at which the consumer last found nothing.
         self._ended = False
@@ -27,20 +27,26 @@ class Ahead:
             async with aclosing(chunks):
                 await self._room.until(self._has_room)
                 async for chunk in chunks:
-                    self._chunks.append(chunk)
                     self._put += len(chunk.items)
+                    self._chunks.append((chunk, self._put))
                     del chunk
                     self._arrival.notify()
                     await self._room.until(self._has_room)
-        except asyncio.CancelledError as cancelled:
-            self._error = Error("The pipeline was cancelled while it was still being read.")
-            self._error.__cause__ = cancelled
+        except asyncio.CancelledError:
+            self.abort()
             raise
         except GeneratorExit:
             raise
         except BaseException as error:
             self._error = error
         finally:
+            self._ended = True
+            self._arrival.notify()
+
+    def abort(self) -> None:
+        """Say that nothing more will come, although the end has not been reached."""
+        if not self._ended:
+            self._error = Error("The pipeline was cancelled while it was still being read.")
             self._ended = True
             self._arrival.notify()
 
@@ -57,16 +63,25 @@ class Ahead:
         return self._arrival.block_until(self.ready, timeout)
 
     def take(self) -> Chunk | None:
+        chunk = self.peek()
+        self.remove(chunk)
+        return chunk
+
+    def peek(self) -> Chunk | None:
         """The next chunk. After the last comes None, or the error that ended them."""
         if self._chunks:
-            chunk = self._chunks.popleft()
-            self._taken += len(chunk.items)
-            self._room.notify()
-            return chunk
+            return self._chunks[0][0]
         if self._error:
             error, self._error = self._error, Error("The pipeline has failed already.")
             raise error
         return None
+
+    def remove(self, chunk: Chunk | None) -> None:
+        """Move past a chunk. Doing so again is harmless, and completes a call that Ctrl-C cut short."""
+        if self._chunks and self._chunks[0][0] is chunk:
+            self._taken = self._chunks[0][1]
+            self._chunks.popleft()
+        self._room.notify()
 
     def _ask(self) -> None:
         if not self._count:

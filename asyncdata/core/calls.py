@@ -40,12 +40,12 @@ async def apply(call: Call, ctx: Scope, own: Json, source: Inlet) -> Chunks:
     source.count_from(ledger.mark)
     if ledger.remembers:
         source.amend(ledger.opening())
-    tally = Tally.of(ctx, call.stage, call.on_error)
+    tally = Tally(ctx, call.stage, call.on_error)
     window = _Window(call, ctx, source, ledger)
     try:
         while collected := await window.collect():
             indexes, results = collected
-            tally.seen += len(results)
+            tally.counts.seen += len(results)
             used: Sequence[int] = range(1, len(results) + 1)
             failure = None
             if Absent in map(type, results):
@@ -106,7 +106,7 @@ class _Window:
         self._most = math.inf if self._ordered else max(_MOST_UNORDERED, 4 * call.concurrency)
         self._pace = call.pace or Pace(call.concurrency * (2 if self._ordered else 4))
         self._crew = ctx.resources.shared(
-            (Crew, call.stage), lambda: Crew(ctx.resources, call.concurrency, not is_async(call.fn))
+            (Crew, id(call.stage)), lambda: Crew(ctx.resources, call.concurrency, not is_async(call.fn))
         )
         self._order = Order(call.fn, call.indexed)
         self._source, self._ledger = source, ledger

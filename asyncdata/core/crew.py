@@ -5,13 +5,12 @@ import inspect
 import math
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Hashable, Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from functools import partial
+from functools import lru_cache, partial
 from itertools import repeat
-from types import CoroutineType
-from typing import Any
+from typing import Any, cast
 
 from asyncdata.core.resources import Resources
 from asyncdata.core.waiting import Signal, stop
@@ -26,6 +25,15 @@ class Absent:
 
 
 DROPPED = Absent()
+
+
+@lru_cache(maxsize=1024)
+def _is_awaitable_type(kind: type) -> bool:
+    return issubclass(kind, Awaitable)
+
+
+def is_awaitable(value: Any) -> bool:
+    return _is_awaitable_type(cast(Hashable, type(value)))
 
 
 def is_async(fn: Any) -> bool:
@@ -45,7 +53,7 @@ def then(fn: Callable[[Any], Any], finish: Callable[[Any, Any], Any]) -> Callabl
 
     def calling(item: Any) -> Any:
         result = fn(item)
-        return later(item, result) if type(result) is CoroutineType else finish(item, result)
+        return later(item, result) if is_awaitable(result) else finish(item, result)
 
     return awaiting if is_async(fn) else calling
 
@@ -76,13 +84,16 @@ class Crew:
         self._threads = resources.threads if threaded else None
         self._loop = asyncio.get_running_loop()
         self._size = size
-        self._queue: deque[tuple[Order, int, Any]] = deque()
+        self._queue: deque[tuple[Order, Iterable[tuple[int, Any]]]] = deque()
         self._lock = threading.Lock()
         self._members = 0
         self._tasks: dict[asyncio.Task[None], Order | None] = {}
 
     def add(self, order: Order, indexes: Iterable[int], items: Iterable[Any]) -> None:
-        self._queue.extend(list(zip(repeat(order), indexes, items, strict=False)))
+        work = zip(indexes, items, strict=True)
+        # A lone member takes the whole run. Several take single items, so that a slow one holds up no other.
+        runs = [work] if self._size == 1 else zip(work)
+        self._queue.extend(list(zip(repeat(order), runs)))
         self._hire()
 
     async def cancel(self, order: Order) -> None:
@@ -116,43 +127,55 @@ class Crew:
         task = asyncio.current_task()
         assert task
         while self._queue and not task.cancelling():
-            order, index, item = self._queue.popleft()
-            if not order.open:
-                continue
+            order, run = self._queue.popleft()
             self._tasks[task] = order
-            try:
-                order.done[index] = await (order.fn(item, index) if order.indexed else order.fn(item))
-            except GeneratorExit:
-                raise
-            except BaseException as error:
-                order.done[index] = Absent(error, item)
-            if index >= order.wake_at:
-                order.arrival.notify()
+            for index, item in run:
+                if not order.open:
+                    break
+                try:
+                    order.done[index] = await (order.fn(item, index) if order.indexed else order.fn(item))
+                except GeneratorExit:
+                    raise
+                except BaseException as error:
+                    order.done[index] = Absent(error, item)
+                if index >= order.wake_at:
+                    order.arrival.notify()
 
     def _work_blocking(self) -> None:
-        take = self._queue.popleft
+        plain: type | None = None  # The type of the last result that needed no awaiting.
         while True:
             try:
-                order, index, item = take()
+                order, run = self._queue.popleft()
             except IndexError:
                 with self._lock:
                     if not self._queue:
                         self._members -= 1
                         return
                 continue
-            if not order.open:
-                continue
-            try:
-                result = order.fn(item, index) if order.indexed else order.fn(item)
-                order.done[index] = self._await(order, result) if type(result) is CoroutineType else result
-            except BaseException as error:
-                order.done[index] = Absent(error, item)
-            if index >= order.wake_at:
-                order.arrival.notify()
+            fn, done, indexed = order.fn, order.done, order.indexed
+            for index, item in run:
+                if not order.open:
+                    break
+                try:
+                    result = fn(item, index) if indexed else fn(item)
+                    if type(result) is not plain:
+                        if is_awaitable(result):
+                            result = self._await(order, result)
+                        else:
+                            plain = type(result)
+                    done[index] = result
+                except BaseException as error:
+                    done[index] = Absent(error, item)
+                if index >= order.wake_at:
+                    order.arrival.notify()
 
-    def _await(self, order: Order, call: Coroutine[Any, Any, Any]) -> Any:
+    def _await(self, order: Order, call: Awaitable[Any]) -> Any:
         """Finish a call such as `lambda url: session.get(url)`, which only turns out to be async."""
-        future = asyncio.run_coroutine_threadsafe(call, self._loop)
+
+        async def finish() -> Any:
+            return await call
+
+        future = asyncio.run_coroutine_threadsafe(call if inspect.iscoroutine(call) else finish(), self._loop)
         order.awaited.add(future)
         try:
             if not order.open:

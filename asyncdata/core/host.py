@@ -107,8 +107,11 @@ class Host:
             await stop(earlier)
             await ahead.fill(chunks)
 
-        if not self._closing:
+        if self._closing:
+            ahead.abort()
+        else:
             self._current = ahead, self._spawn(run())
+            self._current[1].add_done_callback(lambda _: ahead.abort())
 
     def _cancel(self, ahead: Ahead) -> None:
         if self._current and self._current[0] is ahead:

@@ -41,7 +41,8 @@ def weigh(item: Any, depth: int = 4) -> int:
     if isinstance(item, list | tuple | dict):
         if not (item and depth):
             return 64
-        parts = list(islice(item.values() if isinstance(item, dict) else item, 4 if len(item) > 8 else 8))
+        alike = isinstance(item, list) and len(item) > 8  # The fields of a row are not.
+        parts = list(islice(item.values() if isinstance(item, dict) else item, 4 if alike else 64))
         return 64 + sum(weigh(part, depth - 1) for part in parts) * len(item) // len(parts)
     if item is None or isinstance(item, int | float):
         return 32
@@ -51,6 +52,6 @@ def weigh(item: Any, depth: int = 4) -> int:
         if hasattr(item, "getbands"):  # PIL images.
             return 64 + int(item.width * item.height * 4)
         names = getattr(item, "__dict__", None) or getattr(item, "__slots__", ())
-        return weigh([getattr(item, name, None) for name in islice(names, 8)], depth)
+        return weigh(tuple(getattr(item, name, None) for name in islice(names, 64)), depth)
     except Exception:  # A user's property may do anything, and a guess is not worth an error.
         return 64

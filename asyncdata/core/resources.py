@@ -24,7 +24,10 @@ class Resources:
         self._closers: list[Callable[[], Awaitable[object]]] = []
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
-        """The one thing kept under `key`, made at the first request."""
+        """The one thing kept under `key`, made at the first request.
+
+        Neither should refer to a stage, whose function may refer to the loader and so keep it from closing.
+        """
         if key not in self._shared:
             self._shared[key] = make()
         return cast(T, self._shared[key])

@@ -49,18 +49,20 @@ def check_on_error(stage: str, value: Any) -> None:
         raise ValueError(f"{stage}'s on_error must be 'raise' or asyncdata.Skip(), not {brief(value)}.")
 
 
-class Tally:
+@dataclass
+class Counts:
     """One stage's inputs and skips, over all the lanes and epochs of a loader in this process."""
 
+    seen: int = 0
+    skipped: int = 0
+
+
+class Tally:
     def __init__(self, ctx: Scope, stage: Operator, on_error: OnError) -> None:
-        self.seen = self.skipped = 0
+        self.counts = ctx.resources.shared((Counts, id(stage)), Counts)
         self._threads = ctx.resources.threads
         self._stage = stage
         self._skip = on_error if isinstance(on_error, Skip) else None
-
-    @classmethod
-    def of(cls, ctx: Scope, stage: Operator, on_error: OnError) -> "Tally":
-        return ctx.resources.shared((cls, stage), lambda: cls(ctx, stage, on_error))
 
     def covers(self, error: BaseException) -> bool:
         return self._skip is not None and isinstance(error, self._skip.errors)
@@ -69,14 +71,15 @@ class Tally:
         """Count a skip, or raise `error` if it may not be skipped."""
         if not (self._skip and isinstance(error, self._skip.errors)):
             raise error
-        self.skipped += 1
-        if self.skipped > max(_ALWAYS_ALLOWED, self._skip.max_fraction * self.seen):
+        counts = self.counts
+        counts.skipped += 1
+        if counts.skipped > max(_ALWAYS_ALLOWED, self._skip.max_fraction * counts.seen):
             error.add_note(
-                f"Not skipped: {self.skipped:,} of {self.seen:,} inputs have failed, "
+                f"Not skipped: {counts.skipped:,} of {counts.seen:,} inputs have failed, "
                 f"which is more than Skip(max_fraction={self._skip.max_fraction})."
             )
             raise error
         reason = redact(f"{type(error).__name__}: {error}")
-        log.warning("%r skipped %s (%d so far). %s", self._stage, what, self.skipped, reason)
+        log.warning("%r skipped %s (%d so far). %s", self._stage, what, counts.skipped, reason)
         if self._skip.callback:
             await self._threads.run(self._skip.callback, error)

@@ -47,7 +47,10 @@ class Surveys:
             except StateError as error:
                 raise StateError(f"The state does not fit {operator!r}: {error}") from None
             if surveys[operator] is not self._made[operator]:
-                warn(f"{operator!r} has files that are newer than the state. They wait for the next epoch.")
+                warn(
+                    f"{operator!r} has files that are newer than the state. "
+                    "They are left out until the data ends, which for an endless stream is never."
+                )
         return surveys
 
     def summaries(self, surveys: Mapping[Operator, Survey]) -> list[Json]:

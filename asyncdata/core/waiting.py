@@ -4,8 +4,9 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterable
+from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any
 
 from asyncdata.core.resources import CLOSE_SECONDS
@@ -15,15 +16,13 @@ class Signal:
     """Tells waiters, in any thread, that their condition may have changed. It is cheap without any."""
 
     def __init__(self) -> None:
-        self._waiters: deque[Callable[[], None]] = deque()
+        self._waiters: dict[Callable[[], None], None] = {}
 
     def notify(self) -> None:
-        for _ in range(len(self._waiters)):
-            try:
-                wake = self._waiters.popleft()
-            except IndexError:
-                return
-            wake()
+        if self._waiters:
+            for wake in self._waiters.copy():
+                wake()  # Before it is withdrawn, so that an interrupt between the two strands nobody.
+                self._waiters.pop(wake, None)
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait until `condition` holds, and return False if `timeout` runs out first."""
@@ -34,12 +33,12 @@ class Signal:
                 return False
             alarm = _Alarm(loop)
             timer = None if deadline is None else loop.call_at(deadline, alarm)
-            self._waiters.append(alarm)
+            self._waiters[alarm] = None
             try:
                 if not condition():
                     await alarm.future
             finally:
-                self._withdraw(alarm)
+                self._waiters.pop(alarm, None)
                 if timer:
                     timer.cancel()
         return True
@@ -53,20 +52,16 @@ class Signal:
             left = nap if deadline is None else min(nap, deadline - time.monotonic())
             if left <= 0:
                 return False
-            lock = threading.Lock()
-            lock.acquire()
-            self._waiters.append(lock.release)
+            bell: SimpleQueue[None] = SimpleQueue()
+            self._waiters[ring := partial(bell.put, None)] = None
             try:
                 if not condition():
-                    lock.acquire(timeout=left)
+                    bell.get(timeout=left)
+            except Empty:
+                pass
             finally:
-                self._withdraw(lock.release)
+                self._waiters.pop(ring, None)
         return True
-
-    def _withdraw(self, waiter: Callable[[], None]) -> None:
-        # IndexError is how `remove` reports that another thread changed the deque meanwhile.
-        with contextlib.suppress(ValueError, IndexError):
-            self._waiters.remove(waiter)
 
 
 class _Alarm:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
-from asyncdata.core.chunk import After
+from asyncdata.core.chunk import Chunk
 from asyncdata.core.errors import Error
 from asyncdata.core.host import Host
 from asyncdata.core.wording import warn
@@ -26,7 +26,7 @@ class Feed:
     def __init__(self, run: Run, host: Host, prefetch: int, timeout: float | None) -> None:
         self.run, self.host = run, host
         self.items: list[Any] = []
-        self.after: After
+        self.chunk: Chunk | None = None
         self.used = 0
         self.open = True
         self._timeout = timeout
@@ -34,21 +34,24 @@ class Feed:
 
     def block(self) -> bool:
         """Wait for more items, and return False at the end."""
+        self._ahead.remove(self.chunk)
         return self._take(self._ahead.block(self._timeout))
 
     async def wait(self) -> bool:
+        self._ahead.remove(self.chunk)
         return self._take(await self._ahead.wait(self._timeout))
 
     def close(self) -> None:
-        self.open, self.items, self.used = False, [], 0
+        self.open, self.chunk, self.items, self.used = False, None, [], 0
         self.host.cancel(self._ahead)
 
     def _take(self, ready: bool) -> bool:
         if not ready:
             raise Timeout(f"No batch came within {self._timeout:g} seconds, from {self.run.node!r}.")
         self.open = False  # Unless a chunk comes.
-        if chunk := self._ahead.take():
-            self.items, self.after, self.used, self.open = chunk.items, chunk.after, 0, True
+        if chunk := self._ahead.peek():
+            self.chunk, self.items, self.used, self.open = chunk, chunk.items, 0, True
+            self._ahead.remove(chunk)
         return self.open
 
 
@@ -90,13 +93,13 @@ class Pass:
         return self.live and (self._left is None or self._delivered < self._left)
 
     def _deliver(self) -> Any:
-        if not self.live:
-            return self._end()
         feed = self.feed
+        if not (self.live and feed.chunk):
+            return self._end()
         item = feed.items[feed.used]
         feed.used += 1
         self._delivered += 1
-        self._progress.last = feed.after, feed.used, self._delivered
+        self._progress.last = feed.chunk.after, feed.used, self._delivered
         return item
 
     def _end(self) -> Any:

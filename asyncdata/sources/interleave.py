@@ -83,7 +83,7 @@ class Interleave:
             items[turn::width], track = slot.give(len(range(turn, total, width)))
             tracks.append(track)
         slots.rotate(-total)
-        self._tally.seen += total
+        self._tally.counts.seen += total
         return Chunk(items, partial(_position, self._opened, tracks))
 
     async def _refill(self, slot: _Slot) -> None:
@@ -92,7 +92,7 @@ class Interleave:
         if isinstance(parsed, tuple):
             slot.items, slot.marks = parsed
         elif isinstance(parsed, FormatError):  # Only damage is skipped: unlike a network fault, it recurs.
-            self._tally.seen += 1
+            self._tally.counts.seen += 1
             await self._tally.excuse(parsed, f"a damaged part of {redact(slot.reader.url)}")
         elif parsed:
             blame(parsed, f"read, on {redact(slot.reader.url)}")

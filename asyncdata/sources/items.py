@@ -57,8 +57,9 @@ class _Items(Operator):
         return self._copy(ctx, own) if type(self.data) in _IN_MEMORY else self._look_up(ctx, own)
 
     async def _copy(self, ctx: Scope, own: Json) -> Chunks:
-        async for chunk in deal(ctx, len(self.data), self.shuffle, own):
-            yield Chunk(list(map(self.data.__getitem__, chunk.items)), chunk.after)
+        data = self.data
+        async for chunk in deal(ctx, len(data), self.shuffle, own):
+            yield Chunk([data[index] for index in chunk.items], chunk.after)
 
     async def _look_up(self, ctx: Scope, own: Json) -> Chunks:
         indexes = Inlet(Node(_Items(range(len(self.data)), self.shuffle)), ctx, [own])

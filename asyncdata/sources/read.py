@@ -87,7 +87,7 @@ class _Read(Listed):
             file = listing[index]
             return Reader(file, part, format_for(file.url, self.format), mark, ahead)
 
-        tally = Tally.of(ctx, self, self.on_error)
+        tally = Tally(ctx, self, self.on_error)
         turns = Interleave(len(spans), self._width, own, open, ahead.top_up, ctx.resources.threads, tally)
         async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
             async for chunk in chunks:

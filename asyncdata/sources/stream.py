@@ -1,10 +1,13 @@
 """Users' own iterables."""
 
+import asyncio
 import copy
 import inspect
 import json
+import threading
+import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Set
-from contextlib import aclosing
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -21,6 +24,8 @@ from asyncdata.core.pull import pull
 from asyncdata.core.wording import brief
 
 T = TypeVar("T")
+
+_PATIENCE = 30.0
 
 
 def stream(
@@ -53,10 +58,15 @@ def stream(
 
 @dataclass
 class _Use:
-    """What earlier passes have done to an iterable that was given as it is."""
+    """What passes have done to an iterable that was given as it is."""
 
     opened: bool = False
     first_state: str | None = None
+    turn: threading.Lock = field(default_factory=threading.Lock)
+    """A stopped pass's thread may still be inside the iterable, and would move it on after a reload."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Use, (self.opened, self.first_state)
 
 
 @operator
@@ -94,34 +104,20 @@ class _Stream(Operator):
             )
 
     def _open(self, ctx: Scope, state: str | None) -> Any:
-        if _is_iterable(self.source):
-            source, state = self._reuse(ctx, state)
-        elif _takes_context(self.source):
-            source = self.source(ctx.public if self.split == "self" else replace(ctx.public, lane=0, lanes=1))
-        else:
-            source = self.source()
+        use, source = self.use, self.source
+        if _takes_context(source):
+            source = source(ctx.public if self.split == "self" else replace(ctx.public, lane=0, lanes=1))
+        elif not _is_iterable(source):
+            source = source()
+        elif not self.stateful:
+            _check_unread(source, use)
+        elif ctx.lanes > 1 or ctx.shared:  # Lanes run side by side.
+            source, state = copy.deepcopy(source), state or use.first_state
         if not self.stateful:
             return source
         _check_stateful(source)
-        if state is not None:
-            source.load_state_dict(json.loads(state))
-        return _with_states_async(source) if isinstance(source, AsyncIterable) else _with_states(source)
-
-    def _reuse(self, ctx: Scope, state: str | None) -> tuple[Any, str | None]:
-        """The iterable that was given, and the state to put it in."""
-        use, source = self.use, self.source
-        if self.stateful and (ctx.lanes > 1 or ctx.shared):  # Lanes run side by side.
-            return copy.deepcopy(source), state or use.first_state
-        opened, use.opened = use.opened, True
-        if self.stateful:
-            use.first_state = use.first_state or _state_of(source)
-            return source, state or (use.first_state if opened else None)
-        if opened and isinstance(source, Iterator | AsyncIterator):
-            raise Error(
-                "This iterator has been read before, and cannot start again. Give stream a function that "
-                "returns a new one, such as the generator function itself."
-            )
-        return source, None
+        read = _with_states_async if isinstance(source, AsyncIterable) else _with_states
+        return read(source, state, use if source is self.source else _Use())
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"split": self.split or "deal", "stateful": self.stateful}
@@ -153,18 +149,44 @@ def _state_of(source: Any) -> str:
     return checks.json_text("The source's state_dict()", source.state_dict())
 
 
-def _with_states(source: Any) -> Iterator[tuple[Any, str]]:
-    items = iter(source)
-    with finishing(items):
+def _check_unread(source: Any, use: _Use) -> None:
+    opened, use.opened = use.opened, True
+    if opened and isinstance(source, Iterator | AsyncIterator):
+        raise Error(
+            "This iterator has been read before, and cannot start again. Give stream a function that "
+            "returns a new one, such as the generator function itself."
+        )
+
+
+@contextmanager
+def _restored(source: Any, state: str | None, use: _Use, has_turn: bool) -> Iterator[None]:
+    if not has_turn:
+        raise Error("Another pass is still reading this source. Give stream a function that makes a new one.")
+    try:
+        state, use.first_state = state or use.first_state, use.first_state or _state_of(source)
+        if state:
+            source.load_state_dict(json.loads(state))
+        yield
+    finally:
+        use.turn.release()
+
+
+def _with_states(source: Any, state: str | None, use: _Use) -> Iterator[tuple[Any, str]]:
+    with _restored(source, state, use, use.turn.acquire(timeout=_PATIENCE)), finishing(items := iter(source)):
         for item in items:
             yield item, _state_of(source)
 
 
-async def _with_states_async(source: Any) -> AsyncGenerator[tuple[Any, str], None]:
-    items = aiter(source)
-    async with afinishing(items):
-        async for item in items:
-            yield item, _state_of(source)
+async def _with_states_async(
+    source: Any, state: str | None, use: _Use
+) -> AsyncGenerator[tuple[Any, str], None]:
+    deadline = time.monotonic() + _PATIENCE
+    while not (has_turn := use.turn.acquire(blocking=False)) and time.monotonic() < deadline:
+        await asyncio.sleep(0.01)
+    with _restored(source, state, use, has_turn):
+        async with afinishing(items := aiter(source)):
+            async for item in items:
+                yield item, _state_of(source)
 
 
 def _position(counts: range, states: list[str] | None, k: int) -> Position:

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import json
-from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
@@ -16,6 +16,7 @@ from asyncdata.core.node import Inlet
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pipeline import Stage
 from asyncdata.core.pull import pull
+from asyncdata.core.randomness import derive
 from asyncdata.core.wording import blame, brief, name_sample, warn
 
 P = ParamSpec("P")
@@ -24,6 +25,10 @@ U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
 
 _NUMBERS = (bool, int, float)
+_UNREPEATABLE = (
+    "Restarted at its last save(), the generator does not give the same items again. It must call save() "
+    "after yielding all that comes of the items it has read, and save all that it needs to go on."
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -33,6 +38,8 @@ class _Restart:
     saved: str | None
     """The JSON text of its value, or None at the start of the epoch."""
     input: Mark
+    count: int
+    """The inputs read before it."""
 
 
 class Input(Generic[T_co]):
@@ -49,7 +56,7 @@ class Input(Generic[T_co]):
         self._source = source
         self._items: list[Any] = []
         self._used = 0
-        self._restart = _Restart(saved, source.mark(0))
+        self._restart = _Restart(saved, source.mark(0), 0)
 
     def __aiter__(self) -> Self:
         return self
@@ -69,7 +76,11 @@ class Input(Generic[T_co]):
         copied now.
         """
         text = checks.json_text("What a stage saves", value)
-        self._restart = _Restart(text, self._source.mark(self._source.count - len(self._items) + self._used))
+        self._restart = _Restart(text, self._source.mark(self._count), self._count)
+
+    @property
+    def _count(self) -> int:
+        return self._source.count - len(self._items) + self._used
 
 
 def stage(fn: Callable[Concatenate[Input[T], P], AsyncIterator[U]]) -> Callable[P, Stage[T, U]]:
@@ -95,7 +106,7 @@ def stage(fn: Callable[Concatenate[Input[T], P], AsyncIterator[U]]) -> Callable[
 
 @operator
 class _Custom(Operator):
-    """Its own part of a position is `[saved text, outputs delivered since]`."""
+    """Its own part of a position is `[saved text, outputs delivered since, inputs read since]`."""
 
     name = "stage"
     maker: Any
@@ -104,35 +115,42 @@ class _Custom(Operator):
     kwargs: dict[str, Any]
 
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        saved, delivered = own or (None, 0)
+        saved, delivered, read = own or (None, 0, 0)
         if saved is None and delivered:
             warn(f"{self!r} has not called save() yet, so it is replayed from the start of the epoch.")
-        outputs = self._outputs(Input(source, ctx.public, saved), delivered)
+        outputs = self._outputs(Input(source, ctx.public, saved), delivered, read)
         async with aclosing(pull(outputs, ctx.resources.threads)) as lists:
             async for entries in lists:
-                items, restarts, counts = zip(*entries, strict=True)
-                yield Chunk(list(items), functools.partial(_position, restarts, counts))
+                items, restarts, counts, reads = zip(*entries, strict=True)
+                yield Chunk(list(items), functools.partial(_position, restarts, counts, reads))
 
-    async def _outputs(self, given: Input[Any], drop: int) -> AsyncGenerator[tuple[Any, _Restart, int], None]:
+    async def _outputs(
+        self, given: Input[Any], drop: int, read: int
+    ) -> AsyncGenerator[tuple[Any, ...], None]:
         restart, since = given._restart, 0
         try:
             async with aclosing(self.maker.__wrapped__(given, *self.args, **self.kwargs)) as items:
                 async for item in items:
                     restart, since = given._restart, since + 1 if given._restart is restart else 1
-                    if drop:
-                        drop -= 1
-                    else:
-                        yield item, restart, since
+                    if not drop:
+                        yield item, restart, since, given._count
+                    elif not (drop := drop - 1) and given._count != read:
+                        raise StateError(_UNREPEATABLE)
         except Exception as error:
             if given._used:
                 blame(error, f"{self!r}, after reading {name_sample(given._items[given._used - 1])}")
             raise
         if drop:
-            raise StateError(f"{self!r} gave {drop} fewer items than before the state was saved.")
+            raise StateError(_UNREPEATABLE)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         # Only numbers and flags: text may be a credential, or a path that has moved.
-        return {name: repr(value) for name, value in self.arguments().items() if type(value) in _NUMBERS}
+        numeric = {
+            name: repr(value)
+            for name, value in self.arguments().items()
+            if _is_numeric(value) and value != ()
+        }
+        return {name: text if len(text) < 40 else f"{derive(text):x}" for name, text in numeric.items()}
 
     @property
     def replays(self) -> bool:
@@ -155,5 +173,12 @@ class _Custom(Operator):
         return f"{self.title}({', '.join(shown)})"
 
 
-def _position(restarts: tuple[_Restart, ...], counts: tuple[int, ...], k: int) -> Position:
-    return [[restarts[k - 1].saved, counts[k - 1]], restarts[k - 1].input()]
+def _is_numeric(value: Any) -> bool:
+    return all(map(_is_numeric, value)) if type(value) in (list, tuple) else type(value) in _NUMBERS
+
+
+def _position(
+    restarts: Sequence[_Restart], outputs: Sequence[int], inputs: Sequence[int], k: int
+) -> Position:
+    restart = restarts[k - 1]
+    return [[restart.saved, outputs[k - 1], inputs[k - 1] - restart.count], restart.input()]

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
-from itertools import chain, islice
+from itertools import chain
 from typing import Any, TypeVar, Unpack
 
 from asyncdata.core.closing import afinishing
@@ -10,6 +10,7 @@ from asyncdata.core.context import Scope
 from asyncdata.core.crew import is_async
 from asyncdata.core.node import Node
 from asyncdata.core.operator import operator
+from asyncdata.core.pace import weigh
 from asyncdata.core.pipeline import Stage
 from asyncdata.stages.map import Map, Options
 from asyncdata.stages.unbatch import Unbatch, check_iterable, is_in_memory
@@ -17,8 +18,8 @@ from asyncdata.stages.unbatch import Unbatch, check_iterable, is_in_memory
 T = TypeVar("T")
 U = TypeVar("U")
 
-_HEAD = 1024
-"""So many of a generator's items count as part of the call. The rest are read as they are needed."""
+_HEAD_ITEMS = 1024
+_HEAD_BYTES = 4 << 20
 
 
 def flat_map(
@@ -27,7 +28,7 @@ def flat_map(
     """Give the items of each `fn(item)`. It takes the options of `map`, but always keeps order.
 
     `fn` returns an iterable or is a generator, sync or async. `concurrency` and `Skip` cover a generator's
-    first 1,024 items.
+    first 1,024 items, or 4 MiB of them.
     """
     expand = _Expand.checked(fn, options)
     return Stage(expand, _Spread(expand))
@@ -58,28 +59,43 @@ class _Spread(Unbatch):
         return repr(self.expand)
 
 
+class _Head:
+    """The items of a generator that count as part of the call. The rest are read as they are needed."""
+
+    def __init__(self) -> None:
+        self.items: list[Any] = []
+        self._bytes = 0
+
+    def fills(self, item: Any) -> bool:
+        self.items.append(item)
+        self._bytes += weigh(item)
+        return len(self.items) == _HEAD_ITEMS or self._bytes >= _HEAD_BYTES
+
+
 def _begin(group: Any) -> Any:
     if is_in_memory(group):
         return group
-    if inspect.iscoroutine(group) or isinstance(group, AsyncIterable):
+    if inspect.isawaitable(group) or isinstance(group, AsyncIterable):
         return _begin_async(group)
     check_iterable(group)
-    head = list(islice(rest := iter(group), _HEAD))
-    return head if len(head) < _HEAD else chain(head, rest)
+    head = _Head()
+    for item in (rest := iter(group)):
+        if head.fills(item):
+            return chain(head.items, rest)
+    return head.items
 
 
 async def _begin_async(group: Any) -> Any:
-    if inspect.iscoroutine(group):
+    if inspect.isawaitable(group):
         group = await group
     if not isinstance(group, AsyncIterable):
         check_iterable(group)
         return group
-    head = []
+    head = _Head()
     async for item in (rest := aiter(group)):
-        head.append(item)
-        if len(head) == _HEAD:
-            return _chain(head, rest)
-    return head
+        if head.fills(item):
+            return _chain(head.items, rest)
+    return head.items
 
 
 async def _chain(head: list[Any], rest: AsyncIterator[Any]) -> AsyncGenerator[Any, None]:

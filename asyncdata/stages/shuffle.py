@@ -7,7 +7,6 @@ and whatever has not left yet lies less than 2N before the last key delivered. A
 """
 
 from functools import partial
-from itertools import count
 from typing import Any
 
 import numpy as np
@@ -44,23 +43,21 @@ class _Shuffle(Operator):
             return
         plan = _Plan(ctx.key("shuffle", source.node.draws, ctx.lane), self.buffer, *(own or (0, -1)))
         source.count_from(_reopen_at(self.buffer, plan.last_key))
-        held: dict[int, Any] = {}
+        held = _Ring(source.count, 2 * self.buffer)
 
         def release(keys: Ints, indexes: Ints) -> Any:
-            items = list(map(held.pop, indexes.tolist()))
-            return source.output(items, partial(_locate, self.buffer, keys, indexes))
+            return source.output(held.take(indexes), partial(_locate, self.buffer, keys, indexes))
 
         step = 1
         async for items in source:
             first, step = source.count - len(items), max(step, len(items))
-            held.update(zip(count(first), items))
+            held.add(items)
             if first <= plan.last_key:
-                for index in plan.delivered(np.arange(first, source.count)).tolist():
-                    del held[index]
+                held.take(plan.delivered(np.arange(first, source.count)))
             keys, indexes = plan.due(source.count)
             if len(keys):
                 yield release(keys, indexes)
-        keys, indexes = plan.sort(np.fromiter(held, np.int64, len(held)))
+        keys, indexes = plan.rest(source.count)
         for start in range(0, len(keys), step):
             yield release(keys[start : start + step], indexes[start : start + step])
 
@@ -79,6 +76,29 @@ class _Shuffle(Operator):
         return self.buffer > 0
 
 
+class _Ring:
+    """Items by index, of which only the last `span` are still wanted when more are added."""
+
+    def __init__(self, first: int, span: int) -> None:
+        self._first, self._end, self._span = first, first, span
+        self._slots = np.empty(1, object)
+
+    def add(self, items: list[Any]) -> None:
+        low, end = max(self._first, self._end - self._span), self._end + len(items)
+        if end - low > len(self._slots):
+            old, kept = self._slots, np.arange(low, self._end)
+            self._slots = np.empty(2 * (end - low), object)
+            self._slots[kept % len(self._slots)] = old[kept % len(old)]
+        self._slots[np.arange(self._end, end) % len(self._slots)] = np.fromiter(items, object, len(items))
+        self._end = end
+
+    def take(self, indexes: Ints) -> list[Any]:
+        places = indexes % len(self._slots)
+        items: list[Any] = self._slots[places].tolist()
+        self._slots[places] = None
+        return items
+
+
 class _Plan:
     """The order in which indexes leave. It does not depend on the items, so it is worked out in bulk."""
 
@@ -94,7 +114,7 @@ class _Plan:
             low, high = self._planned, arrived + max(self._buffer, _LEAST_PLAN)
             indexes = np.arange(_reopen_at(self._buffer, low), high)
             keys = self._key(indexes)
-            keys, indexes = self.sort(indexes[(keys >= low) & (keys < high) & ~self._left(keys, indexes)])
+            keys, indexes = self._sort(indexes[(keys >= low) & (keys < high) & ~self._left(keys, indexes)])
             self._keys = np.concatenate([self._keys, keys])
             self._indexes = np.concatenate([self._indexes, indexes])
             self._planned = high
@@ -105,11 +125,17 @@ class _Plan:
         self._keys, self._indexes = self._keys[cut:], self._indexes[cut:]
         return due
 
+    def rest(self, total: int) -> tuple[Ints, Ints]:
+        """Those that are not yet due when the input ends."""
+        indexes = np.arange(_reopen_at(self._buffer, total), total)
+        keys = self._key(indexes)
+        return self._sort(indexes[(keys > total) & ~self._left(keys, indexes)])
+
     def delivered(self, indexes: Ints) -> Ints:
         """Those that had left before the resume."""
         return indexes.compress(self._left(self._key(indexes), indexes))
 
-    def sort(self, indexes: Ints) -> tuple[Ints, Ints]:
+    def _sort(self, indexes: Ints) -> tuple[Ints, Ints]:
         """Rising indexes in their order of leaving, after their keys."""
         keys = self._key(indexes)
         order = np.argsort(keys, kind="stable")

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata.core.errors import StateError, redact
+from asyncdata.core.wording import warn
 from asyncdata.storage.backends.base import Entry
 from asyncdata.storage.file import File
 from asyncdata.storage.urls import common_folder, is_local
@@ -83,6 +84,11 @@ class Listing(Sequence[File]):
                         "a file has been replaced since, by one of the same name and size. "
                         f"There were {_amount(summary)}, and there are {_amount(now)}."
                     )
+                if is_local(self._root) and _touched(summary, listing._summary):
+                    warn(
+                        f"Files in {self._root!r} have been written since the state was saved. Their names "
+                        "and sizes are the same, but the resume is exact only if their contents are too."
+                    )
                 return listing
         same = _amount(summary) == _amount(now)
         raise StateError(
@@ -134,6 +140,10 @@ def _is_summary(summary: Any) -> bool:
 def _rewritten(then: dict[str, Any], now: dict[str, Any]) -> bool:
     """Versions say something only while the files lie in the same place."""
     return bool(then["place"] == now["place"] and then["versions"] != now["versions"])
+
+
+def _touched(then: dict[str, Any], now: dict[str, Any]) -> bool:
+    return bool(then["place"] == now["place"] and then.get("newest") != now["newest"])
 
 
 def _amount(summary: dict[str, Any]) -> str:

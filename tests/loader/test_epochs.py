@@ -2,8 +2,12 @@
 
 import asyncio
 import copy
+import gc
+import itertools
 import pickle
+import sys
 import threading
+import weakref
 from itertools import islice
 
 import pytest
@@ -200,3 +204,55 @@ def test_a_failed_pass_never_looks_finished():
 def test_a_bad_option_is_named(options):
     with pytest.raises((TypeError, ValueError), match=next(iter(options))):
         ad.Loader(PIPELINE, **options)
+
+
+@pytest.mark.parametrize("turns", range(1, 6))
+def test_closing_from_another_task_ends_a_wait(turns):
+    async def main():
+        loader = ad.Loader(ad.items([1]) | ad.map(lambda n: asyncio.Event().wait()))
+        waiting = asyncio.ensure_future(anext(aiter(loader), "ended"))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        await loader.aclose()
+        return await waiting
+
+    with pytest.warns(UserWarning, match="was closed"):
+        assert asyncio.run(main()) == "ended"
+
+
+def test_an_interrupt_at_any_call_inside_next_loses_nothing():
+    def interrupted(batches, at):
+        calls = itertools.count()
+
+        def trace(frame, event, argument):
+            if next(calls) == at:
+                raise KeyboardInterrupt
+
+        sys.settrace(trace)
+        try:
+            return [next(batches)]
+        except KeyboardInterrupt:
+            return []
+        finally:
+            sys.settrace(None)
+
+    batches = iter(ad.Loader(ad.stream(range(60)), prefetch=0, timeout=30))
+    seen = [next(batches)]
+    for at in range(50):
+        seen += interrupted(batches, at % 25)
+    assert seen + list(batches) == list(range(60))
+
+
+def test_a_loader_that_its_own_function_refers_to_is_released():
+    class Trainer:
+        def __init__(self):
+            self.loader = ad.Loader(ad.items(range(9)) | ad.map(self.prepare, on_error=ad.Skip()))
+
+        def prepare(self, n):
+            return n
+
+    trainer = Trainer()
+    assert len(list(trainer.loader)) == 9
+    trainer = weakref.ref(trainer)
+    while trainer():  # The last call's thread lets go a moment after its result has come.
+        gc.collect()

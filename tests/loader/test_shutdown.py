@@ -98,7 +98,14 @@ def command(store):
     options = store.options
     engine = options["transfer"].engine if options.get("transfer") else "auto"
     arguments = [store.url("*.tar"), json.dumps(options.get("storage_options")), engine]
-    return lambda body: [sys.executable, "-W", "always::ResourceWarning", "-c", PRELUDE + textwrap.dedent(body), *arguments]
+    return lambda body: [
+        sys.executable,
+        "-W",
+        "always::ResourceWarning",
+        "-c",
+        PRELUDE + textwrap.dedent(body),
+        *arguments,
+    ]
 
 
 @pytest.mark.parametrize("ending", ENDINGS)

@@ -3,10 +3,12 @@
 import pickle
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import pytest
-from model import totals
+from model import Counter, totals
 from resuming import walk
 
 import asyncdata as ad
@@ -130,3 +132,44 @@ def test_importing_loads_nothing_heavy():
     heavy = {"torch", "obstore", "s3fs", "gcsfs", "fsspec", "botocore", "pyarrow"}
     script = "import sys, asyncdata; print(*sys.modules)"
     assert not heavy & set(subprocess.check_output([sys.executable, "-c", script], text=True).split())
+
+
+def test_a_generator_that_saves_before_it_yields_is_refused_on_resume():
+    @ad.stage
+    async def hasty(items):
+        async for item in items:
+            items.save()
+            yield item
+
+    loader = ad.Loader(ad.items(range(8)) | hasty())
+    loader.load_state_dict(walk(loader, 3)[1][-1])
+    with pytest.raises(ad.StateError, match="after yielding"):
+        list(loader)
+
+
+def test_a_generators_lists_of_numbers_are_in_the_fingerprint():
+    with pytest.raises(ad.StateError, match="every"):
+        ad.Loader(ad.items([]) | totals([1])).load_state_dict(
+            ad.Loader(ad.items([]) | totals([2])).state_dict()
+        )
+
+
+def test_a_stopped_pass_cannot_move_a_stateful_source_on():
+    inside, go = threading.Event(), threading.Event()
+
+    class Slow(Counter):
+        def __iter__(self):
+            while self.next < self.size:
+                if self.next == 2 and not inside.is_set():
+                    inside.set()
+                    go.wait()
+                self.next += 1
+                yield self.next - 1
+                time.sleep(0.02)
+
+    loader = ad.Loader(ad.stream(Slow(9), stateful=True))
+    batches = iter(loader)
+    assert [next(batches), next(batches)] == [0, 1]
+    inside.wait()
+    threading.Timer(0.05, go.set).start()
+    assert list(loader) == list(range(9))

@@ -180,3 +180,26 @@ def test_collate_makes_tensors():
     assert batch["x"].tolist() == [1, 2]
     with pytest.raises(TypeError, match="Put batch"):
         list(ad.items([1]) | ad.collate())
+
+
+def test_any_awaitable_result_is_awaited():
+    class Later:
+        def __init__(self, value):
+            self.value = value
+
+        def __await__(self):
+            return asyncio.sleep(0, self.value).__await__()
+
+    assert list(ad.items([0, 1]) | ad.filter(Later) | ad.map(Later)) == [1]
+
+
+def test_large_outputs_of_a_generator_are_not_made_far_ahead():
+    made = []
+
+    def frames(video):
+        for n in range(2000):
+            made.append(n)
+            yield {**dict.fromkeys("abcdefghi"), "frame": bytes(1 << 20)}
+
+    (ad.items([1]) | ad.flat_map(frames)).peek(1)
+    assert len(made) < 50

@@ -179,3 +179,14 @@ def test_a_stray_file_is_reported_before_the_first_record(tmp_path):
     (tmp_path / "z.md").write_text("notes")
     with pytest.raises(ad.FormatError, match=r"z\.md: cannot tell the format"):
         next(iter(ad.read(tmp_path)))
+
+
+def test_a_local_file_written_again_at_the_same_size_warns(tmp_path):
+    (path := tmp_path / "a.txt").write_text("1\n2\n")
+    os.utime(path, (1e9, 1e9))
+    state = walk(ad.Loader(ad.read(path)), 1)[1][-1]
+    path.write_text("2\n1\n")
+    loader = ad.Loader(ad.read(path))
+    loader.load_state_dict(state)
+    with pytest.warns(UserWarning, match="written since"):
+        list(loader)
