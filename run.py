@@ -43,6 +43,7 @@ def main(arguments):
         set_up()
     except subprocess.CalledProcessError:
         return "The set-up failed, for the reason above. Run the same command to try again."
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # pip compiled nothing, so each import would.
     task, *rest = arguments
     nox = [str(PYTHON), "-m", "nox", "--noxfile", str(ROOT / "noxfile.py"), "--session", task, "--", *rest]
     if os.name == "nt":  # There, exec would return to the shell while the task still runs.

@@ -1,5 +1,6 @@
 """The time of `import asyncdata`, against that of `import torch`."""
 
+import os
 import statistics
 import subprocess
 import sys
@@ -24,4 +25,5 @@ def measure() -> Iterator[Finding]:
 
 def _seconds(module: str) -> float:
     code = f"from time import perf_counter as now; began = now(); import {module}; print(now() - began)"
-    return float(subprocess.run([sys.executable, "-c", code], stdout=subprocess.PIPE, check=True).stdout)
+    env = {**os.environ, "PYTHONDONTWRITEBYTECODE": ""}  # Or one side might be compiled anew each time.
+    return float(subprocess.check_output([sys.executable, "-c", code], env=env))

@@ -3,7 +3,9 @@
 import asyncio
 import math
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
 from asyncdata.core.chunk import Chunks, Json
@@ -155,14 +157,13 @@ class _Window:
 
     def _take(self) -> tuple[Sequence[int], list[Any]]:
         done, mark = self._order.done, self._ledger.mark
-        finished = list(done.copy())  # Threads add to it meanwhile.
-        indexes: Sequence[int] = finished
-        if self._ordered:
-            end = mark + len(finished)
-            if max(finished) >= end:
-                end = next(index for index in range(mark, end + 1) if index not in done or index == end)
-            indexes = range(mark, end)
-        return indexes, list(map(done.pop, indexes))
+        if not self._ordered:
+            indexes = list(done.copy())  # Threads add to it meanwhile.
+            return indexes, list(map(done.pop, indexes))
+        results: list[Any] = []
+        with suppress(KeyError):  # At the first that is not done.
+            results.extend(map(done.pop, count(mark)))
+        return range(mark, mark + len(results)), results
 
     def _room(self, settling: int = 0) -> int:
         return int(min(self._pace.size, self._most)) - (self._admitted - self._ledger.mark - settling)

@@ -187,8 +187,3 @@ def _position(locate: Locate, upstream: After, k: int) -> Position:
 def at(counts: Sequence[int], owns: Sequence[Json] | None = None) -> Locate:
     """Locates each output by the matching entries of two sequences."""
     return lambda k: (None if owns is None else owns[k - 1], counts[k - 1])
-
-
-def counted(items: list[Any], counts: Sequence[int]) -> Chunk:
-    """A source's chunk, where the position after each item is one number."""
-    return Chunk(items, lambda k: [counts[k - 1]])

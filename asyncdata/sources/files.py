@@ -41,11 +41,11 @@ class _Files(Listed):
 
     async def run(self, ctx: Scope, own: Json) -> Chunks:
         listing, origins = self.listing(ctx), Origins.of(ctx.resources)
-        async for chunk in deal(ctx, len(listing), self.shuffle, own, _STEP):
-            found = listing.take(chunk.items)
+        async for indexes, after in deal(ctx, len(listing), self.shuffle, own, _STEP):
+            found = listing.take(indexes)
             if self.storage_options or self.transfer:
                 origins.add((file.url for file in found), self.storage(ctx.resources))
-            yield Chunk(found, chunk.after)
+            yield Chunk(found, after)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"shuffle": self.shuffle}

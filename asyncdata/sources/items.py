@@ -1,7 +1,7 @@
 """Anything with a length and indexing."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
 from functools import partial
 from typing import Any, Protocol, TypeVar
@@ -12,7 +12,7 @@ from asyncdata.core import checks
 from asyncdata.core.calls import Call, apply
 from asyncdata.core.chunk import After, Chunk, Chunks, Json, Position
 from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, Node, counted
+from asyncdata.core.node import Inlet, Node
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pace import MOST_ITEMS
 from asyncdata.core.pipeline import Pipeline
@@ -58,8 +58,11 @@ class _Items(Operator):
 
     async def _copy(self, ctx: Scope, own: Json) -> Chunks:
         data = self.data
-        async for chunk in deal(ctx, len(data), self.shuffle, own):
-            yield Chunk([data[index] for index in chunk.items], chunk.after)
+        async for indexes, after in deal(ctx, len(data), self.shuffle, own):
+            if isinstance(indexes, range):
+                yield Chunk(list(data[indexes.start : indexes.stop : indexes.step]), after)
+            else:
+                yield Chunk([data[index] for index in indexes], after)
 
     async def _look_up(self, ctx: Scope, own: Json) -> Chunks:
         indexes = Inlet(Node(_Items(range(len(self.data)), self.shuffle)), ctx, [own])
@@ -79,7 +82,9 @@ class _Items(Operator):
         return self.shuffle
 
 
-async def deal(ctx: Scope, size: int, shuffle: bool, given: int | None, step: int = MOST_ITEMS) -> Chunks:
+async def deal(
+    ctx: Scope, size: int, shuffle: bool, given: int | None, step: int = MOST_ITEMS
+) -> AsyncIterator[tuple[Sequence[int], After]]:
     """The lane's share of the indexes below `size`, after the first `given` of them."""
     share = range(ctx.lane, size, ctx.lanes)
     for start in range(given or 0, len(share), step):
@@ -89,8 +94,12 @@ async def deal(ctx: Scope, size: int, shuffle: bool, given: int | None, step: in
             indexes = permute(
                 ctx.key("order"), size, np.arange(places.start, places.stop, places.step)
             ).tolist()
-        yield counted(list(indexes), range(start + 1, start + len(places) + 1))
+        yield indexes, partial(_position, start)
         await asyncio.sleep(0)  # Nothing else here waits, and other tasks need their turn.
+
+
+def _position(start: int, k: int) -> Position:
+    return [start + k]
 
 
 def _own_part(after: After, k: int) -> Position:
