@@ -5,7 +5,7 @@ from asyncdata.core.errors import Error, FormatError, StateError, StorageError, 
 from asyncdata.core.pipeline import Pipeline, Stage
 from asyncdata.core.skip import Skip
 from asyncdata.formats import Jsonl, Lines, Tar
-from asyncdata.loader import Loader
+from asyncdata.loader import Loader, merge_states
 from asyncdata.sources.files import files
 from asyncdata.sources.items import items
 from asyncdata.sources.read import read
@@ -19,6 +19,7 @@ from asyncdata.stages.map import filter, map
 from asyncdata.stages.prefetch import prefetch
 from asyncdata.stages.repeat import repeat
 from asyncdata.stages.shuffle import shuffle
+from asyncdata.stages.slicing import skip, take
 from asyncdata.stages.unbatch import unbatch
 from asyncdata.storage import Blob, File, Transfer
 
@@ -48,11 +49,14 @@ __all__ = [
     "flat_map",
     "items",
     "map",
+    "merge_states",
     "prefetch",
     "read",
     "repeat",
     "shuffle",
+    "skip",
     "stage",
     "stream",
+    "take",
     "unbatch",
 ]

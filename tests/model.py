@@ -240,6 +240,23 @@ def add_repeat(rng, case):
     return Case(case.pipeline | ad.repeat(2), model, case.draws)
 
 
+def add_slice(rng, case):
+    n, every = rng.choice([0, 1, 3, 8, 50]), rng.randint(2, 3)
+    stage, part = rng.choice(
+        [
+            (ad.take(n), slice(n)),
+            (ad.skip(n), slice(n, None)),
+            (ad.take(every=every), slice(None, None, every)),
+            (ad.take(n, every=every), slice(None, n * every, every)),
+        ]
+    )
+
+    def model(ctx):
+        return case.model(replace(ctx, lane=0, lanes=1))[part][ctx.lane :: ctx.lanes]
+
+    return Case(case.pipeline | stage, model, case.draws)
+
+
 SOURCES = [items_source, stream_source]
 STAGES = [
     add_map,
@@ -252,6 +269,7 @@ STAGES = [
     add_prefetch,
     add_custom,
     add_repeat,
+    add_slice,
 ]
 
 

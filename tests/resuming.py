@@ -15,6 +15,18 @@ def walk(loader, most=None):
     return batches, states
 
 
+def on_ranks(pipeline, world_size, state=None, most=None, **options):
+    """Each rank's batches, up to `most`, and the job's state after them. The ranks do not talk."""
+    batches, states = [], []
+    for rank in range(world_size):
+        with ad.Loader(pipeline, rank=rank, world_size=world_size, **options) as loader:
+            if state:
+                loader.load_state_dict(state)
+            batches.append(list(islice(loader, most)))
+            states.append(loader.state_dict())
+    return batches, ad.merge_states(states[::-1])
+
+
 def check_every_save_point(pipeline, **options):
     """Resume from each state, save straight after the load, and resume a second time. Return the batches."""
     with ad.Loader(pipeline, **options) as loader:

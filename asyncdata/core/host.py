@@ -39,9 +39,14 @@ class Host:
             self._thread = threading.Thread(target=self._serve, name="asyncdata-loop", daemon=True)
             self._thread.start()
 
+    @property
+    def is_local(self) -> bool:
+        """False in a forked child, which must leave its parent's things alone."""
+        return self._pid == os.getpid()
+
     def serves(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """Whether it is still usable, and on `loop` (None for a thread of its own)."""
-        return self._borrowed is loop and self._pid == os.getpid() and not self._closing
+        return self._borrowed is loop and self.is_local and not self._closing
 
     def start(self, chunks: Chunks, count: int) -> Ahead:
         """Run `chunks` up to `count` items ahead, once the previous pipeline has been stopped."""
@@ -71,7 +76,7 @@ class Host:
         self._ask_to_close()
         # A garbage collection can call this from one of the very threads that it would wait for.
         inside = threading.current_thread().name.startswith("asyncdata-")
-        if self._thread and self._pid == os.getpid() and not inside:
+        if self._thread and self.is_local and not inside:
             self._thread.join(_PATIENCE)
 
     async def aclose(self) -> None:
@@ -86,11 +91,11 @@ class Host:
 
     def _ask_to_close(self) -> None:
         self._closing = True
-        if self._pid == os.getpid():
+        if self.is_local:
             self._close_asked.notify()
 
     def _soon(self, fn: Callable[..., object], *args: Any) -> None:
-        if self._pid == os.getpid():
+        if self.is_local:
             with contextlib.suppress(RuntimeError):  # A closed loop has nothing left to stop.
                 self._loop.call_soon_threadsafe(fn, *args)
 

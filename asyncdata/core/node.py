@@ -66,6 +66,10 @@ class Node:
         return self.operator.endless([node.endless for node in self.inputs])
 
     @property
+    def dealt(self) -> bool:
+        return self.operator.dealt([node.dealt for node in self.inputs])
+
+    @property
     def draws(self) -> int:
         """The number of random operators so far, which gives the next one a stream of its own."""
         return sum(operator.random for operator in self.operators())

@@ -32,6 +32,8 @@ class Operator:
     """It has a `survey`."""
     downloads: ClassVar[bool] = False
     """It reads ahead, and so takes a part of the loader's `memory`."""
+    costly: ClassVar[bool] = False
+    """Doing its work twice is worth a warning."""
     hidden: ClassVar[bool] = False
     """It is the second half of the operator before it, and users see only that one."""
 
@@ -53,6 +55,10 @@ class Operator:
 
     def endless(self, inputs: Sequence[bool]) -> bool:
         return any(inputs)
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        """Whether lane l of L gives exactly every L-th item of the unsplit stream, from item l."""
+        return False
 
     async def survey(self, resources: Resources) -> Survey:
         """Look at the data, once for all lanes and epochs. `run` finds it as `ctx.surveys[self]`."""

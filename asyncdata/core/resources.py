@@ -18,7 +18,8 @@ log = logging.getLogger("asyncdata")
 class Resources:
     """Threads, connections and other things that outlive a pass. Use it from its own loop only."""
 
-    def __init__(self) -> None:
+    def __init__(self, in_worker: bool = False) -> None:
+        self.in_worker = in_worker
         self.threads = Threads()
         self._shared: dict[object, Any] = {}
         self._closers: list[Callable[[], Awaitable[object]]] = []

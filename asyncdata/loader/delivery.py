@@ -4,55 +4,15 @@ import asyncio
 from collections.abc import Callable
 from typing import Any, Generic, Self, TypeVar
 
-from asyncdata.core.chunk import Chunk
 from asyncdata.core.errors import Error
-from asyncdata.core.host import Host
 from asyncdata.core.wording import warn
+from asyncdata.loader.feed import Feed
+from asyncdata.loader.lockstep import Repeated
 from asyncdata.loader.progress import Progress
-from asyncdata.loader.run import Run
 
 T = TypeVar("T")
 
 _END: Any = object()
-
-
-class Timeout(Error, TimeoutError):
-    """The next batch did not come in time. The iterator can be asked again."""
-
-
-class Feed:
-    """The consumer's end of a run."""
-
-    def __init__(self, run: Run, host: Host, prefetch: int, timeout: float | None) -> None:
-        self.run, self.host = run, host
-        self.items: list[Any] = []
-        self.chunk: Chunk | None = None
-        self.used = 0
-        self.open = True
-        self._timeout = timeout
-        self._ahead = host.start(run.chunks(host.resources), prefetch)
-
-    def block(self) -> bool:
-        """Wait for more items, and return False at the end."""
-        self._ahead.remove(self.chunk)
-        return self._take(self._ahead.block(self._timeout))
-
-    async def wait(self) -> bool:
-        self._ahead.remove(self.chunk)
-        return self._take(await self._ahead.wait(self._timeout))
-
-    def close(self) -> None:
-        self.open, self.chunk, self.items, self.used = False, None, [], 0
-        self.host.cancel(self._ahead)
-
-    def _take(self, ready: bool) -> bool:
-        if not ready:
-            raise Timeout(f"No batch came within {self._timeout:g} seconds, from {self.run.node!r}.")
-        self.open = False  # Unless a chunk comes.
-        if chunk := self._ahead.peek():
-            self.chunk, self.items, self.used, self.open = chunk, chunk.items, 0, True
-            self._ahead.remove(chunk)
-        return self.open
 
 
 class Pass:
@@ -61,6 +21,7 @@ class Pass:
     def __init__(self, feed: Feed, progress: Progress, steps: int | None) -> None:
         self.feed = feed
         self.live = True
+        self.repeated = False
         self._progress = progress
         self._left = None if steps is None else steps - progress.start.taken
         self._delivered = 0
@@ -87,7 +48,7 @@ class Pass:
         if self.live:
             self.live, self._cut = False, reason
             if self._left is None:
-                self.feed.close()
+                self.feed.cancel()
 
     def _wanted(self) -> bool:
         return self.live and (self._left is None or self._delivered < self._left)
@@ -97,6 +58,7 @@ class Pass:
         if not (self.live and feed.chunk):
             return self._end()
         item = feed.items[feed.used]
+        self.repeated = type(feed.chunk) is Repeated
         feed.used += 1
         self._delivered += 1
         self._progress.last = feed.chunk.after, feed.used, self._delivered
@@ -105,9 +67,11 @@ class Pass:
     def _end(self) -> Any:
         if self.live:
             self.live = False
-            if self.feed.run.surveys.complete:
-                self._progress.data = self.feed.run.surveys.summaries(self.feed.run.surveys.whole)
+            surveys = self.feed.run.surveys
+            self._progress.data = surveys.summaries(surveys.whole) if surveys.complete else None
             self._progress.end()
+            if self._left is None:
+                self.feed.leave()
         elif self._cut:
             warn(f"This iterator ends before its epoch does, because {self._cut}.")
         return _END

@@ -4,19 +4,19 @@ from asyncdata.core.chunk import Json
 from asyncdata.core.wording import brief
 
 
-def difference(there: Json, here: Json, where: str) -> str | None:
-    """The first difference between the pipeline that is `where` and this one, if any."""
+def difference(there: Json, here: Json, where: str, this: str = "here") -> str | None:
+    """The first difference between two pipelines, if any. `where` and `this` say where each is."""
     if there == here:
         return None
     if _outline(there) != _outline(here):
-        return f"it is {_outline(there)} {where}, and {_outline(here)} here"
+        return f"it is {_outline(there)} {where}, and {_outline(here)} {this}"
     name, theirs, *their_inputs = there
     _, ours, *our_inputs = here
     for their_input, our_input in zip(their_inputs, our_inputs, strict=True):
-        if found := difference(their_input, our_input, where):
+        if found := difference(their_input, our_input, where, this):
             return found
     key = next(key for key in {**theirs, **ours} if theirs.get(key, ...) != ours.get(key, ...))
-    return f"{name}'s {key} is {brief(theirs.get(key))} {where}, and {brief(ours.get(key))} here"
+    return f"{name}'s {key} is {brief(theirs.get(key))} {where}, and {brief(ours.get(key))} {this}"
 
 
 def _outline(fingerprint: Json) -> str:

@@ -3,21 +3,21 @@
 import asyncio
 import json
 import weakref
-from collections.abc import AsyncIterator, Iterator, Mapping
-from typing import Any, Generic, Self, TypeVar
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any, Generic, Literal, Self, TypeVar
 
 from asyncdata.core import checks
 from asyncdata.core.errors import StateError
-from asyncdata.core.host import Host
 from asyncdata.core.node import Node
 from asyncdata.core.pipeline import Pipeline, node_of
 from asyncdata.core.surveys import Surveys
-from asyncdata.loader.delivery import AsyncBatches, Feed, Pass, SyncBatches
+from asyncdata.loader.delivery import AsyncBatches, Pass, SyncBatches
+from asyncdata.loader.engine import Engine
 from asyncdata.loader.fingerprint import difference
-from asyncdata.loader.length import lane_lengths
+from asyncdata.loader.length import epoch_length
 from asyncdata.loader.progress import Progress
-from asyncdata.loader.run import Run
-from asyncdata.loader.schedule import Schedule
+from asyncdata.loader.ranks import Told
+from asyncdata.loader.settings import Settings, check_place
 from asyncdata.loader.state import State, decode, encode
 from asyncdata.stages.repeat import Repeat
 
@@ -33,10 +33,19 @@ class Loader(Generic[T_co]):
     Args:
         pipeline: What to run.
         seed: With the epoch, it decides every shuffle.
+        workers: Run the lanes in so many fresh interpreters, instead of in this process.
         prefetch: How many batches are made ahead of the loop.
         steps_per_epoch: Repeat the data without end, and make each pass the next so many batches.
-        lanes: Into how many shares an epoch is cut. Each is a whole run of the pipeline.
+        uneven: What a rank of a process group does when it runs out before the others: "repeat" earlier
+            batches, "stop" them all, or "allow" it to end alone.
+        lanes: Into how many shares an epoch is cut. Each is a whole run of the pipeline. The default is
+            one for each worker of each rank.
+        rank: With `world_size`, this process's share. Given without `group`, ranks do not talk.
+        world_size: The number of ranks. 1 reads everything here.
+        group: The data-parallel process group or one-dimensional `DeviceMesh`. The default is torch's
+            default group, or else `RANK` and `WORLD_SIZE`.
         memory: The most bytes that are read ahead. Buffers that you sized come on top.
+        worker_init: Called once in each worker, with its number in this rank.
         timeout: Raise `TimeoutError` when a batch takes longer than so many seconds.
     """
 
@@ -45,24 +54,40 @@ class Loader(Generic[T_co]):
         pipeline: Pipeline[T_co],
         *,
         seed: int = 0,
+        workers: int = 0,
         prefetch: int = 2,
         steps_per_epoch: int | None = None,
+        uneven: Literal["repeat", "stop", "allow"] | None = None,
         lanes: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        group: Any = None,
         memory: int | str = "1GiB",
+        worker_init: Callable[[int], object] | None = None,
         timeout: float | None = None,
     ) -> None:
         node = node_of(pipeline)
-        self._steps = None if steps_per_epoch is None else checks.whole("steps_per_epoch", steps_per_epoch)
-        self._node = Node(Repeat(), (node,)) if self._steps and not node.endless else node
-        self._prefetch = checks.whole("prefetch", prefetch, least=0)
-        self._lanes = None if lanes is None else checks.whole("lanes", lanes)
-        self._memory = checks.byte_count("memory", memory)
-        self._timeout = None if timeout is None else checks.positive("timeout", timeout)
+        checks.choice("uneven", uneven, (None, "repeat", "stop", "allow"))
+        if worker_init is not None:
+            checks.function("worker_init", worker_init)
+        self._settings = Settings(
+            workers=checks.whole("workers", workers, least=0),
+            prefetch=checks.whole("prefetch", prefetch, least=0),
+            steps_per_epoch=None
+            if steps_per_epoch is None
+            else checks.whole("steps_per_epoch", steps_per_epoch),
+            uneven=uneven,
+            lanes=None if lanes is None else checks.whole("lanes", lanes),
+            ranks=Told.checked(rank, world_size, group),
+            memory=checks.byte_count("memory", memory),
+            worker_init=worker_init,
+            timeout=None if timeout is None else checks.positive("timeout", timeout),
+        )
+        self._node = Node(Repeat(), (node,)) if steps_per_epoch and not node.endless else node
         self._surveys = Surveys(self._node)
         start = State(json.loads(json.dumps(self._node.describe())), checks.whole("seed", seed, least=None))
-        self._progress = Progress(start, continuous=bool(self._steps))
-        self._host: Host | None = None
-        self._pass: Pass | None = None
+        self._progress = Progress(start, continuous=bool(steps_per_epoch))
+        self._make_engine()
 
     @property
     def epoch(self) -> int:
@@ -74,27 +99,44 @@ class Loader(Generic[T_co]):
         """The number of batches delivered, across epochs and resumes."""
         return self._progress.step
 
+    @property
+    def repeated(self) -> bool:
+        """Whether the last batch was an earlier one again, under `uneven="repeat"`."""
+        return bool(self._engine.current and self._engine.current.repeated)
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. It never discards a state that has just been loaded."""
-        self._progress.choose(checks.whole("epoch", epoch, least=0), bool(self._pass and self._pass.live))
+        current = self._engine.current
+        self._progress.choose(checks.whole("epoch", epoch, least=0), bool(current and current.live))
 
-    def state_dict(self) -> dict[str, str]:
-        """The place after the last batch delivered, as JSON text under one key."""
-        state = self._progress.state()
-        return encode(state.placed(lanes=self._schedule(state).lanes))
+    def state_dict(self, *, local: bool = False) -> dict[str, str]:
+        """The place after the last batch delivered, as JSON text under one key.
+
+        In a process group it describes the whole job, and any rank may call it alone. With `local`, under
+        `uneven="allow"` or without a group, it describes this rank: see `merge_states`.
+        """
+        state = self._progress.state(local)
+        if state.place.lanes is None:
+            ranks = self._settings.ranks.find()
+            alone = ranks.world_size > 1 and (local or self._settings.ending(ranks) == "allow")
+            lanes = self._settings.schedule(state.place, ranks).lanes
+            state = state.placed(lanes=lanes, world_size=ranks.world_size, rank=ranks.rank if alone else None)
+        return encode(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, with its seed and lanes.
 
         Raises:
-            StateError: The state is damaged or from another pipeline. The loader stays as it was. The
-                files are compared when they are listed, before the first batch.
+            StateError: The state is damaged, from another pipeline, or local to another rank. The loader
+                stays as it was. The files are compared when they are listed, before the first batch.
         """
         loaded = decode(state)
         if found := difference(loaded.pipeline, self._progress.start.pipeline, "in the state"):
             raise StateError(f"The state is from another pipeline: {found}.")
-        self._stop("a state was loaded")
-        self._progress = Progress(loaded, continuous=bool(self._steps), loaded=True)
+        if (ranks := self._settings.ranks.find()).origin:  # Otherwise a group may yet be made.
+            check_place(loaded.place, ranks)
+        self._engine.stop(self._progress, "a state was loaded")
+        self._progress = Progress(loaded, continuous=bool(self._settings.steps_per_epoch), loaded=True)
 
     def __iter__(self) -> Iterator[T_co]:
         return SyncBatches(self._begin)
@@ -103,24 +145,26 @@ class Loader(Generic[T_co]):
         return AsyncBatches(self._begin)
 
     def __len__(self) -> int:
-        """The batches of a full epoch. It raises `TypeError` if only reading the data could tell."""
-        if self._steps:
-            return self._steps
-        start = self._progress.start
-        schedule = self._schedule(start)
-        return schedule.steps(lane_lengths(self._node, self._surveys, start, schedule.lanes))[schedule.rank]
+        """This rank's batches in a full epoch. It raises `TypeError` if only reading the data could tell."""
+        settings, start = self._settings, self._progress.start
+        if settings.steps_per_epoch:
+            return settings.steps_per_epoch
+        ranks = settings.ranks.find()
+        schedule = settings.schedule(start.place, ranks)
+        return epoch_length(self._node, self._surveys, start, schedule, settings.ending(ranks))
 
     def __bool__(self) -> bool:
         return True
 
     def close(self) -> None:
-        """Release every thread and connection. The state stays, and another pass may follow."""
-        if host := self._release():
-            host.close()
+        """Release every thread, connection and worker. The state stays, and another pass may follow."""
+        self._engine.stop(self._progress, "its loader was closed")
+        self._engine.parting()
 
     async def aclose(self) -> None:
-        """Like `close`, without blocking the event loop."""
-        if host := self._release():
+        """Like `close`, for an event loop."""
+        self._engine.stop(self._progress, "its loader was closed")
+        if host := self._engine.parting.take():
             await host.aclose()
 
     def __enter__(self) -> Self:
@@ -137,43 +181,18 @@ class Loader(Generic[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         self._progress.settle()
-        return {**vars(self), "_host": None, "_pass": None, "_finalizer": None}
+        return {name: value for name, value in vars(self).items() if name != "_engine"}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        vars(self).update(fields)
+        self._make_engine()
 
     def __repr__(self) -> str:
         return f"<Loader at epoch {self.epoch}, step {self.step}: {self._node!r}>"
 
-    def _schedule(self, state: State) -> Schedule:
-        return Schedule(state.place.lanes or self._lanes or 1)
+    def _make_engine(self) -> None:
+        self._engine = Engine(self._node, self._surveys, self._settings)
+        weakref.finalize(self, self._engine.parting)
 
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> Pass:
-        if self._pass:
-            self._pass.cut("a newer iterator of the same loader has started")
-        if not (self._host and self._host.serves(loop)):
-            self.close()
-            self._host = Host(loop)
-            self._finalizer = weakref.finalize(self, self._host.close)
-        self._progress.begin()
-        feed = self._pass.feed if self._pass and self._pass.feed.open else self._start(self._host)
-        self._pass = Pass(feed, self._progress, self._steps)
-        return self._pass
-
-    def _start(self, host: Host) -> Feed:
-        state = self._progress.state()
-        epoch = 0 if self._steps else state.epoch
-        run = Run(
-            self._node, self._surveys, self._schedule(state), state.seed, epoch, state.place, self._memory
-        )
-        return Feed(run, host, self._prefetch, self._timeout)
-
-    def _stop(self, reason: str) -> None:
-        if self._pass:
-            self._pass.cut(reason)
-            self._pass.feed.close()
-            self._pass = None
-
-    def _release(self) -> Host | None:
-        self._stop("its loader was closed")
-        host, self._host = self._host, None
-        if host:
-            self._finalizer.detach()
-        return host
+        return self._engine.begin(self._progress, loop)

@@ -30,8 +30,10 @@ class Place:
     """None at the start of the epoch."""
     fillers: Mapping[int, Json] = field(default_factory=dict)
     """By rank: the position in the batches that it repeats after running out."""
-    part: tuple[int, int] | None = None
-    """The rank and world size, if this knows of one rank among several only."""
+    world_size: int | None = None
+    """Of the job that came this far."""
+    rank: int | None = None
+    """Set if this knows of one rank among several only."""
     join: Callable[["Place"], "Place"] | None = field(default=None, compare=False)
     """Adds the other ranks' parts."""
 
@@ -65,7 +67,8 @@ def encode(state: State) -> dict[str, str]:
         "pipeline": state.pipeline,
         "data": place.data,
         "lanes": place.lanes,
-        "part": place.part,
+        "world_size": place.world_size,
+        "rank": place.rank,
         "at": None if place.at is None else _by_text(place.at),
         "fillers": _by_text(place.fillers),
     }
@@ -75,13 +78,14 @@ def encode(state: State) -> dict[str, str]:
 def decode(saved: Any) -> State:
     fields = _parse(saved)
     try:
-        at, part = fields["at"], fields["part"]
+        at = fields["at"]
         place = Place(
             fields["lanes"],
             fields["data"],
             None if at is None else _by_number(at),
             _by_number(fields["fillers"]),
-            None if part is None else (part[0], part[1]),
+            fields["world_size"],
+            fields["rank"],
         )
         return State(
             fields["pipeline"], fields["seed"], fields["epoch"], fields["step"], fields["taken"], place

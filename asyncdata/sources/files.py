@@ -1,6 +1,6 @@
 """Files as items."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from asyncdata.core.chunk import Chunk, Chunks, Json
@@ -52,6 +52,9 @@ class _Files(Listed):
 
     def length(self, ctx: Scope) -> int:
         return len(range(ctx.lane, len(self.listing(ctx)), ctx.lanes))
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        return True
 
     @property
     def random(self) -> bool:

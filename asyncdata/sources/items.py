@@ -77,6 +77,9 @@ class _Items(Operator):
     def length(self, ctx: Scope) -> int:
         return len(range(ctx.lane, len(self.data), ctx.lanes))
 
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        return True
+
     @property
     def random(self) -> bool:
         return self.shuffle

@@ -61,7 +61,7 @@ def read(
 @operator
 class _Read(Listed):
     name = "read"
-    downloads = True
+    downloads = costly = True
     format: Format | None = None
     shuffle_files: bool = False
     interleave: int | None = None

@@ -6,7 +6,16 @@ import inspect
 import json
 import threading
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Set
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Callable,
+    Iterable,
+    Iterator,
+    Sequence,
+    Set,
+)
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -118,6 +127,9 @@ class _Stream(Operator):
         _check_stateful(source)
         read = _with_states_async if isinstance(source, AsyncIterable) else _with_states
         return read(source, state, use if source is self.source else _Use())
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        return self.split == "deal"
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"split": self.split or "deal", "stateful": self.stateful}

@@ -77,7 +77,7 @@ def fetch(
 @operator
 class _Fetch(Operator):
     name = "fetch"
-    downloads = True
+    downloads = costly = True
     field: str | None = None
     into: str = "data"
     concurrency: int | None = None
@@ -119,6 +119,9 @@ class _Fetch(Operator):
 
     def length(self, ctx: Scope, source: Node) -> int | None:
         return source.length(ctx) if self.on_error == "raise" else None
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        return inputs[0] and self.on_error == "raise"
 
     @property
     def replays(self) -> bool:

@@ -6,9 +6,7 @@ from itertools import chain
 from typing import Any, TypeVar, Unpack
 
 from asyncdata.core.closing import afinishing
-from asyncdata.core.context import Scope
 from asyncdata.core.crew import is_async
-from asyncdata.core.node import Node
 from asyncdata.core.operator import operator
 from asyncdata.core.pace import weigh
 from asyncdata.core.pipeline import Stage
@@ -37,6 +35,7 @@ def flat_map(
 @operator
 class _Expand(Map):
     name = "flat_map"
+    one_to_one = False
 
     def function(self) -> Callable[[Any], Any]:
         fn = self.fn
@@ -45,9 +44,6 @@ class _Expand(Map):
             return await _begin_async(fn(item))
 
         return awaiting if is_async(fn) or inspect.isasyncgenfunction(fn) else lambda item: _begin(fn(item))
-
-    def length(self, ctx: Scope, source: Node) -> None:
-        return None
 
 
 @operator

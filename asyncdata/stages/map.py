@@ -1,7 +1,7 @@
 """Calling a function on each item."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, ClassVar, TypedDict, TypeVar, Unpack, overload
 
 from asyncdata.core import checks
 from asyncdata.core.calls import Call, apply
@@ -51,6 +51,8 @@ class Map(Operator):
     """The base of the mapping stages, which differ in their `function`."""
 
     name = "map"
+    costly = True
+    one_to_one: ClassVar[bool] = True
     fn: Callable[..., Any]
     concurrency: int = 1
     ordered: bool = True
@@ -74,7 +76,10 @@ class Map(Operator):
         )
 
     def length(self, ctx: Scope, source: Node) -> int | None:
-        return source.length(ctx) if self.on_error == "raise" else None
+        return source.length(ctx) if self.one_to_one and self.on_error == "raise" else None
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        return inputs[0] and self.one_to_one and self.on_error == "raise"
 
     @property
     def replays(self) -> bool:
@@ -84,9 +89,7 @@ class Map(Operator):
 @operator
 class _Filter(Map):
     name = "filter"
+    one_to_one = False
 
     def function(self) -> Callable[[Any], Any]:
         return then(self.fn, lambda item, keep: item if keep else DROPPED)
-
-    def length(self, ctx: Scope, source: Node) -> None:
-        return None

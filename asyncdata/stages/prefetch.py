@@ -1,5 +1,7 @@
 """Running ahead of the consumer."""
 
+from collections.abc import Sequence
+
 from asyncdata.core import checks
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
@@ -23,6 +25,9 @@ class _Prefetch(Operator):
         source.run_ahead(self.count)
         while chunk := await source.read():
             yield chunk
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        return inputs[0]
 
     def length(self, ctx: Scope, source: Node) -> int | None:
         return source.length(ctx)

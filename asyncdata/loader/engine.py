@@ -1,0 +1,99 @@
+"""What a loader has running, and must release."""
+
+import asyncio
+import logging
+from contextlib import suppress
+
+from asyncdata.core.errors import Error
+from asyncdata.core.host import Host
+from asyncdata.core.node import Node
+from asyncdata.core.surveys import Surveys
+from asyncdata.core.wording import warn
+from asyncdata.loader.delivery import Pass
+from asyncdata.loader.feed import Feed
+from asyncdata.loader.peers import Peers
+from asyncdata.loader.progress import Progress
+from asyncdata.loader.run import Run
+from asyncdata.loader.settings import Settings, cost
+
+log = logging.getLogger("asyncdata")
+
+
+class Parting:
+    """What is left to do when a loader is dropped. It refers to no stage, and so not to the loader."""
+
+    def __init__(self) -> None:
+        self.host: Host | None = None
+        self.peers: Peers | None = None
+
+    def take(self) -> Host | None:
+        """Leave the other ranks, and hand over the host to be closed."""
+        host, peers, self.host, self.peers = self.host, self.peers, None, None
+        if peers and host and host.is_local:
+            peers.part()
+        return host
+
+    def __call__(self) -> None:
+        if host := self.take():
+            host.close()
+
+
+class Engine:
+    def __init__(self, node: Node, surveys: Surveys, settings: Settings) -> None:
+        self._node, self._surveys, self._settings = node, surveys, settings
+        self.parting = Parting()
+        self.current: Pass | None = None
+        self._said: set[str] = set()
+
+    def begin(self, progress: Progress, loop: asyncio.AbstractEventLoop | None) -> Pass:
+        if self.current:
+            self.current.cut("a newer iterator of the same loader has started")
+        progress.begin()
+        host = self.parting.host
+        if not (host and host.serves(loop)):
+            self.stop(progress, "its event loop has changed")
+            self.parting()
+            host = self.parting.host = Host(loop)
+        if self.current and self.current.feed.open:
+            feed = self.current.feed
+        else:
+            self.stop(progress, "it was replaced")
+            feed = Feed(self._plan(progress), host)
+        self.current = Pass(feed, progress, self._settings.steps_per_epoch)
+        return self.current
+
+    def stop(self, progress: Progress, reason: str) -> None:
+        current, self.current = self.current, None
+        if current and self.parting.host and self.parting.host.is_local:
+            current.cut(reason)
+            with suppress(Error):  # Whoever asks for the state hears of it then.
+                progress.settle()
+            current.feed.leave()
+
+    def _plan(self, progress: Progress) -> Run:
+        state, settings = progress.state(), self._settings
+        ranks = settings.ranks.find()
+        schedule = settings.schedule(state.place, ranks)
+        if ranks.origin and self._is_news(repr(schedule)):
+            log.info(
+                "Rank %d of %d, from %s, with %d lanes.",
+                ranks.rank,
+                ranks.world_size,
+                ranks.origin,
+                schedule.lanes,
+            )
+        if (text := cost(schedule, state.place)) and self._is_news(text):
+            warn(text)
+        if (
+            ranks.world_size > 1
+            and settings.uneven not in (None, settings.ending(ranks))
+            and self._is_news("alone")
+        ):
+            warn(f"uneven={settings.uneven!r} needs a process group. Without one, each rank ends alone.")
+        peers = self.parting.peers = Peers(ranks.group) if ranks.group else None
+        return Run(self._node, self._surveys, settings, state, ranks, schedule, peers)
+
+    def _is_news(self, subject: str) -> bool:
+        new = subject not in self._said
+        self._said.add(subject)
+        return new

@@ -1,0 +1,82 @@
+"""Joins the states of single ranks."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from asyncdata.core.chunk import Json
+from asyncdata.core.errors import StateError
+from asyncdata.loader.fingerprint import difference
+from asyncdata.loader.schedule import Schedule
+from asyncdata.loader.state import State, decode, encode
+
+
+def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Join the local states of all ranks, in any order, into one that loads on any number of ranks.
+
+    Raises:
+        StateError: A rank is missing, or the states are not from one moment of one job.
+    """
+    if isinstance(states, Mapping):
+        raise TypeError("merge_states takes a list of states, one from each rank.")
+    parts = _by_rank([decode(state) for state in states])
+    first = min(parts, key=lambda part: (part.epoch, part.place.at is None))
+    for rank, part in enumerate(parts):
+        _check_alike(first, part, rank)
+    at: dict[int, Json] = {}
+    for rank, part in enumerate(parts):
+        for lane in Schedule(first.place.lanes or 1, len(parts), rank).mine:
+            unbegun = [0, None] if part.epoch == first.epoch else None
+            reached = unbegun if part.place.at is None else part.place.at[lane]
+            if at.setdefault(lane, reached) != reached:
+                raise StateError(
+                    f"The ranks that share lane {lane} saved on different steps, rank {rank} among them."
+                )
+    fillers = {rank: filler for part in parts for rank, filler in part.place.fillers.items()}
+    begun = first.place.at is not None or any(part.epoch > first.epoch for part in parts)
+    merged = replace(first, step=max(part.step for part in parts), taken=max(part.taken for part in parts))
+    return encode(merged.placed(at=at if begun else None, fillers=fillers, rank=None))
+
+
+def _by_rank(states: list[State]) -> list[State]:
+    if not states:
+        raise StateError("There are no states to merge.")
+    local = [state for state in states if state.place.rank is not None]
+    whole = [state for state in states if state.place.rank is None]
+    if any(state != whole[0] for state in whole):
+        raise StateError("These are different states of a whole job, not the parts of one.")
+    sizes = {state.place.world_size or 1 for state in local or whole}
+    if len(sizes) > 1:
+        raise StateError(f"The states are from jobs of different world sizes: {sorted(sizes)}.")
+    known: dict[int | None, State] = {}
+    for state in local:
+        if known.setdefault(state.place.rank, state) != state:
+            raise StateError(f"There are two different states of rank {state.place.rank}.")
+    missing = [rank for rank in range(max(sizes)) if rank not in known]
+    # A rank that has delivered nothing since a resume still has the whole job's state.
+    if local and len(missing) > len(whole):
+        raise StateError(f"The state of rank {missing[0]} of {max(sizes)} is missing.")
+    return [known.get(rank) or whole[0] for rank in range(max(sizes))]
+
+
+def _check_alike(first: State, part: State, rank: int) -> None:
+    if found := difference(part.pipeline, first.pipeline, f"on rank {rank}", "on another"):
+        raise StateError(f"The states are from different pipelines: {found}.")
+    finished = part.epoch == first.epoch + 1 and part.place.at is None
+    pairs = {"seed": (part.seed, first.seed)}
+    if not finished:
+        pairs |= {
+            "epoch": (part.epoch, first.epoch),
+            "lanes": (part.place.lanes or 0, first.place.lanes or 0),
+        }
+    for name, (theirs, ours) in pairs.items():
+        if theirs != ours:
+            raise StateError(
+                f"The states differ in their {name}: {theirs} on rank {rank}, and {ours} on another."
+            )
+    if part.place.at is not None and _hashes(part) != _hashes(first):
+        raise StateError(f"Rank {rank} read other files than another rank did.")
+
+
+def _hashes(state: State) -> list[str]:
+    return [data["hash"] for data in state.place.data or ()]

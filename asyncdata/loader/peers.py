@@ -1,0 +1,203 @@
+"""Talking to the other ranks through their process group's key-value store, never by a collective call.
+
+A run opens with a greeting, and goes on in numbered exchanges. In each, every rank adds a line to one key
+and casts a vote, and the last to vote publishes the count. Methods block, unless they are async.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+from asyncdata.core.chunk import Json
+from asyncdata.core.errors import Error
+from asyncdata.core.threads import Threads
+
+_YES = 1 << 32
+"""A counter holds the votes below this, and the votes for yes above."""
+_FOREVER = timedelta(days=7)
+"""The deadline is kept by whoever waits for a batch, as running ahead may wait for as long as it likes."""
+_PARTING = 3.0
+
+_runs: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+
+
+class Peers:
+    """One run's channel. Ranks must make theirs in the same order, as they must call collectives."""
+
+    def __init__(self, group: Any) -> None:
+        self.rank: int = group.rank()
+        self._size: int = group.size()
+        self._origin = group.get_group_store()  # If the store's server is in this process, this keeps it.
+        self.patience: float = self._origin.timeout.total_seconds()
+        self._door = f"asyncdata/{next(_runs.setdefault(group, count()))}"
+        self._store: Any = None  # For short calls, from any thread.
+        self._waiter: Any = None  # For the one call that waits.
+        self._name: str | None = None
+        self._window = 0
+        self._pid = os.getpid()
+        self._turn = 0  # The exchange that has not been settled. 0 is the greeting.
+        self._busy = threading.Lock()
+        self._waiting = self._quit = self._left = False
+
+    async def greet(self, threads: Threads, line: Json, judge: Callable[[dict[int, Json]], Json]) -> Json:
+        """Return what `judge`, on rank 0, makes of every rank's line."""
+        self._waiting, pause = True, 0.0005
+        try:
+            while not (verdict := await threads.run(self._knock, line, judge)):
+                await asyncio.sleep(pause := min(1.5 * pause, 0.1))
+        finally:
+            self._waiting = False
+        return verdict[0]
+
+    def keep(self, exchanges: int) -> None:
+        """Keep the lines of so many exchanges. All ranks must say the same."""
+        self._window = exchanges
+
+    async def exchange(self, threads: Threads, line: Json, yes: bool) -> tuple[int, int]:
+        """Return this exchange's number, and how many ranks voted yes."""
+        self._waiting, turn = True, self._turn
+        try:
+            verdict = await threads.run(self._vote, turn, line, yes)
+        finally:
+            self._waiting = False
+        if isinstance(verdict, str):
+            raise Error(verdict)
+        self._turn += 1
+        return turn, verdict
+
+    def lines(self, turn: int) -> dict[int, Json]:
+        """What each rank has said in an exchange."""
+        with _talking():
+            key = self._key("lines", turn)
+            text = self._store.get(key) if self._store.check([key]) else b""
+        return dict(json.loads(b"[" + text[:-1] + b"]"))
+
+    def missing(self) -> list[int]:
+        """The ranks that this one is waiting for."""
+        if not (self._waiting and self._store):
+            return []
+        return sorted(set(range(self._size)) - self.lines(self._turn).keys()) if self._name else [0]
+
+    def quit(self, reason: str | None = None) -> None:
+        """Take no further part, and let nobody wait for this rank."""
+        if self._quit or self._pid != os.getpid():  # A forked child shares its parent's connections.
+            return
+        self._quit = True
+        reason = (
+            reason or f"Rank {self.rank} has left its loop or closed its loader, while this rank goes on."
+        )
+        if not self._name:
+            return
+        turn = self._turn
+        with contextlib.suppress(RuntimeError):  # Without the store, the others fail by themselves.
+            if not (turn or self.rank):
+                self._store.set(self._door, json.dumps([self._name, reason]))
+            for late in (turn, turn + 1):  # The first may have been settled meanwhile.
+                self._store.compare_set(self._key("verdict", late), "", json.dumps(reason))
+
+    def finish(self) -> None:
+        """All ranks know that there will be no more exchanges."""
+        self._quit = True
+
+    def leave(self) -> None:
+        """Give up the right to ask for lines. The last rank to leave removes the keys."""
+        self.quit()
+        if self._left or not self._busy.acquire(timeout=_PARTING):
+            return
+        self._left = True
+        try:
+            with contextlib.suppress(RuntimeError):
+                if self._name and self._store.add(self._key("left", 0), 1) == self._size:
+                    turns = {0, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
+                    self._delete(
+                        self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns
+                    )
+                    self._delete([self._key("left", 0), self._door])
+        finally:
+            self._busy.release()
+
+    def part(self) -> None:
+        """Leave. Rank 0, whose process may hold the store, gives the others a moment to leave too."""
+        self.leave()
+        deadline = time.monotonic() + _PARTING
+        with contextlib.suppress(RuntimeError):
+            while (
+                self._turn
+                and not self.rank
+                and self._store.check([self._door])
+                and time.monotonic() < deadline
+            ):
+                time.sleep(0.005)
+
+    def _knock(self, line: Json, judge: Callable[[dict[int, Json]], Json]) -> list[Json]:
+        """One look at the greeting, which gives the verdict in a list once there is one.
+
+        A store outlives an elastic restart. So rank 0 names each run at random, and the others trust only a
+        verdict that they did not find already there.
+        """
+        with self._busy, _talking():
+            if self._quit:
+                return []
+            if not self._store:
+                self._waiter, self._store = self._origin.clone(), self._origin.clone()
+                if not self.rank:
+                    self._store.set(self._door, json.dumps([secrets.token_hex(8)]))
+            if not self._store.check([self._door]):
+                return []
+            name, *verdict = json.loads(self._store.get(self._door))
+            if name != self._name:
+                if verdict:
+                    return []
+                self._name = name
+                self._say(self._store, 0, line, 1)
+            if not self.rank and self._store.add(self._key("votes", 0), 0) == self._size:
+                verdict = [judge(self.lines(0))]
+                self._store.set(self._door, json.dumps([name, *verdict]))
+            self._turn = 1 if verdict else 0
+            return list(verdict)
+
+    def _vote(self, turn: int, line: Json, yes: bool) -> int | str:
+        with self._busy, _talking():
+            if self._quit:
+                return "The loader was closed."
+            store, key = self._waiter, self._key("verdict", turn)
+            ayes, votes = divmod(self._say(store, turn, line, 1 + yes * _YES), _YES)
+            if votes < self._size:
+                store.wait([key], _FOREVER)
+                text = store.get(key)
+            else:
+                text = store.compare_set(key, "", str(ayes))
+                stale = [("votes", turn - 1), ("verdict", turn - 1), ("lines", turn - self._window)]
+                self._delete(self._key(kind, old) for kind, old in stale if old > 0)
+            verdict: int | str = json.loads(text)
+            return verdict
+
+    def _say(self, store: Any, turn: int, line: Json, vote: int) -> int:
+        store.append(self._key("lines", turn), json.dumps([self.rank, line], separators=(",", ":")) + ",")
+        return int(store.add(self._key("votes", turn), vote))
+
+    def _delete(self, keys: Iterable[str]) -> None:
+        for key in keys:
+            self._store.delete_key(key)
+
+    def _key(self, kind: str, turn: int) -> str:
+        return f"{self._door}/{self._name}/{kind}/{turn}"
+
+
+@contextlib.contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # torch's errors for a store derive from it.
+        raise Error(
+            "The process group's store does not answer. The process that holds it may have ended."
+        ) from error

@@ -1,0 +1,162 @@
+"""Runs lanes in worker processes. This is the parent's side, and `serving` is the workers'."""
+
+import asyncio
+import contextlib
+import logging
+import warnings
+from collections import deque
+from collections.abc import Callable, Mapping
+from itertools import count
+from queue import SimpleQueue
+from typing import Any
+
+from asyncdata.core.chunk import Chunk, Chunks, Position
+from asyncdata.core.context import Scope
+from asyncdata.core.errors import WorkerError
+from asyncdata.core.node import Node
+from asyncdata.core.resources import Resources
+from asyncdata.core.waiting import Signal
+from asyncdata.loader.serving import Job, Opening, serve
+from asyncdata.processes.child import Child
+from asyncdata.processes.packing import pack
+
+log = logging.getLogger("asyncdata")
+
+
+class Workers:
+    """A loader's workers. Each starts when it is first needed, and again if it has died."""
+
+    def __init__(self, node: Node, init: Callable[[int], object] | None, resources: Resources) -> None:
+        self._job, self._resources = Job(node, init), resources
+        self._workers: dict[int, _Worker] = {}
+        self._numbers = count()
+        self._inboxes: dict[int, deque[Any]] = {}
+        self._arrival = Signal()
+        resources.on_close(self._aclose)
+
+    async def open(self, index: int, ctx: Scope, position: Position) -> Chunks:
+        """A lane, run by the worker with this index."""
+        number = next(self._numbers)
+        inbox = self._inboxes[number] = deque()
+        worker = self._workers.get(index)
+        if not worker or worker.failed:
+            worker = self._workers[index] = _Worker(index, self._job, self._resources, self._deliver)
+        try:
+            worker.know(ctx.surveys)
+            worker.send("open", number, Opening.of(ctx, position))
+            while await self._arrival.until(lambda: inbox) and (message := inbox.popleft()) is not None:
+                if isinstance(message, BaseException):
+                    raise message
+                worker.send("more", number)
+                yield Chunk(message[0], message[1].__getitem__)
+        finally:
+            del self._inboxes[number]
+            worker.send("close", number)
+
+    def _deliver(self, number: int | None, message: Any) -> None:
+        """From any thread. A worker's death goes to every lane, as the consumer may be waiting for any."""
+        inboxes = list(self._inboxes.values()) if number is None else [self._inboxes.get(number)]
+        for inbox in inboxes:
+            if inbox is not None:
+                inbox.append(message)
+        self._arrival.notify()
+
+    async def _aclose(self) -> None:
+        for worker in self._workers.values():
+            worker.dismiss()
+        await asyncio.gather(*(asyncio.wrap_future(worker.life) for worker in self._workers.values()))
+
+
+class _Worker:
+    """One process, with a thread that writes to it and a thread that reads."""
+
+    def __init__(self, index: int, job: Job, resources: Resources, deliver: Callable[..., None]) -> None:
+        self.failed = False
+        self._index, self._job, self._deliver = index, job, deliver
+        self._threads = resources.threads
+        self._outbox: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
+        self._surveys: list[Any] = []
+        self._child: Child | None = None
+        self._dismissed = False
+        self.life = self._threads.submit(self._write)
+
+    def send(self, *message: Any) -> None:
+        self._outbox.put(message)
+
+    def know(self, surveys: Mapping[Any, Any]) -> None:
+        """Pass on the listings, unless it has these already."""
+        ordered = [surveys[operator] for operator in self._job.listed()]
+        if list(map(id, ordered)) != list(map(id, self._surveys)):
+            self._surveys = ordered
+            self.send("surveys", ordered)
+
+    def dismiss(self) -> None:
+        self._dismissed = True
+        self._outbox.put(None)
+        if self._child:
+            self._child.wire.hang_up()
+
+    def _write(self) -> None:
+        try:
+            job = _packed(self._job)
+            child = self._child = Child(f"Worker {self._index}", serve)
+        except Exception as error:
+            self._fail(error)
+            return
+        reader = self._threads.submit(self._read, child)
+        with contextlib.suppress(EOFError):  # The reader reports it.
+            if not self._dismissed:
+                child.wire.send(self._index)
+                child.wire.send_packed(job)
+            del job
+            while message := self._outbox.get():
+                child.wire.send(message)
+        child.stop()
+        reader.result()
+        child.wire.close()
+
+    def _read(self, child: Child) -> None:
+        try:
+            while True:
+                self._handle(*child.wire.receive())
+        except EOFError:
+            self._fail(child.obituary())
+        except Exception as error:
+            failure = WorkerError(f"A message from worker {self._index} could not be read: {error!r}")
+            failure.__cause__ = error
+            self._fail(failure)
+
+    def _handle(self, kind: str, *details: Any) -> None:
+        if kind == "lane":
+            self._deliver(*details)
+        elif kind == "log":
+            log.log(details[0], "Worker %d: %s", self._index, details[1])
+        elif kind == "warn":
+            warnings.warn(details[0], stacklevel=1)
+        else:
+            self._fail(details[0])
+
+    def _fail(self, error: BaseException) -> None:
+        self.failed = True
+        if not self._dismissed:
+            self.dismiss()
+            self._deliver(None, error)
+
+
+def _packed(job: Job) -> list[memoryview]:
+    try:
+        return pack(job)
+    except Exception as error:
+        culprit = next((repr(part) for part in job.node.operators() if not _packs(part)), "worker_init")
+        raise WorkerError(
+            f"{culprit} cannot be sent to a worker: {error}. Make such objects inside your function or in "
+            "worker_init, or use workers=0."
+        ) from error
+
+
+def _packs(value: Any) -> bool:
+    try:
+        pack(value)
+    except Exception:
+        return False
+    return True

@@ -1,0 +1,1 @@
+"""Fresh interpreters that work for this one, and the messages between them."""

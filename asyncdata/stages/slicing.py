@@ -1,0 +1,104 @@
+"""Parts of the whole job's stream, by number."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from asyncdata.core import checks
+from asyncdata.core.chunk import Chunks, Json
+from asyncdata.core.context import Scope
+from asyncdata.core.errors import StateError
+from asyncdata.core.node import Inlet, Node, at
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.pipeline import Keeping
+from asyncdata.core.unsplit import open_unsplit, unsplit
+
+_ENDLESS = 1 << 62
+
+
+def take(n: int | None = None, *, every: int = 1) -> Keeping:
+    """Keep the first `n` items of the whole job, or of every `every`-th item. None keeps them all."""
+    n = None if n is None else checks.whole("take's n", n, least=0)
+    return Keeping(_Take(n, checks.whole("take's every", every)))
+
+
+def skip(n: int) -> Keeping:
+    """Leave out the first `n` items of the whole job. They are still read."""
+    return Keeping(_Skip(checks.whole("skip's n", n, least=0)))
+
+
+@operator
+class _Slice(Operator):
+    """Its own part of a position is `[inputs read, whether the input is split]`."""
+
+    @property
+    def numbers(self) -> range:
+        """The items of the unsplit input that are kept."""
+        raise NotImplementedError
+
+    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+        wanted = self.numbers[ctx.lane :: ctx.lanes]
+        split = ctx.lanes == 1 or (self.numbers.step == 1 and source.node.dealt)
+        if own and own[1] != split:
+            raise StateError("The state was saved with another on_error in a stage before this one.")
+        if split:  # All that this lane wants lies in one lane of the input.
+            first, lane = divmod(wanted.start, ctx.lanes)
+            source.ctx = replace(source.ctx, lane=lane)
+            wanted = range(first, first + len(wanted) * self.numbers.step, self.numbers.step)
+        else:
+            open_unsplit(self, source)
+        source.count_from(own[0] if own else 0)
+        while wanted := wanted[_below(wanted, source.count) :]:
+            if (items := await anext(source, None)) is None:
+                return
+            before = source.count - len(items)
+            if now := wanted[: _below(wanted, source.count)]:
+                counts = range(now.start + 1, now.stop + 1, now.step)
+                kept = items[now.start - before : now[-1] + 1 - before : now.step]
+                yield source.output(kept, at(counts, [[count, split] for count in counts]))
+            source.forget(source.count)
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return self.arguments()
+
+    def length(self, ctx: Scope, source: Node) -> int | None:
+        wanted = self.numbers[ctx.lane :: ctx.lanes]
+        if source.endless:
+            return None if self.endless([True]) else len(wanted)
+        total = source.length(unsplit(ctx))
+        return None if total is None else _below(wanted, total)
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        return True
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+
+@operator
+class _Take(_Slice):
+    name = "take"
+    n: int | None
+    every: int = 1
+
+    @property
+    def numbers(self) -> range:
+        return range(0, _ENDLESS, self.every)[: self.n]
+
+    def endless(self, inputs: Sequence[bool]) -> bool:
+        return self.n is None and inputs[0]
+
+
+@operator
+class _Skip(_Slice):
+    name = "skip"
+    n: int
+
+    @property
+    def numbers(self) -> range:
+        return range(self.n, _ENDLESS)
+
+
+def _below(numbers: range, limit: int) -> int:
+    """How many of `numbers` are below `limit`."""
+    return len(range(numbers.start, min(numbers.stop, limit), numbers.step))

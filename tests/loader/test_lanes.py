@@ -1,0 +1,201 @@
+"""Lanes on ranks that do not talk, and resizing."""
+
+import gzip
+import random
+from collections import Counter
+
+import numpy as np
+import pytest
+from model import random_case
+from resuming import check_every_save_point, on_ranks, walk
+from samples import jsonl_of, tar_of
+
+import asyncdata as ad
+from asyncdata.loader.schedule import Schedule
+from asyncdata.sources.plan import share
+
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:asyncdata. (With . lanes|.*replayed from|.*counts over the whole)"
+)
+
+
+def fewest_first(lanes):
+    return [lane[n] for n in range(max(map(len, lanes))) for lane in lanes if n < len(lane)]
+
+
+def tally(ranks):
+    return Counter(repr(batch) for batches in ranks for batch in batches)
+
+
+@pytest.mark.parametrize("seed", range(200, 260))
+def test_each_rank_gets_the_models_batches_and_resumes_anywhere(seed):
+    rng, case = random.Random(seed), random_case(seed)
+    lanes, size = rng.randint(1, 6), rng.randint(1, 4)
+    rank, classes = rng.randrange(size), np.gcd(lanes, size)
+    drawn = fewest_first(
+        [case.expected(seed, 0, lane, lanes) for lane in range(rank % classes, lanes, classes)]
+    )
+    options = {"lanes": lanes, "rank": rank, "world_size": size}
+    batches = check_every_save_point(case.pipeline, seed=seed, **options)
+    assert batches == drawn[rank // classes :: size // classes]
+    try:
+        assert len(ad.Loader(case.pipeline, seed=seed, **options)) == len(batches)
+    except TypeError as error:
+        assert "steps_per_epoch" in str(error)
+
+
+@pytest.mark.parametrize("seed", range(260, 320))
+def test_two_resizes_lose_and_repeat_nothing(seed):
+    rng, case = random.Random(seed), random_case(seed)
+    lanes = rng.randint(1, 6)
+    wanted = [case.expected(seed, 0, lane, lanes) for lane in range(lanes)]
+    size = rng.choice([size for size in range(1, 7) if not lanes % size])
+    seen, state = on_ranks(case.pipeline, size, most=rng.randint(1, 2), lanes=lanes, seed=seed)
+    for last in (False, True):
+        if '"epoch":1' in state["asyncdata"]:
+            break
+        size = rng.randint(1, 5)
+        whole = on_ranks(case.pipeline, size, state)[0]
+        more, state = on_ranks(case.pipeline, size, state, None if last else min(2, *map(len, whole)))
+        seen += more
+    assert tally(seen) == tally(wanted)
+
+
+def test_twelve_lanes_walk_through_the_same_batches_at_every_world_size():
+    pipeline = ad.items(range(600), shuffle=True) | ad.shuffle(9) | ad.batch(5)
+    [alone], _ = on_ranks(pipeline, 1, lanes=12)
+    for size in (2, 3, 4, 6):
+        steps = zip(*on_ranks(pipeline, size, lanes=12)[0], strict=True)
+        assert [batch for step in steps for batch in step] == alone
+
+
+@pytest.mark.parametrize("extension", ["tar", "jsonl", "jsonl.gz"])
+@pytest.mark.parametrize("counts", [[40], [10, 13], [2], [0, 5, 0], [1] * 9, [0]], ids=str)
+def test_each_record_of_any_files_arrives_once_on_any_number_of_ranks(tmp_path, extension, counts):
+    ids = [[100 * file + n for n in range(count)] for file, count in enumerate(counts)]
+    for file, some in enumerate(ids):
+        data = tar_of({f"{n}.cls": b"%d" % n for n in some}) if extension == "tar" else jsonl_of(some)
+        (tmp_path / f"{file}.{extension}").write_bytes(gzip.compress(data) if "gz" in extension else data)
+    pipeline = ad.read(tmp_path, shuffle_files=True) | ad.map(
+        lambda row: int(row["cls"]) if extension == "tar" else row
+    )
+    wanted = tally(ids)
+    for size in range(1, 9):
+        assert tally(on_ranks(pipeline, size, seed=size)[0]) == wanted
+    seen, state = on_ranks(pipeline, 4, most=2)
+    if '"epoch":0' in state["asyncdata"]:
+        seen += on_ranks(pipeline, 3, state)[0]
+    assert tally(seen) == wanted
+    check_every_save_point(pipeline, lanes=3)
+
+
+@pytest.mark.parametrize("seed", range(100))
+def test_a_plan_gives_every_byte_to_one_lane_in_equal_runs(seed):
+    rng = np.random.default_rng(seed)
+    sizes = rng.choice([-1, 0, 1, 7, 1000, 10**12], rng.integers(1, 30))
+    order, lanes = rng.permutation(len(sizes)), int(rng.integers(1, 40))
+    reached, runs = dict.fromkeys(range(len(sizes))), []
+    for lane in range(lanes):
+        spans = share(sizes, order, lane, lanes)
+        runs.append(0)
+        for file, part in map(spans.__getitem__, range(len(spans))):
+            start, stop = part or (0, max(sizes[file], 0))
+            assert reached[file] == (start or None)
+            reached[file] = stop
+            runs[-1] += stop - start
+    assert list(reached.values()) == np.maximum(sizes, 0).tolist()
+    assert max(runs) - min(runs) <= 1
+
+
+def test_a_schedule_gives_every_batch_to_one_rank():
+    rng = random.Random(0)
+    for lanes in range(1, 25):
+        for size in range(1, 25):
+            lengths = [rng.randrange(9) for _ in range(lanes)]
+            ranks = [Schedule(lanes, size, rank) for rank in range(size)]
+            slots = Counter((lane, each.kept) for each in ranks for lane in each.mine)
+            assert slots == {(lane, kept): 1 for lane in range(lanes) for kept in range(ranks[0].draws)}
+            assert sum(ranks[0].steps(lengths)) == sum(lengths)
+
+
+NUMBERS = ad.items(range(48)) | ad.batch(2)
+
+
+def local_state(rank, size=2, steps=1, **options):
+    return walk(ad.Loader(NUMBERS, rank=rank, world_size=size, **options), steps)[1][-1]
+
+
+@pytest.mark.parametrize(("rank", "size"), [(1, 2), (0, 1), (0, 4)])
+def test_a_local_state_is_refused_anywhere_else(rank, size):
+    with pytest.raises(ad.StateError, match=r"local state of rank 0 of 2.*merge_states"):
+        ad.Loader(NUMBERS, rank=rank, world_size=size).load_state_dict(local_state(0))
+
+
+def test_a_local_state_is_refused_by_a_lone_process_before_its_first_batch():
+    loader = ad.Loader(NUMBERS)
+    loader.load_state_dict(local_state(0))
+    with pytest.raises(ad.StateError, match="local state"):
+        next(iter(loader))
+
+
+@pytest.mark.parametrize(
+    ("parts", "message"),
+    [
+        (list, "no states"),
+        (lambda: [local_state(0)], "rank 1 of 2 is missing"),
+        (lambda: [local_state(0), local_state(1, size=3)], "world sizes"),
+        (lambda: [local_state(0), local_state(1, seed=1)], "seed"),
+        (lambda: [local_state(0), local_state(0, steps=2), local_state(1)], "two different"),
+        (lambda: [local_state(0, lanes=3), local_state(1, lanes=3, steps=2)], "different steps"),
+    ],
+)
+def test_parts_that_do_not_belong_together_are_not_merged(parts, message):
+    with pytest.raises(ad.StateError, match=message):
+        ad.merge_states(parts())
+
+
+def test_a_state_keeps_its_lanes_until_the_epoch_ends_and_names_their_cost():
+    _, state = on_ranks(NUMBERS, 4, most=1)
+    loader = ad.Loader(NUMBERS, rank=0, world_size=3)
+    loader.load_state_dict(state)
+    with pytest.warns(UserWarning, match=r"computed by 3 ranks.*avoid that: 1, 2, 4\."):
+        assert next(iter(loader)) == [8, 12]
+    loader.load_state_dict(state)
+    list(loader)
+    assert next(iter(loader)) == [0, 3]
+
+
+def test_ranks_come_from_the_environment_when_first_needed(monkeypatch):
+    loader = ad.Loader(ad.items(range(6)))
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "3")
+    assert list(loader) == [1, 4]
+    assert list(ad.Loader(ad.items(range(6)), world_size=1)) == list(range(6))
+    monkeypatch.setenv("RANK", "3")
+    with pytest.raises(ValueError, match="less than the world size"):
+        list(loader)
+
+
+def test_a_stream_must_be_told_how_to_split():
+    with pytest.raises(ad.Error, match="split='deal'"):
+        list(ad.Loader(ad.stream([1, 2]), lanes=2))
+
+
+def test_steps_per_epoch_keeps_ranks_with_empty_shares_going():
+    batches, _ = on_ranks(ad.items([7]), 4, steps_per_epoch=3)
+    assert batches == [[7, 7, 7]] * 4
+
+
+def test_take_repeats_no_work_where_lanes_line_up_and_warns_elsewhere():
+    called = []
+    pipeline = ad.items(range(8)) | ad.map(lambda n: called.append(n) or n) | ad.skip(1) | ad.take(6)
+    assert list(ad.Loader(pipeline, lanes=3)) == [1, 2, 3, 4, 5, 6]
+    assert len(called) == len(set(called))
+    with pytest.warns(UserWarning, match="each of the 3 lanes repeats the work of filter"):
+        assert list(ad.Loader(ad.items(range(8)) | ad.filter(bool) | ad.take(4), lanes=3)) == [1, 2, 3, 4]
+
+
+def test_fetch_refuses_to_skip_in_a_shared_lane():
+    pipeline = ad.items(["a"]) | ad.fetch(on_error=ad.Skip())
+    with pytest.raises(ad.Error, match="world size that divides"):
+        list(ad.Loader(pipeline, lanes=1, rank=0, world_size=2))
