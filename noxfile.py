@@ -1,4 +1,4 @@
-"""The project's tasks. They share the environment that nox runs in: run.py's, or yours with `.[dev]`."""
+"""The project's tasks. Most share the environment that nox runs in: run.py's, or yours with `.[dev]`."""
 
 import sys
 import sysconfig
@@ -23,6 +23,13 @@ def demo(session: nox.Session) -> None:
 def test(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest."""
     session.run(sys.executable, "-m", "pytest", "--numprocesses=3", "--dist=worksteal", *session.posargs)
+
+
+@nox.session(venv_backend="uv|venv", reuse_venv=True)
+def ray(session: nox.Session) -> None:
+    """Test the Ray Train example. Ray is large, so it gets an environment of its own."""
+    session.install("--editable", ".[dev-ray]")
+    session.run("python", "-m", "pytest", "tests/slow/test_ray_example.py", *session.posargs)
 
 
 @nox.session

@@ -76,7 +76,10 @@ def demonstrate(url: str, classes: int, folder: Path) -> None:
 
     heading("Resuming in a new process")
     train(url, resumed, classes)
+    compare(unbroken, resumed)
 
+
+def compare(unbroken: Path, resumed: Path) -> None:
     heading("Comparing the weights")
     expected, found = digest(unbroken), digest(resumed)
     say(f"unbroken  sha256 {expected}")

@@ -33,17 +33,8 @@ def decode(sample: dict) -> tuple[torch.Tensor, int]:
     return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, int(sample["cls"])
 
 
-def train(url: str, checkpoint: Path, steps: int, classes: int, kill_at: int | None) -> None:
-    torch.manual_seed(0)
-    torch.set_num_threads(1)  # The thread count can change how sums are rounded.
-    model = nn.Sequential(
-        nn.Conv2d(3, 32, kernel_size=4, stride=2, padding=1),
-        nn.ReLU(),
-        nn.Flatten(),
-        nn.Linear(32 * (SIDE // 2) ** 2, classes),
-    )
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
-    pipeline = (
+def batches(url: str) -> ad.Pipeline:
+    return (
         ad.read(url, shuffle_files=True)
         | ad.shuffle(500)
         | ad.map(decode, concurrency=2)
@@ -51,7 +42,23 @@ def train(url: str, checkpoint: Path, steps: int, classes: int, kill_at: int | N
         | ad.collate()
     )
 
-    with ad.Loader(pipeline, seed=0) as loader:
+
+def classifier(classes: int) -> nn.Module:
+    return nn.Sequential(
+        nn.Conv2d(3, 32, kernel_size=4, stride=2, padding=1),
+        nn.ReLU(),
+        nn.Flatten(),
+        nn.Linear(32 * (SIDE // 2) ** 2, classes),
+    )
+
+
+def train(url: str, checkpoint: Path, steps: int, classes: int, kill_at: int | None) -> None:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # The thread count can change how sums are rounded.
+    model = classifier(classes)
+    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+
+    with ad.Loader(batches(url), seed=0) as loader:
         # The loader is saved and restored just like the other two.
         parts = {"model": model, "optimizer": optimizer, "loader": loader}
         if checkpoint.exists():

@@ -71,3 +71,20 @@ def test_async_loop_learns_from_every_image_in_every_epoch(tmp_path):
     epochs = re.findall(r"epoch \d+: (\d+) images, (\d+)% right", done.stdout)
     assert [seen for seen, _ in epochs] == ["240"] * 3
     assert int(epochs[-1][1]) > 80
+
+
+def test_torchrun_restarts_a_killed_rank_and_reaches_the_same_weights(tmp_path):
+    done = run("ddp.py", cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+
+    _, unbroken, killed, resumed = re.split(r"^Training.*|resumed after step 50", done.stdout, flags=re.M)
+    whole, before, after = (
+        re.findall(r"epoch (\d+) +step +(\d+) +loss (\S+)", part) for part in (unbroken, killed, resumed)
+    )
+    assert before + after == whole
+    # One rank alone would take 57 steps over an epoch.
+    assert [(int(epoch), int(step)) for epoch, step, _ in whole] == [(0, 25), (1, 50), (2, 75), (3, 100)]
+    assert float(whole[-1][2]) < 1, "guessing among ten digits has a loss of 2.3"
+    first, second = re.findall(r"sha256 (\w{64})", done.stdout)
+    assert first == second
+    assert not list(tmp_path.iterdir())
