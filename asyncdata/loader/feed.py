@@ -5,6 +5,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
+from asyncdata.core.ahead import Ahead
 from asyncdata.core.chunk import Chunk
 from asyncdata.core.errors import Error, WorkerError
 from asyncdata.core.host import Host
@@ -30,7 +31,16 @@ class Feed:
         self.items: list[Any] = []
         self.used = 0
         self.open = True
-        self._ahead = host.start(run.chunks(host.resources), run.settings.prefetch)
+        self._started: Ahead | None = None
+
+    @property
+    def _ahead(self) -> Ahead:
+        """The run starts when it is first waited for, so a pass with no steps left greets nobody."""
+        if not self._started:
+            self._started = self._host.start(
+                self.run.chunks(self._host.resources), self.run.settings.prefetch
+            )
+        return self._started
 
     def block(self) -> bool:
         """Wait for more items, and return False at the end."""
@@ -49,7 +59,8 @@ class Feed:
     def cancel(self) -> None:
         """Stop the run. The places of its batches can still be asked for."""
         self.open, self.chunk, self.items, self.used = False, None, [], 0
-        self._host.cancel(self._ahead)
+        if self._started:
+            self._host.cancel(self._started)
         if self.run.peers:
             self.run.peers.quit()
 

@@ -27,7 +27,33 @@ _FOREVER = timedelta(days=7)
 """The deadline is kept by whoever waits for a batch, as running ahead may wait for as long as it likes."""
 _PARTING = 3.0
 
-_runs: weakref.WeakKeyDictionary[Any, Iterator[int]] = weakref.WeakKeyDictionary()
+
+class _Connections:
+    """Kept for all runs of a group: torch looks up a host name for each new one, which can take seconds."""
+
+    def __init__(self, origin: Any) -> None:
+        self.origin = origin  # If the store's server is in this process, this keeps it.
+        self.runs = count()
+        self._shared: Any = None
+        self._idle: list[Any] = []
+
+    def shared(self) -> Any:
+        """For short calls, from any thread."""
+        self._shared = self._shared or self.origin.clone()
+        return self._shared
+
+    @contextlib.contextmanager
+    def own(self) -> Iterator[Any]:
+        """For a call that waits."""
+        try:
+            store = self._idle.pop()
+        except IndexError:
+            store = self.origin.clone()
+        yield store
+        self._idle.append(store)
+
+
+_groups: weakref.WeakKeyDictionary[Any, _Connections] = weakref.WeakKeyDictionary()
 
 
 class Peers:
@@ -36,16 +62,17 @@ class Peers:
     def __init__(self, group: Any) -> None:
         self.rank: int = group.rank()
         self._size: int = group.size()
-        self._origin = group.get_group_store()  # If the store's server is in this process, this keeps it.
-        self.patience: float = self._origin.timeout.total_seconds()
-        self._door = f"asyncdata/{next(_runs.setdefault(group, count()))}"
-        self._store: Any = None  # For short calls, from any thread.
-        self._waiter: Any = None  # For the one call that waits.
+        self._connections = _groups.setdefault(group, _Connections(group.get_group_store()))
+        self.patience: float = self._connections.origin.timeout.total_seconds()
+        self._door = f"asyncdata/{next(self._connections.runs)}"
+        self._store: Any = None
         self._name: str | None = None
         self._window = 0
         self._pid = os.getpid()
         self._turn = 0  # The exchange that has not been settled. 0 is the greeting.
         self._busy = threading.Lock()
+        self._quitting = threading.RLock()  # A garbage collection may quit within a quit.
+        self._reason: str | None = None
         self._waiting = self._quit = self._left = False
 
     async def greet(self, threads: Threads, line: Json, judge: Callable[[dict[int, Json]], Json]) -> Json:
@@ -85,24 +112,20 @@ class Peers:
         """The ranks that this one is waiting for."""
         if not (self._waiting and self._store):
             return []
-        return sorted(set(range(self._size)) - self.lines(self._turn).keys()) if self._name else [0]
+        if not self._name:
+            return [0]
+        silent = set(range(self._size)) - self.lines(self._turn).keys() - {self.rank}
+        return sorted(silent) or ([0] if self.rank and not self._turn else [])  # Rank 0 ends a greeting.
 
     def quit(self, reason: str | None = None) -> None:
         """Take no further part, and let nobody wait for this rank."""
-        if self._quit or self._pid != os.getpid():  # A forked child shares its parent's connections.
+        if self._pid != os.getpid():  # A forked child shares its parent's connections.
             return
-        self._quit = True
-        reason = (
-            reason or f"Rank {self.rank} has left its loop or closed its loader, while this rank goes on."
-        )
-        if not self._name:
-            return
-        turn = self._turn
-        with contextlib.suppress(RuntimeError):  # Without the store, the others fail by themselves.
-            if not (turn or self.rank):
-                self._store.set(self._door, json.dumps([self._name, reason]))
-            for late in (turn, turn + 1):  # The first may have been settled meanwhile.
-                self._store.compare_set(self._key("verdict", late), "", json.dumps(reason))
+        with self._quitting:
+            if not self._quit:
+                gone = f"Rank {self.rank} has left its loop or closed its loader, while this rank goes on."
+                self._reason, self._quit = reason or gone, True
+                self._tell()
 
     def finish(self) -> None:
         """All ranks know that there will be no more exchanges."""
@@ -113,15 +136,13 @@ class Peers:
         self.quit()
         if self._left or not self._busy.acquire(timeout=_PARTING):
             return
-        self._left = True
         try:
+            first, self._left = not self._left, True
             with contextlib.suppress(RuntimeError):
-                if self._name and self._store.add(self._key("left", 0), 1) == self._size:
+                if first and self._name and self._store.add(self._key("left", 0), 1) == self._size:
                     turns = {0, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
-                    self._delete(
-                        self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns
-                    )
-                    self._delete([self._key("left", 0), self._door])
+                    keys = [self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns]
+                    _delete(self._store, [*keys, self._key("left", 0), self._door])
         finally:
             self._busy.release()
 
@@ -148,7 +169,7 @@ class Peers:
             if self._quit:
                 return []
             if not self._store:
-                self._waiter, self._store = self._origin.clone(), self._origin.clone()
+                self._store = self._connections.shared()
                 if not self.rank:
                     self._store.set(self._door, json.dumps([secrets.token_hex(8)]))
             if not self._store.check([self._door]):
@@ -163,21 +184,23 @@ class Peers:
                 verdict = [judge(self.lines(0))]
                 self._store.set(self._door, json.dumps([name, *verdict]))
             self._turn = 1 if verdict else 0
+            if self._quit:  # It came during this look, perhaps before there was a name to tell it under.
+                self._tell()
             return list(verdict)
 
     def _vote(self, turn: int, line: Json, yes: bool) -> int | str:
-        with self._busy, _talking():
+        with self._busy, _talking(), self._connections.own() as store:
             if self._quit:
                 return "The loader was closed."
-            store, key = self._waiter, self._key("verdict", turn)
+            key = self._key("verdict", turn)
             ayes, votes = divmod(self._say(store, turn, line, 1 + yes * _YES), _YES)
             if votes < self._size:
                 store.wait([key], _FOREVER)
                 text = store.get(key)
             else:
-                text = store.compare_set(key, "", str(ayes))
+                text = _settle(store, key, ayes)
                 stale = [("votes", turn - 1), ("verdict", turn - 1), ("lines", turn - self._window)]
-                self._delete(self._key(kind, old) for kind, old in stale if old > 0)
+                _delete(store, (self._key(kind, old) for kind, old in stale if old >= 0))
             verdict: int | str = json.loads(text)
             return verdict
 
@@ -185,12 +208,31 @@ class Peers:
         store.append(self._key("lines", turn), json.dumps([self.rank, line], separators=(",", ":")) + ",")
         return int(store.add(self._key("votes", turn), vote))
 
-    def _delete(self, keys: Iterable[str]) -> None:
-        for key in keys:
-            self._store.delete_key(key)
+    def _tell(self) -> None:
+        """Leave the reason for quitting wherever another rank may wait."""
+        if not self._name:
+            return
+        turn = self._turn
+        with contextlib.suppress(RuntimeError):  # Without the store, the others fail by themselves.
+            if not (turn or self.rank):
+                self._store.set(self._door, json.dumps([self._name, self._reason]))
+            for late in (turn, turn + 1):  # The first may have been settled meanwhile.
+                _settle(self._store, self._key("verdict", late), self._reason)
 
     def _key(self, kind: str, turn: int) -> str:
         return f"{self._door}/{self._name}/{kind}/{turn}"
+
+
+def _settle(store: Any, key: str, verdict: Json) -> bytes:
+    """Publish a verdict unless there is one, and return the one that holds."""
+    text: bytes = store.compare_set(key, "", json.dumps(verdict))
+    store.set(key, text)  # A TCPStore without libuv wakes those who wait only for this.
+    return text
+
+
+def _delete(store: Any, keys: Iterable[str]) -> None:
+    for key in keys:
+        store.delete_key(key)
 
 
 @contextlib.contextmanager

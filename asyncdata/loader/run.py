@@ -42,15 +42,15 @@ class Run:
         schedule, peers, uneven = self.schedule, self.peers, self.settings.ending(self.ranks)
         try:
             ctx, place = await self._prepare(resources)
+            open_lane = self._opener(ctx)
+            chunks = draw(schedule, place.at, open_lane)
         except Exception as error:
             if peers:
+                reason = failure(schedule.rank, error)
                 with suppress(Error, TimeoutError):
-                    await asyncio.wait_for(
-                        self._greet(peers, resources, failure(schedule.rank, error)), _TELLING
-                    )
+                    await asyncio.wait_for(self._greet(peers, resources, reason), _TELLING)
+                peers.quit(reason)
             raise
-        open_lane = self._opener(ctx)
-        chunks = draw(schedule, place.at, open_lane)
         try:
             if peers:
                 mine = replace(self.state, place=replace(place, rank=self.state.place.rank))
