@@ -51,6 +51,7 @@ def serve(wire: Wire) -> None:
     except Exception as error:
         wire.send(("failed", portable(error)))
         return
+    del packed
     asyncio.run(_Server(job, wire).run())
 
 
@@ -99,6 +100,7 @@ class _Server:
     async def _lane(self, number: int, ctx: Scope, position: Position, room: asyncio.Semaphore) -> None:
         threads, ending = self._resources.threads, None
         try:
+            await stop(self._closed)  # As in the parent, an abandoned pass cleans up before the next begins.
             async with contextlib.aclosing(self._job.node.open(ctx, position)) as chunks:
                 async for chunk in chunks:
                     await room.acquire()
@@ -118,7 +120,7 @@ class _Server:
     def _send(self, number: int, chunk: Chunk) -> None:
         positions = {k: chunk.after(k) for k in range(1, len(chunk.items) + 1)}
         try:
-            packed = pack(("lane", number, (chunk.items, positions)))
+            packed = pack(("lane", number, (chunk.items, positions)), to_parent=True)
         except Exception as error:
             raise WorkerError(f"The output of {self._job.node!r} cannot leave its worker: {error}") from error
         self._wire.send_packed(packed)
@@ -134,7 +136,7 @@ def _forward_reports(wire: Wire) -> None:
 
     class Forward(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            tell("log", record.levelno, record.getMessage())
+            tell("log", record.levelno, self.format(record))
 
     def forward(message: Warning | str, *rest: Any) -> None:
         if str(message).startswith("asyncdata: "):

@@ -1,14 +1,15 @@
 """Runs lanes in worker processes. This is the parent's side, and `serving` is the workers'."""
 
 import asyncio
-import contextlib
 import logging
 import warnings
+import weakref
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from concurrent.futures import Future
 from itertools import count
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncdata.core.chunk import Chunk, Chunks, Position
 from asyncdata.core.context import Scope
@@ -20,6 +21,8 @@ from asyncdata.loader.serving import Job, Opening, serve
 from asyncdata.processes.child import Child
 from asyncdata.processes.packing import pack
 
+T = TypeVar("T")
+
 log = logging.getLogger("asyncdata")
 
 
@@ -27,8 +30,10 @@ class Workers:
     """A loader's workers. Each starts when it is first needed, and again if it has died."""
 
     def __init__(self, node: Node, init: Callable[[int], object] | None, resources: Resources) -> None:
-        self._job, self._resources = Job(node, init), resources
+        # A user's function may refer to the loader, which must still close when it is dropped.
+        self._node, self._init, self._resources = _weakly(node), _weakly(init), resources
         self._workers: dict[int, _Worker] = {}
+        self._lives: list[Future[None]] = []
         self._numbers = count()
         self._inboxes: dict[int, deque[Any]] = {}
         self._arrival = Signal()
@@ -36,13 +41,14 @@ class Workers:
 
     async def open(self, index: int, ctx: Scope, position: Position) -> Chunks:
         """A lane, run by the worker with this index."""
-        number = next(self._numbers)
+        job, number = Job(self._node(), self._init()), next(self._numbers)
         inbox = self._inboxes[number] = deque()
         worker = self._workers.get(index)
         if not worker or worker.failed:
-            worker = self._workers[index] = _Worker(index, self._job, self._resources, self._deliver)
+            worker = self._workers[index] = _Worker(index, job, self._resources, self._deliver)
+            self._lives = [*(life for life in self._lives if not life.done()), worker.life]
         try:
-            worker.know(ctx.surveys)
+            worker.know([ctx.surveys[operator] for operator in job.listed()])
             worker.send("open", number, Opening.of(ctx, position))
             while await self._arrival.until(lambda: inbox) and (message := inbox.popleft()) is not None:
                 if isinstance(message, BaseException):
@@ -64,7 +70,7 @@ class Workers:
     async def _aclose(self) -> None:
         for worker in self._workers.values():
             worker.dismiss()
-        await asyncio.gather(*(asyncio.wrap_future(worker.life) for worker in self._workers.values()))
+        await asyncio.gather(*map(asyncio.wrap_future, self._lives))
 
 
 class _Worker:
@@ -72,7 +78,8 @@ class _Worker:
 
     def __init__(self, index: int, job: Job, resources: Resources, deliver: Callable[..., None]) -> None:
         self.failed = False
-        self._index, self._job, self._deliver = index, job, deliver
+        self._index, self._deliver = index, deliver
+        self._unsent = [job]
         self._threads = resources.threads
         self._outbox: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
         self._surveys: list[Any] = []
@@ -83,12 +90,11 @@ class _Worker:
     def send(self, *message: Any) -> None:
         self._outbox.put(message)
 
-    def know(self, surveys: Mapping[Any, Any]) -> None:
+    def know(self, surveys: list[Any]) -> None:
         """Pass on the listings, unless it has these already."""
-        ordered = [surveys[operator] for operator in self._job.listed()]
-        if list(map(id, ordered)) != list(map(id, self._surveys)):
-            self._surveys = ordered
-            self.send("surveys", ordered)
+        if list(map(id, surveys)) != list(map(id, self._surveys)):
+            self._surveys = surveys
+            self.send("surveys", surveys)
 
     def dismiss(self) -> None:
         self._dismissed = True
@@ -98,19 +104,23 @@ class _Worker:
 
     def _write(self) -> None:
         try:
-            job = _packed(self._job)
+            job = _packed(self._unsent.pop())
             child = self._child = Child(f"Worker {self._index}", serve)
         except Exception as error:
             self._fail(error)
             return
         reader = self._threads.submit(self._read, child)
-        with contextlib.suppress(EOFError):  # The reader reports it.
+        try:
             if not self._dismissed:
                 child.wire.send(self._index)
                 child.wire.send_packed(job)
-            del job
-            while message := self._outbox.get():
-                child.wire.send(message)
+                del job
+                while message := self._outbox.get():
+                    child.wire.send(message)
+        except EOFError:
+            pass  # The reader reports it.
+        except Exception as error:
+            self._fail(_because(error, f"A message could not be sent to worker {self._index}"))
         child.stop()
         reader.result()
         child.wire.close()
@@ -122,9 +132,7 @@ class _Worker:
         except EOFError:
             self._fail(child.obituary())
         except Exception as error:
-            failure = WorkerError(f"A message from worker {self._index} could not be read: {error!r}")
-            failure.__cause__ = error
-            self._fail(failure)
+            self._fail(_because(error, f"A message from worker {self._index} could not be read"))
 
     def _handle(self, kind: str, *details: Any) -> None:
         if kind == "lane":
@@ -132,7 +140,10 @@ class _Worker:
         elif kind == "log":
             log.log(details[0], "Worker %d: %s", self._index, details[1])
         elif kind == "warn":
-            warnings.warn(details[0], stacklevel=1)
+            try:
+                warnings.warn(details[0], stacklevel=1)
+            except Warning as error:  # The user's filter asks for that.
+                self._deliver(None, error)
         else:
             self._fail(details[0])
 
@@ -141,6 +152,20 @@ class _Worker:
         if not self._dismissed:
             self.dismiss()
             self._deliver(None, error)
+
+
+def _weakly(value: T) -> Callable[[], T]:
+    """For a value that every run keeps alive."""
+    try:
+        return weakref.ref(value)  # type: ignore[return-value]
+    except TypeError:
+        return lambda: value
+
+
+def _because(cause: Exception, text: str) -> WorkerError:
+    error = WorkerError(f"{text}: {cause!r}")
+    error.__cause__ = cause
+    return error
 
 
 def _packed(job: Job) -> list[memoryview]:

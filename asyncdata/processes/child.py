@@ -23,8 +23,8 @@ _SET_PARENT_DEATH_SIGNAL = 1
 
 # Ctrl-C reaches the whole process group, and is the parent's to handle.
 _BOOT = """
-import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)
-import json, sys; sys.path[:], sys.argv[:], *given = json.loads(sys.argv[1])
+import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); signal.pthread_sigmask(signal.SIG_SETMASK, [])
+import json, sys; sys.path[:], *given = json.loads(sys.argv[1])
 from asyncdata.processes.child import live; live(*given)
 """
 
@@ -34,21 +34,13 @@ class Child:
 
     def __init__(self, name: str, main: Callable[[Wire], object]) -> None:
         self._name = name
-        ours, theirs = socket.socketpair()
-        with theirs:
-            given = [list(map(os.fspath, sys.path)), sys.argv, theirs.fileno(), os.getpid()]
-            try:
-                self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-c", _BOOT, json.dumps(given)],
-                    stdin=subprocess.DEVNULL,
-                    pass_fds=[theirs.fileno()],
-                    env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1")},
-                )
-            except OSError as error:
-                ours.close()
-                raise WorkerError(f"{name} could not be started: {error}") from error
-        self.wire = Wire(ours, self.alive)
+        try:
+            end, self._process = _start()
+        except OSError as error:
+            raise WorkerError(f"{name} could not be started: {error}") from error
+        self.wire = Wire(end, self.alive)
         with contextlib.suppress(EOFError):  # Whoever receives next finds out why.
+            self.wire.send(sys.argv)  # It may be too long for one argument.
             self.wire.send(main)
 
     def alive(self) -> bool:
@@ -74,6 +66,26 @@ class Child:
         return WorkerError(f"{who} was killed by {names.get(-code, f'signal {-code}')}.{hint}")
 
 
+def _start() -> tuple[socket.socket, subprocess.Popen[bytes]]:
+    ours, theirs = socket.socketpair()
+    # The child inherits the mask, which covers the time until it ignores the signal.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    try:
+        given = [list(map(os.fspath, sys.path)), theirs.fileno(), os.getpid()]
+        return ours, subprocess.Popen(
+            [sys.executable, "-P", "-c", _BOOT, json.dumps(given)],
+            stdin=subprocess.DEVNULL,
+            pass_fds=[theirs.fileno()],
+            env={**os.environ, **dict.fromkeys(_THREAD_LIMITS, "1")},
+        )
+    except BaseException:
+        ours.close()
+        raise
+    finally:
+        theirs.close()
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
 def live(descriptor: int, parent: int) -> None:
     """The child's whole life."""
     os.set_inheritable(descriptor, False)
@@ -82,7 +94,8 @@ def live(descriptor: int, parent: int) -> None:
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     status = 0
     try:
-        wire = Wire(socket.socket(fileno=descriptor))
+        wire = Wire(socket.socket(fileno=descriptor), to_parent=True)
+        sys.argv[:] = wire.receive()
         main: Any = wire.receive()
         main(wire)
     except EOFError:

@@ -1,19 +1,36 @@
 """Pickling between a process and the children that it started. Data and states are never unpickled."""
 
+import contextlib
 import io
+import marshal
+import os
 import pickle
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from types import CodeType
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
 
 _LEAST_APART = 16 << 10
 """An array of this size or more travels beside the pickle, without being copied into it."""
 
+_Tag: TypeAlias = tuple[int, int]
+"""Names a class that was sent by value: the sender's process, and the class's id there."""
 
-def pack(message: Any) -> list[memoryview]:
-    """The pickle, and then the large buffers that it refers to."""
+_tagged: WeakValueDictionary[_Tag, type] = WeakValueDictionary()
+_from_parent: WeakKeyDictionary[type, _Tag] = WeakKeyDictionary()
+_top_level: set[type] = set()
+"""These must outlive a notebook's next definition of their name. Closures keep the others."""
+
+
+def pack(message: Any, *, to_parent: bool = False) -> list[memoryview]:
+    """The pickle, and then the large buffers that it refers to.
+
+    With `to_parent`, a class that came from the parent goes back as a reference. By value, it would take
+    its methods' globals along in every message, and overwrite the parent's own class with them.
+    """
     buffers: list[memoryview] = []
 
     def keep_inside(buffer: pickle.PickleBuffer) -> bool:
@@ -22,7 +39,9 @@ def pack(message: Any) -> list[memoryview]:
         return raw.nbytes < _LEAST_APART
 
     file = io.BytesIO()
-    _Pickler(file, protocol=5, buffer_callback=keep_inside).dump(message)
+    pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
+    pickler.to_parent = to_parent
+    pickler.dump(message)
     return [file.getbuffer(), *buffers]
 
 
@@ -32,26 +51,73 @@ def unpack(parts: Sequence[memoryview]) -> Any:
 
 def portable(error: BaseException) -> BaseException:
     """`error` in a form that arrives with its type and traceback. Only a child may call this."""
+    return _portable(error, [])
+
+
+def _portable(error: BaseException, above: list[int]) -> BaseException:
     from tblib import pickling_support
 
-    def stand_in(cls: type[BaseException], text: str) -> BaseException:
-        plain = cls.__new__(cls)
-        plain.args, plain.__notes__ = (text,), list(getattr(error, "__notes__", ()))
-        return plain.with_traceback(error.__traceback__)
+    text, above, cls = _text(error), [*above, id(error)], type(error)
 
-    for whole in (True, False):
-        try:
-            pickling_support.install(candidate := error if whole else stand_in(type(error), str(error)))
-            str(unpack(pack(candidate)))
-        except Exception:  # It holds something that cannot be pickled, or cannot be built again.
-            continue
-        return candidate
-    pickling_support.install(last := stand_in(RuntimeError, f"{type(error).__name__}: {error}"))
+    def dressed(copy: BaseException) -> BaseException:
+        vars(copy).update({name: _or_repr(value) for name, value in vars(error).items()})
+        for name in ("__cause__", "__context__"):
+            if (link := getattr(error, name)) is not None and id(link) not in above:
+                setattr(copy, name, _portable(link, above))
+        copy.__suppress_context__ = error.__suppress_context__
+        return copy.with_traceback(error.__traceback__)
+
+    def rebuilt(cls: type[BaseException], *args: Any) -> BaseException:
+        if isinstance(error, BaseExceptionGroup):
+            args = error.message, [_portable(member, above) for member in error.exceptions]
+        copy = cls.__new__(cls, *args)
+        copy.args = args
+        return dressed(copy)
+
+    def worded() -> BaseException:
+        """For a class whose text depends on what was left behind."""
+        names = {"__module__": cls.__module__, "__qualname__": cls.__qualname__}
+        plain = {"__init__": BaseException.__init__, "__reduce__": BaseException.__reduce__}
+        return rebuilt(type(cls.__name__, (cls,), {**names, **plain, "__str__": lambda _: text}), text)
+
+    makers: list[Callable[[], BaseException]] = [
+        lambda: error,
+        lambda: rebuilt(cls, *map(_or_repr, error.args)),
+        worded,
+    ]
+    for make in makers:
+        with contextlib.suppress(Exception):  # It holds what cannot be pickled, or cannot be built again.
+            pickling_support.install(candidate := make())
+            if _text(unpack(pack(candidate, to_parent=True))) == text:
+                return candidate
+    last = RuntimeError(f"{cls.__name__}: {text}").with_traceback(error.__traceback__)
+    pickling_support.install(last)
     return last
 
 
+def _text(value: object, show: Callable[[object], str] = str) -> str:
+    try:
+        return show(value)
+    except Exception:
+        return f"<unprintable {type(value).__name__}>"
+
+
+def _or_repr(value: Any) -> Any:
+    try:
+        unpack(pack(value, to_parent=True))
+    except Exception:
+        return _text(value, repr)
+    return value
+
+
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    to_parent = False
+
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, type):
+            return self._reduce_class(value)
+        if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         torch = sys.modules.get("torch")
         if type(value) is getattr(torch, "Tensor", None) and _is_plain(torch, value):
             # torch's own pickles are slow, and hold all of a view's storage.
@@ -60,6 +126,29 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()  # type: ignore[union-attr]
             return _tensor, (data, dense.dtype, tuple(dense.shape), order)
         return super().reducer_override(value)
+
+    def _reduce_class(self, cls: type) -> Any:
+        if self.to_parent and cls in _from_parent:
+            return _known_class, (_from_parent[cls],)
+        reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) == 2:  # It can be imported, or is built in.
+            return reduced
+        tag = os.getpid(), id(cls)
+        _tagged[tag] = cls
+        if not self.to_parent and "<locals>" not in cls.__qualname__:
+            _top_level.add(cls)
+        return _new_class, (tag, *reduced[:2]), *reduced[2:]
+
+
+def _new_class(tag: _Tag, make: Callable[..., type], arguments: tuple[Any, ...]) -> type:
+    cls = make(*arguments)
+    if tag[0] == os.getppid():
+        _tagged[tag], _from_parent[cls] = cls, tag
+    return cls
+
+
+def _known_class(tag: _Tag) -> type:
+    return _tagged[tag]
 
 
 def _is_plain(torch: Any, tensor: Any) -> bool:

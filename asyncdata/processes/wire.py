@@ -8,10 +8,10 @@ import select
 import socket
 import struct
 import threading
-import weakref
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -28,17 +28,20 @@ class Wire:
 
     Args:
         alive: Whether the other process still runs. One that it forked may keep its socket open.
+        to_parent: Whether this is the child's end. See `pack`.
     """
 
-    def __init__(self, end: socket.socket, alive: Callable[[], bool] = lambda: True) -> None:
+    def __init__(
+        self, end: socket.socket, alive: Callable[[], bool] = lambda: True, *, to_parent: bool = False
+    ) -> None:
         end.setblocking(True)  # Whatever the default timeout is.
-        self._socket, self._alive = end, alive
+        self._socket, self._alive, self._to_parent = end, alive, to_parent
         self._sending = threading.Lock()
         self._poll = select.poll()
         self._poll.register(end, select.POLLIN)
 
     def send(self, message: Any) -> None:
-        self.send_packed(pack(message))
+        self.send_packed(pack(message, to_parent=self._to_parent))
 
     def send_packed(self, parts: Sequence[memoryview]) -> None:
         sizes = [part.nbytes for part in parts]
@@ -46,10 +49,11 @@ class Wire:
         head = struct.pack(f"{1 + len(sizes)}q", len(sizes), *sizes)
         try:
             with self._sending:
+                sent = 0
                 if shared:
-                    self._socket.sendall(head[socket.send_fds(self._socket, [head], shared) :])
-                else:
-                    self._socket.sendall(b"".join([head, *parts]))
+                    with contextlib.suppress(OSError):  # The system limits a user's descriptors in transit.
+                        sent = socket.send_fds(self._socket, [head], shared)
+                self._socket.sendall(head[sent:] if sent else b"".join([head, *parts]))
         except OSError:
             raise EOFError from None
         finally:
@@ -135,13 +139,15 @@ def _map(descriptor: int, size: int) -> memoryview:
     address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
     if address == ctypes.c_void_p(-1).value:
         raise OSError(ctypes.get_errno(), "Cannot map a batch from another process")
-    region = _Region(address, size)
-    weakref.finalize(region, _libc().munmap, address, size).atexit = False
-    return np.asarray(region).data
+    return np.asarray(_Region(address, size)).data
 
 
 class _Region:
+    # This runs no Python code. A finalizer that did would swallow a Ctrl-C that came during it.
+    __del__ = property(attrgetter("_unmap"))
+
     def __init__(self, address: int, size: int) -> None:
+        self._unmap = partial(_libc().munmap, address, size)
         self.__array_interface__ = {
             "data": (address, False),
             "shape": (size,),
