@@ -6,17 +6,28 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import imports, memory, resume, server, state
+from benchmarks import agreement, imports, memory, overlap, planning, resume, server, state, traffic, workers
 from benchmarks.finding import Finding
 from benchmarks.workload import Images
 
-NAMES = ["import", "state", "resume", "memory"]
+SCALED = {
+    "workers": workers.measure,
+    "overlap": overlap.measure,
+    "agreement": agreement.measure,
+    "planning": planning.measure,
+    "traffic": traffic.measure,
+}
+ON_IMAGES = ["state", "resume", "memory"]
+NAMES = ["import", *SCALED, *ON_IMAGES]
 
 
 def findings(names: list[str], images: Images) -> Iterator[Finding]:
     if "import" in names:
         yield from imports.measure()
-    if set(names) == {"import"}:
+    for name, measure in SCALED.items():
+        if name in names:
+            yield from measure(images.scale)
+    if not set(names) & set(ON_IMAGES):
         return
     with tempfile.TemporaryDirectory() as folder:
         images.write(Path(folder))
