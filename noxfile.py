@@ -43,5 +43,5 @@ def check(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """Measure resuming, memory and import time. Arguments go to `python -m benchmarks`."""
+    """Measure the figures of benchmarks/README.md. Arguments go to `python -m benchmarks`."""
     session.run(sys.executable, "-m", "benchmarks", *session.posargs)

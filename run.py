@@ -6,7 +6,7 @@ usage: python run.py TASK [ARGUMENTS]
   test          run the tests; arguments go to pytest
   ray           install Ray in .nox/, and test the Ray Train example
   check         check style, types and layering
-  benchmark     measure resuming, memory and import time
+  benchmark     measure the figures of benchmarks/README.md
 """
 
 import hashlib

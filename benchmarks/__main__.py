@@ -1,6 +1,7 @@
 """Run the benchmarks, print their figures, and exit with an error if a target is missed."""
 
 import argparse
+import os
 import sys
 import tempfile
 from collections.abc import Iterator
@@ -51,6 +52,8 @@ def main() -> int:
         parser.error("--scale must be above 0")
     if options.scale < 1:
         print("The targets are set for --scale 1. On less data, the verdicts prove little.")
+    os.environ["RES_OPTIONS"] = "attempts:0"  # torch's store would ask a name server about 127.0.0.1.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     missed = False
     for finding in findings(options.names or NAMES, Images(options.scale)):
         print(finding, flush=True)

@@ -21,6 +21,7 @@ os.environ.update(
     AWS_EC2_METADATA_DISABLED="true",
     FSSPEC_CONFIG_DIR=os.devnull,
     NO_GCE_CHECK="true",
+    RES_OPTIONS="attempts:0",  # torch's store would ask a name server what 127.0.0.1 is called.
     NO_PROXY="127.0.0.1,localhost",
     no_proxy="127.0.0.1,localhost",
 )

@@ -50,6 +50,12 @@ class Ahead:
             self._ended = True
             self._arrival.notify()
 
+    def clear(self) -> None:
+        """Abort, and let go of the chunks that wait. Only the consumer may call it."""
+        self._error = self._error or Error("The pipeline was stopped.")
+        self._chunks = deque(maxlen=0)
+        self.abort()
+
     def ready(self) -> bool:
         """Whether `take` can answer."""
         return bool(self._chunks) or self._ended

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import threading
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from functools import partial
@@ -16,7 +17,8 @@ from typing import Any, ParamSpec, TypeVar
 P = ParamSpec("P")
 T = TypeVar("T")
 
-_Job = tuple[Future[Any], Callable[[], Any]]
+_Outcome = Future[Any] | asyncio.Future[Any]
+_Job = tuple[_Outcome, Callable[[], Any]]
 
 
 class Threads(Executor):
@@ -24,21 +26,19 @@ class Threads(Executor):
 
     def __init__(self) -> None:
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
-        self._idle = threading.Semaphore(0)
+        self._idle: deque[None] = deque()  # One entry for each idle thread.
         self._threads: list[threading.Thread] = []
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
-        self._jobs.put((future, partial(fn, *args, **kwargs)))
-        if not self._idle.acquire(blocking=False):
-            thread = threading.Thread(target=self._serve, name="asyncdata-thread", daemon=True)
-            self._threads.append(thread)
-            thread.start()
+        self._start(future, partial(fn, *args, **kwargs))
         return future
 
     async def run(self, fn: Callable[..., T], *args: Any) -> T:
         """Call `fn` in a thread. If the caller is cancelled, a call that has begun runs on alone."""
-        return await asyncio.wrap_future(self.submit(fn, *args))
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._start(future, partial(fn, *args))
+        return await future
 
     async def aclose(self, patience: float) -> None:
         """End the threads. One that is still busy after `patience` seconds ends when its call does."""
@@ -48,14 +48,23 @@ class Threads(Executor):
         while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
 
+    def _start(self, future: _Outcome, call: Callable[[], Any]) -> None:
+        self._jobs.put((future, call))
+        try:
+            self._idle.pop()
+        except IndexError:
+            thread = threading.Thread(target=self._serve, name="asyncdata-thread", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
     def _serve(self) -> None:
         while job := self._jobs.get():
             self._perform(*job)
             del job  # An idle thread must not keep samples alive.
 
-    def _perform(self, future: Future[T], call: Callable[[], T]) -> None:
-        if not future.set_running_or_notify_cancel():
-            self._idle.release()
+    def _perform(self, future: _Outcome, call: Callable[[], Any]) -> None:
+        if not (future.set_running_or_notify_cancel() if isinstance(future, Future) else not future.done()):
+            self._idle.append(None)
             return
         try:
             settle = partial(future.set_result, call())
@@ -65,6 +74,14 @@ class Threads(Executor):
             settle = partial(future.set_exception, substitute)
         except BaseException as error:
             settle = partial(future.set_exception, error)
-        self._idle.release()
+        self._idle.append(None)
         with contextlib.suppress(RuntimeError):  # The waiter's loop may have closed meanwhile.
-            settle()
+            if isinstance(future, Future):
+                settle()
+            else:
+                future.get_loop().call_soon_threadsafe(_unless_cancelled, future, settle)
+
+
+def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[], None]) -> None:
+    if not future.done():
+        settle()

@@ -61,6 +61,7 @@ class Feed:
         self.open, self.chunk, self.items, self.used = False, None, [], 0
         if self._started:
             self._host.cancel(self._started)
+            self._started.clear()
         if self.run.peers:
             self.run.peers.quit()
 

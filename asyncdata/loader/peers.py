@@ -140,7 +140,7 @@ class Peers:
             first, self._left = not self._left, True
             with contextlib.suppress(RuntimeError):
                 if first and self._name and self._store.add(self._key("left", 0), 1) == self._size:
-                    turns = {0, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
+                    turns = {0, 1, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
                     keys = [self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns]
                     _delete(self._store, [*keys, self._key("left", 0), self._door])
         finally:
@@ -198,15 +198,16 @@ class Peers:
                 store.wait([key], _FOREVER)
                 text = store.get(key)
             else:
+                store.set(self._key("votes", 1), "0")  # Unlike a deletion, this waits for no answer.
                 text = _settle(store, key, ayes)
-                stale = [("votes", turn - 1), ("verdict", turn - 1), ("lines", turn - self._window)]
+                stale = [("verdict", turn - 1), ("lines", turn - self._window)]
                 _delete(store, (self._key(kind, old) for kind, old in stale if old >= 0))
             verdict: int | str = json.loads(text)
             return verdict
 
     def _say(self, store: Any, turn: int, line: Json, vote: int) -> int:
         store.append(self._key("lines", turn), json.dumps([self.rank, line], separators=(",", ":")) + ",")
-        return int(store.add(self._key("votes", turn), vote))
+        return int(store.add(self._key("votes", min(turn, 1)), vote))
 
     def _tell(self) -> None:
         """Leave the reason for quitting wherever another rank may wait."""

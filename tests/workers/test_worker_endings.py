@@ -19,7 +19,6 @@ ENDINGS = {
             next(batches), next(batches)
             assert len(me.children()) == 2
         assert not me.children()
-        del batches
     """,
     "close while starting": """
         with ad.Loader(pipeline, workers=2, timeout=0.001) as loader:
