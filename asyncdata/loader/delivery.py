@@ -23,7 +23,7 @@ class Pass:
         self.live = True
         self.repeated = False
         self._progress = progress
-        self._left = None if steps is None else steps - progress.start.taken
+        self._left = None if steps is None else steps - (progress.start.taken or 0)
         self._delivered = 0
         self._cut: str | None = None
 

@@ -3,14 +3,16 @@
 import asyncio
 import logging
 from contextlib import suppress
+from dataclasses import replace
 
-from asyncdata.core.errors import Error
+from asyncdata.core.errors import Error, StateError
 from asyncdata.core.host import Host
 from asyncdata.core.node import Node
 from asyncdata.core.surveys import Surveys
 from asyncdata.core.wording import warn
 from asyncdata.loader.delivery import Pass
 from asyncdata.loader.feed import Feed
+from asyncdata.loader.fingerprint import difference, fingerprint_of
 from asyncdata.loader.peers import Peers
 from asyncdata.loader.progress import Progress
 from asyncdata.loader.run import Run
@@ -50,8 +52,8 @@ class Engine:
             self.current.cut("a newer iterator of the same loader has started")
         progress.begin()
         host = self.parting.host
-        if not (host and host.serves(loop)):
-            self.stop(progress, "its event loop has changed")
+        if self._has_changed(progress) or not (host and host.serves(loop)):
+            self.stop(progress, "it was replaced")
             self.parting()
             host = self.parting.host = Host(loop)
         if self.current and self.current.feed.open:
@@ -70,6 +72,16 @@ class Engine:
                 progress.settle()
             current.feed.leave()
 
+    def _has_changed(self, progress: Progress) -> bool:
+        """The data of `items` may grow between epochs, and workers then need a new copy."""
+        now = fingerprint_of(self._node)
+        if not (found := difference(progress.start.pipeline, now, "before", "now")):
+            return False
+        if progress.last or progress.start.place.at is not None:
+            raise StateError(f"The pipeline has changed in the middle of its data: {found}.")
+        progress.start = replace(progress.start, pipeline=now)
+        return True
+
     def _plan(self, progress: Progress) -> Run:
         state, settings = progress.state(), self._settings
         ranks = settings.ranks.find()
@@ -82,6 +94,8 @@ class Engine:
                 ranks.origin,
                 schedule.lanes,
             )
+        if len(schedule.mine) < settings.workers and self._is_news("idle"):
+            warn(f"This rank has {len(schedule.mine)} lanes, so only as many workers run.")
         if (text := cost(schedule, state.place)) and self._is_news(text):
             warn(text)
         if (

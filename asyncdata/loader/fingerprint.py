@@ -1,7 +1,14 @@
 """Says how two pipelines differ. A fingerprint is `[name, arguments, *inputs]`."""
 
+import json
+
 from asyncdata.core.chunk import Json
+from asyncdata.core.node import Node
 from asyncdata.core.wording import brief
+
+
+def fingerprint_of(node: Node) -> Json:
+    return json.loads(json.dumps(node.describe()))
 
 
 def difference(there: Json, here: Json, where: str, this: str = "here") -> str | None:

@@ -11,7 +11,7 @@ from asyncdata.loader.state import State
 
 _ADVICE = {
     "seed": "Give every rank the same seed. Each still gets its own samples.",
-    "epoch": "Load the state, and call set_epoch, on every rank.",
+    "epoch": "Load the state, and call set_epoch, on every rank. Join local states with merge_states first.",
     "step": "Load the same state on every rank.",
     "position": "Load the same state on every rank.",
     "lanes": "Give every rank the same workers and lanes, and load the same state.",

@@ -1,7 +1,6 @@
 """The loader."""
 
 import asyncio
-import json
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, Self, TypeVar
@@ -11,9 +10,10 @@ from asyncdata.core.errors import StateError
 from asyncdata.core.node import Node
 from asyncdata.core.pipeline import Pipeline, node_of
 from asyncdata.core.surveys import Surveys
+from asyncdata.core.wording import warn
 from asyncdata.loader.delivery import AsyncBatches, Pass, SyncBatches
 from asyncdata.loader.engine import Engine
-from asyncdata.loader.fingerprint import difference
+from asyncdata.loader.fingerprint import difference, fingerprint_of
 from asyncdata.loader.length import epoch_length
 from asyncdata.loader.progress import Progress
 from asyncdata.loader.ranks import Told
@@ -85,8 +85,10 @@ class Loader(Generic[T_co]):
         )
         self._node = Node(Repeat(), (node,)) if steps_per_epoch and not node.endless else node
         self._surveys = Surveys(self._node)
-        start = State(json.loads(json.dumps(self._node.describe())), checks.whole("seed", seed, least=None))
-        self._progress = Progress(start, continuous=bool(steps_per_epoch))
+        seed = checks.whole("seed", seed, least=None)
+        self._progress = Progress(
+            State(fingerprint_of(self._node), seed, taken=0 if steps_per_epoch else None)
+        )
         self._make_engine()
 
     @property
@@ -116,11 +118,14 @@ class Loader(Generic[T_co]):
         `uneven="allow"` or without a group, it describes this rank: see `merge_states`.
         """
         state = self._progress.state(local)
-        if state.place.lanes is None:
+        if state.place.rank is None:
             ranks = self._settings.ranks.find()
             alone = ranks.world_size > 1 and (local or self._settings.ending(ranks) == "allow")
-            lanes = self._settings.schedule(state.place, ranks).lanes
-            state = state.placed(lanes=lanes, world_size=ranks.world_size, rank=ranks.rank if alone else None)
+            if alone or state.place.lanes is None:
+                lanes = self._settings.schedule(state.place, ranks).lanes
+                state = state.placed(
+                    lanes=lanes, world_size=ranks.world_size, rank=ranks.rank if alone else None
+                )
         return encode(state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -131,12 +136,20 @@ class Loader(Generic[T_co]):
                 stays as it was. The files are compared when they are listed, before the first batch.
         """
         loaded = decode(state)
-        if found := difference(loaded.pipeline, self._progress.start.pipeline, "in the state"):
+        if found := difference(loaded.pipeline, fingerprint_of(self._node), "in the state"):
             raise StateError(f"The state is from another pipeline: {found}.")
+        if (loaded.taken is None) != (self._settings.steps_per_epoch is None):
+            how = "without" if loaded.taken is None else "with"
+            raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
         if (ranks := self._settings.ranks.find()).origin:  # Otherwise a group may yet be made.
             check_place(loaded.place, ranks)
+            if loaded.step and loaded.place.rank not in (None, ranks.rank):
+                warn(
+                    f"This is the local state of rank {loaded.place.rank}, from the end of an epoch. "
+                    "It is right here only if every rank had finished that epoch. merge_states makes sure."
+                )
         self._engine.stop(self._progress, "a state was loaded")
-        self._progress = Progress(loaded, continuous=bool(self._settings.steps_per_epoch), loaded=True)
+        self._progress = Progress(loaded, loaded=True)
 
     def __iter__(self) -> Iterator[T_co]:
         return SyncBatches(self._begin)

@@ -19,7 +19,11 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     """
     if isinstance(states, Mapping):
         raise TypeError("merge_states takes a list of states, one from each rank.")
-    parts = _by_rank([decode(state) for state in states])
+    if not (parts := [decode(state) for state in states]):
+        raise StateError("There are no states to merge.")
+    if parts[0].place.rank is None and all(part == parts[0] for part in parts):
+        return encode(parts[0])
+    parts = _by_rank(parts)
     first = min(parts, key=lambda part: (part.epoch, part.place.at is None))
     for rank, part in enumerate(parts):
         _check_alike(first, part, rank)
@@ -34,29 +38,24 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
                 )
     fillers = {rank: filler for part in parts for rank, filler in part.place.fillers.items()}
     begun = first.place.at is not None or any(part.epoch > first.epoch for part in parts)
-    merged = replace(first, step=max(part.step for part in parts), taken=max(part.taken for part in parts))
+    taken = None if first.taken is None else max(part.taken or 0 for part in parts)
+    merged = replace(first, step=max(part.step for part in parts), taken=taken)
     return encode(merged.placed(at=at if begun else None, fillers=fillers, rank=None))
 
 
 def _by_rank(states: list[State]) -> list[State]:
-    if not states:
-        raise StateError("There are no states to merge.")
-    local = [state for state in states if state.place.rank is not None]
-    whole = [state for state in states if state.place.rank is None]
-    if any(state != whole[0] for state in whole):
-        raise StateError("These are different states of a whole job, not the parts of one.")
-    sizes = {state.place.world_size or 1 for state in local or whole}
+    sizes = {state.place.world_size or 1 for state in states}
     if len(sizes) > 1:
         raise StateError(f"The states are from jobs of different world sizes: {sorted(sizes)}.")
     known: dict[int | None, State] = {}
-    for state in local:
+    for state in states:
+        if state.place.rank is None:
+            raise StateError("One of the states is of a whole job, and is not the same as the others.")
         if known.setdefault(state.place.rank, state) != state:
             raise StateError(f"There are two different states of rank {state.place.rank}.")
-    missing = [rank for rank in range(max(sizes)) if rank not in known]
-    # A rank that has delivered nothing since a resume still has the whole job's state.
-    if local and len(missing) > len(whole):
+    if missing := [rank for rank in range(max(sizes)) if rank not in known]:
         raise StateError(f"The state of rank {missing[0]} of {max(sizes)} is missing.")
-    return [known.get(rank) or whole[0] for rank in range(max(sizes))]
+    return [known[rank] for rank in range(max(sizes))]
 
 
 def _check_alike(first: State, part: State, rank: int) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import TypeAlias
 
 from asyncdata.core.chunk import Json
@@ -13,13 +14,13 @@ Delivered: TypeAlias = tuple[Callable[[int], Place], int, int]
 
 
 class Progress:
-    def __init__(self, start: State, continuous: bool, loaded: bool = False) -> None:
+    def __init__(self, start: State, loaded: bool = False) -> None:
         self.start = start
         self.last: Delivered | None = None
         """Set in one assignment for each batch, so that an interrupt never finds it half changed."""
         self.data: Json = None
         """The summaries of the whole listings, once they are made."""
-        self._continuous = continuous  # Each pass goes on where the one before stopped.
+        self._continuous = start.taken is not None  # Each pass goes on where the one before stopped.
         self._loaded = loaded
         self._chosen: int | None = None
 
@@ -36,13 +37,14 @@ class Progress:
             return self.start
         after, k, delivered = self.last
         place = after(k) if local else after(k).whole()
-        taken = self.start.taken + delivered if self._continuous else 0
+        taken = None if self.start.taken is None else self.start.taken + delivered
         return replace(self.start, step=self.start.step + delivered, taken=taken, place=place)
 
     def settle(self) -> None:
         """Work the position out now, so that it no longer depends on the run that it came from."""
         if self.last:
-            place = self.state().place
+            local = self.state(local=True).place
+            place = replace(local, join=partial(_given, local.whole()))
             self.last = ({1: place}.__getitem__, 1, self.delivered)
 
     def begin(self) -> None:
@@ -65,7 +67,10 @@ class Progress:
             place, last = start.place, last and (last[0], last[1], 0)
         else:
             place, last = Place(data=self.data), None
-        self.start, self.last = replace(start, epoch=epoch, step=self.step, taken=0, place=place), last
+        self.start, self.last = (
+            replace(start, epoch=epoch, step=self.step, taken=start.taken and 0, place=place),
+            last,
+        )
         self._loaded, self._chosen = False, None
 
     def choose(self, epoch: int, live: bool) -> None:
@@ -77,3 +82,7 @@ class Progress:
         self._chosen = epoch
         if not live:
             self.begin()
+
+
+def _given(whole: Place, local: Place) -> Place:
+    return whole

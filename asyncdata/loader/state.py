@@ -48,8 +48,8 @@ class State:
     seed: int
     epoch: int = 0
     step: int = 0
-    taken: int = 0
-    """The steps of this pass, where `steps_per_epoch` counts them."""
+    taken: int | None = None
+    """The steps of this pass, if `steps_per_epoch` counts them."""
     place: Place = field(default_factory=Place)
 
     def placed(self, **changes: Any) -> "State":

@@ -18,8 +18,10 @@ from asyncdata.core.errors import WorkerError
 from asyncdata.processes.wire import Wire
 
 _THREAD_LIMITS = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
-_HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}
-"""Has torch ask for huge pages, as NumPy does. Otherwise page faults take most of the time of a collate."""
+_DEFAULTS = {
+    "PYTHONHASHSEED": "0",  # Lanes that order their source by a set must all get the same order.
+    "THP_MEM_ALLOC_ENABLE": "1",  # Without huge pages, page faults take most of the time of torch's collate.
+}
 _GRACE = 1.5
 _SET_PARENT_DEATH_SIGNAL = 1
 
@@ -78,7 +80,7 @@ def _start() -> tuple[socket.socket, subprocess.Popen[bytes]]:
             [sys.executable, "-P", "-c", _BOOT, json.dumps(given)],
             stdin=subprocess.DEVNULL,
             pass_fds=[theirs.fileno()],
-            env={**_HUGE_PAGES, **os.environ, **dict.fromkeys(_THREAD_LIMITS, "1")},
+            env={**_DEFAULTS, **os.environ, **dict.fromkeys(_THREAD_LIMITS, "1")},
         )
     except BaseException:
         ours.close()

@@ -14,7 +14,6 @@ from collections.abc import (
     Iterable,
     Iterator,
     Sequence,
-    Set,
 )
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
@@ -47,15 +46,14 @@ def stream(
 
     Args:
         source: An iterable, or a function that returns one for each pass. The function may take the
-            `Context`. An iterator serves one pass only.
+            `Context`. An iterator serves one pass only. Several lanes each read a copy of an iterable.
         split: Needed with several lanes. With "deal", the source is the same everywhere and each lane
             keeps every n-th item. With "self", the function picks its share by the context's `lane`.
         stateful: Resume through the iterable's `state_dict` and `load_state_dict` instead. The state must
             be JSON, and is taken after each item.
     """
     checks.choice("stream's split", split, (None, "deal", "self"))
-    if isinstance(source, Set):
-        raise TypeError("stream needs the same order in every process, which a set lacks. Use sorted(...).")
+    _check_ordered(source)
     if not (_is_iterable(source) or callable(source)):
         raise TypeError(f"stream needs an iterable or a function that returns one, not {brief(source)}.")
     if split == "self" and not _takes_context(source):
@@ -118,10 +116,11 @@ class _Stream(Operator):
             source = source(ctx.public if self.split == "self" else replace(ctx.public, lane=0, lanes=1))
         elif not _is_iterable(source):
             source = source()
+        elif (ctx.lanes > 1 or ctx.shared) and (self.stateful or _may_hold_a_cursor(source)):
+            source, state = _copy(source), state or use.first_state
         elif not self.stateful:
             _check_unread(source, use)
-        elif ctx.lanes > 1 or ctx.shared:  # Lanes run side by side.
-            source, state = copy.deepcopy(source), state or use.first_state
+        _check_ordered(source)
         if not self.stateful:
             return source
         _check_stateful(source)
@@ -138,6 +137,27 @@ class _Stream(Operator):
 def _is_iterable(source: Any) -> bool:
     indexed = hasattr(type(source), "__getitem__") and not callable(source)
     return isinstance(source, Iterable | AsyncIterable) or indexed
+
+
+def _check_ordered(source: Any) -> None:
+    if isinstance(source, set | frozenset):
+        raise TypeError("stream needs the same order in every process, which a set lacks. Use sorted(...).")
+
+
+def _may_hold_a_cursor(source: Any) -> bool:
+    """Whether lanes that read it side by side could disturb each other. An iterator serves only one."""
+    plain = type(source).__module__ in ("builtins", "numpy", "torch")
+    return not (plain or isinstance(source, Iterator | AsyncIterator))
+
+
+def _copy(source: Any) -> Any:
+    try:
+        return copy.deepcopy(source)
+    except Exception as error:
+        raise Error(
+            f"Each lane needs a source of its own, and this one cannot be copied: {error}. Give stream a "
+            "function that makes one."
+        ) from error
 
 
 def _takes_context(source: Any) -> bool:

@@ -256,3 +256,10 @@ def test_a_loader_that_its_own_function_refers_to_is_released():
     trainer = weakref.ref(trainer)
     while trainer():  # The last call's thread lets go a moment after its result has come.
         gc.collect()
+
+
+@pytest.mark.parametrize(("then", "now"), [(5, None), (None, 5)])
+def test_steps_per_epoch_may_not_come_or_go(then, now):
+    endless = PIPELINE | ad.repeat()
+    with pytest.raises(ad.StateError, match="steps_per_epoch"):
+        resumed(ad.Loader(endless, steps_per_epoch=then).state_dict(), endless, steps_per_epoch=now)

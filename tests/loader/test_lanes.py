@@ -199,3 +199,55 @@ def test_fetch_refuses_to_skip_in_a_shared_lane():
     pipeline = ad.items(["a"]) | ad.fetch(on_error=ad.Skip())
     with pytest.raises(ad.Error, match="world size that divides"):
         list(ad.Loader(pipeline, lanes=1, rank=0, world_size=2))
+
+
+class Cursor:
+    def __iter__(self):
+        self.at = 0
+        while self.at < 500:
+            self.at += 1
+            yield self.at
+
+
+def test_lanes_do_not_share_an_iterables_cursor():
+    assert sorted(ad.Loader(ad.stream(Cursor(), split="deal"), lanes=2)) == list(range(1, 501))
+
+
+def test_workers_agree_on_the_order_of_a_set(monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    words = ad.stream(lambda: list({str(n) for n in range(100)}), split="deal")
+    with ad.Loader(words, workers=2) as loader:
+        assert sorted(map(int, loader)) == list(range(100))
+    with pytest.raises(TypeError, match="sorted"):
+        list(ad.stream(lambda: {1}))
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_items_may_grow_between_epochs(workers):
+    data = [0, 1]
+    with ad.Loader(ad.items(data), workers=workers) as loader:
+        assert list(loader) == [0, 1]
+        data.append(2)
+        items, states = walk(loader)
+        loader.load_state_dict(states[2])
+        assert (items, list(loader)) == ([0, 1, 2], [2])
+
+
+def test_the_state_that_was_resumed_from_cannot_stand_for_a_rank():
+    _, whole = on_ranks(NUMBERS, 2, most=1)
+    with pytest.raises(ad.StateError, match="whole job"):
+        ad.merge_states([whole, local_state(1, steps=4)])
+
+
+def test_another_ranks_state_from_the_end_of_an_epoch_warns():
+    list(finished := ad.Loader(NUMBERS, rank=1, world_size=2))
+    with pytest.warns(UserWarning, match="only if every rank had finished"):
+        ad.Loader(NUMBERS, rank=0, world_size=2).load_state_dict(finished.state_dict())
+
+
+def test_idle_workers_are_reported():
+    with (
+        pytest.warns(UserWarning, match="1 lanes, so only"),
+        ad.Loader(NUMBERS, lanes=1, workers=2) as loader,
+    ):
+        next(iter(loader))
