@@ -11,15 +11,26 @@ from asyncdata.sources.items import items
 from asyncdata.sources.read import read
 from asyncdata.sources.stream import stream
 from asyncdata.stages.batch import batch
+from asyncdata.stages.bucket import bucket
+from asyncdata.stages.cache import cache
 from asyncdata.stages.collate import collate
+from asyncdata.stages.combine import concat, zip
 from asyncdata.stages.custom import Input, stage
+from asyncdata.stages.decode import decode
+from asyncdata.stages.enumerate import enumerate
 from asyncdata.stages.fetch import fetch
 from asyncdata.stages.flat_map import flat_map
-from asyncdata.stages.map import filter, map
+from asyncdata.stages.group import group
+from asyncdata.stages.map import filter, map, random_map
+from asyncdata.stages.mix import mix
+from asyncdata.stages.pack import pack
+from asyncdata.stages.padding import pad_collate
 from asyncdata.stages.prefetch import prefetch
 from asyncdata.stages.repeat import repeat
 from asyncdata.stages.shuffle import shuffle
 from asyncdata.stages.slicing import skip, take
+from asyncdata.stages.split import split
+from asyncdata.stages.tokenize import tokenize
 from asyncdata.stages.unbatch import unbatch
 from asyncdata.storage import Blob, File, Transfer
 
@@ -42,21 +53,34 @@ __all__ = [
     "Transfer",
     "WorkerError",
     "batch",
+    "bucket",
+    "cache",
     "collate",
+    "concat",
+    "decode",
+    "enumerate",
     "fetch",
     "files",
     "filter",
     "flat_map",
+    "group",
     "items",
     "map",
     "merge_states",
+    "mix",
+    "pack",
+    "pad_collate",
     "prefetch",
+    "random_map",
     "read",
     "repeat",
     "shuffle",
     "skip",
+    "split",
     "stage",
     "stream",
     "take",
+    "tokenize",
     "unbatch",
+    "zip",
 ]

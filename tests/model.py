@@ -1,4 +1,4 @@
-"""Random pipelines, each beside a plain synchronous model of what it must give."""
+"""Sources and basic stages, each beside a plain synchronous model of what it must give."""
 
 import asyncio
 import random
@@ -50,10 +50,17 @@ class Case:
     """From a context to the list of that lane's items."""
     draws: int = 0
     """How many of its stages are random."""
+    moves: bool = False
+    """Whether it repeats or skips, so that its places are not fixed."""
 
-    def then(self, stage, change, draws=0):
+    def then(self, stage, change, draws=0, moves=False):
         """Add a stage, whose model is `change(items, ctx)`."""
-        return Case(self.pipeline | stage, lambda ctx: change(self.model(ctx), ctx), self.draws + draws)
+        return Case(
+            self.pipeline | stage,
+            lambda ctx: change(self.model(ctx), ctx),
+            self.draws + draws,
+            self.moves or moves,
+        )
 
     def expected(self, seed=0, epoch=0, lane=0, lanes=1):
         return self.model(Scope(seed, epoch, lane, lanes))
@@ -176,7 +183,7 @@ def items_source(rng, size):
         return (permute(ctx.key("order"), size, order) if shuffle else order).tolist()[ctx.lane :: ctx.lanes]
 
     data = rng.choice([range(size), Dataset(size)])
-    return Case(ad.items(data, shuffle=shuffle, concurrency=rng.randint(1, 3)), model, shuffle)
+    return Case(ad.items(data, shuffle=shuffle, concurrency=rng.randint(1, 3)), model, int(shuffle))
 
 
 def stream_source(rng, size):
@@ -198,7 +205,7 @@ def add_map(rng, case):
 
 def add_filter(rng, case):
     stage = rng.choice([ad.filter(common, concurrency=2), ad.map(fussy, on_error=ad.Skip(max_fraction=1))])
-    return case.then(stage, lambda xs, _: list(filter(common, xs)))
+    return case.then(stage, lambda xs, _: list(filter(common, xs)), moves=True)
 
 
 def add_flat_map(rng, case):
@@ -237,7 +244,7 @@ def add_repeat(rng, case):
         rounds = [replace(ctx, rounds=(*ctx.rounds, r), lane=(ctx.lane + r) % ctx.lanes) for r in range(2)]
         return [item for each in rounds for item in case.model(each)]
 
-    return Case(case.pipeline | ad.repeat(2), model, case.draws)
+    return Case(case.pipeline | ad.repeat(2), model, case.draws, moves=True)
 
 
 def add_slice(rng, case):
@@ -254,31 +261,4 @@ def add_slice(rng, case):
     def model(ctx):
         return case.model(replace(ctx, lane=0, lanes=1))[part][ctx.lane :: ctx.lanes]
 
-    return Case(case.pipeline | stage, model, case.draws)
-
-
-SOURCES = [items_source, stream_source]
-STAGES = [
-    add_map,
-    add_filter,
-    add_flat_map,
-    add_shuffle,
-    add_shuffle,
-    add_batch,
-    add_collate,
-    add_prefetch,
-    add_custom,
-    add_repeat,
-    add_slice,
-]
-
-
-def random_case(seed):
-    rng = random.Random(seed)
-    return grow(rng, rng.choice(SOURCES)(rng, rng.choice([0, 1, 2, 7, 12, 20, 25])), rng.randint(0, 5))
-
-
-def grow(rng, case, stages):
-    for _ in range(stages):
-        case = rng.choice(STAGES)(rng, case.then(ad.Stage(Jitter()), lambda xs, _: xs))
-    return case
+    return Case(case.pipeline | stage, model, case.draws, case.moves)

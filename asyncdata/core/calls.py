@@ -32,8 +32,10 @@ class Call:
     concurrency: int = 1
     ordered: bool = True
     on_error: OnError = "raise"
-    indexed: bool = False
-    """Whether `fn` also takes the item's index in the lane."""
+    seed: Callable[[int], Any] | None = None
+    """Makes a second argument for `fn`, from the item's index in the lane."""
+    bulk: Callable[[list[Any]], list[Any]] | None = None
+    """Does what a sync `fn` does, for many items at once."""
     pace: Pace | None = None
 
 
@@ -110,7 +112,7 @@ class _Window:
         self._crew = ctx.resources.shared(
             (Crew, id(call.stage)), lambda: Crew(ctx.resources, call.concurrency, not is_async(call.fn))
         )
-        self._order = Order(call.fn, call.indexed)
+        self._order = Order(call.fn, call.seed, call.bulk)
         self._source, self._ledger = source, ledger
         self._ahead = source.run_ahead(1, self._order.arrival)
         self._admitted = ledger.mark

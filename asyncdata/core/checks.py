@@ -4,7 +4,7 @@ import json
 import math
 import operator
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Iterable
 from numbers import Real
 from typing import Any
 
@@ -31,6 +31,27 @@ def positive(what: str, value: Any) -> float:
 def function(what: str, value: Any) -> None:
     if not callable(value):
         raise TypeError(f"{what} must be a function, not {brief(value)}.")
+
+
+def key(what: str, value: Any) -> Any:
+    if callable(value) or not isinstance(value, Hashable):
+        raise TypeError(f"{what} must be one name or number, not {brief(value)}.")
+    return value
+
+
+def shares(what: str, values: Any) -> tuple[float, ...]:
+    """Weights, of which some may be zero."""
+    if not isinstance(values, Iterable) or isinstance(values, str):
+        raise TypeError(f"{what} must be a list or a dict of numbers, not {brief(values)}.")
+    weights = list(values.tolist() if hasattr(values, "tolist") else values)
+    for weight in weights:
+        if not isinstance(weight, Real):
+            raise TypeError(f"{what} must be numbers, not {brief(weight)}.")
+        if not 0 <= float(weight) < math.inf:
+            raise ValueError(f"{what} must be finite and not negative, but one is {weight}.")
+    if not any(weights):
+        raise ValueError(f"{what} must not all be zero, as in {brief(weights)}.")
+    return tuple(map(float, weights))
 
 
 def choice(what: str, value: Any, choices: Collection[str | None]) -> None:

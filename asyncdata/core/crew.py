@@ -42,29 +42,38 @@ def is_async(fn: Any) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-def then(fn: Callable[[Any], Any], finish: Callable[[Any, Any], Any]) -> Callable[[Any], Any]:
-    """The function `finish(item, fn(item))`, which is async wherever `fn` is."""
+def around(
+    fn: Callable[..., Any], before: Callable[[Any], Any] | None, after: Callable[[Any, Any], Any] | None
+) -> Callable[..., Any]:
+    """The function `after(item, fn(before(item)))`, which is async wherever `fn` is."""
+    return partial(_awaiting if is_async(fn) else _calling, fn, before, after)
 
-    async def later(item: Any, call: Any) -> Any:
-        return finish(item, await call)
 
-    async def awaiting(item: Any) -> Any:
-        return finish(item, await fn(item))
+def _calling(fn: Callable[..., Any], before: Any, after: Any, item: Any, *rest: Any) -> Any:
+    result = fn(before(item) if before else item, *rest)
+    if after and is_awaitable(result):
+        return _later(after, item, result)
+    return after(item, result) if after else result
 
-    def calling(item: Any) -> Any:
-        result = fn(item)
-        return later(item, result) if is_awaitable(result) else finish(item, result)
 
-    return awaiting if is_async(fn) else calling
+async def _awaiting(fn: Callable[..., Any], before: Any, after: Any, item: Any, *rest: Any) -> Any:
+    return await _calling(fn, before, after, item, *rest)
+
+
+async def _later(after: Callable[[Any, Any], Any], item: Any, call: Awaitable[Any]) -> Any:
+    return after(item, await call)
 
 
 class Order:
     """One lane's work for a crew: its function, and its results by index."""
 
-    def __init__(self, fn: Callable[..., Any], indexed: bool) -> None:
-        self.fn = fn
-        self.indexed = indexed
-        """Whether `fn` takes the index after the item."""
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        seed: Callable[[int], Any] | None,
+        bulk: Callable[[list[Any]], list[Any]] | None,
+    ) -> None:
+        self.fn, self.seed, self.bulk = fn, seed, bulk
         self.done: dict[int, Any] = {}
         self.arrival = Signal()
         self.wake_at: float = math.inf
@@ -92,7 +101,11 @@ class Crew:
     def add(self, order: Order, indexes: Iterable[int], items: Iterable[Any]) -> None:
         work = zip(indexes, items, strict=True)
         # A lone member takes the whole run. Several take single items, so that a slow one holds up no other.
-        runs = [work] if self._size == 1 else zip(work)
+        runs: Iterable[Iterable[tuple[int, Any]]] = [work] if self._size == 1 else zip(work)
+        if order.bulk:
+            pairs = list(work)
+            step = -(-len(pairs) // self._size) or 1
+            runs = [pairs[start : start + step] for start in range(0, len(pairs), step)]
         self._queue.extend(list(zip(repeat(order), runs)))
         self._hire()
 
@@ -133,7 +146,9 @@ class Crew:
                 if not order.open:
                     break
                 try:
-                    order.done[index] = await (order.fn(item, index) if order.indexed else order.fn(item))
+                    order.done[index] = await (
+                        order.fn(item, order.seed(index)) if order.seed else order.fn(item)
+                    )
                 except GeneratorExit:
                     raise
                 except BaseException as error:
@@ -152,12 +167,14 @@ class Crew:
                         self._members -= 1
                         return
                 continue
-            fn, done, indexed = order.fn, order.done, order.indexed
+            fn, done, seed = order.fn, order.done, order.seed
+            if order.bulk:
+                run = _in_bulk(order, order.bulk, list(run))
             for index, item in run:
                 if not order.open:
                     break
                 try:
-                    result = fn(item, index) if indexed else fn(item)
+                    result = fn(item, seed(index)) if seed else fn(item)
                     if type(result) is not plain:
                         if is_awaitable(result):
                             result = self._await(order, result)
@@ -183,3 +200,16 @@ class Crew:
             return future.result()
         finally:
             order.awaited.discard(future)
+
+
+def _in_bulk(
+    order: Order, bulk: Callable[[list[Any]], list[Any]], run: list[tuple[int, Any]]
+) -> list[tuple[int, Any]]:
+    """Make one call for a run. If that fails, return the run, so that single calls find the culprit."""
+    try:
+        results = bulk([item for _, item in run]) if order.open else []
+    except BaseException:
+        return run
+    order.done.update([(index, result) for (index, _), result in zip(run, results, strict=False)])
+    order.arrival.notify()
+    return []

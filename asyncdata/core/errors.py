@@ -25,6 +25,10 @@ class WorkerError(Error):
     """A worker process died or could not be given its work."""
 
 
+class Fatal(Error):
+    """It is not one sample's fault, so neither `Skip` nor `retries` applies."""
+
+
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(\bhttps?://[^\s?'\"]*)\?[^\s'\"]*", re.IGNORECASE)
 

@@ -60,6 +60,13 @@ class Ledger:
         return locate
 
 
+def relaxed(own: Json, keep_gaps: bool) -> Json:
+    """An own part that promises nothing about later inputs."""
+    if not isinstance(own, list):
+        return own
+    return [own[0], own[1], 0] if keep_gaps else own[0]
+
+
 def _advance(mark: int, beyond: frozenset[int], indexes: Sequence[int]) -> tuple[int, frozenset[int]]:
     if isinstance(indexes, range):  # In order.
         return mark + len(indexes), beyond

@@ -19,7 +19,7 @@ from asyncdata.core.waiting import Signal, stop
 from asyncdata.core.wording import blame
 
 Locate: TypeAlias = Callable[[int], tuple[Json, int]]
-"""For the k-th output, from 1: the stage's own part, and the count at which to reopen the input."""
+"""For the k-th output, from 1: the own part or a function for it, and the count to reopen the input at."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -36,6 +36,8 @@ class Node:
         own, *starts = position or [None] * (1 + len(self.inputs))
         upstream = replace(ctx, replayed=True) if self.operator.replays else ctx
         inlets = [Inlet(node, upstream, at, origin) for node, at in zip(self.inputs, starts, strict=True)]
+        for inlet, name in zip(inlets, self.operator.branches, strict=False):
+            inlet.ctx = replace(upstream, branch=(*ctx.branch, name))
         origin.inputs = [inlet.origin for inlet in inlets]
         return self._run(ctx, own, inlets)
 
@@ -56,7 +58,12 @@ class Node:
         inputs = [node.describe(replayed or self.operator.replays) for node in self.inputs]
         if self.operator.transparent:
             return inputs[0]
-        return [self.operator.name, self.operator.describe(replayed), *inputs]
+        arguments = self.operator.describe(replayed)
+        if self.operator.listed:
+            arguments["listed"] = True
+        if self.operator.branches:
+            arguments["branches"] = list(self.operator.branches)
+        return [self.operator.name, arguments, *inputs]
 
     def length(self, ctx: Scope) -> int | None:
         return self.operator.length(ctx, *self.inputs)
@@ -85,7 +92,7 @@ class Node:
         yield self.operator
 
     def __repr__(self) -> str:
-        return " | ".join(repr(operator) for operator in self.operators() if not operator.hidden)
+        return self.operator.show([repr(node) for node in self.inputs])
 
 
 class Inlet:
@@ -165,7 +172,11 @@ class Inlet:
 
     def mark(self, count: int) -> Mark:
         """The input's position after `count` items, for later."""
-        return partial(self._trail.span(count, count), count)
+        return partial(self.span(count, count), count)
+
+    def span(self, low: int, high: int) -> After:
+        """The input's position by count, from `low` to `high`, for later."""
+        return self._trail.span(low, high)
 
     def forget(self, before: int) -> None:
         """Promise never to reopen the input before this count."""
@@ -185,7 +196,7 @@ class Inlet:
 
 def _position(locate: Locate, upstream: After, k: int) -> Position:
     own, count = locate(k)
-    return [own, upstream(count)]
+    return [own() if callable(own) else own, upstream(count)]
 
 
 def at(counts: Sequence[int], owns: Sequence[Json] | None = None) -> Locate:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import MISSING, dataclass, fields
+from dataclasses import MISSING, Field, dataclass, field, fields
 from typing import Any, ClassVar, TypeVar, dataclass_transform
 
 from asyncdata.core.chunk import Chunks, Json
@@ -14,7 +14,7 @@ from asyncdata.core.wording import brief
 _Class = TypeVar("_Class", bound=type)
 
 
-@dataclass_transform(frozen_default=True, eq_default=False)
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
 def operator(cls: _Class) -> _Class:
     """Make an `Operator` class immutable, with its arguments as fields. Instances compare by identity."""
     dataclass(frozen=True, eq=False, repr=False)(cls)
@@ -35,7 +35,7 @@ class Operator:
     costly: ClassVar[bool] = False
     """Doing its work twice is worth a warning."""
     hidden: ClassVar[bool] = False
-    """It is the second half of the operator before it, and users see only that one."""
+    """It is a `Part`."""
 
     def run(self, ctx: Scope, own: Json, *inputs: Any, **never: Any) -> Chunks:
         """The output of one lane, after the position whose own part is `own` (None at the start).
@@ -48,6 +48,16 @@ class Operator:
     def describe(self, replayed: bool) -> dict[str, Json]:
         """The arguments that positions depend on. `replayed` says that a later stage counts the output."""
         return {}
+
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        """What is left of the own part under `strict=False`. `before` is what `describe` said then.
+
+        `changed` says that this stage or an earlier one has changed since.
+        """
+        return None if changed else own
+
+    def check(self, source: Any) -> None:
+        """Raise if it cannot follow this `Node`."""
 
     def length(self, ctx: Scope, *inputs: Any, **never: Any) -> int | None:
         """The exact number of items in a lane, where its input `Node`s tell it without reading."""
@@ -75,23 +85,57 @@ class Operator:
         return False
 
     @property
+    def repeats(self) -> bool:
+        """Whether it may read an input more than once."""
+        return False
+
+    @property
+    def skips(self) -> bool:
+        return getattr(self, "on_error", "raise") != "raise"
+
+    @property
+    def branches(self) -> tuple[str, ...]:
+        """The names of its inputs, if it combines pipelines."""
+        return ()
+
+    @property
     def title(self) -> str:
         """The name that the user called it by."""
         return self.name
 
     def arguments(self) -> dict[str, Any]:
         """The arguments by name, without secrets."""
-        values = {field.name: getattr(self, field.name) for field in fields(self) if field.repr}
+        values = {_public(each): getattr(self, each.name) for each in fields(self) if each.repr}
         if values.get("storage_options"):
             values["storage_options"] = dict.fromkeys(values["storage_options"], "...")
         return values
 
-    def __repr__(self) -> str:
-        defaults = {field.name: field.default for field in fields(self)}
-        shown = []
+    def show(self, inputs: Sequence[str] = ()) -> str:
+        """The code that builds it, after the code of its inputs."""
+        defaults = {_public(each): each.default for each in fields(self)}
+        shown: list[str] = []
         for name, value in self.arguments().items():
-            if defaults[name] is MISSING:
+            if (default := defaults.get(name, ...)) is MISSING:
                 shown.append(brief(value))
-            elif type(value) is not type(defaults[name]) or value != defaults[name]:
+            elif type(value) is not type(default) or value != default:
                 shown.append(f"{name}={brief(value)}")
-        return f"{self.title}({', '.join(shown)})"
+        return " | ".join([*inputs, f"{self.title}({', '.join(shown)})"])
+
+    def __repr__(self) -> str:
+        return self.show()
+
+
+@operator
+class Part(Operator):
+    """Does some of the work of the `whole` beside it. Users see only that one."""
+
+    hidden = True
+    whole: Operator = field(kw_only=True)
+
+    def show(self, inputs: Sequence[str] = ()) -> str:
+        return inputs[0] if inputs else self.whole.show()
+
+
+def _public(each: Field[Any]) -> str:
+    """A field whose name is taken by a method ends in an underscore."""
+    return each.name.removesuffix("_")

@@ -20,6 +20,10 @@ class Origin:
         self.inputs: list[Origin] = []
         self.transparent = False
 
+    def follow(self, other: "Origin") -> None:
+        """Give what `other` gives, for an input whose items are known without opening it."""
+        self.transparent, self.inputs = True, [other]
+
     def __call__(self) -> Position:
         inputs = [origin() for origin in self.inputs]
         if self.transparent and inputs:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Generator
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import aclosing, closing
 from itertools import islice
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 from asyncdata.core import checks
 from asyncdata.core.chunk import Chunks
@@ -22,6 +22,13 @@ T = TypeVar("T")
 U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
 T_contra = TypeVar("T_contra", contravariant=True)
+
+
+class Step(NamedTuple):
+    """A source or stage. The values of `storage_options` are left out of its arguments."""
+
+    name: str
+    arguments: dict[str, Any]
 
 
 class Pipeline(Generic[T_co]):
@@ -63,6 +70,10 @@ class Pipeline(Generic[T_co]):
         with closing(self.__iter__()) as items:
             return list(islice(items, checks.whole("peek's n", n, least=0)))
 
+    def walk(self) -> Iterator[Step]:
+        """Each source and stage, after its inputs."""
+        return (Step(each.title, each.arguments()) for each in self._node.operators() if not each.hidden)
+
     def __repr__(self) -> str:
         return repr(self._node)
 
@@ -84,6 +95,7 @@ class Stage(Generic[T_contra, T_co]):
     def __call__(self, source: Pipeline[T_contra], /) -> Pipeline[T_co]:
         node = node_of(source)
         for operator in self._operators:
+            operator.check(node)
             node = Node(operator, (node,))
         return Pipeline(node)
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 Ints: TypeAlias = NDArray[np.int64]
 
+_MASK = (1 << 64) - 1
 _FEISTEL_ROUNDS = 8
 _SMALL = 4096  # A network over few bits mixes badly, and sorting so few is cheap.
 
@@ -29,6 +30,14 @@ def draw(key: int, counters: NDArray[np.integer[Any]]) -> NDArray[np.uint64]:
     bits = (bits ^ (bits >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     mixed: NDArray[np.uint64] = bits ^ (bits >> np.uint64(31))
     return mixed
+
+
+def uniform(key: int, counter: int) -> float:
+    """One number of the same sequence, from 0 up to 1."""
+    bits = (counter * 0x9E3779B97F4A7C15 + key) & _MASK
+    bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
+    bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
+    return ((bits ^ (bits >> 31)) >> 11) / (1 << 53)
 
 
 def permute(key: int, size: int, places: Ints) -> Ints:

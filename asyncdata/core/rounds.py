@@ -52,6 +52,11 @@ class Rounds:
         """The own part of positions in this round, for later."""
         return self._round.own
 
+    def start(self) -> After:
+        """Like a chunk's `after`, for the position at which this round opened."""
+        round = self._round
+        return lambda _: [round.own(), round.origin()]
+
     async def read(self) -> Chunk | None:
         """The next chunk of this round."""
         if not (chunk := await self._source.read()):

@@ -7,7 +7,7 @@ from typing import Any, Literal, TypeAlias
 
 from asyncdata.core import checks
 from asyncdata.core.context import Scope
-from asyncdata.core.errors import redact
+from asyncdata.core.errors import Fatal, WorkerError, redact
 from asyncdata.core.operator import Operator
 from asyncdata.core.wording import brief
 
@@ -65,11 +65,12 @@ class Tally:
         self._skip = on_error if isinstance(on_error, Skip) else None
 
     def covers(self, error: BaseException) -> bool:
-        return self._skip is not None and isinstance(error, self._skip.errors)
+        general = isinstance(error, Fatal | WorkerError | ImportError)  # Every sample would meet these.
+        return self._skip is not None and isinstance(error, self._skip.errors) and not general
 
     async def excuse(self, error: BaseException, what: str) -> None:
         """Count a skip, or raise `error` if it may not be skipped."""
-        if not (self._skip and isinstance(error, self._skip.errors)):
+        if not (self._skip and self.covers(error)):
             raise error
         counts = self.counts
         counts.skipped += 1

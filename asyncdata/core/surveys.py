@@ -2,10 +2,13 @@
 
 import asyncio
 from collections.abc import Mapping, Sequence
+from contextlib import closing
+from functools import partial
 
 from asyncdata.core.chunk import Json
 from asyncdata.core.context import Survey
 from asyncdata.core.errors import StateError
+from asyncdata.core.host import Host
 from asyncdata.core.node import Node
 from asyncdata.core.operator import Operator
 from asyncdata.core.resources import Resources
@@ -35,6 +38,12 @@ class Surveys:
             await asyncio.gather(*tasks)
         finally:
             await stop(tasks)
+
+    def make_now(self) -> None:
+        """Like `make`, blocking, on a loop of its own."""
+        if not self.complete:
+            with closing(Host()) as host:
+                host.call(partial(self.make, host.resources))
 
     def matching(self, summaries: Sequence[Json] | None) -> Mapping[Operator, Survey]:
         """The data as it was when a state was saved."""

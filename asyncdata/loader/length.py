@@ -2,10 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 
 from asyncdata.core.context import Scope, Survey
-from asyncdata.core.host import Host
 from asyncdata.core.node import Node
 from asyncdata.core.operator import Operator
 from asyncdata.core.surveys import Surveys
@@ -55,10 +53,5 @@ class _OnDemand(dict[Operator, Survey]):
         return self[operator]
 
     def _made(self) -> Mapping[Operator, Survey]:
-        if not self._surveys.complete:
-            host = Host()
-            try:
-                host.call(partial(self._surveys.make, host.resources))
-            finally:
-                host.close()
+        self._surveys.make_now()
         return self._surveys.matching(self._state.place.data)

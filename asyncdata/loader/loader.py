@@ -11,6 +11,7 @@ from asyncdata.core.node import Node
 from asyncdata.core.pipeline import Pipeline, node_of
 from asyncdata.core.surveys import Surveys
 from asyncdata.core.wording import warn
+from asyncdata.loader.carry import carry
 from asyncdata.loader.delivery import AsyncBatches, Pass, SyncBatches
 from asyncdata.loader.engine import Engine
 from asyncdata.loader.fingerprint import difference, fingerprint_of
@@ -128,19 +129,25 @@ class Loader(Generic[T_co]):
                 )
         return encode(state)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+    def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from `state`, with its seed and lanes.
+
+        With `strict=False` the pipeline may have changed. Sources that are the same go on, those of a `mix`
+        by name, and the others begin. That may lose or repeat up to a buffer of samples, and is logged.
 
         Raises:
             StateError: The state is damaged, from another pipeline, or local to another rank. The loader
                 stays as it was. The files are compared when they are listed, before the first batch.
         """
-        loaded = decode(state)
-        if found := difference(loaded.pipeline, fingerprint_of(self._node), "in the state"):
-            raise StateError(f"The state is from another pipeline: {found}.")
+        loaded, fingerprint = decode(state), fingerprint_of(self._node)
         if (loaded.taken is None) != (self._settings.steps_per_epoch is None):
             how = "without" if loaded.taken is None else "with"
             raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
+        if not strict:
+            self._surveys.make_now()
+            loaded = carry(loaded, self._node, fingerprint, self._surveys.whole)
+        if found := difference(loaded.pipeline, fingerprint, "in the state"):
+            raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
         if (ranks := self._settings.ranks.find()).origin:  # Otherwise a group may yet be made.
             check_place(loaded.place, ranks)
             if loaded.step and loaded.place.rank not in (None, ranks.rank):

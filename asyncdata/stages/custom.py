@@ -165,12 +165,15 @@ class _Custom(Operator):
         bound.apply_defaults()
         return dict(list(bound.arguments.items())[1:])
 
-    def __repr__(self) -> str:
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        return [own[0], 0, 0] if own and changed else own
+
+    def show(self, inputs: Sequence[str] = ()) -> str:
         def show(value: Any) -> str:  # Text may be a credential, and this goes into errors.
             return brief(value) if value is None or callable(value) or type(value) in _NUMBERS else "..."
 
         shown = [*map(show, self.args), *(f"{name}={show(value)}" for name, value in self.kwargs.items())]
-        return f"{self.title}({', '.join(shown)})"
+        return " | ".join([*inputs, f"{self.title}({', '.join(shown)})"])
 
 
 def _is_numeric(value: Any) -> bool:

@@ -9,10 +9,12 @@ from asyncdata.core.calls import Call, apply
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
 from asyncdata.core.errors import Error
+from asyncdata.core.ledger import relaxed
 from asyncdata.core.node import Inlet, Node
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pace import Pace, weigh
 from asyncdata.core.pipeline import Stage
+from asyncdata.core.rows import get_field, with_field
 from asyncdata.core.skip import OnError, Skip, check_on_error
 from asyncdata.core.wording import brief
 from asyncdata.sources.listed import Origins, check_access
@@ -112,10 +114,13 @@ class _Fetch(Operator):
                 raise TypeError(f"fetch needs a File or a URL, not {brief(target)}. For dicts, pass field=.")
             return Blob(url, await origins.find(url, storage).get(target))
 
-        async def row(item: Mapping[str | None, Any]) -> dict[str | None, Any]:
-            return {**item, into: (await blob(item[field])).data}
+        async def row(item: Any) -> Any:
+            return with_field(item, into, (await blob(get_field(item, field))).data)
 
         return blob if field is None else row
+
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        return relaxed(own, keep_gaps=not changed)
 
     def length(self, ctx: Scope, source: Node) -> int | None:
         return source.length(ctx) if self.on_error == "raise" else None

@@ -2,12 +2,13 @@
 
 import inspect
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from functools import partial
 from itertools import chain
 from typing import Any, TypeVar, Unpack
 
 from asyncdata.core.closing import afinishing
 from asyncdata.core.crew import is_async
-from asyncdata.core.operator import operator
+from asyncdata.core.operator import Part, operator
 from asyncdata.core.pace import weigh
 from asyncdata.core.pipeline import Stage
 from asyncdata.stages.map import Map, Options
@@ -29,7 +30,7 @@ def flat_map(
     first 1,024 items, or 4 MiB of them.
     """
     expand = _Expand.checked(fn, options)
-    return Stage(expand, _Spread(expand))
+    return Stage(expand, _Spread(whole=expand))
 
 
 @operator
@@ -37,22 +38,43 @@ class _Expand(Map):
     name = "flat_map"
     one_to_one = False
 
-    def function(self) -> Callable[[Any], Any]:
+    def function(self) -> Callable[..., Any]:
         fn = self.fn
 
         async def awaiting(item: Any) -> Any:
             return await _begin_async(fn(item))
 
-        return awaiting if is_async(fn) or inspect.isasyncgenfunction(fn) else lambda item: _begin(fn(item))
+        if is_async(fn) or inspect.isasyncgenfunction(fn):
+            return awaiting
+        # Seeds and processes hold for the call alone, so there it must read all of a generator.
+        return partial(_call, _read_all if self.seed_globals or self.executor == "process" else _begin, fn)
+
+    def finish(self) -> Callable[[Any, Any], Any] | None:
+        put = super().finish()
+        return put and partial(_rows, put)
 
 
 @operator
-class _Spread(Unbatch):
-    hidden = True
-    expand: Map
+class _Spread(Part, Unbatch):
+    pass
 
-    def __repr__(self) -> str:
-        return repr(self.expand)
+
+def _call(read: Callable[[Any], Any], fn: Callable[[Any], Any], item: Any) -> Any:
+    return read(fn(item))
+
+
+def _read_all(group: Any) -> list[Any]:
+    check_iterable(group)
+    return list(group)
+
+
+def _rows(put: Callable[[Any, Any], Any], row: Any, group: Any) -> Any:
+    """A copy of the row for each value."""
+    if is_in_memory(group):
+        return [put(row, value) for value in group]
+    if isinstance(group, AsyncIterable):
+        return (put(row, value) async for value in group)
+    return (put(row, value) for value in group)
 
 
 class _Head:

@@ -1,34 +1,56 @@
 """Calling a function on each item."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from typing import Any, ClassVar, TypedDict, TypeVar, Unpack, overload
+from collections.abc import Awaitable, Callable, Hashable, Sequence
+from functools import partial
+from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar, Unpack, overload
+
+import numpy as np
 
 from asyncdata.core import checks
 from asyncdata.core.calls import Call, apply
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import DROPPED, then
+from asyncdata.core.crew import DROPPED, around, is_async
+from asyncdata.core.errors import Error
+from asyncdata.core.ledger import relaxed
 from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
+from asyncdata.core.operator import Operator, Part, operator
 from asyncdata.core.pipeline import Keeping, Stage
+from asyncdata.core.rows import get_field, with_field
 from asyncdata.core.skip import OnError, check_on_error
+from asyncdata.stages.guards import guarded
+from asyncdata.stages.seeding import Seeded
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
-class Options(TypedDict, total=False):
-    """The options of `map`, which the other mapping stages take too."""
+class Calling(TypedDict, total=False):
+    """The options of `map` that say how calls are made."""
 
     concurrency: int
     ordered: bool
     on_error: OnError
+    retries: int
+    timeout: float | None
+    rate: float | None
+    executor: Literal["thread", "process"]
+    seed_globals: bool
+
+
+class Options(Calling, total=False):
+    """All the options of `map`, which the other mapping stages take too."""
+
+    field: Hashable
+    into: Hashable
 
 
 @overload
-def map(fn: Callable[[T], Awaitable[U]], **options: Unpack[Options]) -> Stage[T, U]: ...
+def map(fn: Callable[[T], Awaitable[U]], **options: Unpack[Calling]) -> Stage[T, U]: ...
 @overload
-def map(fn: Callable[[T], U], **options: Unpack[Options]) -> Stage[T, U]: ...
+def map(fn: Callable[[T], U], **options: Unpack[Calling]) -> Stage[T, U]: ...
+@overload
+def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]: ...
 def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]:
     """Replace each item with `fn(item)`. A resume may call `fn` again for an item.
 
@@ -37,59 +59,162 @@ def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]
         concurrency: The most calls in flight in one process. The default is 1.
         ordered: False lets results pass slower ones, wherever that cannot spoil a resume.
         on_error: "raise", or a `Skip`.
+        field: Call `fn` on this field of each row, and give a copy of the row with the result.
+        into: The field for that result. The default is `field`.
+        retries: How often a call that raises is made again, after growing pauses.
+        timeout: The seconds after which a call raises `TimeoutError`. A thread cannot be stopped, so its
+            call counts towards `concurrency` until it returns.
+        rate: The most calls that start in a second in one process, retries included.
+        executor: "process" makes the calls in `concurrency` fresh interpreters.
+        seed_globals: Seed the global generators of Python, NumPy and torch for each item, by its place.
+            It needs `Loader(workers=...)` or `executor="process"`, and makes one call at a time in each.
     """
     return Stage(Map.checked(fn, options))
 
 
+@overload
+def random_map(
+    fn: Callable[[T, np.random.Generator], Awaitable[U]], **options: Unpack[Calling]
+) -> Stage[T, U]: ...
+@overload
+def random_map(fn: Callable[[T, np.random.Generator], U], **options: Unpack[Calling]) -> Stage[T, U]: ...
+@overload
+def random_map(
+    fn: Callable[[Any, np.random.Generator], Any], **options: Unpack[Options]
+) -> Stage[Any, Any]: ...
+def random_map(fn: Callable[..., Any], **options: Unpack[Options]) -> Stage[Any, Any]:
+    """Replace each item with `fn(item, rng)`. It takes the options of `map`.
+
+    `rng` is seeded by the loader's seed, the epoch and the item's place, so a resume draws the same.
+    """
+    return Stage(_RandomMap.checked(fn, options))
+
+
 def filter(fn: Callable[[Any], object], **options: Unpack[Options]) -> Keeping:
-    """Keep the items for which `fn(item)` is true. It takes the options of `map`."""
-    return Keeping(_Filter.checked(fn, options))
+    """Keep the items for which `fn(item)` is true. It takes the options of `map`, apart from `into`."""
+    if options.get("into") is not None:
+        raise TypeError("filter has no option 'into', as it gives items unchanged.")
+    return Keeping(Filter.checked(fn, options))
 
 
 @operator
 class Map(Operator):
-    """The base of the mapping stages, which differ in their `function`."""
+    """The base of the mapping stages. They differ in the function that they call, and in `finish`."""
 
     name = "map"
     costly = True
     one_to_one: ClassVar[bool] = True
+    takes_rng: ClassVar[bool] = False
     fn: Callable[..., Any]
     concurrency: int = 1
     ordered: bool = True
     on_error: OnError = "raise"
+    field: Hashable = None
+    into: Hashable = None
+    retries: int = 0
+    timeout: float | None = None
+    rate: float | None = None
+    executor: str = "thread"
+    seed_globals: bool = False
 
     @classmethod
-    def checked(cls, fn: Callable[..., Any], options: Options) -> "Map":
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise TypeError(f"{cls.name} has no option {min(unknown)!r}.")
-        checks.function(f"{cls.name}'s fn", fn)
-        concurrency = checks.whole(f"{cls.name}'s concurrency", options.get("concurrency", 1))
-        check_on_error(cls.name, options.get("on_error", "raise"))
-        return cls(fn, **{**options, "concurrency": concurrency})  # type: ignore[arg-type]
+    def checked(cls, fn: Callable[..., Any], options: Options, **more: Any) -> Self:
+        name, given = cls.name, dict[str, Any](options)
+        if unknown := given.keys() - Options.__annotations__.keys():
+            raise TypeError(f"{name} has no option {min(unknown)!r}.")
+        checks.function(f"{name}'s fn", fn)
+        for option, check in _CHECKS.items():
+            if given.get(option) is not None or (option in given and getattr(cls, option) is not None):
+                given[option] = check(f"{name}'s {option}", given[option])
+        check_on_error(name, given.get("on_error", "raise"))
+        checks.choice(f"{name}'s executor", given.get("executor", "thread"), ("thread", "process"))
+        made = cls(fn, **given, **more)
+        if (made.seed_globals or made.executor == "process") and is_async(made.function()):
+            raise TypeError(f"{name} needs a plain function for seed_globals or executor='process'.")
+        return made
 
-    def function(self) -> Callable[[Any], Any]:
+    def function(self) -> Callable[..., Any]:
+        """What is called on each item or field."""
         return self.fn
 
+    def finish(self) -> Callable[[Any, Any], Any] | None:
+        """What makes the output from an item and its result, unless that is the result itself."""
+        into = self.field if self.into is None else self.into
+        return None if into is None else lambda row, result: with_field(row, into, result)
+
     def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        return apply(
-            Call(self, self.function(), self.concurrency, self.ordered, self.on_error), ctx, own, source
-        )
+        if self.seed_globals and not (ctx.resources.in_worker or self.executor == "process"):
+            raise Error(
+                "seed_globals would disturb the training loop's own random numbers. Use Loader(workers=...) "
+                "or executor='process', or draw from the generator that random_map gives."
+            )
+        fn, seed = self.function(), None
+        if self.random:
+            fn = Seeded(fn, self.takes_rng, self.seed_globals).function()
+            key = ctx.key("map", source.node.draws, ctx.branch)
+            seed = lambda index: (key, index * ctx.lanes + ctx.lane)  # noqa: E731
+        fn, finish = guarded(fn, self, ctx.resources), self.finish()
+        if finish or self.field is not None:
+            fn = around(fn, None if self.field is None else partial(get_field, field=self.field), finish)
+        return apply(Call(self, fn, self.concurrency, self.ordered, self.on_error, seed), ctx, own, source)
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return {"seed_globals": True} if self.seed_globals else {}
+
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        return relaxed(own, keep_gaps=not changed)
 
     def length(self, ctx: Scope, source: Node) -> int | None:
-        return source.length(ctx) if self.one_to_one and self.on_error == "raise" else None
+        return source.length(ctx) if self.one_to_one and not self.skips else None
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
-        return inputs[0] and self.one_to_one and self.on_error == "raise"
+        return inputs[0] and self.one_to_one and not self.skips
 
     @property
     def replays(self) -> bool:
         return not self.ordered
 
+    @property
+    def random(self) -> bool:
+        return self.takes_rng or self.seed_globals
+
+
+_CHECKS: dict[str, Callable[[str, Any], Any]] = {
+    "concurrency": checks.whole,
+    "retries": partial(checks.whole, least=0),
+    "timeout": checks.positive,
+    "rate": checks.positive,
+    "field": checks.key,
+    "into": checks.key,
+}
+
 
 @operator
-class _Filter(Map):
+class _RandomMap(Map):
+    name = "random_map"
+    takes_rng = True
+
+
+@operator
+class Filter(Map):
     name = "filter"
     one_to_one = False
 
-    def function(self) -> Callable[[Any], Any]:
-        return then(self.fn, lambda item, keep: item if keep else DROPPED)
+    def finish(self) -> Callable[[Any, Any], Any]:
+        return lambda item, keep: item if keep else DROPPED
+
+
+@operator
+class Prepare(Part, Map):
+    """Calls a function for the stage that follows, off the loop and with a `map`'s errors."""
+
+    name = "prepare"
+    costly = False
+
+
+@operator
+class Measure(Prepare):
+    """Gives `(fn(item), item)`."""
+
+    def finish(self) -> Callable[[Any, Any], Any]:
+        return lambda item, value: (value, item)

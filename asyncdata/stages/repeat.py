@@ -40,6 +40,13 @@ class Repeat(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"times": self.times}
 
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        return own[0] if changed and isinstance(own, list) else own
+
+    @property
+    def repeats(self) -> bool:
+        return self.times != 1
+
     def length(self, ctx: Scope, source: Node) -> int | None:
         if self.times is None:
             return None

@@ -8,7 +8,7 @@ from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
 from asyncdata.core.errors import StateError
 from asyncdata.core.node import Inlet, Node, at
-from asyncdata.core.operator import Operator, operator
+from asyncdata.core.operator import Operator, Part, operator
 from asyncdata.core.pipeline import Keeping
 from asyncdata.core.unsplit import open_unsplit, unsplit
 
@@ -60,6 +60,9 @@ class _Slice(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return self.arguments()
 
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        return own
+
     def length(self, ctx: Scope, source: Node) -> int | None:
         wanted = self.numbers[ctx.lane :: ctx.lanes]
         if source.endless:
@@ -97,6 +100,20 @@ class _Skip(_Slice):
     @property
     def numbers(self) -> range:
         return range(self.n, _ENDLESS)
+
+
+@operator
+class Deal(Part, _Slice):
+    """Keeps everything, so that lane l has every L-th item of the whole stream."""
+
+    name = "deal"
+
+    @property
+    def numbers(self) -> range:
+        return range(_ENDLESS)
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return {}
 
 
 def _below(numbers: range, limit: int) -> int:

@@ -6,7 +6,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from model import random_case
+from compositions import random_case
 from resuming import check_every_save_point, on_ranks, walk
 from samples import jsonl_of, tar_of
 
@@ -15,7 +15,7 @@ from asyncdata.loader.schedule import Schedule
 from asyncdata.sources.plan import share
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:asyncdata. (With . lanes|.*replayed from|.*counts over the whole)"
+    "ignore:asyncdata. (With . lanes|.*replayed from|.*counts over the whole|zip has)"
 )
 
 

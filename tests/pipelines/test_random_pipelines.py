@@ -5,12 +5,13 @@ import random
 from collections import Counter
 
 import pytest
-from model import Jitter, random_case, tag_async
+from compositions import add_mix, add_pack, random_case, source
+from model import Jitter, add_repeat, add_shuffle, tag_async
 from resuming import check_every_save_point, walk
 
 import asyncdata as ad
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*has not called save")
+pytestmark = pytest.mark.filterwarnings("ignore:asyncdata. (.*has not called save|zip has ended)")
 
 
 @pytest.mark.parametrize("seed", range(120))
@@ -58,3 +59,14 @@ def test_unordered_output_is_the_same_multiset_from_any_save_point(seed):
             more = random.Random(done).randint(0, len(rest))
             loader.load_state_dict(later[more])
             assert Counter(map(repr, items[:done] + rest[:more] + list(loader))) == wanted
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_nested_mixtures_with_repeat_pack_and_two_shuffles(seed):
+    rng = random.Random(seed)
+    case = None
+    while not (case and 5 < len(case.expected(seed)) <= 30):
+        case = source(rng, [3, 6])
+        for add in (add_shuffle, add_mix, add_repeat, add_mix, add_pack, add_shuffle):
+            case = add(rng, case)
+    assert check_every_save_point(case.pipeline, seed=seed) == case.expected(seed)

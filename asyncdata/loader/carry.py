@@ -1,0 +1,126 @@
+"""Carries what still fits of a state over to a pipeline that has changed."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from asyncdata.core.chunk import Json, Position
+from asyncdata.core.context import Survey
+from asyncdata.core.errors import StateError
+from asyncdata.core.node import Node
+from asyncdata.core.operator import Operator
+from asyncdata.loader.state import State
+
+_REFRAMING = frozenset({"repeat", "take", "skip", "deal"})
+"""These choose their input's round or lane, so a position from below means nothing without them."""
+
+log = logging.getLogger("asyncdata")
+
+Move = Callable[[Position], Position]
+
+
+@dataclass(frozen=True)
+class _Old:
+    """A stage of the pipeline that saved the state."""
+
+    name: str
+    arguments: dict[str, Json]
+    inputs: list["_Old"]
+    data: Json
+
+    @classmethod
+    def of(cls, fingerprint: Json, summaries: Iterator[Json]) -> "_Old":
+        name, arguments, *rest = fingerprint
+        inputs = [cls.of(each, summaries) for each in rest]
+        return cls(name, arguments, inputs, next(summaries, None) if arguments.get("listed") else None)
+
+    def chain(self) -> list[str]:
+        return [self.name, *(self.inputs[0].chain() if self.is_stage else ())]
+
+    @property
+    def is_stage(self) -> bool:
+        return len(self.inputs) == 1 and "branches" not in self.arguments
+
+
+def carry(state: State, node: Node, fingerprint: Json, surveys: Mapping[Operator, Survey]) -> State:
+    place, walk = state.place, _Walk(surveys)
+    move, changed = walk.match(
+        _Old.of(state.pipeline, iter(place.data or ())), _Old.of(fingerprint, iter(())), node
+    )
+    for note in walk.notes:
+        log.warning("Loading a state with strict=False: %s", note)
+    at = place.at and {lane: reached and [reached[0], move(reached[1])] for lane, reached in place.at.items()}
+    data = [
+        walk.data.get(operator) or surveys[operator].summary()
+        for operator in node.operators()
+        if operator.listed
+    ]
+    return replace(state, pipeline=fingerprint).placed(
+        at=at, data=data, fillers={} if changed else place.fillers
+    )
+
+
+class _Walk:
+    def __init__(self, surveys: Mapping[Operator, Survey]) -> None:
+        self._surveys = surveys
+        self.notes: list[str] = []
+        self.data: dict[Operator, Json] = {}
+
+    def match(self, old: _Old, new: _Old, node: Node) -> tuple[Move, bool]:
+        """How to turn a position of `old` into one of `new`, and whether anything differs."""
+        while node.operator.transparent:
+            [node] = node.inputs
+        if old.name == new.name and new.inputs:
+            return self._same_stage(old, new, node)
+        if (
+            old.name == new.name
+            and old.arguments == new.arguments
+            and self._has_same_data(old, node.operator)
+        ):
+            return (lambda position: position), False
+        was, now = old.chain(), new.chain()
+        if new.is_stage and new.name not in _REFRAMING and (len(now) >= len(was) or new.name not in was):
+            self.notes.append(f"{node.operator!r} is new.")
+            move, _ = self.match(old, new.inputs[0], node.inputs[0])
+            return (lambda position: [None, move(position)]), True
+        if old.is_stage and old.name not in _REFRAMING:
+            self.notes.append(f"{old.name} is gone.")
+            move, _ = self.match(old.inputs[0], new, node)
+            return (lambda position: move(position and position[1])), True
+        self.notes.append(f"{node!r} has changed, and starts from its beginning.")
+        return (lambda position: None), True
+
+    def _same_stage(self, old: _Old, new: _Old, node: Node) -> tuple[Move, bool]:
+        was, now = (each.arguments.get("branches", [""]) for each in (old, new))
+        moves: list[tuple[int, Move] | None] = []
+        changed = old.arguments != new.arguments
+        for name, new_input, node_input in zip(now, new.inputs, node.inputs, strict=True):
+            if name in was:
+                move, differs = self.match(old.inputs[was.index(name)], new_input, node_input)
+                moves.append((1 + was.index(name), move))
+                changed |= differs
+            else:
+                self.notes.append(f"the source {name!r} of {new.name} is new, and starts from its beginning.")
+                moves.append(None)
+        self.notes += [f"the source {name!r} of {old.name} is gone." for name in was if name not in now]
+        if old.arguments != new.arguments:
+            self.notes.append(f"{node.operator!r} has other arguments.")
+        if changed and node.operator.replays and not node.operator.hidden:
+            self.notes.append(f"{node.operator!r} may repeat or lose some of the items that it held.")
+        return partial(
+            _moved, partial(node.operator.carry, before=old.arguments, changed=changed), moves
+        ), changed
+
+    def _has_same_data(self, old: _Old, operator: Operator) -> bool:
+        if old.data is not None:
+            try:
+                self._surveys[operator].matching(old.data)
+            except StateError:
+                return False
+            self.data[operator] = old.data
+        return True
+
+
+def _moved(own: Callable[[Json], Json], moves: list[tuple[int, Move] | None], position: Position) -> Position:
+    return position and [own(position[0]), *(move and move[1](position[move[0]]) for move in moves)]

@@ -1,0 +1,92 @@
+"""Batches of items of similar length, within a budget of tokens."""
+
+from collections.abc import Callable
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from asyncdata.core import checks
+from asyncdata.core.chunk import Chunk, Chunks, Json
+from asyncdata.core.context import Scope
+from asyncdata.core.crew import around
+from asyncdata.core.node import Inlet, at
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.rows import token_count
+from asyncdata.stages.batch import Gathering
+from asyncdata.stages.map import Measure
+
+
+def bucket(
+    max_tokens: int, *, length: Callable[[Any], int] = len, buffer: int = 1000, padded: bool = True
+) -> Gathering:
+    """Sort each `buffer` items of a lane by length, and cut them into lists of at most `max_tokens`.
+
+    Args:
+        max_tokens: The budget of a list. A longer item raises.
+        length: Measures an item. For a dict, `len` means the length of its `input_ids`.
+        buffer: How many items are sorted together. Their lists come shortest first.
+        padded: Count every item as long as the longest in its list.
+    """
+    checks.function("bucket's length", length)
+    max_tokens = checks.whole("bucket's max_tokens", max_tokens)
+    whole = _Bucket(max_tokens, length, checks.whole("bucket's buffer", buffer), bool(padded))
+    measure = around(token_count if length is len else length, None, partial(_fitting, max_tokens))
+    return Gathering(Measure(measure, whole=whole), whole)
+
+
+def _fitting(max_tokens: int, item: Any, length: Any) -> int:
+    if (count := checks.whole("An item's length", length, least=0)) > max_tokens:
+        raise ValueError(
+            f"An item of length {count} cannot fit max_tokens={max_tokens}. Cut or filter it first."
+        )
+    return count
+
+
+@operator
+class _Bucket(Operator):
+    """Its own part of a position is how many lists of the next window have been delivered."""
+
+    name = "bucket"
+    max_tokens: int
+    length_: Callable[[Any], int] = len
+    buffer: int = 1000
+    padded: bool = True
+
+    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+        delivered = own or 0
+        held: list[tuple[int, Any]] = []
+
+        def release() -> Chunk:
+            nonlocal delivered
+            start, window = source.count - len(held), held[: self.buffer]
+            del held[: self.buffer]
+            lists, first, delivered = self._cut(window), delivered, 0
+            owns = [*range(first + 1, len(lists)), 0]
+            return source.output(
+                lists[first:], at([start if own else start + len(window) for own in owns], owns)
+            )
+
+        async for pairs in source:
+            held += pairs
+            while len(held) >= self.buffer:
+                yield release()
+        if held:
+            yield release()
+
+    def _cut(self, window: list[tuple[int, Any]]) -> list[list[Any]]:
+        lists: list[list[Any]] = [[]]
+        total = 0
+        for length, item in sorted(window, key=itemgetter(0)):
+            total = length * (len(lists[-1]) + 1) if self.padded else total + length
+            if total > self.max_tokens:
+                lists.append([])
+                total = length
+            lists[-1].append(item)
+        return lists
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return {"max_tokens": self.max_tokens, "buffer": self.buffer, "padded": self.padded}
+
+    @property
+    def replays(self) -> bool:
+        return True

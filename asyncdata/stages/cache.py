@@ -1,0 +1,87 @@
+"""Keeping a pass in memory."""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from asyncdata.core.chunk import Chunk, Chunks, Json
+from asyncdata.core.context import Scope
+from asyncdata.core.node import Inlet, Node
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.origin import Origin
+from asyncdata.core.pipeline import Keeping
+
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+
+
+def cache() -> Keeping:
+    """Keep each share's first complete pass in memory until the loader closes, and give copies later."""
+    return Keeping(_Cache())
+
+
+@dataclass
+class _Kept:
+    surveys: list[Any]
+    origin: Origin
+    chunks: list[Chunk] = field(default_factory=list)
+
+
+@operator
+class _Cache(Operator):
+    """It keeps the input's positions with the items, so a state does not depend on what is cached."""
+
+    name = "cache"
+    transparent = True
+
+    def check(self, source: Node) -> None:
+        if source.endless:
+            raise ValueError("cache cannot follow an endless stream. Put it before repeat.")
+        for earlier in source.operators():
+            if earlier.random:
+                raise ValueError(
+                    f"cache cannot follow {earlier!r}, as every epoch would be the same. Put it first."
+                )
+
+    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+        shares: dict[tuple[int, int], _Kept] = ctx.resources.shared((_Cache, id(self)), dict)
+        surveys = [ctx.surveys[earlier] for earlier in source.node.operators() if earlier.listed]
+        fresh, kept = source.origin.position is None, shares.get((ctx.lane, ctx.lanes))
+        if fresh and kept and all(a is b for a, b in zip(kept.surveys, surveys, strict=True)):
+            source.origin.follow(kept.origin)
+            for stored in kept.chunks:
+                yield await ctx.resources.threads.run(_copy_chunk, stored)
+            return
+        kept = _Kept(surveys, source.origin) if fresh else None
+        while chunk := await source.read():
+            if kept:
+                kept.chunks.append(await ctx.resources.threads.run(_copy_chunk, chunk))
+            yield chunk
+        if kept:
+            shares[ctx.lane, ctx.lanes] = kept
+
+    def length(self, ctx: Scope, source: Node) -> int | None:
+        return source.length(ctx)
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        return inputs[0]
+
+
+def _copy_chunk(chunk: Chunk) -> Chunk:
+    return Chunk(_copy(chunk.items), chunk.after)
+
+
+def _copy(value: Any) -> Any:
+    """Later stages may change a sample in place. `deepcopy` is slow, and copies all of a view's storage."""
+    kind = type(value)
+    if kind in _IMMUTABLE:
+        return value
+    if kind is dict:
+        return {name: _copy(part) for name, part in value.items()}
+    if kind in (list, tuple):
+        return kind(map(_copy, value))
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    return value.clone() if kind.__module__ == "torch" and hasattr(value, "clone") else copy.deepcopy(value)

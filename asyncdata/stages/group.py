@@ -1,0 +1,153 @@
+"""Gathering items by key."""
+
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from itertools import accumulate, groupby, pairwise
+from typing import Any, TypeVar
+
+from asyncdata.core import checks
+from asyncdata.core.chunk import Chunks, Json
+from asyncdata.core.context import Scope
+from asyncdata.core.crew import around
+from asyncdata.core.node import Inlet
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.pipeline import Stage
+from asyncdata.stages.map import Measure
+
+T = TypeVar("T")
+K = TypeVar("K", bound=Hashable)
+
+_AGE_IN_BUFFERS, _LEAST_AGE = 16, 1024
+
+
+def group(
+    key: Callable[[T], K], size: int | None = None, *, buffer: int = 10_000
+) -> Stage[T, tuple[K, list[T]]]:
+    """Give `(key, items)` for the items of a lane that have the same `key(item)`.
+
+    Args:
+        key: It must give something hashable.
+        size: A group is given as soon as it has so many items.
+        buffer: When so many items wait, the oldest group is given as it is. So is one that has waited for
+            16 times as many inputs, and at least 1,024, which bounds what a resume reads again.
+    """
+    checks.function("group's key", key)
+    whole = _Group(
+        key,
+        None if size is None else checks.whole("group's size", size),
+        checks.whole("group's buffer", buffer),
+    )
+    return Stage(Measure(around(key, None, _hashable), whole=whole), whole)
+
+
+def _hashable(item: Any, key: Any) -> Any:
+    if getattr(key, "ndim", None) == 0:  # A tensor hashes by its identity.
+        key = key.item()
+    hash(key)
+    return key
+
+
+@operator
+class _Group(Operator):
+    """Its own part of a position is `[inputs read, the first index of each waiting group]`."""
+
+    name = "group"
+    key: Callable[[Any], Any]
+    size: int | None = None
+    buffer: int = 10_000
+
+    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+        seen, firsts = (own[0], _expand(own[1])) if own else (0, [])
+        source.count_from(firsts[0] if firsts else seen)
+        waiting, reopened = _Waiting(), set(firsts)
+        age = max(_AGE_IN_BUFFERS * self.buffer, _LEAST_AGE)
+        async for pairs in source:
+            out = _Output(waiting)
+            for index, (key, item) in enumerate(pairs, source.count - len(pairs)):
+                if index >= seen or index in reopened or key in waiting.groups:
+                    if waiting.add(key, index, item) == 1:
+                        out.firsts.append(index)
+                    if len(waiting.groups[key][1]) == self.size:
+                        out.release(key, index + 1)
+                while (
+                    index + 1 >= seen
+                    and waiting.groups
+                    and (waiting.held >= self.buffer or index - waiting.oldest >= age)
+                ):
+                    out.release(next(iter(waiting.groups)), index + 1)
+            if out.items:
+                yield source.output(out.items, out.locate())
+        out = _Output(waiting)
+        for key in list(waiting.groups):
+            out.release(key, source.count)
+        if out.items:
+            yield source.output(out.items, out.locate())
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return {"size": self.size, "buffer": self.buffer}
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+
+class _Waiting:
+    def __init__(self) -> None:
+        self.groups: OrderedDict[Any, tuple[int, list[Any]]] = OrderedDict()
+        self.firsts: dict[int, None] = {}
+        self.held = 0
+
+    @property
+    def oldest(self) -> int:
+        return next(iter(self.groups.values()))[0]
+
+    def add(self, key: Any, index: int, item: Any) -> int:
+        """Return the size of the item's group."""
+        first, items = self.groups.setdefault(key, (index, []))
+        items.append(item)
+        self.firsts[first] = None
+        self.held += 1
+        return len(items)
+
+    def pop(self, key: Any) -> tuple[int, list[Any]]:
+        first, items = self.groups.pop(key)
+        del self.firsts[first]
+        self.held -= len(items)
+        return first, items
+
+
+class _Output:
+    """The groups that leave in one chunk, and what it takes to tell which were waiting after each."""
+
+    def __init__(self, waiting: _Waiting) -> None:
+        self.items: list[Any] = []
+        self.firsts = list(waiting.firsts)
+        self._waiting = waiting
+        self._events: list[tuple[int, int, int]] = []
+
+    def release(self, key: Any, seen: int) -> None:
+        first, items = self._waiting.pop(key)
+        self.items.append((key, items))
+        self._events.append((first, seen, self._waiting.oldest if self._waiting.groups else seen))
+
+    def locate(self) -> Callable[[int], tuple[Json, int]]:
+        firsts, events = self.firsts, self._events
+        return lambda k: (partial(_own, firsts, events, k), events[k - 1][2])
+
+
+def _own(firsts: list[int], events: list[tuple[int, int, int]], k: int) -> Json:
+    gone, seen = {first for first, _, _ in events[:k]}, events[k - 1][1]
+    return [seen, _contract([first for first in firsts if first < seen and first not in gone])]
+
+
+def _contract(numbers: Sequence[int]) -> list[Json]:
+    """The steps between rising numbers, with a run of equal ones as `[step, count]`."""
+    runs = [(step, len(list(run))) for step, run in groupby(b - a for a, b in pairwise([0, *numbers]))]
+    return [step if count == 1 else [step, count] for step, count in runs]
+
+
+def _expand(runs: list[Json]) -> list[int]:
+    return list(
+        accumulate(step for run in runs for step in ([run[0]] * run[1] if isinstance(run, list) else [run]))
+    )

@@ -1,0 +1,153 @@
+"""Retries, deadlines, a rate and other processes, as layers round a function."""
+
+import asyncio
+import math
+import random
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import asynccontextmanager
+from typing import Any, Protocol
+
+from asyncdata.core.crew import is_async, is_awaitable
+from asyncdata.core.errors import Fatal, WorkerError
+from asyncdata.core.resources import Resources
+from asyncdata.core.waiting import Signal
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
+_STUCK_SECONDS = 60.0
+"""How long to wait for a thread when all are in calls that have timed out."""
+
+_jitter = random.SystemRandom()
+
+
+class Guards(Protocol):
+    @property
+    def concurrency(self) -> int: ...
+    @property
+    def retries(self) -> int: ...
+    @property
+    def timeout(self) -> float | None: ...
+    @property
+    def rate(self) -> float | None: ...
+    @property
+    def executor(self) -> str: ...
+
+
+def guarded(fn: Callable[..., Any], stage: Guards, resources: Resources) -> Callable[..., Any]:
+    """`fn` itself, or an async function if the stage asks for any guard."""
+    if not (stage.retries or stage.timeout or stage.rate or stage.executor == "process"):
+        return fn
+    limiter = resources.shared((_Limiter, id(stage)), lambda: _Limiter(stage.rate))
+    runner: _Tasks
+    if stage.executor == "process":
+        runner = resources.shared((_Processes, id(stage)), lambda: _Processes(resources))
+    elif is_async(fn):
+        runner = _Tasks()
+    else:
+        runner = resources.shared((_Threads, id(stage)), lambda: _Threads(resources, stage.concurrency))
+
+    async def attempt(args: tuple[Any, ...]) -> Any:
+        async with runner.slot(fn) as start:
+            await limiter.wait()
+            try:
+                async with asyncio.timeout(stage.timeout) as deadline:
+                    result = await start(*args)
+                    return await result if is_awaitable(result) else result
+            except TimeoutError:
+                if deadline.expired():
+                    raise TimeoutError(
+                        f"The call took more than timeout={stage.timeout:g} seconds."
+                    ) from None
+                raise
+
+    async def call(*args: Any) -> Any:
+        for failures in range(stage.retries):
+            try:
+                return await attempt(args)
+            except (Fatal, WorkerError):
+                raise
+            except Exception:
+                longest = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(failures, 20))
+                await asyncio.sleep(_jitter.uniform(longest / 2, longest))
+        return await attempt(args)
+
+    return call
+
+
+class _Limiter:
+    """Spaces starts evenly. A late timer is made up for, but never so that a second holds too many."""
+
+    def __init__(self, rate: float | None) -> None:
+        self._gap = 1 / rate if rate else 0.0
+        self._starts: deque[float] = deque(maxlen=max(1, int(rate or 1)))
+        self._due = -math.inf
+        self._lock = asyncio.Lock()
+
+    async def wait(self) -> None:
+        if not self._gap:
+            return
+        clock, starts = asyncio.get_running_loop().time, self._starts
+        async with self._lock:
+            due = self._due = max(self._due + self._gap, clock() - 0.002)
+            if len(starts) == starts.maxlen:
+                due = max(due, starts[0] + max(1.0, self._gap))
+            while (left := due - clock()) > 0:
+                await asyncio.sleep(left)
+            starts.append(clock())
+
+
+class _Tasks:
+    @asynccontextmanager
+    async def slot(self, fn: Callable[..., Any]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
+        """Wait until a call can start at once, and give the function that starts it."""
+        yield fn
+
+
+class _Threads(_Tasks):
+    def __init__(self, resources: Resources, size: int) -> None:
+        self._threads, self._size = resources.threads, size
+        self._taken: set[object] = set()
+        self._awaited = 0
+        self._freed = Signal()
+
+    @asynccontextmanager
+    async def slot(self, fn: Callable[..., Any]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
+        while not await self._freed.until(lambda: len(self._taken) < self._size, _STUCK_SECONDS):
+            if not self._awaited:
+                raise Fatal(
+                    "Every thread is stuck in a call that has timed out. "
+                    "With executor='process', such a call can be stopped."
+                )
+        calls: list[Future[Any]] = []
+
+        def start(*args: Any) -> Awaitable[Any]:
+            calls.append(self._threads.submit(fn, *args))
+            return asyncio.wrap_future(calls[0])
+
+        def free(_: object = None) -> None:
+            self._taken.discard(ticket)
+            self._freed.notify()
+
+        self._taken.add(ticket := object())
+        self._awaited += 1
+        try:
+            yield start
+        finally:
+            self._awaited -= 1
+            if calls:
+                calls[0].add_done_callback(free)
+            else:
+                free()
+
+
+class _Processes(_Tasks):
+    def __init__(self, resources: Resources) -> None:
+        from asyncdata.processes.pool import Pool
+
+        self._pool = Pool(resources)
+
+    @asynccontextmanager
+    async def slot(self, fn: Callable[..., Any]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
+        async with self._pool.borrow(fn) as start:
+            yield start

@@ -1,0 +1,213 @@
+"""Weighted mixtures.
+
+Each source has a clock: what it has given, over its weight. The source whose clock is furthest behind
+gives the next item, so that shares hold over any stretch and not only on average. A random part of one
+item is added to each clock, which keeps the order from falling into a pattern.
+"""
+
+import heapq
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from asyncdata.core import checks
+from asyncdata.core.chunk import After, Chunk, Chunks, Json, Position
+from asyncdata.core.context import Scope
+from asyncdata.core.crew import around
+from asyncdata.core.errors import Error
+from asyncdata.core.node import Inlet, Node
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.pipeline import Pipeline, node_of
+from asyncdata.core.randomness import uniform
+from asyncdata.core.rounds import Rounds, in_round
+from asyncdata.core.rows import token_count
+from asyncdata.core.wording import brief
+from asyncdata.stages.map import Measure
+
+T = TypeVar("T")
+
+_UNTIL = ("each_once", "first_exhausted", "all_exhausted", "forever")
+
+
+def mix(
+    pipelines: Sequence[Pipeline[T]] | Mapping[str, Pipeline[T]],
+    weights: Sequence[float] | Mapping[str, float] | None = None,
+    *,
+    until: Literal["each_once", "first_exhausted", "all_exhausted", "forever"] | None = None,
+    size: Callable[[T], int] | None = None,
+) -> Pipeline[T]:
+    """Interleave pipelines, in turn or by weight.
+
+    Args:
+        pipelines: A list, or a dict by name. Names let `load_state_dict(strict=False)` follow a source when
+            the mixture changes.
+        weights: Each one's share, in the same form. A pipeline of weight 0 is not read.
+        until: When a lane ends, which must be given with weights. With "each_once" a source drops out at
+            its end. "first_exhausted" ends with the first. With "all_exhausted" short sources start again
+            until each has ended once, and with "forever" they always do.
+        size: Measures an item, such as `len`, so that the weights count tokens instead of items.
+    """
+    named = isinstance(pipelines, Mapping)
+    if not isinstance(pipelines, Mapping | list | tuple):
+        raise TypeError(f"mix takes a list or a dict of pipelines, not {brief(pipelines)}.")
+    sources: dict[Any, Any] = dict(pipelines if isinstance(pipelines, Mapping) else enumerate(pipelines))
+    if not sources:
+        raise ValueError("mix needs at least one pipeline.")
+    if weights is not None and until is None:
+        raise ValueError(f"With weights, mix needs until=, one of {', '.join(map(repr, _UNTIL))}.")
+    checks.choice("mix's until", until := until or "each_once", _UNTIL)
+    whole = _Mix(tuple(map(str, sources)), named, _in_order(weights, list(sources)), until, size)
+    nodes = tuple(map(node_of, sources.values()))
+    if size is not None:
+        checks.function("mix's size", size)
+        measure = around(token_count if size is len else size, None, _size)
+        nodes = tuple(Node(Measure(measure, whole=whole), (node,)) for node in nodes)
+    return Pipeline(Node(whole, nodes))
+
+
+def _in_order(weights: Any, names: list[Any]) -> tuple[float, ...] | None:
+    if weights is None:
+        return None
+    if isinstance(weights, Mapping):
+        if set(weights) != set(names):
+            raise ValueError(
+                f"mix's weights are for {brief(list(weights))}, but its pipelines are {brief(names)}."
+            )
+        weights = [weights[name] for name in names]
+    if len(shares := checks.shares("mix's weights", weights)) != len(names):
+        raise ValueError(f"mix has {len(names)} pipelines, but {len(shares)} weights.")
+    return shares
+
+
+def _size(item: Any, size: Any) -> int:
+    return max(1, checks.whole("An item's size", size, least=0))  # Or empty items would stop their clock.
+
+
+class _Cursor(NamedTuple):
+    """How far one source has come."""
+
+    given: int
+    last: int
+    """The size of its last item."""
+    ended: bool
+    """Whether it has reached its end at least once."""
+    after: After
+    k: int
+
+    def split(self) -> tuple[Json, Position]:
+        round, position = self.after(self.k)
+        return [self.given, self.last, self.ended, round], position
+
+
+@operator
+class _Mix(Operator):
+    """Its own part of a position has `[given, last size, ended, round]` for each source."""
+
+    name = "mix"
+    names: tuple[str, ...]
+    named: bool
+    weights: tuple[float, ...] | None
+    until: str
+    size: Callable[[Any], int] | None
+
+    async def run(self, ctx: Scope, own: Json, *inputs: Inlet) -> Chunks:
+        own = own or [[0, 1, False, None]] * len(inputs)
+        rounds = [Rounds(inlet, mine[3]) for inlet, mine in zip(inputs, own, strict=True)]
+        cursors = [
+            _Cursor(mine[0], mine[1], mine[2], each.start(), 0)
+            for mine, each in zip(own, rounds, strict=True)
+        ]
+        inputs[0].amend(partial(_own, list(cursors)))
+        clock, drawn = self._clock(ctx), self._drawn
+        turns = sorted((clock(i, cursors[i]), i) for i in drawn if self.repeats or not cursors[i].ended)
+        for _, i in turns:
+            inputs[i].run_ahead(1)
+        at_hand: list[list[Any]] = [[] for _ in inputs]
+        while turns:
+            before, items, moves = list(cursors), [], []
+            while (cursor := cursors[i := turns[0][1]]).k < len(at_hand[i]):
+                item = at_hand[i][cursor.k]
+                size, item = item if self.size else (1, item)
+                cursors[i] = cursor = _Cursor(
+                    cursor.given + size, size, cursor.ended, cursor.after, cursor.k + 1
+                )
+                heapq.heapreplace(turns, (clock(i, cursor), i))
+                items.append(item)
+                moves.append((i, cursor))
+            if items:
+                yield Chunk(items, partial(_position, before, moves))
+            if chunk := await rounds[i].read():
+                at_hand[i], cursors[i] = chunk.items, cursor._replace(after=chunk.after, k=0)
+                continue
+            cursors[i] = cursor._replace(ended=True)
+            if self.until == "each_once":
+                heapq.heappop(turns)
+            elif not self.repeats or (self.until != "forever" and all(cursors[i].ended for i in drawn)):
+                return
+            elif await rounds[i].barren():
+                raise Error(
+                    f"The source {self.names[i]!r} is empty, so it cannot have its share: {inputs[i].node!r}."
+                )
+            else:
+                await rounds[i].advance()
+                inputs[i].run_ahead(1)
+
+    def _clock(self, ctx: Scope) -> Callable[[int, _Cursor], float]:
+        if not (weights := self.weights):
+            return lambda i, cursor: cursor.given
+        keys = [ctx.key("mix", ctx.branch, name, ctx.lane) for name in self.names]
+        return lambda i, cursor: (cursor.given + cursor.last * uniform(keys[i], cursor.given)) / weights[i]
+
+    @property
+    def _drawn(self) -> list[int]:
+        return [i for i in range(len(self.names)) if not self.weights or self.weights[i]]
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return {"weights": self.weights and list(self.weights), "until": self.until, "sized": bool(self.size)}
+
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        if own is None or not changed:
+            return own
+        # The clocks start again, or a new source would be given alone until it had caught up.
+        known = dict(zip(before["branches"], own, strict=True))
+        kept = [known.get(name, [0, 1, False, None])[2:] for name in self.names]
+        return [[0, 1, ended, round[0] if isinstance(round, list) else round] for ended, round in kept]
+
+    def length(self, ctx: Scope, *inputs: Node) -> int | None:
+        lengths = [inputs[i].length(in_round(ctx, 0, ctx.lane)) for i in self._drawn]
+        return None if self.until != "each_once" or None in lengths else sum(filter(None, lengths))
+
+    def endless(self, inputs: Sequence[bool]) -> bool:
+        drawn = [inputs[i] for i in self._drawn]
+        return self.until == "forever" or (all(drawn) if self.until == "first_exhausted" else any(drawn))
+
+    @property
+    def branches(self) -> tuple[str, ...]:
+        return self.names
+
+    @property
+    def random(self) -> bool:
+        return self.weights is not None
+
+    @property
+    def repeats(self) -> bool:
+        return self.until in ("all_exhausted", "forever")
+
+    def arguments(self) -> dict[str, Any]:
+        return {"weights": self.weights and list(self.weights), "until": self.until, "size": self.size}
+
+    def show(self, inputs: Sequence[str] = ()) -> str:
+        pairs = zip(self.names, inputs or ["..."] * len(self.names), strict=True)
+        listed = ", ".join(f"{name!r}: {text}" if self.named else text for name, text in pairs)
+        options = "".join(f", {name}={brief(value)}" for name, value in self.arguments().items() if value)
+        return f"mix({'{' + listed + '}' if self.named else f'[{listed}]'}{options})"
+
+
+def _own(cursors: Sequence[_Cursor]) -> Json:
+    return [cursor.split()[0] for cursor in cursors]
+
+
+def _position(before: list[_Cursor], moves: list[tuple[int, _Cursor]], k: int) -> Position:
+    moved = dict(moves[:k])
+    owns, positions = zip(*(moved.get(i, cursor).split() for i, cursor in enumerate(before)), strict=True)
+    return [list(owns), *positions]

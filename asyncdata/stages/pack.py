@@ -1,0 +1,135 @@
+"""Documents into blocks of a fixed length."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import numpy as np
+
+from asyncdata.core import checks
+from asyncdata.core.chunk import Chunk, Chunks, Json
+from asyncdata.core.context import Scope
+from asyncdata.core.errors import require
+from asyncdata.core.node import Inlet, at
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.pipeline import Stage
+from asyncdata.core.randomness import Ints
+from asyncdata.core.rows import token_ids
+from asyncdata.stages.map import Prepare
+from asyncdata.stages.padding import IGNORED, id_array
+
+_CHUNK_TOKENS = 1 << 19
+
+
+def pack(
+    length: int = 1024,
+    *,
+    eos: int | None = None,
+    tail: Literal["pad", "drop"] = "pad",
+    pad: int | None = None,
+    position_ids: bool = False,
+) -> Stage[Any, dict[str, Any]]:
+    """Join id sequences, or rows with `input_ids`, and cut them into blocks of `length`.
+
+    A block has `input_ids` and `labels`: equal, unshifted int64 tensors.
+
+    Args:
+        length: The tokens in a block.
+        eos: The id that follows each document, if any.
+        tail: What becomes of a lane's last, short block. Its padding has the label -100.
+        pad: The id of that padding. The default is `eos`, or else 0.
+        position_ids: Add that field, which counts from 0 again at each document and each block.
+    """
+    checks.choice("pack's tail", tail, ("pad", "drop"))
+    eos = None if eos is None else checks.whole("pack's eos", eos, least=0)
+    pad = None if pad is None else checks.whole("pack's pad", pad, least=None)
+    whole = _Pack(checks.whole("pack's length", length), eos, tail, pad, bool(position_ids))
+    return Stage(Prepare(_document, whole=whole), whole)
+
+
+def _document(item: Any) -> Ints:
+    return id_array(token_ids(item))
+
+
+@operator
+class _Pack(Operator):
+    """Its own part of a position is how many tokens of the next document have been delivered."""
+
+    name = "pack"
+    length_: int
+    eos: int | None = None
+    tail: str = "pad"
+    pad: int | None = None
+    position_ids: bool = False
+
+    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+        torch = await ctx.resources.threads.run(require, "torch", "torch", "pack()")
+        text = _Text(own or 0, self.eos)
+        async for documents in source:
+            text.add(documents)
+            for chunk in self._blocks(text, source, torch):
+                yield chunk
+        left = text.end - text.start
+        if self.tail == "pad" and left > (self.eos is not None):  # A lone separator is not worth a block.
+            text.add(
+                [np.full(self.length_ - left, (self.eos or 0) if self.pad is None else self.pad)], bare=True
+            )
+            [block] = self._rows(*text.take(1, self.length_)[:2], torch)
+            block["labels"][left:] = IGNORED
+            yield source.output([block], at([source.count]))
+
+    def _blocks(self, text: "_Text", source: Inlet, torch: Any) -> Iterator[Chunk]:
+        while count := min((text.end - text.start) // self.length_, max(1, _CHUNK_TOKENS // self.length_)):
+            blocks, starts, documents, offsets = text.take(count, self.length_)
+            yield source.output(self._rows(blocks, starts, torch), at(documents, offsets))
+
+    def _rows(self, blocks: Ints, starts: Ints, torch: Any) -> list[dict[str, Any]]:
+        fields = {"input_ids": blocks, "labels": blocks}
+        if self.position_ids:
+            places = np.arange(blocks.size)
+            origins = places - places % self.length_
+            origins[starts] = starts
+            fields["position_ids"] = (places - np.maximum.accumulate(origins)).reshape(blocks.shape)
+        # Copies, since a view in a shuffle would keep all the others' memory.
+        return [
+            {name: torch.from_numpy(table[i].copy()) for name, table in fields.items()}
+            for i in range(len(blocks))
+        ]
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return {"length": self.length_, "eos": self.eos, "tail": self.tail}
+
+    @property
+    def replays(self) -> bool:
+        return True
+
+
+class _Text:
+    """The tokens from `start` to `end`, numbered from the start of the first document read."""
+
+    def __init__(self, start: int, eos: int | None) -> None:
+        self.start, self.end = start, 0
+        self._eos = [] if eos is None else [np.array([eos])]
+        self._parts: list[Ints] = []
+        self._edges = [0]  # Where each document that is still held begins, and where the last ends.
+        self._passed = 0  # The number of documents before those.
+
+    def add(self, documents: list[Ints], bare: bool = False) -> None:
+        after = [] if bare else self._eos
+        for document in documents:
+            self._parts += document, *after
+            self.end += len(document) + len(after)
+            self._edges.append(self.end)
+
+    def take(self, count: int, size: int) -> tuple[Ints, Ints, list[int], list[int]]:
+        """Blocks, the places in them where documents begin, and the document and offset after each."""
+        held = self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
+        held = held[len(held) - (self.end - self.start) :]
+        edges, ends = np.array(self._edges), self.start + size * np.arange(1, count + 1)
+        starts = edges[(edges >= self.start) & (edges < ends[-1])] - self.start
+        # The first edge that is reached, so that it does not matter which empty documents have come.
+        documents = np.searchsorted(edges, ends)
+        documents -= edges[documents] > ends
+        offsets, numbers = ends - edges[documents], documents + self._passed
+        self._parts, self.start, self._passed = [held[count * size :]], int(ends[-1]), int(numbers[-1])
+        del self._edges[: documents[-1]]
+        return held[: count * size].reshape(count, size), starts, numbers.tolist(), offsets.tolist()

@@ -1,0 +1,53 @@
+"""Random numbers for one call, from the item's place."""
+
+import importlib.util
+import random
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from asyncdata.core.crew import is_async
+from asyncdata.core.randomness import derive
+
+Seed = tuple[int, int]
+
+_globals = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Seeded:
+    fn: Callable[..., Any]
+    gives_rng: bool
+    seeds_globals: bool
+
+    def function(self) -> Callable[[Any, Seed], Any]:
+        return self._await if is_async(self.fn) else self._call
+
+    def _call(self, item: Any, seed: Seed) -> Any:
+        extra = [np.random.Generator(np.random.PCG64(seed))] if self.gives_rng else []
+        if not self.seeds_globals:
+            return self.fn(item, *extra)
+        with _globals:
+            _seed_globals(seed)
+            return self.fn(item, *extra)
+
+    async def _await(self, item: Any, seed: Seed) -> Any:
+        return await self._call(item, seed)
+
+
+def _seed_globals(seed: Seed) -> None:
+    # All three are Mersenne twisters, which one seed would make draw alike.
+    random.seed(derive("python", seed))
+    np.random.seed(divmod(derive("numpy", seed), 1 << 32))
+    if torch := _torch():
+        torch.default_generator.manual_seed(derive("torch", seed))
+
+
+@cache
+def _torch() -> Any:
+    """Imported now, or a function that imports it itself would find it unseeded once."""
+    return importlib.util.find_spec("torch") and importlib.import_module("torch")

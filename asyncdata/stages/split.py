@@ -1,0 +1,130 @@
+"""Disjoint parts of a stream, such as training and validation."""
+
+import hashlib
+import math
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import accumulate
+from typing import Any, TypeVar, overload
+
+import numpy as np
+
+from asyncdata.core import checks
+from asyncdata.core.chunk import Chunks, Json
+from asyncdata.core.context import Scope
+from asyncdata.core.crew import around
+from asyncdata.core.node import Inlet, Node, at
+from asyncdata.core.operator import Operator, operator
+from asyncdata.core.pipeline import Keeping
+from asyncdata.core.randomness import derive, draw
+from asyncdata.core.wording import brief
+from asyncdata.stages.map import Measure
+from asyncdata.stages.slicing import Deal
+
+K = TypeVar("K")
+
+_RANGE = 1 << 53
+
+
+@overload
+def split(
+    weights: Mapping[K, float], *, key: Callable[[Any], Any] | None = None, seed: int = 0
+) -> dict[K, Keeping]: ...
+@overload
+def split(
+    weights: Sequence[float], *, key: Callable[[Any], Any] | None = None, seed: int = 0
+) -> list[Keeping]: ...
+def split(weights: Any, *, key: Callable[[Any], Any] | None = None, seed: int = 0) -> Any:
+    """One filtering stage for each weight. Every item passes exactly one, in any epoch and on any lanes.
+
+    Args:
+        weights: A list, or a dict by name. The sizes of the parts follow them approximately.
+        key: Gives the text, bytes or number, or tuple of them, whose hash decides. Without it the item's
+            place in the whole stream decides, so nothing before may shuffle, repeat or skip.
+        seed: Another seed gives another split. The loader's seed does not.
+    """
+    shares = checks.shares("split's weights", weights.values() if isinstance(weights, Mapping) else weights)
+    if key is not None:
+        checks.function("split's key", key)
+    seed = checks.whole("split's seed", seed, least=None)
+    stages = []
+    for part in range(len(shares)):
+        whole = _Split(shares, part, key, seed)
+        stages.append(
+            Keeping(
+                Deal(whole=whole)
+                if key is None
+                else Measure(around(key, None, partial(_hash, seed)), whole=whole),
+                whole,
+            )
+        )
+    return dict(zip(weights, stages, strict=True)) if isinstance(weights, Mapping) else stages
+
+
+@operator
+class _Split(Operator):
+    name = "split"
+    weights: tuple[float, ...]
+    part: int
+    key: Callable[[Any], Any] | None = None
+    seed: int = 0
+
+    def check(self, source: Node) -> None:
+        for earlier in source.operators() if self.key is None else ():
+            if earlier.random or earlier.repeats or earlier.skips:
+                raise ValueError(
+                    f"split by place cannot follow {earlier!r}, which changes places: an item would fall "
+                    "in several parts. Pass key=, or split first."
+                )
+
+    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+        edges = [0, *(round(edge / math.fsum(self.weights) * _RANGE) for edge in accumulate(self.weights))]
+        edges = [_RANGE if edge == edges[-1] else edge for edge in edges]
+        source.count_from(own or 0)
+        async for items in source:
+            first = source.count - len(items)
+            if self.key is None:
+                bits = draw(derive("split", self.seed), np.arange(first, source.count) * ctx.lanes + ctx.lane)
+            else:
+                bits, items = np.array([bits for bits, _ in items], np.uint64), [item for _, item in items]
+            points = bits >> np.uint64(11)
+            if kept := np.flatnonzero(
+                (points >= edges[self.part]) & (points < edges[self.part + 1])
+            ).tolist():
+                counts = [first + place + 1 for place in kept]
+                yield source.output([items[place] for place in kept], at(counts, counts))
+            source.forget(source.count)
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        return {"weights": list(self.weights), "part": self.part, "seed": self.seed}
+
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        return own
+
+    def show(self, inputs: Sequence[str] = ()) -> str:
+        extra = ([f"key={brief(self.key)}"] if self.key else []) + (
+            [f"seed={self.seed}"] if self.seed else []
+        )
+        return " | ".join([*inputs, f"split({', '.join([brief(list(self.weights)), *extra])})[{self.part}]"])
+
+
+def _hash(seed: int, item: Any, key: Any) -> int:
+    return int.from_bytes(hashlib.blake2b(_spell((seed, key)), digest_size=8).digest(), "big")
+
+
+def _spell(key: Any) -> bytes:
+    """The same bytes for equal keys, in every process and release."""
+    if hasattr(key, "tolist"):
+        key = key.tolist()
+    if isinstance(key, str | os.PathLike):
+        key = str(key).encode(errors="surrogatepass")
+    if isinstance(key, bytes):
+        return b"%d:%s" % (len(key), key)
+    if isinstance(key, tuple | list):
+        return b"(%s)" % b",".join(map(_spell, key))
+    if isinstance(key, int) or (isinstance(key, float) and key.is_integer()):
+        return b"%d" % key
+    if isinstance(key, float):
+        return key.hex().encode()
+    raise TypeError(f"split's key must give text, bytes, a number or a tuple of them, not {brief(key)}.")
