@@ -32,6 +32,14 @@ def ray(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", "tests/slow/test_ray_example.py", *session.posargs)
 
 
+@nox.session(venv_backend="uv|venv", reuse_venv=True)
+def transformers(session: nox.Session) -> None:
+    """Test the text stages with transformers. It needs tokenizers below 1.0, hence its own environment."""
+    session.install("--editable", ".[dev-transformers]")
+    session.run("python", "-c", "import transformers")  # Without it, its test would only be skipped.
+    session.run("python", "-m", "pytest", "tests/operators/test_text.py", *session.posargs)
+
+
 @nox.session
 def check(session: nox.Session) -> None:
     """Check style, types and layering."""

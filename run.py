@@ -5,6 +5,7 @@ usage: python run.py TASK [ARGUMENTS]
   demo [URL]    train from a bucket, kill the training, resume it and compare the weights
   test          run the tests; arguments go to pytest
   ray           install Ray in .nox/, and test the Ray Train example
+  transformers  install transformers in .nox/, and test the text stages with it
   check         check style, types and layering
   benchmark     measure the figures of benchmarks/README.md
 """

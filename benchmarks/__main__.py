@@ -7,7 +7,19 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from benchmarks import agreement, imports, memory, overlap, planning, resume, server, state, traffic, workers
+from benchmarks import (
+    agreement,
+    imports,
+    memory,
+    mixture,
+    overlap,
+    planning,
+    resume,
+    server,
+    state,
+    traffic,
+    workers,
+)
 from benchmarks.finding import Finding
 from benchmarks.workload import Images
 
@@ -17,6 +29,7 @@ SCALED = {
     "agreement": agreement.measure,
     "planning": planning.measure,
     "traffic": traffic.measure,
+    "mixture": mixture.measure,
 }
 ON_IMAGES = ["state", "resume", "memory"]
 NAMES = ["import", *SCALED, *ON_IMAGES]
