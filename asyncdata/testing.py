@@ -4,7 +4,9 @@ import dataclasses
 import hashlib
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
+from enum import Enum
 from itertools import islice, zip_longest
+from pathlib import PurePath
 from typing import Any
 
 import numpy as np
@@ -116,8 +118,8 @@ class _Trial:
         try:
             with self._loader(source, 1) as whole, self._loader(source, self.lanes) as split:
                 one, many = (Counter(map(_digest, islice(each, most))) for each in (whole, split))
-        except Error as error:
-            return f"it cannot run. {error}"
+        except Error:  # It may be read unsplit. If not, running the whole pipeline tells.
+            return None
         if one.total() == most or one == many:
             return None
         return f"{(many - one).total()} items come too often, and {(one - many).total()} are lost."
@@ -125,9 +127,12 @@ class _Trial:
     def resume_fault(self, node: Node, steps: int, points: int) -> tuple[int | None, str] | None:
         with self._loader(node, self.lanes) as loader:
             wanted, states = [], [loader.state_dict()]
-            for batch in islice(loader, steps):
-                wanted.append(_digest(batch))
-                states.append(loader.state_dict())
+            try:
+                for batch in islice(loader, steps):
+                    wanted.append(_digest(batch))
+                    states.append(loader.state_dict())
+            except Error as error:
+                return None, f"it cannot run: {error}"
         with self._loader(node, self.lanes) as loader:
             for step in range(0, len(states), max(1, len(wanted) // points)):
                 loader.load_state_dict(states[step])
@@ -171,6 +176,8 @@ def _plain(value: Any) -> Any:
         ]
     if dataclasses.is_dataclass(value):
         return [_plain(getattr(value, field.name)) for field in dataclasses.fields(value)]
-    if " at 0x" in repr(value) and not isinstance(value, str):
+    if isinstance(value, str | int | float | Enum | type | PurePath) or callable(value):
+        return value
+    if hasattr(value, "__dict__") or " at 0x" in repr(value):
         return [type(value).__name__, _plain(value.__getstate__())]
     return value

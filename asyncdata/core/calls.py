@@ -17,7 +17,7 @@ from asyncdata.core.node import Inlet
 from asyncdata.core.operator import Operator
 from asyncdata.core.pace import LINGER, Pace
 from asyncdata.core.skip import OnError, Skip, Tally
-from asyncdata.core.wording import blame, name_sample
+from asyncdata.core.wording import blame, name_sample, warn
 
 _MOST_UNORDERED = 256
 """The window of an unordered stage, unless its concurrency needs more. It bounds the gaps in a state."""
@@ -44,6 +44,11 @@ async def apply(call: Call, ctx: Scope, own: Json, source: Inlet) -> Chunks:
     source.count_from(ledger.mark)
     if ledger.remembers:
         source.amend(ledger.opening())
+    if ctx.shared and isinstance(call.on_error, Skip):
+        warn(
+            f"{call.stage!r} runs on the same items in several ranks or lanes here. Unless an item always "
+            "fails or always succeeds, skipping it loses and repeats other samples."
+        )
     tally = Tally(ctx, call.stage, call.on_error)
     window = _Window(call, ctx, source, ledger)
     try:

@@ -52,7 +52,8 @@ class Operator:
     def carry(self, own: Json, before: Json, changed: bool) -> Json:
         """What is left of the own part under `strict=False`. `before` is what `describe` said then.
 
-        `changed` says that this stage or an earlier one has changed since.
+        `changed` says that this stage or an earlier one has changed since. Among the `branches` of
+        `before`, None stands for one that is gone or begins again.
         """
         return None if changed else own
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby
 
 from asyncdata.core.chunk import After, Chunk, Json, Position
 from asyncdata.core.context import Scope
@@ -16,19 +17,20 @@ class _Round:
     """Rounds link forwards, so those before every live position are freed."""
 
     number: int
-    origin: Origin
     later: list[Position]
     """Where the following rounds are to open, as far as a loaded state says."""
-    next: "_Round | None" = None
+    next: "tuple[Origin, _Round] | None" = None
 
     def own(self) -> Json:
-        """The number, with the starts of later rounds if a replay needs them for their skips."""
+        """The number, with runs of the starts of later rounds if a replay needs them for their skips."""
         starts, last = [], self
         while last.next:
-            last = last.next
-            starts.append(last.origin())
+            origin, last = last.next
+            starts.append(origin())
         starts += last.later
-        return [self.number, starts] if any(starts) else self.number
+        if not any(starts):
+            return self.number
+        return [self.number, [[len(list(run)), start] for start, run in groupby(starts)]]
 
 
 class Rounds:
@@ -38,9 +40,9 @@ class Rounds:
     """
 
     def __init__(self, source: Inlet, own: Json) -> None:
-        number, later = own if isinstance(own, list) else (own or 0, [])
+        number, runs = own if isinstance(own, list) else (own or 0, [])
         self._source, self._ctx = source, source.ctx
-        self._round = _Round(number, source.origin, later)
+        self._round = _Round(number, [start for count, start in runs for _ in range(count)])
         self._empty = 0 if own is None else -1  # The rest of a round may be empty although it was not.
         source.ctx = in_round(self._ctx, number, self._ctx.lane)
 
@@ -53,9 +55,9 @@ class Rounds:
         return self._round.own
 
     def start(self) -> After:
-        """Like a chunk's `after`, for the position at which this round opened."""
-        round = self._round
-        return lambda _: [round.own(), round.origin()]
+        """Like a chunk's `after`, for the position at which this round opens. Ask before reading."""
+        round, origin = self._round, self._source.origin
+        return lambda _: [round.own(), origin()]
 
     async def read(self) -> Chunk | None:
         """The next chunk of this round."""
@@ -68,9 +70,9 @@ class Rounds:
     async def advance(self) -> None:
         start, *later = self._round.later or [None]
         await self._source.rewind(start)
-        following = _Round(self.number + 1, self._source.origin, later)
+        following = _Round(self.number + 1, later)
         if self._ctx.replayed:
-            self._round.next = following
+            self._round.next = self._source.origin, following
         self._round = following
         self._source.ctx = in_round(self._ctx, self.number, self._ctx.lane)
 

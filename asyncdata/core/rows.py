@@ -1,6 +1,6 @@
 """The fields of a row: a dict, or a tuple or list by number."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sized
 from typing import Any
 
 from asyncdata.core.errors import Error
@@ -43,4 +43,6 @@ def token_ids(item: Any) -> Any:
 
 def token_count(item: Any) -> int:
     """`len`, except that the number of a row's fields is never what is meant."""
+    if isinstance(item, tuple) and any(isinstance(part, Sized) for part in item):
+        raise TypeError("len would count this row's fields. Give a function that measures it.")
     return len(token_ids(item))

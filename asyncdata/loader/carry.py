@@ -20,6 +20,10 @@ log = logging.getLogger("asyncdata")
 Move = Callable[[Position], Position]
 
 
+def _restart(position: Position) -> Position:
+    return None
+
+
 @dataclass(frozen=True)
 class _Old:
     """A stage of the pipeline that saved the state."""
@@ -48,6 +52,10 @@ def carry(state: State, node: Node, fingerprint: Json, surveys: Mapping[Operator
     move, changed = walk.match(
         _Old.of(state.pipeline, iter(place.data or ())), _Old.of(fingerprint, iter(())), node
     )
+    if changed and (ended := sum(reached is None for reached in (place.at or {}).values())):
+        walk.notes.append(
+            f"{ended} lanes have ended, and read no share of anything new until the next epoch."
+        )
     for note in walk.notes:
         log.warning("Loading a state with strict=False: %s", note)
     at = place.at and {lane: reached and [reached[0], move(reached[1])] for lane, reached in place.at.items()}
@@ -83,13 +91,13 @@ class _Walk:
         if new.is_stage and new.name not in _REFRAMING and (len(now) >= len(was) or new.name not in was):
             self.notes.append(f"{node.operator!r} is new.")
             move, _ = self.match(old, new.inputs[0], node.inputs[0])
-            return (lambda position: [None, move(position)]), True
+            return _restart if move is _restart else lambda position: [None, move(position)], True
         if old.is_stage and old.name not in _REFRAMING:
             self.notes.append(f"{old.name} is gone.")
             move, _ = self.match(old.inputs[0], new, node)
-            return (lambda position: move(position and position[1])), True
+            return _restart if move is _restart else lambda position: move(position and position[1]), True
         self.notes.append(f"{node!r} has changed, and starts from its beginning.")
-        return (lambda position: None), True
+        return _restart, True
 
     def _same_stage(self, old: _Old, new: _Old, node: Node) -> tuple[Move, bool]:
         was, now = (each.arguments.get("branches", [""]) for each in (old, new))
@@ -98,7 +106,7 @@ class _Walk:
         for name, new_input, node_input in zip(now, new.inputs, node.inputs, strict=True):
             if name in was:
                 move, differs = self.match(old.inputs[was.index(name)], new_input, node_input)
-                moves.append((1 + was.index(name), move))
+                moves.append(None if move is _restart else (1 + was.index(name), move))
                 changed |= differs
             else:
                 self.notes.append(f"the source {name!r} of {new.name} is new, and starts from its beginning.")
@@ -106,11 +114,15 @@ class _Walk:
         self.notes += [f"the source {name!r} of {old.name} is gone." for name in was if name not in now]
         if old.arguments != new.arguments:
             self.notes.append(f"{node.operator!r} has other arguments.")
+        if changed and new.name == "deal" and any(moves):  # Items are paired or parted by their places.
+            self.notes.append(f"{node!r} starts from its beginning, as places in it have moved.")
+        if not any(moves) or (changed and new.name == "deal"):
+            return _restart, True
         if changed and node.operator.replays and not node.operator.hidden:
             self.notes.append(f"{node.operator!r} may repeat or lose some of the items that it held.")
-        return partial(
-            _moved, partial(node.operator.carry, before=old.arguments, changed=changed), moves
-        ), changed
+        kept = {name for name, move in zip(now, moves, strict=True) if move}
+        before = {**old.arguments, "branches": [name if name in kept else None for name in was]}
+        return partial(_moved, partial(node.operator.carry, before=before, changed=changed), moves), changed
 
     def _has_same_data(self, old: _Old, operator: Operator) -> bool:
         if old.data is not None:

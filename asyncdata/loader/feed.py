@@ -98,3 +98,5 @@ class Feed:
             elif waited >= timeout:
                 kind = WorkerTimeout if settings.workers else Timeout
                 raise kind(f"No batch came within {timeout:g} seconds, from {self.run.node!r}.")
+            else:
+                log.warning("No batch has come for %g seconds, from %r.", waited, self.run.node)

@@ -18,7 +18,11 @@ _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
 
 def cache() -> Keeping:
-    """Keep each share's first complete pass in memory until the loader closes, and give copies later."""
+    """Keep each share's first complete pass in memory until the loader closes, and give copies later.
+
+    `repeat` and a restarting `mix` pass the shares round the lanes, so before them every process comes to
+    hold all the data.
+    """
     return Keeping(_Cache())
 
 
@@ -42,11 +46,11 @@ class _Cache(Operator):
         for earlier in source.operators():
             if earlier.random:
                 raise ValueError(
-                    f"cache cannot follow {earlier!r}, as every epoch would be the same. Put it first."
+                    f"cache cannot follow {earlier!r}, as every epoch would be the same. Shuffle later."
                 )
 
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        shares: dict[tuple[int, int], _Kept] = ctx.resources.shared((_Cache, id(self)), dict)
+        shares: dict[tuple[int, int], _Kept] = ctx.resources.shared((_Cache, id(source.node)), dict)
         surveys = [ctx.surveys[earlier] for earlier in source.node.operators() if earlier.listed]
         fresh, kept = source.origin.position is None, shares.get((ctx.lane, ctx.lanes))
         if fresh and kept and all(a is b for a, b in zip(kept.surveys, surveys, strict=True)):

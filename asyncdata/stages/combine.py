@@ -70,7 +70,7 @@ class _Concat(_Combine):
                 yield Chunk(chunk.items, partial(_concat_position, number, chunk.after, later))
 
     def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return own
+        return own and min(own, self.count - 1, [*before["branches"], None].index(None))
 
     def length(self, ctx: Scope, *inputs: Node) -> int | None:
         lengths = [node.length(ctx) for node in inputs]

@@ -30,7 +30,8 @@ def group(
         key: It must give something hashable.
         size: A group is given as soon as it has so many items.
         buffer: When so many items wait, the oldest group is given as it is. So is one that has waited for
-            16 times as many inputs, and at least 1,024, which bounds what a resume reads again.
+            16 times as many inputs, and at least 1,024, which bounds what a resume reads again, and
+            what `strict=False` may repeat.
     """
     checks.function("group's key", key)
     whole = _Group(
@@ -42,8 +43,10 @@ def group(
 
 
 def _hashable(item: Any, key: Any) -> Any:
-    if getattr(key, "ndim", None) == 0:  # A tensor hashes by its identity.
-        key = key.item()
+    if getattr(key, "ndim", None) is not None and hasattr(key, "tolist"):  # A tensor hashes by its identity.
+        key = key.tolist()
+    if type(key) in (list, tuple):
+        key = tuple(_hashable(item, part) for part in key)
     hash(key)
     return key
 

@@ -1,6 +1,6 @@
 """Documents into blocks of a fixed length."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Literal
 
 import numpy as np
@@ -47,7 +47,13 @@ def pack(
 
 
 def _document(item: Any) -> Ints:
-    return id_array(token_ids(item))
+    ids = id_array(token_ids(item))
+    labels = item.get("labels") if isinstance(item, Mapping) else None
+    if labels is not None and np.shape(labels) == ids.shape and not np.array_equal(labels, ids):
+        raise ValueError(
+            "pack labels every token with itself, and would lose this row's own labels. Remove them."
+        )
+    return ids
 
 
 @operator

@@ -18,7 +18,7 @@ from asyncdata.core.node import Inlet, Node, at
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pipeline import Keeping
 from asyncdata.core.randomness import derive, draw
-from asyncdata.core.wording import brief
+from asyncdata.core.wording import brief, warn
 from asyncdata.stages.map import Measure
 from asyncdata.stages.slicing import Deal
 
@@ -77,6 +77,8 @@ class _Split(Operator):
                     f"split by place cannot follow {earlier!r}, which changes places: an item would fall "
                     "in several parts. Pass key=, or split first."
                 )
+            if earlier.name == "stream":
+                warn("split by place needs a stream with the same order in every pass. Otherwise pass key=.")
 
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
         edges = [0, *(round(edge / math.fsum(self.weights) * _RANGE) for edge in accumulate(self.weights))]

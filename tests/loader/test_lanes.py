@@ -15,7 +15,7 @@ from asyncdata.loader.schedule import Schedule
 from asyncdata.sources.plan import share
 
 pytestmark = pytest.mark.filterwarnings(
-    "ignore:asyncdata. (With . lanes|.*replayed from|.*counts over the whole|zip has)"
+    "ignore:asyncdata. (With . lanes|.*replayed from|.*counts over|zip has|split by|.*always succeeds)"
 )
 
 

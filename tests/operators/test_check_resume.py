@@ -49,3 +49,20 @@ def test_a_late_use_of_a_global_generator_is_blamed_in_its_branch():
 def test_a_stream_that_does_not_split_is_blamed_at_two_lanes(source, message):
     with pytest.raises(ResumeError, match=f"lanes=2, .*{message}.*is stream"):
         check_resume(source | ad.batch(2))
+
+
+def test_a_stream_that_is_read_unsplit_passes():
+    with pytest.warns(UserWarning, match="repeats the work"):
+        check_resume(ad.zip(ad.stream(range(4)), ad.items(range(4)) | ad.map(abs)))
+
+
+def test_objects_are_compared_by_their_fields():
+    class Sample:
+        def __init__(self, n):
+            self.noise = random.random()
+
+        def __repr__(self):
+            return "Sample"
+
+    with pytest.raises(ResumeError, match="Sample"):
+        check_resume(NUMBERS | ad.map(Sample))

@@ -1,5 +1,6 @@
 """`mix`, `concat` and `zip`, and changing a mixture in the middle of a run."""
 
+import gc
 from collections import Counter
 from itertools import islice
 
@@ -8,6 +9,7 @@ from resuming import on_ranks, walk
 from samples import jsonl_of
 
 import asyncdata as ad
+from asyncdata.core.rounds import _Round
 
 
 def source(name, size):
@@ -183,3 +185,52 @@ def test_it_gets_past_a_sample_that_now_fails_for_good():
     loader = ad.Loader(pipeline(bad=2))
     loader.load_state_dict(walk(ad.Loader(pipeline(bad=None)), 3)[1][-1], strict=False)
     assert len(list(loader)) == 26
+
+
+def after_change(before, steps, after):
+    loader = ad.Loader(after)
+    loader.load_state_dict(walk(ad.Loader(before), steps)[1][-1], strict=False)
+    return list(loader)
+
+
+@pytest.mark.parametrize("stage", [ad.split([4, 1])[0], ad.skip(10), ad.enumerate()], ids=repr)
+def test_counting_stages_begin_again_with_their_source(stage):
+    assert after_change(source("a", 50) | stage, 9, source("a", 51) | stage) == list(source("a", 51) | stage)
+
+
+def test_a_split_by_place_begins_again_when_places_move():
+    train = ad.split([1, 1])[0]
+    after = source("a", 50) | ad.filter(lambda item: item != "a0") | train
+    assert after_change(source("a", 50) | train, 9, after) == list(after)
+
+
+def test_a_replaced_source_is_read_although_the_old_one_had_ended():
+    b = source("b", 9)
+    assert of("c", after_change(ad.mix([source("a", 2), b]), 7, ad.mix([source("c", 3), b]))) == [0, 1, 2]
+    rest = after_change(ad.concat(source("a", 2), b), 9, ad.concat(source("c", 1), b))
+    assert rest == ["c0", "b7", "b8"]
+    assert after_change(ad.concat(source("a", 2), b), 5, ad.concat(b)) == list(b)
+
+
+def test_finished_rounds_are_freed():
+    inner = ad.mix([source("a", 3) | ad.repeat(), ad.mix([source("b", 2)], until="forever")])
+    with ad.Loader(inner | ad.shuffle(10)) as loader:
+        items = iter(loader)
+        assert len(list(islice(items, 3000))) == 3000
+        gc.collect()
+        assert sum(type(each) is _Round for each in gc.get_objects()) < 200
+        del items
+
+
+def test_a_bad_row_in_a_tiny_source_keeps_the_state_small():
+    tiny = ad.items(["1", "x", "2"]) | ad.map(int, on_error=ad.Skip(max_fraction=1))
+    state = walk(ad.Loader(tiny | ad.repeat() | ad.shuffle(200)), 5)[1][-1]
+    assert len(state["asyncdata"]) < 600
+
+
+def test_a_skip_in_work_that_lanes_repeat_warns():
+    with (
+        pytest.warns(UserWarning, match="repeats the work"),
+        pytest.warns(UserWarning, match="always succeeds"),
+    ):
+        list(ad.Loader(source("a", 4) | ad.map(str, on_error=ad.Skip()) | ad.skip(1), lanes=2))

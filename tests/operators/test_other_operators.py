@@ -179,3 +179,18 @@ def test_lazy_lists_are_batched_position_by_position_and_on_demand():
 def test_unequal_shapes_and_lengths_are_errors_that_name_the_batch(elements):
     with pytest.raises(RuntimeError, match=r"(?s)equal size.*Raised in collate\(\), on item 0"):
         list(lazily(elements))
+
+
+def test_one_cache_stage_keeps_two_branches_apart():
+    cached = ad.map(int) | ad.cache()
+    loader = ad.Loader(ad.concat(ad.items([1]) | cached, ad.items([2]) | cached))
+    assert list(loader) == list(loader) == [1, 2]
+
+
+def test_group_compares_tensors_by_value():
+    assert list(NUMBERS | ad.group(lambda n: (torch.tensor([1]), "a"))) == [(((1,), "a"), list(range(6)))]
+
+
+def test_a_split_by_place_after_a_stream_warns():
+    with pytest.warns(UserWarning, match="same order in every pass"):
+        ad.stream(range(3)) | ad.split([1, 1])[0]

@@ -198,3 +198,10 @@ def test_the_state_of_a_language_model_pipeline_stays_small():
     text = ad.mix(sources, [3, 2, 1], until="forever") | ad.shuffle(100) | ad.tokenize(str.encode)
     _, states = walk(ad.Loader(text | ad.pack(64, eos=0) | ad.shuffle(100) | ad.batch(16)), 200)
     assert max(len(state["asyncdata"]) for state in states) < 1500
+
+
+def test_what_would_be_lost_or_miscounted_is_refused():
+    with pytest.raises(ValueError, match="own labels"):
+        blocks([{"input_ids": [1, 2], "labels": [-100, 2]}], 2)
+    with pytest.raises(TypeError, match="count this row's fields"):
+        list(ad.items([([1] * 50, 0)]) | ad.bucket(10))

@@ -11,7 +11,9 @@ from resuming import check_every_save_point, walk
 
 import asyncdata as ad
 
-pytestmark = pytest.mark.filterwarnings("ignore:asyncdata. (.*has not called save|zip has ended)")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:asyncdata. (.*has not called save|zip has ended|split by place)"
+)
 
 
 @pytest.mark.parametrize("seed", range(120))
