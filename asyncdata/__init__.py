@@ -4,7 +4,7 @@ from asyncdata.core.context import Context
 from asyncdata.core.errors import Error, FormatError, StateError, StorageError, WorkerError
 from asyncdata.core.pipeline import Pipeline, Stage
 from asyncdata.core.skip import Skip
-from asyncdata.formats import Jsonl, Lines, Tar
+from asyncdata.formats import Arrow, Jsonl, Lines, Parquet, Tar
 from asyncdata.loader import Loader, merge_states
 from asyncdata.sources.files import files
 from asyncdata.sources.items import items
@@ -35,6 +35,7 @@ from asyncdata.stages.unbatch import unbatch
 from asyncdata.storage import Blob, File, Transfer
 
 __all__ = [
+    "Arrow",
     "Blob",
     "Context",
     "Error",
@@ -44,6 +45,7 @@ __all__ = [
     "Jsonl",
     "Lines",
     "Loader",
+    "Parquet",
     "Pipeline",
     "Skip",
     "Stage",

@@ -51,6 +51,11 @@ class Format(ABC):
         return cursor
 
     @property
+    def tail_bytes(self) -> int:
+        """How much of the file's end it reads first, if it begins there."""
+        return 0
+
+    @property
     def splittable(self) -> bool:
         """Whether a file can be entered at any byte, with `between`."""
         return False

@@ -73,6 +73,12 @@ class ReadAhead:
             self._unrequested = {stream: None, **self._unrequested} if urgent else self._unrequested
             self._unrequested[stream] = None
 
+    def announce(self, streams: list[Stream]) -> None:
+        """Add streams from a parser's thread."""
+        for stream in streams:
+            self._tell(self.add, stream)
+        self._tell(self.top_up)
+
     def top_up(self) -> None:
         while self._unrequested and self._held + self._range_size() <= self._window():
             self._request(min(islice(self._unrequested, self._width), key=lambda stream: stream.held))

@@ -30,9 +30,10 @@ class Reader:
         self._parsed: deque[tuple[list[Any], Sequence[Json]] | BaseException | None] = deque()
         self._change = Signal()
         self._started = self._closed = False
-        self._early = self._first_stream()
-        if self._early:
-            ahead.add(self._early)
+        self._expected: dict[tuple[int, int | None], Stream] = {}
+        if first := self._first_stream():
+            self._expected[first.start, first.end] = first
+            ahead.add(first)
 
     def start(self, threads: Threads) -> None:
         if not self._started:
@@ -55,18 +56,24 @@ class Reader:
     def close(self) -> None:
         self._closed = True
         self._change.notify()
-        if early := self._early:
-            self._ahead.drop(early)
+        for stream in self._expected.copy().values():
+            self._ahead.drop(stream)
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-        stream, early = Stream(self._file, start, stop), self._early
-        if early and (early.start, early.end) == (stream.start, stream.end):
-            self._early = None
-            return self._ahead.pieces(early, added=True)
-        return self._ahead.pieces(stream, added=False)
+        stream = Stream(self._file, start, stop)
+        early = self._expected.pop((stream.start, stream.end), None)
+        return self._ahead.pieces(early or stream, added=bool(early))
+
+    def expect(self, ranges: list[tuple[int, int]]) -> None:
+        """Fetch ranges that the format is going to ask for."""
+        streams = [Stream(self._file, *edges) for edges in ranges if edges not in self._expected]
+        self._expected.update({(stream.start, stream.end): stream for stream in streams})
+        self._ahead.announce(streams)
 
     def _first_stream(self) -> Stream | None:
         """The bytes that the format is going to ask for, so that they can be fetched before it starts."""
+        if (tail := self._format.tail_bytes) and self.size is not None:
+            return Stream(self._file, max(0, self.size - tail), None)
         if self._part and self._format.splittable:
             edges = self._format.first_range(*self._part, self._start)
             return edges and Stream(self._file, *edges)

@@ -1,0 +1,209 @@
+"""Parquet. Only the footer and the chosen columns are fetched, and pyarrow decodes them from memory."""
+
+import io
+import sys
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from asyncdata.core.errors import FormatError
+from asyncdata.formats.arrow_rows import check_columns, choose, decoding, pyarrow, rows_of
+from asyncdata.formats.base import Format, Records, Source, check_limits, damage
+from asyncdata.formats.ranges import Ranges
+from asyncdata.formats.thrift import read_struct
+
+_MAGIC = b"PAR1"
+_TAIL = 32 << 10
+_GAP = 16 << 10
+"""Columns this close together are fetched in one range."""
+_BATCH_BYTES, _BATCH_ROWS = 4 << 20, 4096
+_GROUPS_AHEAD = 16
+
+# The numbers of the footer's fields: in the file, a row group, a column chunk, and its details.
+_GROUPS = 4
+_COLUMNS, _ROWS = 1, 3
+_DETAILS = 3
+_DECODED, _STORED, _DATA_PAGE, _DICTIONARY_PAGE = 6, 7, 9, 11
+
+
+@dataclass(frozen=True, kw_only=True)
+class Parquet(Format):
+    """A dict for each row.
+
+    Args:
+        columns: The columns to read. The others are not fetched.
+        max_group_bytes: The most that the chosen columns of one row group may take up in the file, since
+            they are held while their rows are read.
+        max_footer_bytes: The largest footer.
+    """
+
+    columns: Sequence[str] | None = None
+    max_group_bytes: int = 4 << 30
+    max_footer_bytes: int = 256 << 20
+
+    def __post_init__(self) -> None:
+        check_limits(self, "max_group_bytes", "max_footer_bytes")
+        check_columns(self)
+
+    def describe(self) -> str:
+        return "parquet"
+
+    def first_byte(self, cursor: int) -> None:
+        return None
+
+    @property
+    def tail_bytes(self) -> int:
+        return _TAIL
+
+    @property
+    def splittable(self) -> bool:
+        return True
+
+    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
+        return self.between(source, 0, sys.maxsize, cursor)
+
+    def between(
+        self, source: Source, start: int, stop: int, cursor: int | None = None
+    ) -> Iterator[Records | FormatError]:
+        """A range of bytes stands for the same share of the rows, so even one row group can be shared."""
+        file = Ranges(source, self.max_group_bytes, "max_group_bytes")
+        held = _Held(file.size)
+        try:
+            with decoding(source, max(0, file.size - 8), "the footer"):
+                reader, names, groups = self._open(source, file, held)
+        except FormatError:
+            if start:  # The range that begins the file reports it.
+                return
+            raise
+        total = groups[-1].rows.stop if groups else 0
+        first, end = total * start // file.size, total * min(stop, file.size) // file.size
+        wanted = range(cursor or first, end)
+        groups = [
+            group for group in groups if max(group.rows.start, wanted.start) < min(group.rows.stop, end)
+        ]
+        for place, group in enumerate(groups):
+            coming = groups[place + _GROUPS_AHEAD - 1 if place else 0 : place + _GROUPS_AHEAD]
+            file.expect(span for each in coming if each.size <= self.max_group_bytes for span in each.spans)
+            try:
+                yield from self._read(source, file, held, reader, names, group, wanted)
+            except FormatError as error:
+                yield error
+
+    def _open(self, source: Source, file: Ranges, held: "_Held") -> tuple[Any, list[str], list["_Group"]]:
+        tail = file.read(max(0, file.size - _TAIL), file.size)
+        if tail[-4:] != _MAGIC or len(tail) < 12:
+            problem = "it is encrypted" if tail[-4:] == b"PARE" else "it is cut short, or is not Parquet"
+            raise damage(source, file.size, f"the file does not end in a plain Parquet footer: {problem}.")
+        length = int.from_bytes(tail[-8:-4], "little") + 8
+        if length > min(self.max_footer_bytes, file.size - 4):
+            limit = f"the file or Parquet(max_footer_bytes={self.max_footer_bytes})"
+            raise damage(source, file.size - 8, f"a footer of {length} bytes is larger than {limit}.")
+        if length > len(tail):
+            tail = file.read(file.size - length, file.size - len(tail)) + tail
+        parquet = pyarrow("pyarrow.parquet")
+        metadata = parquet.read_metadata(pyarrow().BufferReader(_MAGIC + tail[-length:]))
+        reader = parquet.ParquetFile(
+            held, metadata=metadata, pre_buffer=False, page_checksum_verification=True
+        )
+        names = choose(source, file.size - length, reader.schema_arrow.names, self.columns)
+        leaves = [i for i, path in enumerate(reader.reader.column_paths) if path[0] in names]
+        groups: list[_Group] = []
+        for number, fields in enumerate(read_struct(tail[-length:])[_GROUPS]):
+            groups.append(_Group.of(fields, number, groups[-1].rows.stop if groups else 0, leaves, file.size))
+        if (groups[-1].rows.stop if groups else 0) != metadata.num_rows:
+            raise ValueError("its row groups do not add up to its count of rows")
+        return reader, names, groups
+
+    def _read(
+        self,
+        source: Source,
+        file: Ranges,
+        held: "_Held",
+        reader: Any,
+        names: list[str],
+        group: "_Group",
+        wanted: range,
+    ) -> Iterator[Records]:
+        offset, row = group.spans[0][0] if group.spans else 0, group.rows.start
+        if group.size > self.max_group_bytes:
+            limit = f"Parquet(max_group_bytes={self.max_group_bytes})"
+            raise damage(
+                source, offset, f"row group {group.number} has {group.size} bytes, which is over {limit}."
+            )
+        held.parts = []
+        held.parts = [(start, file.read(start, stop)) for start, stop in group.spans]
+        with decoding(source, offset, f"row group {group.number}"):
+            for batch in reader.reader.iter_batches(
+                group.step, [group.number], group.leaves, use_threads=False
+            ):
+                yield from rows_of(batch, names, row, range(wanted.start, min(wanted.stop, group.rows.stop)))
+                if (row := row + len(batch)) >= wanted.stop:
+                    return
+            if row != group.rows.stop:
+                raise ValueError(f"it has {row - group.rows.start} rows instead of {len(group.rows)}")
+
+
+class _Group(NamedTuple):
+    number: int
+    rows: range
+    leaves: list[int]
+    spans: list[tuple[int, int]]
+    """The ranges that hold the chosen columns."""
+    step: int
+    """The rows to decode at once."""
+
+    @classmethod
+    def of(
+        cls, fields: dict[int, Any], number: int, first: int, leaves: list[int], file_size: int
+    ) -> "_Group":
+        if (count := fields[_ROWS]) < 0:
+            raise ValueError(f"row group {number} has {count} rows")
+        chunks = [fields[_COLUMNS][leaf][_DETAILS] for leaf in leaves] if count else []
+        spans: list[tuple[int, int]] = []
+        for start, size in sorted((_start(chunk), chunk[_STORED]) for chunk in chunks):
+            if not 0 <= start < start + size <= file_size:
+                raise ValueError(f"row group {number} lies outside the file")
+            stop = min(start + size + 100, file_size)  # pyarrow reads so much more from some old writers.
+            if spans and start <= spans[-1][1] + _GAP:
+                start, stop = spans[-1][0], max(stop, spans.pop()[1])
+            spans.append((start, stop))
+        decoded = max(1, sum(chunk[_DECODED] for chunk in chunks))
+        step = max(1, min(_BATCH_ROWS, count * _BATCH_BYTES // decoded))
+        return cls(number, range(first, first + count), leaves, spans, step)
+
+    @property
+    def size(self) -> int:
+        return sum(stop - start for start, stop in self.spans)
+
+
+def _start(chunk: dict[int, Any]) -> int:
+    return int(min(chunk.get(_DICTIONARY_PAGE) or chunk[_DATA_PAGE], chunk[_DATA_PAGE]))
+
+
+class _Held(io.RawIOBase):
+    """A file of which only some parts are there."""
+
+    def __init__(self, size: int) -> None:
+        self.parts: list[tuple[int, bytes]] = []
+        self._size, self._at = size, 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._at = offset + (0, self._at, self._size)[whence]
+        return self._at
+
+    def read_buffer(self, size: int) -> Any:
+        start, data = self.parts[bisect_right(self.parts, self._at, key=lambda part: part[0]) - 1]
+        if not start <= self._at <= self._at + size <= start + len(data):
+            raise ValueError("it points outside its columns")
+        self._at += size
+        return pyarrow().py_buffer(data).slice(self._at - size - start, size)
+
+    def read(self, size: int = -1) -> bytes:
+        return bytes(self.read_buffer(size))

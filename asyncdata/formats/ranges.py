@@ -1,0 +1,31 @@
+"""Random access to a file, for formats that keep an index at their end."""
+
+from collections.abc import Iterable
+
+from asyncdata.formats.base import Source, damage
+
+
+class Ranges:
+    """A file of unknown size, such as a compressed one, is held whole, up to `limit` bytes."""
+
+    def __init__(self, source: Source, limit: int, option: str) -> None:
+        self._source = source
+        self._whole: bytearray | None = None
+        if source.size is None:
+            self._whole = bytearray()
+            for piece in source.pieces():
+                self._whole += piece
+                if len(self._whole) > limit:
+                    problem = f"a file of unknown size must be held whole, and this is over {option}={limit}."
+                    raise damage(source, limit, problem)
+        self.size = source.size or len(self._whole or b"")
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Say which ranges will be read next, exactly and in order, so that they are fetched ahead."""
+        if self._whole is None and (expect := getattr(self._source, "expect", None)):
+            expect(list(ranges))
+
+    def read(self, start: int, stop: int) -> bytes:
+        if self._whole is None:
+            return b"".join(self._source.pieces(start, stop))
+        return bytes(memoryview(self._whole)[start:stop])
