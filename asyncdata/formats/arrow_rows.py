@@ -64,16 +64,8 @@ def rows_of(batch: Any, names: Sequence[str], first: int, wanted: range) -> Iter
     stop = min(wanted.stop, first + len(batch))
     for start in range(max(first, wanted.start), stop, step):
         part = batch.slice(start - first, min(step, stop - start))
-        columns = [_values(part.column(name)) for name in names]
+        columns = [part.column(name).to_pylist() for name in names]  # to_numpy would import pandas.
         values = zip(*columns, strict=True) if names else repeat((), len(part))
         yield Records(
             list(map(dict, map(zip, repeat(names), values))), range(start + 1, start + len(part) + 1)
         )
-
-
-def _values(column: Any) -> list[Any]:
-    types, kind = pyarrow().types, column.type
-    if (types.is_integer(kind) or types.is_floating(kind)) and not column.null_count:
-        values: list[Any] = column.to_numpy().tolist()
-        return values
-    return list(column.to_pylist())
