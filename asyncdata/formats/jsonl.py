@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from asyncdata.formats.base import check_limits
-from asyncdata.formats.text import BLANK, CR, LineFormat, Offsets
+from asyncdata.formats.encoding import CR, Offsets
+from asyncdata.formats.text import BLANK, LineFormat
 
 if TYPE_CHECKING:
     import msgspec
@@ -43,22 +44,28 @@ class Jsonl(LineFormat):
     def parse(self, line: str) -> Any:
         if not line or line.isspace():
             return BLANK
-        if line.count("[") + line.count("{") > self.max_depth and _depth(line.encode()) > self.max_depth:
-            raise ValueError(f"the JSON is nested deeper than Jsonl(max_depth={self.max_depth}).")
         try:
-            return _decoder().decode(line)
-        except _refusals():
-            pass
-        # msgspec refuses some things that Python's json writes: NaN, Infinity and lone surrogates.
-        try:
-            return json.loads(line)
-        except RecursionError:
-            raise ValueError("the JSON is nested deeper than Python's recursion limit allows.") from None
+            return self._value(line)
         except json.JSONDecodeError as error:
             reason = error.msg.removesuffix(" at")
             raise ValueError(
                 f"the line is not valid JSON ({reason} at column {error.colno}). {_advice(line, error.pos)}"
             ) from None
+
+    def _value(self, text: str) -> Any:
+        """Raises `JSONDecodeError` for bad syntax, and another `ValueError` beyond a limit."""
+        limit = self.max_depth
+        if len(text) > limit and text.count("[") + text.count("{") > limit and _depth(text.encode()) > limit:
+            raise ValueError(f"the JSON is nested deeper than {type(self).__name__}(max_depth={limit}).")
+        try:
+            return _decoder().decode(text)
+        except _refusals():
+            pass
+        # msgspec refuses some things that Python's json writes: NaN, Infinity and lone surrogates.
+        try:
+            return json.loads(text)
+        except RecursionError:
+            raise ValueError("the JSON is nested deeper than Python's recursion limit allows.") from None
 
     def parse_many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets] | None:
         array = np.frombuffer(data, np.uint8)
@@ -92,7 +99,7 @@ def _advice(line: str, fault: int) -> str:
     if "\r" in line:
         return "Lines must end at LF or CRLF, and this one holds a bare CR."
     if line.strip() in ("[", "{"):
-        return "This looks like one JSON document over many lines. Write one whole value on each line."
+        return "This looks like one JSON document over many lines. Pass format='json'."
     if line.lstrip().startswith(("#", "//", "/*")):
         return "JSON has no comments. Remove this line."
     if line.lstrip().startswith("```"):

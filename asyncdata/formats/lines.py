@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.formats.text import BLANK, BOM, LineFormat, Offsets
+from asyncdata.formats.encoding import BOM, Offsets
+from asyncdata.formats.text import BLANK, LineFormat
 
 
 @dataclass(frozen=True, kw_only=True)

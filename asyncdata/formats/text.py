@@ -1,58 +1,26 @@
-"""What formats with one record per line share: encodings, finding lines, and entering a file midway."""
+"""What formats with one record per line share: finding lines, and entering a file midway."""
 
-import codecs
-import re
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar
 
 import numpy as np
-from numpy.typing import NDArray
 
 from asyncdata.core.errors import FormatError
 from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
+from asyncdata.formats.encoding import BARE_CR, BOM, UTF8, Encoding, Offsets, encoding_of, unreadable
 from asyncdata.formats.feed import Feed, close_pieces
-from asyncdata.formats.magic import hidden_compression
-
-Offsets = NDArray[np.intp]
 
 BLANK: Any = object()
 """Stands for a line that gives no record."""
 
-BOM = "\ufeff"
-"""Dropped from the start of any line, where joining files leaves it."""
-
-LF, CR = b"\n\r"
 _HEAD = 4  # bytes that tell the encoding
 _WINDOW = 2 << 20
 _STEP = 16 << 10  # how far to look at once for the end of one line
 _OVERHANG = 64 << 10  # asked for beyond a range, in the hope that its last line ends there
-_WIDE_WITHOUT_BOM = re.compile(rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]")
-
-
-class _Encoding(NamedTuple):
-    name: str
-    bom: bytes
-    unit: np.dtype[Any]
-
-    def line_ends(self, view: memoryview) -> Offsets:
-        """The offset after each LF."""
-        width = self.unit.itemsize
-        units = np.frombuffer(view, self.unit, len(view) // width)
-        ends: Offsets = ((units == LF).nonzero()[0] + 1) * width
-        return ends
-
-
-_UTF8 = _Encoding("UTF-8", b"", np.dtype("u1"))
-_ENCODINGS = (
-    _UTF8._replace(bom=codecs.BOM_UTF8),
-    _Encoding("UTF-16-LE", codecs.BOM_UTF16_LE, np.dtype("<u2")),
-    _Encoding("UTF-16-BE", codecs.BOM_UTF16_BE, np.dtype(">u2")),
-    _UTF8,
-)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -99,11 +67,11 @@ class LineFormat(Format):
     ) -> Iterator[Records | FormatError]:
         from_top = not start and not cursor
         head = _head(source) if feed.offset else bytes(feed.peek(_HEAD, at_least=_HEAD))
-        if problem := hidden_compression(head, self.name) or _unreadable_encoding(head):
+        if problem := unreadable(head, self.name):
             if from_top:  # this damage lies at byte 0, so other ranges keep quiet
                 raise damage(source, 0, problem)
             return
-        encoding = next(encoding for encoding in _ENCODINGS if head.startswith(encoding.bom))
+        encoding = encoding_of(head)
         if from_top:
             feed.skip_to(len(encoding.bom))
             stop = max(stop, feed.offset + 1)  # the mark counts as part of the first line
@@ -113,14 +81,14 @@ class LineFormat(Format):
             for _ in _rest_of_line(feed, encoding):
                 if feed.offset >= stop:
                     return
-        yield from _Reader(self, source, feed, encoding, 1 if from_top else None).read(stop)
+        yield from LineReader(self, source, feed, encoding, 1 if from_top else None).read(stop)
 
 
-class _Reader:
+class LineReader:
     """Reads on from the beginning of a line."""
 
     def __init__(
-        self, format: LineFormat, source: Source, feed: Feed, encoding: _Encoding, line: int | None
+        self, format: LineFormat, source: Source, feed: Feed, encoding: Encoding, line: int | None
     ) -> None:
         self._format = format
         self._source = source
@@ -168,7 +136,7 @@ class _Reader:
         within_limit = len(view) <= limit or np.diff(ends, prepend=0).max() <= limit
         if (
             within_limit
-            and self._encoding.name == _UTF8.name
+            and self._encoding.name == UTF8.name
             and (many := self._format.parse_many(view, ends))
         ):
             self._ready.items += many[0]
@@ -197,17 +165,12 @@ class _Reader:
         try:
             text = str(data, self._encoding.name)
         except UnicodeDecodeError as error:
-            reason = f"{error.reason} at byte {offset + error.start}"
-            problem = (
-                f"the line is not valid {self._encoding.name} ({reason})."
-                " If the file has another encoding, convert it to UTF-8."
-            )
+            problem = f"the line is {self._encoding.complaint(error, offset)}"
             return damage(self._source, offset, problem, self._line)
         text = text.removeprefix(BOM)
         ended = text.endswith("\n")
         if self._line == 1 and not ended and "\r" in text:
-            problem = "the file holds a bare CR and no LF. Convert its line endings to LF or CRLF."
-            return damage(self._source, offset, problem, self._line)
+            return damage(self._source, offset, BARE_CR, self._line)
         try:
             return self._format.parse(text[:-1].removesuffix("\r") if ended else text)
         except ValueError as error:
@@ -223,7 +186,7 @@ class _Reader:
             self._line += lines
 
 
-def _rest_of_line(feed: Feed, encoding: _Encoding) -> Iterator[memoryview]:
+def _rest_of_line(feed: Feed, encoding: Encoding) -> Iterator[memoryview]:
     """Move past the next LF, or to the end of the file, yielding the bytes on the way."""
     width = encoding.unit.itemsize
     while view := feed.peek(_STEP, at_least=width):
@@ -237,14 +200,6 @@ def _rest_of_line(feed: Feed, encoding: _Encoding) -> Iterator[memoryview]:
 def _head(source: Source) -> bytes:
     with closing(Feed(source.pieces(0, _clip(source, _HEAD)))) as feed:
         return feed.take(_HEAD)
-
-
-def _unreadable_encoding(head: bytes) -> str | None:
-    if head in (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE):
-        return "the text is UTF-32. Convert it to UTF-8."
-    if _WIDE_WITHOUT_BOM.match(head):
-        return "the text looks like UTF-16 without a byte order mark. Convert it to UTF-8."
-    return None
 
 
 def _pieces_to_the_end(source: Source, start: int) -> Iterator[memoryview]:

@@ -6,6 +6,9 @@ from format_harness import Memory, archive, drain, entry
 
 from asyncdata.core.errors import FormatError
 from asyncdata.formats import Gzipped, Jsonl, Lines, Tar, check_format, format_for
+from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd
+from asyncdata.formats.csv import Csv
+from asyncdata.formats.json_array import Json
 
 
 @pytest.mark.parametrize(
@@ -21,6 +24,11 @@ from asyncdata.formats import Gzipped, Jsonl, Lines, Tar, check_format, format_f
         ("a.json.gz", "jsonl", Gzipped(Jsonl())),
         ("a.jsonl", "lines", Lines()),
         ("a", "tar.gz", Gzipped(Tar())),
+        ("A.CSV.BZ2", None, Bz2(Csv())),
+        ("a.tsv.lz4", None, Lz4(Csv(delimiter="\t"))),
+        ("c4-00001-of-01024.json.zst", None, Zstd(Json())),
+        ("a.txz", None, Xz(Tar())),
+        ("a.zst", Zstd(Jsonl(), max_window_bytes=2**31), Zstd(Jsonl(), max_window_bytes=2**31)),
         ("a.gz", "jsonl.gz", Gzipped(Jsonl())),
         ("a.gz", Lines(keep_blank=True), Gzipped(Lines(keep_blank=True))),
     ],
@@ -29,7 +37,7 @@ def test_the_format_of_a_file(url, asked, expected):
     assert pickle.loads(pickle.dumps(format_for(url, check_format(asked)))) == expected
 
 
-@pytest.mark.parametrize("url", ["a.json", "tar", "a.gz", "a.tar/b", "a.tar.zst"])
+@pytest.mark.parametrize("url", ["a.xml", "tar", "a.gz", "a.tar/b", "a.tar.br"])
 def test_an_unknown_extension_names_the_file_and_the_option(url):
     with pytest.raises(FormatError, match=f"^{url}: .*format="):
         format_for(url, None)
