@@ -8,7 +8,7 @@ from typing import Any
 
 from asyncdata.core.errors import FormatError
 from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
-from asyncdata.formats.csv_layout import Layout, find_layout
+from asyncdata.formats.csv_layout import DELIMITERS, Layout, find_layout
 from asyncdata.formats.csv_rows import Unfinished, rows
 from asyncdata.formats.head import open_text
 
@@ -114,6 +114,13 @@ class Csv(Format):
                 raise fault(rest.start, rest.line, problem + hint) from None
 
 
+@dataclass(frozen=True, kw_only=True)
+class Tsv(Csv):
+    """What the name "tsv" stands for. Its tab is only presumed, so a header that belies it is refused."""
+
+    delimiter: str | None = "\t"
+
+
 class _Columns:
     """Makes records of one file's rows."""
 
@@ -123,6 +130,12 @@ class _Columns:
         self._names = first.cells if format.header is True else format.header or None
         keys: Sequence[Any] = self._names or range(len(first.cells))
         self.width = len(keys)
+        if isinstance(format, Tsv) and self.width == 1 and (others := set(first.cells[0]) & set(DELIMITERS)):
+            problem = (
+                f"the header has no tab between cells. Pass Csv(delimiter={min(others)!r}) or, if the table"
+                " has one column, Csv(delimiter='\\t')."
+            )
+            raise damage(source, first.start, problem)
         if repeated := [name for name, count in Counter(keys).items() if count > 1]:
             problem = (
                 f"the header has more than one column named {reprlib.repr(repeated[0])}. Name the columns"

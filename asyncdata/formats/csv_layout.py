@@ -13,7 +13,7 @@ from asyncdata.formats.head import Head
 if TYPE_CHECKING:
     from asyncdata.formats.csv import Csv
 
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 _SAMPLE = 32  # rows
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 
@@ -48,7 +48,7 @@ def find_layout(format: "Csv", source: Source, head: Head) -> Layout | None:
     start = [len(head.encoding.bom), *ends, stop][min(skipped, len(ends) + 1)]
     text = memoryview(head.data)[start:stop]
 
-    readings = [_read(format, head, text, start, delimiter) for delimiter in format.delimiter or _DELIMITERS]
+    readings = [_read(format, head, text, start, delimiter) for delimiter in format.delimiter or DELIMITERS]
     tables = [r for r in readings if r.table and not r.table[0].problem and len(r.table[0].cells) > 1]
     merit = max((reading.merit() for reading in tables), default=None)
     best, *rivals = [reading for reading in tables if reading.merit() == merit] or readings[:1]
@@ -99,6 +99,6 @@ def _titles(table: list[Row]) -> int:
     """How many rows with nothing beyond their first cell stand above what is plainly a table."""
     count = next((i for i, row in enumerate(table) if row.problem or any(row.cells[1:])), 0)
     rest = table[count:]
-    if len(rest) < 2 or any(row.problem or len(row.cells) != len(rest[0].cells) for row in rest):
+    if len(rest) < max(count, 2) or any(row.problem or len(row.cells) != len(rest[0].cells) for row in rest):
         return 0
     return 0 if any(_NUMBER.fullmatch(cell) for cell in rest[0].cells) else count

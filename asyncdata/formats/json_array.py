@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from asyncdata.core.errors import FormatError
-from asyncdata.formats.base import Ready, Records, Source, damage
+from asyncdata.formats.base import Format, Ready, Records, Source, damage
 from asyncdata.formats.encoding import UTF8, Encoding
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.head import Head, open_text
@@ -30,6 +30,7 @@ class Json(Jsonl):
     """
 
     name = "json"
+    between = Format.between
 
     def describe(self) -> str:
         return "json"

@@ -7,7 +7,7 @@ import pytest
 from format_harness import Memory, clean, place, read, read_every_way
 
 import asyncdata as ad
-from asyncdata.formats.csv import Csv
+from asyncdata.formats.csv import Csv, Tsv
 from asyncdata.formats.json_array import Json
 
 ENCODINGS = pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -85,6 +85,18 @@ def test_an_ambiguous_table_names_the_option_that_settles_it(text, advice, forma
     assert outcome.items == []
     assert advice in (outcome.error or outcome.spoilt[0][1])
     assert clean(read_and_resume(format, text.encode())) == rows
+
+
+def test_a_tsv_file_with_another_delimiter_is_refused():
+    data = b"a;b\n1;2\n"
+    assert "Csv(delimiter=';')" in read(Tsv(), data).error
+    assert clean(read(Csv(delimiter="\t"), data)) == [{"a;b": "1;2"}]
+    assert clean(read(Tsv(), b"a\n1;2\n3;4\n")) == [{"a": "1;2"}, {"a": "3;4"}]
+
+
+def test_a_single_column_is_not_taken_for_a_title():
+    cells = ["one", "two", "three", "a;b", "c;d"]
+    assert clean(read(Csv(), "\n".join(["text", *cells]).encode())) == [{"text": cell} for cell in cells]
 
 
 def test_types_are_given_where_asked_for():

@@ -7,7 +7,7 @@ from format_harness import Memory, archive, drain, entry
 from asyncdata.core.errors import FormatError
 from asyncdata.formats import Gzipped, Jsonl, Lines, Tar, check_format, format_for
 from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd
-from asyncdata.formats.csv import Csv
+from asyncdata.formats.csv import Csv, Tsv
 from asyncdata.formats.json_array import Json
 
 
@@ -25,7 +25,7 @@ from asyncdata.formats.json_array import Json
         ("a.jsonl", "lines", Lines()),
         ("a", "tar.gz", Gzipped(Tar())),
         ("A.CSV.BZ2", None, Bz2(Csv())),
-        ("a.tsv.lz4", None, Lz4(Csv(delimiter="\t"))),
+        ("a.tsv.lz4", None, Lz4(Tsv())),
         ("c4-00001-of-01024.json.zst", None, Zstd(Json())),
         ("a.txz", None, Xz(Tar())),
         ("a.zst", Zstd(Jsonl(), max_window_bytes=2**31), Zstd(Jsonl(), max_window_bytes=2**31)),
