@@ -15,7 +15,7 @@ _NAMES: dict[str, tuple[str, str, dict[str, Any]]] = {
     "lines": ("lines", "Lines", {}),
     "json": ("json_array", "Json", {}),
     "csv": ("csv", "Csv", {}),
-    "tsv": ("csv", "Csv", {"delimiter": "\t"}),
+    "tsv": ("csv", "Tsv", {}),
     "parquet": ("parquet", "Parquet", {}),
     "arrow": ("arrow", "Arrow", {}),
     "tfrecord": ("tfrecord", "TFRecord", {}),
