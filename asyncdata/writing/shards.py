@@ -1,0 +1,186 @@
+"""`write`: cutting samples into shards, and replacing those of an earlier run."""
+
+import contextlib
+import math
+import os
+from collections.abc import Generator, Iterable, Mapping
+from typing import IO, Any
+
+from asyncdata.core import checks
+from asyncdata.core.errors import redact
+from asyncdata.core.pipeline import Pipeline, node_of
+from asyncdata.core.wording import brief, warn
+from asyncdata.sources.listed import check_access
+from asyncdata.writing.choice import encoder_for
+from asyncdata.writing.encoder import Encoder, Unwritable
+from asyncdata.writing.names import Names
+from asyncdata.writing.places import Place, place_for
+
+_SHARD_BYTES = 256 << 20
+
+
+def write(
+    pipeline: Iterable[Any],
+    url: str | os.PathLike[str],
+    *,
+    format: str | None = None,
+    max_count: int | None = None,
+    max_bytes: int | str | None = None,
+    overwrite: bool = False,
+    schema: Any = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> list[str]:
+    """Save samples as tar, JSONL or Parquet shards, each visible only when complete, and return their URLs.
+
+    Args:
+        pipeline: A pipeline, a `Loader` or any other iterable of samples.
+        url: A path or URL with a place for the shard's number, as in "s3://b/out-{:05}.tar". Without one,
+            everything goes into a single file.
+        format: "tar", "jsonl" or "parquet", or a compressed one such as "jsonl.gz". The default goes by
+            the extension.
+        max_count: The most samples in a shard.
+        max_bytes: The most bytes in a shard before compression, unless one sample alone has more. Without
+            either limit, it is 256 MiB. For Parquet it counts the values, without the metadata.
+        overwrite: Replace every file that `url` gives with any number, once all new shards are complete.
+        schema: A `pyarrow.Schema` for Parquet. The default is inferred from the first samples.
+        storage_options: Credentials and the like, as fsspec spells them.
+
+    Raises:
+        FileExistsError: There are such shards already, and `overwrite` is not set.
+        FormatError: A sample does not fit the format.
+        StorageError: The store or the disk refused.
+    """
+    if isinstance(pipeline, str | bytes | Mapping) or not isinstance(pipeline, Iterable):
+        raise TypeError(f"write needs a pipeline or another iterable of samples, not {brief(pipeline)}.")
+    if isinstance(pipeline, Pipeline) and node_of(pipeline).endless:
+        raise ValueError("write needs a pipeline that ends. Add asyncdata.take(n).")
+    if not isinstance(overwrite, bool):
+        raise TypeError(f"write's overwrite must be True or False, not {brief(overwrite)}.")
+    names = Names(url)
+    most_count, most_bytes = _limits(names, max_count, max_bytes)
+    encoder = encoder_for(names.last, format, schema)
+    place = place_for(names, check_access("write", storage_options, None) or {})
+    with place.explained("write to"):
+        present = sorted(place.list())
+    old = [name for name in present if names.is_shard(name)]
+    if old and not overwrite:
+        more = f", with {len(old) - 1:,} more like it" if old[1:] else ""
+        raise FileExistsError(
+            f"{redact(names.folder + old[0])} exists already{more}. "
+            "Choose other names, or pass overwrite=True to replace them all."
+        )
+
+    shards = _Shards(names, place, encoder, old)
+    try:
+        with contextlib.closing(_records(pipeline, encoder)) as records:
+            for record, size in records:
+                if shards.size + size > most_bytes:
+                    shards.cut()
+                shards.add(record, size)
+                if shards.count >= most_count:
+                    shards.cut()
+        shards.cut()
+    except BaseException:
+        shards.abandon()
+        raise
+    if not shards.done:
+        if old:
+            raise ValueError(f"There are no samples, so write keeps {brief(names.folder + old[0])}.")
+        warn(f"There are no samples, so write has made no {brief(names.folder + names.last)}.")
+        return []
+    shards.replace_old()
+    for name in filter(names.is_leftover, present):  # Of a run that was killed.
+        with contextlib.suppress(Exception):
+            place.remove(name)
+    return [names.folder + name for name in shards.done]
+
+
+def _limits(names: Names, count: Any, size: Any) -> tuple[float, float]:
+    if count is None and size is None:
+        return math.inf, _SHARD_BYTES if names.numbered else math.inf
+    if not names.numbered:
+        raise ValueError("To cut shards, write's url needs a place for their number, as in 'out-{:05}.tar'.")
+    return (
+        math.inf if count is None else checks.whole("write's max_count", count),
+        math.inf if size is None else checks.byte_count("write's max_bytes", size),
+    )
+
+
+def _records(samples: Iterable[Any], encoder: Encoder) -> Generator[tuple[Any, int], None, None]:
+    source = iter(samples)
+    try:
+        for index, sample in enumerate(source):
+            try:
+                record = encoder.encode(sample, index)
+            except (TypeError, ValueError, RuntimeError) as error:
+                raise Unwritable.of(index, sample, error) from None
+            yield record
+    finally:
+        if source is not samples and hasattr(source, "close"):  # A traceback would keep its threads alive.
+            source.close()
+
+
+class _Shards:
+    """The shards of one run. While there are old ones, they are kept under hidden names.
+
+    So the two runs never show side by side, a failure loses nothing, and the old shards may be the source.
+    """
+
+    def __init__(self, names: Names, place: Place, encoder: Encoder, old: list[str]) -> None:
+        self._names, self._place, self._encoder, self._old = names, place, encoder, old
+        self._spool: IO[bytes] | None = None
+        self.done: list[str] = []
+        self.count, self.size = 0, encoder.overhead
+
+    def add(self, record: Any, size: int) -> None:
+        try:
+            if self._spool is None:
+                self._spool = self._place.spool(self._stored(self._name))
+                self._encoder.begin(self._spool)
+            self._encoder.add(record)
+        except OSError:
+            with self._place.explained("write", self._name):
+                raise
+        self.count, self.size = self.count + 1, self.size + size
+
+    def cut(self) -> None:
+        if self._spool is None:
+            return
+        with self._place.explained("write", self._name):
+            self._encoder.end()
+            self._place.publish(self._spool, self._stored(self._name))
+        self.done.append(self._name)
+        self._drop_spool()
+        self.count, self.size = 0, self._encoder.overhead
+
+    def abandon(self) -> None:
+        with contextlib.suppress(Exception):
+            self._encoder.abandon()
+        self._drop_spool()
+        with contextlib.suppress(Exception):
+            for name in self.done if self._old else ():
+                self._place.remove(self._stored(name))
+
+    def replace_old(self) -> None:
+        """If this fails, the hidden shards stay, since they may be the only copy."""
+        for name in self._old:
+            with self._place.explained("remove", name):
+                self._place.remove(name)
+        for name in self.done if self._old else ():
+            with self._place.explained("rename", self._stored(name)):
+                self._place.move(self._stored(name), name)
+
+    @property
+    def _name(self) -> str:
+        return self._names.shard(len(self.done))
+
+    def _stored(self, name: str) -> str:
+        return self._names.hidden(name) if self._old else name
+
+    def _drop_spool(self) -> None:
+        spool, self._spool = self._spool, None
+        if spool is not None:
+            with contextlib.suppress(OSError):
+                spool.close()
+            with contextlib.suppress(OSError):
+                os.unlink(spool.name)
