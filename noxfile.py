@@ -1,5 +1,7 @@
 """The project's tasks. Most share the environment that nox runs in: run.py's, or yours with `.[dev]`."""
 
+import os
+import shutil
 import sys
 import sysconfig
 from pathlib import Path
@@ -10,6 +12,7 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["check", "test"]
 
 ROOT = Path(__file__).resolve().parent
+STORAGE_TESTS = ["tests/storage", "tests/pipelines/test_reading.py"]
 
 
 @nox.session
@@ -38,6 +41,37 @@ def transformers(session: nox.Session) -> None:
     session.install("--editable", ".[dev-transformers]")
     session.run("python", "-c", "import transformers")  # Without it, its test would only be skipped.
     session.run("python", "-m", "pytest", "tests/operators/test_text.py", *session.posargs)
+
+
+@nox.session
+def minio(session: nox.Session) -> None:
+    """Run the storage tests against MinIO: the one on PATH, or else conda-forge's, through micromamba."""
+    prefix = ROOT / ".nox/minio-server"
+    if not shutil.which("minio") and not (prefix / "bin/minio").exists():
+        if not shutil.which("micromamba"):
+            session.error("This needs either minio or micromamba on PATH.")
+        channel = ["--override-channels", "--channel=conda-forge"]
+        session.run(
+            "micromamba", "create", "--yes", "--prefix", prefix, *channel, "minio-server", external=True
+        )
+    path = os.pathsep.join([os.environ["PATH"], str(prefix / "bin")])
+    env = {"PATH": path, "ASYNCDATA_TEST_STORES": "minio-obstore minio-fsspec"}
+    tests = [*STORAGE_TESTS, "tests/slow/test_minio_access.py"]
+    session.run(sys.executable, "-m", "pytest", *tests, *session.posargs, env=env)
+
+
+@nox.session(venv_backend="uv|venv", reuse_venv=True)
+def azure(session: nox.Session) -> None:
+    """Run the storage tests against Azurite, from npm. Azure's packages get an environment of their own."""
+    prefix = ROOT / ".nox/azure-server"
+    programs = prefix / "node_modules/.bin"
+    if not (programs / "azurite-blob").exists():
+        quiet = ["--no-audit", "--no-fund", "--ignore-scripts"]
+        session.run("npm", "install", "--prefix", prefix, *quiet, "azurite@^3.35", external=True)
+    session.install("--editable", ".[dev-azure]")
+    env = {"PATH": os.pathsep.join([str(programs), os.environ["PATH"]]), "ASYNCDATA_TEST_STORES": "azure"}
+    tests = [*STORAGE_TESTS, "tests/slow/test_azure_access.py"]
+    session.run("python", "-m", "pytest", *tests, *session.posargs, env=env)
 
 
 @nox.session

@@ -6,6 +6,8 @@ usage: python run.py TASK [ARGUMENTS]
   test          run the tests; arguments go to pytest
   ray           install Ray in .nox/, and test the Ray Train example
   transformers  install transformers in .nox/, and test the text stages with it
+  minio         run the storage tests against MinIO; needs minio or micromamba
+  azure         run the storage tests against Azurite; needs npm
   check         check style, types and layering
   benchmark     measure the figures of benchmarks/README.md
 """

@@ -8,9 +8,16 @@ import pytest
 
 sys.path.insert(0, str(Path(__file__).parent))
 
+import real_servers
 import servers
 
-for _name in [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "FSSPEC_"))]:
+# The sessions `minio` and `azure` of noxfile.py name other stores.
+STORES = os.environ.get("ASYNCDATA_TEST_STORES", "local s3-obstore s3-fsspec gcs hf memory").split()
+SITES = ["http-plain", "http-unranged", "http-unranged+unsized"]
+
+for _name in [
+    name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "FSSPEC_", "AZURE_", "HF_", "HUGGING"))
+]:
     del os.environ[_name]
 os.environ.update(
     AWS_ACCESS_KEY_ID=servers.KEY,
@@ -20,6 +27,8 @@ os.environ.update(
     AWS_SHARED_CREDENTIALS_FILE=os.devnull,
     AWS_EC2_METADATA_DISABLED="true",
     FSSPEC_CONFIG_DIR=os.devnull,
+    HF_HOME=os.path.join(os.path.dirname(__file__), "absent"),
+    HF_HUB_DISABLE_TELEMETRY="1",
     NO_GCE_CHECK="true",
     RES_OPTIONS="attempts:0",  # torch's store would ask a name server what 127.0.0.1 is called.
     NO_PROXY="127.0.0.1,localhost",
@@ -50,6 +59,38 @@ def gcs_server():
         yield endpoint
 
 
+@pytest.fixture(scope="session")
+def web_server():
+    with servers.serve("web") as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def minio_server(tmp_path_factory):
+    with real_servers.minio(tmp_path_factory.mktemp("minio")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture(scope="session")
+def azure_server(tmp_path_factory):
+    with real_servers.azurite(tmp_path_factory.mktemp("azurite")) as endpoint:
+        yield endpoint
+
+
+@pytest.fixture
+def azure(azure_server):
+    """An empty container on Azurite."""
+    container = real_servers.Azure(azure_server)
+    with container.client:
+        yield container
+
+
+@pytest.fixture
+def site(web_server):
+    """An empty folder on a web server."""
+    return servers.Site(web_server)
+
+
 @pytest.fixture
 def s3(s3_server):
     """An empty bucket on moto's server."""
@@ -69,12 +110,27 @@ def gcs(gcs_server, monkeypatch):
     return servers.Gcs(gcs_server)
 
 
-@pytest.fixture(params=["local", "s3-obstore", "s3-fsspec", "gcs"])
+@pytest.fixture(params=STORES)
 def store(request, tmp_path):
     """An empty store of each kind, with `url(name)`, `put(name, data)`, `delete(name)` and `options`."""
-    kind, _, engine = request.param.partition("-")
-    if kind == "local":
-        return servers.Folder(tmp_path / "store")
-    if kind == "s3":
-        return servers.S3(request.getfixturevalue("s3_server"), engine)
-    return request.getfixturevalue("gcs")
+    return _store(request, tmp_path)
+
+
+@pytest.fixture(params=[*STORES, *SITES])
+def store_or_site(request, tmp_path):
+    """Like `store`, but with web servers too, which cannot list folders."""
+    return _store(request, tmp_path)
+
+
+def _store(request, tmp_path):
+    kind, _, variant = request.param.partition("-")
+    fixture = request.getfixturevalue
+    makers = {
+        "local": lambda: servers.Folder(tmp_path / "store"),
+        "memory": servers.Memory,
+        "s3": lambda: servers.S3(fixture("s3_server"), variant),
+        "minio": lambda: real_servers.Minio(fixture("minio_server"), variant),
+        "http": lambda: servers.Site(fixture("web_server"), variant),
+        "hf": lambda: servers.Hub(fixture("web_server")),
+    }
+    return makers[kind]() if kind in makers else fixture(kind)

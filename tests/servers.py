@@ -6,16 +6,22 @@ not see the server's. It ends when its standard input closes.
 
 import contextlib
 import http.client
+import ipaddress
 import json
 import logging
 import os
+import random
+import ssl
 import subprocess
 import sys
 import threading
 import uuid
+from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import quote, urlsplit
+
+import web_server
 
 KEY, SECRET = "AKIATESTINGONLY", "not-a-real-secret-key"
 REGION = "eu-north-1"
@@ -24,7 +30,7 @@ REGION = "eu-north-1"
 
 @contextlib.contextmanager
 def serve(kind, *arguments):
-    """Start the "s3", "gcs" or "proxy" server, and give its URL."""
+    """Start the "s3", "gcs", "web" or "proxy" server, and give its URL."""
     command = [sys.executable, __file__, kind, *arguments]
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as child:
         try:
@@ -80,6 +86,7 @@ class Bucket:
         headers = {"Content-Type": "application/octet-stream", **headers}
         response, text = send(self._server, method, path, body, headers)
         assert response.status < 300, (response.status, text)
+        return text
 
 
 class S3(Bucket):
@@ -109,38 +116,40 @@ class S3(Bucket):
 
         return {"storage_options": self.storage_options, "transfer": Transfer(engine, **transfer)}
 
-    def put(self, name, data):
-        self._signed("PUT", name, data)
+    def put(self, name, data, **headers):
+        self._signed("PUT", name, data, **headers)
         return self.url(name)
 
     def delete(self, name):
         self._signed("DELETE", name)
 
-    def _signed(self, method, name, body=b""):
+    def _signed(self, method, name, body=b"", **headers):
         """moto wants a signature, but does not check it."""
         signature = f"AWS4-HMAC-SHA256 Credential={KEY}/20260101/us-east-1/s3/aws4_request, Signature=0"
-        self._send(method, f"/{self.bucket}/{quote(name)}", body, Authorization=signature)
+        self._send(method, f"/{self.bucket}/{quote(name)}", body, Authorization=signature, **headers)
 
 
-class FaultyS3(S3):
-    """A bucket that is read through a proxy. `put` and `delete` go around it."""
+class Faults:
+    """Orders for the proxy at `endpoint`, about the paths that begin with `bucket`."""
 
-    def __init__(self, endpoint, proxy, engine="auto"):
-        super().__init__(endpoint, engine)
-        self.endpoint = proxy
-
-    def fail(self, fault, times=1, *, on="get", skip=0, after=None):
+    def fail(self, fault, times=1, *, on="get", skip=0, after=None, key=None):
         """Spoil the next `times` requests (None for all of them), after letting `skip` pass.
 
         Args:
             fault: An HTTP status such as 503 or 403; "cut", to hang up; "stall", to fall silent; "short", to
                 send a well-formed reply that lacks its end; "unconditional" or "unranged", to ignore the
-                If-Match or the Range header.
+                If-Match or the Range header; "expired", to refuse the token.
+            key: Only requests signed with this key count.
             on: Which requests count: "get", "head", "list" or "any".
             after: How many bytes of the body get through. By default "stall" sends nothing, not even headers,
                 and the others send half.
         """
-        self._control({"fault": fault, "times": times, "on": on, "skip": skip, "after": after})
+        self._control({"fault": fault, "times": times, "on": on, "skip": skip, "after": after, "key": key})
+
+    def spoil(self, shares, seed=0):
+        """Spoil requests of every kind at random, as in `{503: 0.2, "cut": 0.1}`."""
+        rule = {"fault": None, "times": None, "on": "any", "skip": 0, "after": None}
+        self._control({**rule, "shares": list(shares.items()), "seed": seed})
 
     def heal(self):
         self._control("heal")
@@ -151,6 +160,95 @@ class FaultyS3(S3):
 
     def _control(self, order):
         return json.loads(send(self.endpoint, "POST", f"/{self.bucket}", json.dumps(order).encode())[1])
+
+
+class FaultyS3(S3, Faults):
+    """A bucket that is read through a proxy. `put` and `delete` go around it."""
+
+    def __init__(self, endpoint, proxy, engine="auto"):
+        super().__init__(endpoint, engine)
+        self.endpoint = proxy
+
+
+class Site(Bucket):
+    """A folder on a web server that has the given habits."""
+
+    kind = "http"
+
+    def __init__(self, endpoint, habits="plain"):
+        super().__init__("http", endpoint)
+        self.habits, self.options = habits, {}
+
+    def url(self, name=""):
+        return f"{self.endpoint}/web/{self.habits}/{self.bucket}/{quote(name)}"
+
+    def put(self, name, data):
+        self._send("PUT", f"/{self.bucket}/{quote(name)}", data)
+        return self.url(name)
+
+    def delete(self, name):
+        self._send("DELETE", f"/{self.bucket}/{quote(name)}")
+
+    def requests(self):
+        """The "path" and the headers of each request since the last call."""
+        return json.loads(self._send("POST", f"/{self.bucket}"))
+
+
+class Hub(Site):
+    """A private data set on a mock of the Hugging Face Hub."""
+
+    kind = "hf"
+
+    def __init__(self, endpoint):
+        super().__init__(endpoint)
+        self.storage_options = {"endpoint": endpoint, "token": web_server.TOKEN}
+        self.options = {"storage_options": self.storage_options}
+
+    def url(self, name=""):
+        return f"hf://datasets/lab/{self.bucket}/{name}"
+
+
+class Memory(Bucket):
+    """A folder on one of fsspec's blocking filesystems."""
+
+    kind = "memory"
+
+    def __init__(self):
+        import fsspec
+
+        super().__init__("memory", None)
+        self.options, self._fs = {}, fsspec.filesystem("memory")
+
+    def put(self, name, data):
+        self._fs.pipe_file(self.url(name), data)
+        return self.url(name)
+
+    def delete(self, name):
+        self._fs.rm_file(self.url(name))
+
+
+def tls_contexts(folder):
+    """A server's context with a new certificate for 127.0.0.1, and a client's that trusts it."""
+    from cryptography import x509
+    from cryptography.hazmat.primitives import hashes
+    from cryptography.hazmat.primitives.asymmetric import ec
+    from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption, PrivateFormat
+
+    key, name, now = (
+        ec.generate_private_key(ec.SECP256R1()),
+        x509.Name.from_rfc4514_string("CN=test"),
+        datetime.now(UTC),
+    )
+    builder = x509.CertificateBuilder(name, name, key.public_key(), 1, now - timedelta(1), now + timedelta(1))
+    address = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
+    public = builder.add_extension(address, False).sign(key, hashes.SHA256()).public_bytes(Encoding.PEM)
+    (path := folder / "server.pem").write_bytes(
+        public + key.private_bytes(Encoding.PEM, PrivateFormat.PKCS8, NoEncryption())
+    )
+    serving, trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER), ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    serving.load_cert_chain(path)
+    trusting.load_verify_locations(cadata=public.decode())
+    return serving, trusting
 
 
 class Gcs(Bucket):
@@ -207,6 +305,8 @@ class _Proxy(BaseHTTPRequestHandler):
 
     def do_GET(self):
         fault, after = self._choose()
+        if fault == "expired":
+            return self._reply(400, [], b"<Error><Code>ExpiredToken</Code><Message>No</Message></Error>")
         if isinstance(fault, int):
             code = {301: "PermanentRedirect", 403: "AccessDenied", 503: "SlowDown"}.get(fault, "Failure")
             # As S3 does, the body echoes the credentials.
@@ -249,13 +349,21 @@ class _Proxy(BaseHTTPRequestHandler):
         fault = after = None
         with self.server.lock:
             for rule in self.server.rules.get(bucket, ()):
-                if rule["on"] not in ("any", on) or rule["times"] == 0:
+                if (
+                    rule["on"] not in ("any", on)
+                    or rule["times"] == 0
+                    or rule["key"] not in (None, self._key())
+                ):
                     continue
                 if rule["skip"]:
                     rule["skip"] -= 1
                 else:
                     fault, after = rule["fault"], rule["after"]
                     rule["times"] = rule["times"] and rule["times"] - 1
+                    if "shares" in rule:
+                        faults, shares = zip(*rule["shares"], strict=True)
+                        dice = rule.setdefault("dice", random.Random(rule["seed"]))
+                        (fault,) = dice.choices([*faults, None], [*shares, 1 - sum(shares)])
                 break
             seen = {"on": on, "path": self.path, "range": self.headers["Range"], "key": self._key()}
             seen["headers"] = {name.lower(): value for name, value in self.headers.items()}
@@ -277,6 +385,8 @@ def _make(kind, *arguments):
         from gcp_storage_emulator.storage import Storage
 
         return _Server(address, partial(RequestHandler, Storage(use_memory_fs=True)))
+    if kind == "web":
+        return _Server(address, web_server.Handler)
     server = _Server(address, _Proxy)
     (server.upstream,), server.rules, server.requests, server.lock = arguments, {}, {}, threading.Lock()
     return server

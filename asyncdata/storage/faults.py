@@ -8,6 +8,7 @@ from collections.abc import Iterator
 class Kind(enum.Enum):
     MISSING = "it does not exist"
     DENIED = "access is denied"
+    EXPIRED = "access is denied, because the credentials have expired and no new ones were found"
     CHANGED = "it was changed or replaced after it was listed or opened"
     REFUSED = "the request failed"
     UNSUPPORTED = "obstore cannot do this, but Transfer(engine='fsspec') can"
@@ -31,7 +32,8 @@ class Fault(Exception):
 
 _KINDS = {401: Kind.DENIED, 403: Kind.DENIED, 404: Kind.MISSING, 410: Kind.MISSING}
 _KINDS |= {412: Kind.CHANGED, 416: Kind.CHANGED, 408: Kind.BUSY, 429: Kind.BUSY, 501: Kind.REFUSED}
-_CODES = {"RequestTimeout": Kind.BUSY, "ExpiredToken": Kind.DENIED, "InvalidToken": Kind.DENIED}
+_CODES = {"RequestTimeout": Kind.BUSY, "InvalidToken": Kind.DENIED}
+_CODES |= {"ExpiredToken": Kind.EXPIRED, "TokenRefreshRequired": Kind.EXPIRED}
 
 
 def from_status(status: int, code: str = "") -> Fault:

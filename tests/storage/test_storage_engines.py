@@ -1,25 +1,21 @@
 """Which client serves S3, with which credentials, and what it leaves behind."""
 
 import asyncio
-import json
 import os
 import subprocess
 import sys
 import threading
 from contextlib import aclosing
-from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import psutil
 import pytest
-import servers
 from storage_harness import DATA, listed, opened, read
 
 from asyncdata.core.errors import StorageError
 from asyncdata.core.resources import Resources
 from asyncdata.core.waiting import stop
 from asyncdata.storage import Storage, Transfer
-from asyncdata.storage.backends import s3_obstore
 from asyncdata.storage.backends.s3_settings import Settings
 from asyncdata.storage.faults import Fault
 
@@ -100,21 +96,6 @@ async def test_anonymous_and_absent_credentials(faulty_s3, monkeypatch, engine):
         await listed(url, storage_options=where, transfer=Transfer(engine))
 
 
-async def test_a_profile_s_credentials_are_renewed(faulty_s3, tmp_path, monkeypatch):
-    url, issued = faulty_s3.put("a", b"a"), tmp_path / "issued.json"
-    (tmp_path / "config").write_text(f"[profile lab]\ncredential_process = cat {issued}\n")
-    monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setattr(s3_obstore, "RENEW_SECONDS", 0)
-    soon = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
-    async with opened({"endpoint_url": faulty_s3.endpoint, "profile": "lab"}, Transfer("obstore")) as storage:
-        for key in ("FIRST", "SECOND"):
-            issued.write_text(
-                json.dumps({"Version": 1, "AccessKeyId": key, "SecretAccessKey": "s", "Expiration": soon})
-            )
-            await storage.get(url)
-    assert [request["key"] for request in faulty_s3.requests()] == ["FIRST", "SECOND"]
-
-
 async def test_an_endpoint_in_the_aws_config_file_is_used(faulty_s3, tmp_path, monkeypatch):
     url = faulty_s3.put("a", b"a")
     (tmp_path / "config").write_text(f"[default]\nendpoint_url = {faulty_s3.endpoint}\n")
@@ -124,14 +105,6 @@ async def test_an_endpoint_in_the_aws_config_file_is_used(faulty_s3, tmp_path, m
     async with opened() as storage:
         assert await storage.get(url) == b"a"
     assert clients(faulty_s3) == {"s3fs"}
-
-
-async def test_obstore_finds_a_bucket_in_another_region(faulty_s3):
-    url = faulty_s3.put("a", b"a")
-    faulty_s3.fail(301, 2, on="any")
-    async with opened(**faulty_s3.using("obstore")) as storage:
-        assert await storage.get(url) == b"a"
-    assert f"/{servers.REGION}/s3/" in faulty_s3.requests()[-1]["headers"]["authorization"]
 
 
 def test_a_light_start_a_fork_and_a_quiet_exit(faulty_s3):
@@ -182,7 +155,9 @@ async def check_nothing_is_left(options, use):
     assert census() - before == set()
 
 
-async def test_closing_leaves_nothing(store):
+async def test_closing_leaves_nothing(store_or_site):
+    store = store_or_site
+
     async def use(storage):
         (file,) = await storage.list([store.put("a", DATA * 5)])
         async with aclosing(storage.read(file)) as pieces:

@@ -65,17 +65,22 @@ async def test_an_unlisted_file_is_pinned_by_its_first_reply(faulty_s3, engine):
                 faulty_s3.put("a.bin", DATA[::-1])
 
 
-@pytest.mark.parametrize(("fault", "words"), [("unconditional", "replaced"), ("unranged", "range")])
-async def test_a_server_that_ignores_a_header_is_caught(faulty_s3, engine, fault, words):
+async def test_a_server_that_ignores_if_match_is_caught(faulty_s3, engine):
     async with opened(**faulty_s3.using(engine)) as storage:
         (file,) = await storage.list([faulty_s3.put("a.bin", DATA)])
-        faulty_s3.fail(fault, None)
-        if fault == "unconditional":
-            faulty_s3.put("a.bin", DATA[::-1])
-            with pytest.raises(StorageError, match=words):
-                await storage.get(file)
-        with pytest.raises(StorageError, match=f"(?i){words}"):
+        faulty_s3.fail("unconditional", None)
+        faulty_s3.put("a.bin", DATA[::-1])
+        with pytest.raises(StorageError, match="replaced"):
+            await storage.get(file)
+        with pytest.raises(StorageError, match="replaced"):
             await read(storage, file, 10, 20)
+
+
+async def test_a_range_is_cut_out_of_a_reply_that_ignores_it(faulty_s3, engine):
+    async with opened(**faulty_s3.using(engine)) as storage:
+        (file,) = await storage.list([faulty_s3.put("a.bin", DATA)])
+        faulty_s3.fail("unranged", None)
+        assert await read(storage, file, 10, 20) == DATA[10:20]
 
 
 async def test_only_one_layer_retries(faulty_s3, engine):

@@ -50,10 +50,11 @@ async def test_what_is_not_there_is_named(store):
             await storage.list([store.url("d"), store.url("d/1.tar")])
 
 
-async def test_ranges_and_whole_files(store):
+async def test_ranges_and_whole_files(store_or_site):
+    store = store_or_site
     url, empty = store.put("a.bin", DATA), store.put("empty.bin", b"")
     async with opened(**store.options) as storage:
-        file, nothing = await storage.list([store.url()])
+        file, nothing = await storage.list([url, empty] if store.kind == "http" else [store.url()])
         for start, stop in [
             (0, None),
             (0, 1),
@@ -71,7 +72,9 @@ async def test_ranges_and_whole_files(store):
 
 
 async def test_awkward_names(store):
-    awkward = sorted(["a b+c.txt", "100%25.txt", "q#1.txt", "é/日本.txt", "[1].txt", "k=v/~x.txt", "{x}.txt"])
+    awkward = sorted(
+        ["a b+c.txt", "100%25.txt", "q#1.txt", "w?x=1.txt", "é/日本.txt", "[1].txt", "k=v/~x.txt", "{x}.txt"]
+    )
     for name in awkward:
         store.put(f"é %/{name}", name.encode())
     async with opened(**store.options) as storage:
@@ -83,7 +86,8 @@ async def test_awkward_names(store):
 
 
 @pytest.mark.parametrize("new", [DATA[::-1], DATA[:10], None], ids=["same size", "shorter", "deleted"])
-async def test_a_replaced_file_is_refused(store, new):
+async def test_a_replaced_file_is_refused(store_or_site, new):
+    store = store_or_site
     async with opened(**store.options) as storage:
         (file,) = await storage.list([store.put("a.bin", DATA)])
         assert await read(storage, file, 0, 1000) == DATA[:1000]

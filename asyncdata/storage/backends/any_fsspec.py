@@ -44,8 +44,10 @@ class AnyFsspec(Blocking):
             raise Fault(Kind.REFUSED, "the store does not tell its size, so a cut could pass for its end")
         stop = before.size if stop is None else min(stop, before.size)
         data = bytes(self._fs.cat_file(url, start=start, end=stop)) if start < stop else b""
+        if len(data) == before.size:  # It may have ignored the range.
+            data = data[start:stop]
         if len(data) > max(0, stop - start):
-            raise Fault(Kind.REFUSED, "the server ignores requests for a range")
+            raise Fault(Kind.REFUSED, "the store sent more than the range asked for")
         if _entry(url, self._fs.info(url)) != before:
             raise Fault(Kind.CHANGED)
         return data, before

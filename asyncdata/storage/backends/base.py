@@ -1,5 +1,6 @@
 """What a back end must do."""
 
+import re
 from abc import ABC, abstractmethod
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AbstractAsyncContextManager
@@ -12,6 +13,7 @@ from asyncdata.storage.file import File
 from asyncdata.storage.transfer import Transfer
 
 CONNECT_SECONDS = 5.0
+_SPAN = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.ASCII | re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -106,9 +108,28 @@ def byte_range(start: int, stop: int | None) -> str | None:
     return None if start == 0 and stop is None else f"bytes={start}-{'' if stop is None else stop - 1}"
 
 
-def whole_size(start: int, content_range: str | None, content_length: int | None) -> int | None:
-    """The size of the file that a reply is part of, once it is certain that the reply begins at `start`."""
-    span, _, total = (content_range or "bytes 0-").removeprefix("bytes ").partition("/")
-    if span.partition("-")[0] != str(start):
-        raise Fault(Kind.REFUSED, "the server ignores requests for a range")
-    return content_length if content_range is None else int(total) if total.isdigit() else None
+def ranged(reply: Reply, content_range: str | None, start: int, stop: int | None) -> Reply:
+    """The range that was asked for, out of `reply`. One without a Content-Range is the whole file."""
+    if content_range is None:
+        whole = start == 0 and stop in (None, reply.size)
+        return reply if whole else reply._replace(pieces=_Trimmed(reply.pieces, 0, start, stop))
+    if not (span := _SPAN.fullmatch(content_range.strip())) or int(span[1]) > start:
+        raise Fault(Kind.REFUSED, "the server sent another range than the one asked for")
+    exact = int(span[1]) == start and (stop is None or int(span[2]) < stop)
+    pieces = reply.pieces if exact else _Trimmed(reply.pieces, int(span[1]), start, stop)
+    return Reply(None if span[3] == "*" else int(span[3]), reply.version, pieces)
+
+
+class _Trimmed(AsyncIterator[bytes]):
+    """The bytes from `start` to `stop`, of pieces that begin `at`. No generator, so it needs no closing."""
+
+    def __init__(self, pieces: AsyncIterator[bytes], at: int, start: int, stop: int | None) -> None:
+        self._pieces, self._at, self._start, self._stop = pieces, at, start, stop
+
+    async def __anext__(self) -> bytes:
+        while self._stop is None or self._at < self._stop:
+            piece, at = await anext(self._pieces), self._at
+            self._at += len(piece)
+            if self._at > self._start:
+                return piece[max(0, self._start - at) : None if self._stop is None else self._stop - at]
+        raise StopAsyncIteration

@@ -5,6 +5,7 @@ import importlib
 import logging
 import os
 import sys
+import time
 
 from asyncdata.core.errors import redact
 from asyncdata.storage.backends.base import Access, Backend
@@ -12,7 +13,12 @@ from asyncdata.storage.faults import Fault, Kind
 from asyncdata.storage.urls import is_local, origin_of, scheme_of
 
 _OBSTORE, _LOCATED, _S3FS = "s3_obstore.ObstoreS3", "s3_obstore.LocatedS3", "s3_fsspec.FsspecS3"
-_BY_SCHEME = {"s3": _OBSTORE, "s3a": _OBSTORE, "gs": "gcs.Gcs", "gcs": "gcs.Gcs"}
+_BY_SCHEME = {"s3": _OBSTORE, "s3a": _OBSTORE, "gs": "gcs.Gcs", "gcs": "gcs.Gcs", "hf": "hub.Hub"}
+_BY_SCHEME |= dict.fromkeys(("az", "abfs", "abfss"), "azure.Azure")
+_WEB, _ANY = "http://", "any_fsspec.AnyFsspec"
+_BY_ORIGIN = {_WEB: "http.Http", "hf://buckets": _ANY}
+RELOAD_SECONDS = 60.0
+"""Credentials that are refused as expired this soon after they were loaded again will not get better."""
 
 log = logging.getLogger("asyncdata")
 
@@ -41,10 +47,11 @@ class Backends:
         self.ready: dict[str, Backend] = {}
         self._made: list[Backend] = []
         self._chosen: dict[str, str] = {}
+        self._reloaded: dict[str, float] = {}
         self._making = asyncio.Lock()
 
     async def connect(self, url: str) -> Backend:
-        origin = origin_of(url)
+        origin = _served_as(url)
         if origin not in self.ready:
             async with self._making:
                 if origin not in self.ready:
@@ -58,6 +65,8 @@ class Backends:
 
     def adapt(self, url: str, backend: Backend | None, fault: Fault) -> bool:
         """Whether a request that met `fault` will be made in another way next time."""
+        if fault.kind is Kind.EXPIRED:
+            return self._reload(_served_as(url), backend)
         if fault.kind not in (Kind.UNSUPPORTED, Kind.ELSEWHERE):
             return False
         origin = origin_of(url)
@@ -79,10 +88,20 @@ class Backends:
         self.ready.clear()
         await asyncio.gather(*(backend.aclose() for backend in made))
 
+    def _reload(self, origin: str, backend: Backend | None) -> bool:
+        """A new back end looks for credentials afresh, and so finds those that another tool has renewed."""
+        if backend is not None and backend is not self.ready.get(origin):
+            return True
+        if origin in self._reloaded and time.monotonic() < self._reloaded[origin] + RELOAD_SECONDS:
+            return False
+        self._reloaded[origin] = time.monotonic()
+        self.ready.pop(origin, None)
+        return True
+
     def _choose(self, origin: str) -> str:
         if is_local(origin):
             return "local.Local"
-        name = self._chosen.get(origin) or _BY_SCHEME.get(scheme_of(origin), "any_fsspec.AnyFsspec")
+        name = self._chosen.get(origin) or _BY_ORIGIN.get(origin) or _BY_SCHEME.get(scheme_of(origin), _ANY)
         return _S3FS if name == _OBSTORE and self._access.transfer.engine == "fsspec" else name
 
     def _make(self, name: str, origin: str) -> Backend:
@@ -91,3 +110,9 @@ class Backends:
         module, _, attribute = name.partition(".")
         kind: type[Backend] = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
         return kind(origin, self._access)
+
+
+def _served_as(url: str) -> str:
+    """The origin of `url`. All web servers count as one, since a list of URLs may name millions."""
+    origin = origin_of(url)
+    return _WEB if origin.lower().startswith(("http://", "https://")) else origin

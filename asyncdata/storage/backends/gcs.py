@@ -7,13 +7,13 @@ from contextlib import asynccontextmanager
 from datetime import datetime
 from typing import Any
 from urllib.parse import quote
-from urllib.request import getproxies
 
 import aiohttp
 
 from asyncdata.core.errors import require
-from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, byte_range, whole_size
-from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
+from asyncdata.storage.backends.base import Access, Entry, Query, Reply
+from asyncdata.storage.backends.web import Web, range_header, reply_of
+from asyncdata.storage.faults import Fault, Kind, describe, from_status
 from asyncdata.storage.file import File
 
 _RENEW_SECONDS = 30.0
@@ -21,7 +21,7 @@ _FIELDS = "nextPageToken,items(name,size,generation,updated,contentEncoding)"
 _ANONYMOUS = "the request was anonymous, as it is whenever gcsfs finds no credentials"
 
 
-class Gcs(Backend):
+class Gcs(Web):
     """gcsfs supplies credentials and addresses. Its own requests retry for long, and cannot stream."""
 
     def __init__(self, origin: str, access: Access) -> None:
@@ -33,20 +33,8 @@ class Gcs(Backend):
         self._due = 0.0
         self._renewing = asyncio.Lock()
 
-    async def start(self) -> None:
-        stall = self.access.transfer.stall_timeout
-        self._session = aiohttp.ClientSession(
-            **{
-                "trust_env": "https" in getproxies(),  # It costs each request a visit to a thread.
-                **self._fs.session_kwargs,
-                "connector": aiohttp.TCPConnector(limit=0),
-                "timeout": aiohttp.ClientTimeout(sock_connect=self.access.connect_timeout, sock_read=stall),
-                "auto_decompress": False,
-            }
-        )
-
-    async def aclose(self) -> None:
-        await self._session.close()
+    def session_options(self) -> dict[str, Any]:
+        return dict(self._fs.session_kwargs)
 
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
         request = {
@@ -73,20 +61,17 @@ class Gcs(Backend):
     async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
         url = f"{self._fs._location}/download/storage/v1/{self._object(file.url)}"
         # Accepting gzip gets the bytes as stored. Otherwise GCS would decompress them and ignore the range.
-        headers = {"Accept-Encoding": "gzip", "Range": byte_range(start, stop)}
+        headers = {"Accept-Encoding": "gzip", **range_header(start, stop)}
         async with self._request(url, {"alt": "media", "generation": file.version}, headers) as response:
-            size = whole_size(start, response.headers.get("Content-Range"), response.content_length)
             version = response.headers.get("X-Goog-Generation")
             if version is None and (entry := await self.stat(file.url)):  # Emulators ignore generations.
                 version = entry.version
-            yield Reply(size, version, response.content.iter_any())
+            yield reply_of(response, version, start, stop)
 
     def diagnose(self, error: Exception) -> Fault:
-        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
-            return Fault(Kind.UNREACHABLE, describe(error))
-        if isinstance(error, aiohttp.ClientError) or type(error).__name__ == "TransportError":
+        if type(error).__name__ == "TransportError":  # From renewing the token.
             return Fault(Kind.PASSING, describe(error))
-        return from_builtin(error)
+        return super().diagnose(error)
 
     @asynccontextmanager
     async def _request(
@@ -95,11 +80,13 @@ class Gcs(Backend):
         await self._renew()
         headers = {name: value for name, value in {**self._headers, **(headers or {})}.items() if value}
         params = self._fs._get_params({name: value for name, value in query.items() if value})
-        async with self._session.get(url, params=params, headers=headers) as response:
+        async with self.session.get(url, params=params, headers=headers) as response:
             if response.status >= 300:
                 fault = from_status(response.status)
                 if fault.kind is Kind.DENIED and self._fs.credentials.credentials is None:
                     fault.detail += f"; {_ANONYMOUS}"
+                elif response.status == 401:
+                    fault = Fault(Kind.EXPIRED, fault.detail)
                 raise fault
             yield response
 

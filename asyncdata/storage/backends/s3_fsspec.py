@@ -9,7 +9,7 @@ import fsspec
 import s3fs
 from botocore import exceptions
 
-from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, byte_range, whole_size
+from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, byte_range, ranged
 from asyncdata.storage.backends.s3_settings import NO_CREDENTIALS
 from asyncdata.storage.faults import Fault, Kind, causes, describe, from_builtin, from_status
 from asyncdata.storage.file import File
@@ -73,8 +73,8 @@ class FsspecS3(Backend):
         key, span = self.key(file.url), byte_range(start, stop)
         reply = await self._call("get_object", Key=key, Range=span, IfMatch=file.version)
         async with reply["Body"], aclosing(_pieces(reply["Body"])) as pieces:
-            size = whole_size(start, reply.get("ContentRange"), reply.get("ContentLength"))
-            yield Reply(size, reply.get("ETag"), pieces)
+            sent = Reply(reply.get("ContentLength"), reply.get("ETag"), pieces)
+            yield ranged(sent, reply.get("ContentRange"), start, stop)
 
     def diagnose(self, error: Exception) -> Fault:
         for cause in causes(error):
@@ -86,6 +86,8 @@ class FsspecS3(Backend):
                 return from_builtin(TimeoutError())
             if isinstance(cause, exceptions.NoCredentialsError):
                 return Fault(Kind.DENIED, NO_CREDENTIALS)
+            if isinstance(cause, exceptions.CredentialRetrievalError):
+                return Fault(Kind.UNREACHABLE, f"credentials could not be renewed: {describe(cause)}")
             if isinstance(cause, exceptions.ConnectionError | aiohttp.ClientConnectorError):
                 return Fault(Kind.UNREACHABLE, describe(cause))
             if isinstance(

@@ -13,7 +13,7 @@ import obstore
 from obstore import exceptions
 from obstore.store import S3Store
 
-from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
+from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version, ranged
 from asyncdata.storage.backends.s3_settings import Settings
 from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
 from asyncdata.storage.file import File
@@ -76,11 +76,20 @@ class ObstoreS3(Backend):
     @asynccontextmanager
     async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
         options: Any = {"if_match": file.version} if file.version else {}
+        store, path, reply = await self._current(), self._path(file.url), None
         if start or stop is not None:
-            options["range"] = {"offset": start} if stop is None else (start, stop)
-        reply = await obstore.get_async(await self._current(), self._path(file.url), options=options)
+            span = {"offset": start} if stop is None else (start, stop)
+            try:
+                reply = await obstore.get_async(store, path, options=options | {"range": span})
+            except exceptions.BaseError as error:
+                if "non-partial response" not in str(error):  # The server ignores ranges.
+                    raise
+        whole = reply is None
+        if reply is None:
+            reply = await obstore.get_async(store, path, options=options)
         meta = reply.meta
-        yield Reply(meta["size"], meta["e_tag"], reply.stream(min_chunk_size=1 if wary else _PIECE))
+        sent = Reply(meta["size"], meta["e_tag"], reply.stream(min_chunk_size=1 if wary else _PIECE))
+        yield ranged(sent, None, start, stop) if whole else sent
 
     def diagnose(self, error: Exception) -> Fault:
         text = str(error)

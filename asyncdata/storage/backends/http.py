@@ -1,0 +1,127 @@
+"""Web servers. One back end serves every host."""
+
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from contextlib import aclosing, asynccontextmanager
+from urllib.parse import quote, urljoin, urlsplit
+
+from aiohttp import ClientResponse
+from yarl import URL
+
+from asyncdata.storage.backends.base import Access, Entry, Query, Reply
+from asyncdata.storage.backends.web import Web, range_header, reply_of
+from asyncdata.storage.faults import Fault, Kind, from_status
+from asyncdata.storage.file import File
+
+MOST_UNRANGED = 16 << 20
+"""Without ranges, a larger file is listed without its size, so that it is read in a single request."""
+_MOST_REDIRECTS = 10
+_REDIRECTS = (301, 302, 303, 307, 308)
+_AS_WRITTEN = "%/:=&?+!$,;'@()*[]"
+_UNLISTABLE = (
+    "there is no such file, and a web server's folders cannot be listed; name each file, as in {000..127}.tar"
+)
+
+
+class Http(Web):
+    """Options that it does not know are left alone, since they may be meant for a bucket in the same list."""
+
+    def __init__(self, origin: str, access: Access) -> None:
+        super().__init__(origin, access)
+        options = {**access.options.get("client_kwargs", {}), **access.options}
+        self._given = dict(options.get("headers") or {})
+        self._settings = {name: options[name] for name in ("ssl", "proxy") if options.get(name) is not None}
+
+    def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+        raise Fault(Kind.REFUSED, _UNLISTABLE)
+
+    async def stat(self, url: str) -> Entry | None:
+        async with self._open(url, 0, 1) as (reply, response):  # Not HEAD, which signed URLs do not allow.
+            size = reply.size
+            if response.status == 206:
+                await anext(reply.pieces, None)  # A body that is left unread costs the connection.
+            elif size and size > MOST_UNRANGED and response.headers.get("Accept-Ranges") != "bytes":
+                size = None
+            return Entry(url, size, reply.version, 0.0)
+
+    @asynccontextmanager
+    async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
+        async with self._open(file.url, start, stop) as (reply, _):
+            if reply.size is not None or not start:
+                yield reply
+            elif first := await anext(reply.pieces, b""):
+                async with aclosing(_chain(first, reply.pieces)) as pieces:
+                    yield reply._replace(pieces=pieces)
+            else:  # Only now is it known that the file has ended, and was not cut short.
+                yield reply._replace(size=start)
+
+    @asynccontextmanager
+    async def _open(
+        self, url: str, start: int, stop: int | None
+    ) -> AsyncGenerator[tuple[Reply, ClientResponse], None]:
+        address, private = await self.locate(url)
+        async with self.request(address, range_header(start, stop), private) as hops:
+            response, version = hops[-1], self.version(hops)
+            if response.status != 416:
+                yield reply_of(response, version, start, stop), response
+                return
+            total = response.headers.get("Content-Range", "").partition("/")[2]
+            size = int(total) if total.isdecimal() else start
+            if size > start:
+                raise from_status(response.status)
+            yield Reply(size, None, _nothing()), response  # Any ETag here may be the error page's.
+
+    async def locate(self, url: str) -> tuple[str, dict[str, str]]:
+        """Where the bytes of a file are asked for, and the headers that carry credentials."""
+        return url, self._given
+
+    def version(self, hops: Sequence[ClientResponse]) -> str | None:
+        headers = hops[-1].headers
+        return headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified")
+
+    def refusal(self, response: ClientResponse) -> Fault:
+        return from_status(response.status)
+
+    @asynccontextmanager
+    async def request(
+        self, url: str, headers: dict[str, str], private: dict[str, str]
+    ) -> AsyncGenerator[list[ClientResponse], None]:
+        """The redirects and the final response. Only the first host is sent the `private` headers."""
+        hops: list[ClientResponse] = []
+        first = target = _parse(url)
+        while len(hops) <= _MOST_REDIRECTS:
+            sent = {**(private if _trusted(first, target) else {}), "Accept-Encoding": "identity", **headers}
+            async with self.session.get(
+                target, headers=sent, allow_redirects=False, **self._settings
+            ) as response:
+                hops.append(response)
+                if response.status in (200, 203, 204, 206) or (response.status == 416 and "Range" in sent):
+                    yield hops
+                    return
+                if response.status not in _REDIRECTS or "Location" not in response.headers:
+                    raise self.refusal(response)
+                target = _parse(response.headers["Location"], str(target))
+        raise Fault(Kind.REFUSED, f"it redirects more than {_MOST_REDIRECTS} times")
+
+
+def _parse(url: str, base: str = "") -> URL:
+    """Escapes stay as they are written, or a signature would no longer fit."""
+    try:
+        parts = urlsplit(urljoin(base, url))
+        rest = quote(parts.path + (f"?{parts.query}" if parts.query else ""), _AS_WRITTEN)
+        return URL(str(URL(f"{parts.scheme}://{parts.netloc}")) + rest, encoded=True)
+    except ValueError:  # Its text may quote a password.
+        raise Fault(Kind.REFUSED, "the URL is malformed") from None
+
+
+def _trusted(first: URL, then: URL) -> bool:
+    return (first.scheme, first.host, first.port) == (then.scheme, then.host, then.port)
+
+
+async def _chain(first: bytes, rest: AsyncIterator[bytes]) -> AsyncGenerator[bytes, None]:
+    yield first
+    async for piece in rest:
+        yield piece
+
+
+async def _nothing() -> AsyncIterator[bytes]:
+    yield b""

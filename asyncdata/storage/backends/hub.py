@@ -1,0 +1,107 @@
+"""Repositories on the Hugging Face Hub."""
+
+import asyncio
+import math
+import re
+import time
+from collections.abc import AsyncGenerator, Sequence
+from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, urljoin
+
+from aiohttp import ClientResponse
+
+from asyncdata.core.errors import require
+from asyncdata.storage.backends.base import Access, Entry, Query
+from asyncdata.storage.backends.http import Http
+from asyncdata.storage.faults import Fault, Kind, from_status
+from asyncdata.storage.urls import origin_of
+
+_RENEW_SECONDS = 30.0
+_URL = re.compile(
+    r"(?P<root>\w+://(?:(?P<kind>dataset|space|model)s/)?+(?P<id>[\w.-]+/[\w.-]+)"
+    r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?)(?:/(?P<path>.*))?",
+    re.DOTALL,
+)
+_FORM = "the form is hf://datasets/OWNER/NAME/PATH, with @REVISION after NAME if needed"
+_HINT = "a private or gated repository needs a token: set HF_TOKEN, or run `hf auth login`"
+
+
+class _Place(NamedTuple):
+    root: str
+    kind: str
+    id: str
+    revision: str
+    path: str
+
+
+class Hub(Http):
+    """huggingface_hub supplies the token and the address. Its own requests block, and retry for long."""
+
+    def __init__(self, origin: str, access: Access) -> None:
+        super().__init__(origin, access)
+        self._get_token = require("huggingface_hub", "hf", "Reading hf://").get_token
+        default = require("huggingface_hub.constants", "hf", "Reading hf://").ENDPOINT
+        self._endpoint = (access.options.get("endpoint") or default).rstrip("/")
+        self._token = access.options.get("token")
+        self._due = 0.0 if self._token in (None, True) else math.inf
+        self._renewing = asyncio.Lock()
+
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+        place = _place(query.folder)
+        url = f"{self._endpoint}/api/{place.kind}s/{place.id}/tree/{place.revision}"
+        if folder := place.path.rstrip("/"):
+            url += "/" + quote(folder, safe="")
+        url += "?recursive=false" if query.depth == 1 else "?recursive=true"
+        while True:
+            try:
+                async with self.request(url, {}, await self._credentials()) as hops:
+                    rows = await hops[-1].json(content_type=None)
+            except Fault as fault:
+                if fault.detail.endswith("EntryNotFound"):
+                    return
+                raise
+            yield [_entry(place, row) for row in rows if row["type"] == "file"]
+            if not (link := hops[-1].links.get("next")):
+                return
+            url = urljoin(url, str(link["url"]))
+            if origin_of(url) != origin_of(self._endpoint):  # A mirror may pass on the hub's own links.
+                url = origin_of(self._endpoint) + url[len(origin_of(url)) :]
+
+    async def stat(self, url: str) -> Entry | None:
+        return await super().stat(url) if _place(url).path else None
+
+    async def locate(self, url: str) -> tuple[str, dict[str, str]]:
+        place = _place(url)
+        repository = place.id if place.kind == "model" else f"{place.kind}s/{place.id}"
+        address = f"{self._endpoint}/{repository}/resolve/{place.revision}/{quote(place.path)}"
+        return address, await self._credentials()
+
+    def version(self, hops: Sequence[ClientResponse]) -> str | None:
+        """The hash that listings give. The network that serves large files has ETags of its own."""
+        linked = (hop.headers["X-Linked-Etag"] for hop in hops if "X-Linked-Etag" in hop.headers)
+        return next(linked, hops[-1].headers.get("ETag", "")).removeprefix("W/").strip('"') or None
+
+    def refusal(self, response: ClientResponse) -> Fault:
+        fault = from_status(response.status, response.headers.get("X-Error-Code", ""))
+        if fault.kind is Kind.DENIED:
+            fault.detail += f"; check the name; {_HINT}"
+        return fault
+
+    async def _credentials(self) -> dict[str, str]:
+        async with self._renewing:
+            if time.monotonic() >= self._due:
+                async with asyncio.timeout(self.access.transfer.stall_timeout):
+                    self._token = await self.access.threads.run(self._get_token)
+                self._due = time.monotonic() + _RENEW_SECONDS
+        return {"Authorization": f"Bearer {self._token}"} if self._token else {}
+
+
+def _place(url: str) -> _Place:
+    if not (match := _URL.fullmatch(url)):
+        raise Fault(Kind.REFUSED, _FORM)
+    revision = quote(unquote(match["revision"] or "main"), safe="")
+    return _Place(match["root"], match["kind"] or "model", match["id"], revision, match["path"] or "")
+
+
+def _entry(place: _Place, row: dict[str, Any]) -> Entry:
+    return Entry(f"{place.root}/{row['path']}", row["size"], (row.get("lfs") or row)["oid"], 0.0)
