@@ -1,6 +1,6 @@
 """Random access to a file, for formats that keep an index at their end."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from asyncdata.formats.base import Source, damage
 
@@ -24,6 +24,12 @@ class Ranges:
         """Say which ranges will be read next, exactly and in order, so that they are fetched ahead."""
         if self._whole is None and (expect := getattr(self._source, "expect", None)):
             expect(list(ranges))
+
+    def pieces(self, start: int, stop: int) -> Iterator[memoryview]:
+        if self._whole is None:
+            yield from self._source.pieces(start, stop)
+        elif piece := memoryview(self._whole)[start:stop]:
+            yield piece
 
     def read(self, start: int, stop: int) -> bytes:
         if self._whole is None:

@@ -8,8 +8,10 @@ from typing import Any
 from asyncdata.core.errors import FormatError
 from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
 from asyncdata.formats.feed import Feed
+from asyncdata.formats.member_names import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names
 from asyncdata.formats.tar_headers import BLOCK
 from asyncdata.formats.tar_members import Absent, Walk
+from asyncdata.storage import Blob
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,11 +21,13 @@ class Tar(Format):
     A key is a member's path up to the first dot of its base name. The rest, in lower case, is the extension.
 
     Args:
+        group: False gives a `Blob` for each file instead.
         max_record_bytes: The longest stretch of the archive that one sample may take up.
         max_header_bytes: The largest PAX header or GNU long name.
         max_padding_bytes: The most zeros after an end marker. More are taken for data that was never written.
     """
 
+    group: bool = True
     max_record_bytes: int = 1 << 30
     max_header_bytes: int = 1 << 20
     max_padding_bytes: int = 2 << 20
@@ -32,14 +36,18 @@ class Tar(Format):
         check_limits(self, "max_record_bytes", "max_header_bytes", "max_padding_bytes")
 
     def describe(self) -> str:
-        return "tar"
+        return "tar" if self.group else "tar(ungrouped)"
 
     def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
         with closing(Feed(source.pieces(cursor), cursor)) as feed:
             ready = Ready()
-            walk = Walk(source, feed, self.max_header_bytes, self.max_padding_bytes)
+            split = split_names if self.group else whole_names
+            walk = Walk(source, feed, split, self.max_header_bytes, self.max_padding_bytes)
             try:
-                yield from self._samples(source, walk, ready, cursor)
+                if self.group:
+                    yield from self._samples(source, walk, ready, cursor)
+                else:
+                    yield from self._blobs(source, walk, ready)
             except FormatError:
                 yield from ready.flush()
                 raise
@@ -85,7 +93,26 @@ class Tar(Format):
                     sample, name = None, f"{key}.{extension}"
                     yield damage(source, start - BLOCK, f"{name!r} {self._problem(content, end > limit)}")
         if strays and not cursor and not last_end:
-            raise damage(source, 0, "there are files but no samples, whose files are named KEY.EXTENSION.")
+            raise damage(source, 0, NO_SAMPLES)
+
+    def _blobs(self, source: Source, walk: Walk, ready: Ready) -> Iterator[Records | FormatError]:
+        folder = folder_url(source.url)
+        for run in walk.members():
+            if run is None:
+                yield from ready.flush()
+                continue
+            for name, _, content, start, end in run:
+                if not name:  # left out, or the end marker
+                    continue
+                fits = end - start <= self.max_record_bytes
+                if not (fits and isinstance(content, bytes)):
+                    yield from ready.flush()
+                    if not (fits and content is Absent.NOT_AT_HAND):
+                        yield damage(source, start - BLOCK, f"{name!r} {self._problem(content, not fits)}")
+                        continue
+                    content = walk.content()
+                ready.items.append(Blob(folder + name, content))
+                ready.cursors.append(end)
 
     def _problem(self, content: bytes | Absent, too_large: bool) -> str:
         if content is Absent.HARD_LINK:
@@ -93,5 +120,5 @@ class Tar(Format):
         if content is Absent.SYMBOLIC_LINK:
             return "is a symbolic link, with no data of its own. Pack it with tar --dereference."
         if too_large:
-            return f"takes its sample over Tar(max_record_bytes={self.max_record_bytes})."
-        return "repeats an extension within its sample. Neighbouring samples need different keys."
+            return f"takes its record over Tar(max_record_bytes={self.max_record_bytes})."
+        return REPEATED

@@ -11,19 +11,13 @@ SIZE, CHECKSUM, TYPE, MAGIC, PREFIX = 124, 148, 156, 257, 345
 NAME_LENGTH, PREFIX_LENGTH = 100, 155
 
 FILE, HARD_LINK, SYMBOLIC_LINK, FOLDER, LONG_NAME, PAX = b"0125Lx"
-SPARSE_ADVICE = "is a sparse file, which cannot be read. Pack it without --sparse."
+SPARSE_ADVICE = (
+    "is a sparse file, which cannot be read. Pack it without --sparse, or with bsdtar --no-read-sparse."
+)
 
 _BLANK_CHECKSUM = 8 * ord(" ")  # a header is summed as if its checksum were spaces
 _OCTAL = re.compile(rb" *([0-7]*) *(?:\0|\Z)")
 _PAX_LENGTH = re.compile(rb"([0-9]{1,10}) ")
-_NAME = re.compile(
-    r"""
-    (?! __[^/\0]*__[/\0] )                # WebDataset keeps such names for metadata
-    ( (?:[^/\0]*+/)*+ [^.\0]++ ) \. ([^\0]*+) \0
-    | [^\0]*+ \0                          # hidden, or without an extension
-    """,
-    re.VERBOSE,
-)
 
 # Python's tarfile puts such a PAX header before every member whose time is a float.
 only_times = re.compile(rb"(?:[0-9]++ [acm]time=[0-9.]++\n)*+").fullmatch
@@ -66,16 +60,6 @@ def parse_extension(kind: int, data: bytes) -> tuple[bytes | None, int | None]:
     if b"GNU.sparse.major" in fields or b"GNU.sparse.size" in fields:
         raise ValueError(f"the next member {SPARSE_ADVICE}")
     return up_to_nul(fields.get(b"path", b"")) or None, int(size) if size else None
-
-
-def split_names(names: list[bytes]) -> tuple[list[str | None], list[str | None]]:
-    """The key and the extension of each name. Both are None for a file that belongs to no sample."""
-    parts = _NAME.split(decode_name(b"\0".join([*names, b""])))
-    return parts[1::3], parts[2::3]
-
-
-def decode_name(name: bytes) -> str:
-    return name.decode("utf-8", "surrogateescape")
 
 
 def up_to_nul(field: bytes) -> bytes:

@@ -7,6 +7,7 @@ from asyncdata.core.errors import FormatError
 from asyncdata.formats.base import Source, damage
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.magic import hidden_compression
+from asyncdata.formats.member_names import Split, decode_name
 from asyncdata.formats.tar_headers import (
     BLOCK,
     HARD_LINK,
@@ -15,11 +16,9 @@ from asyncdata.formats.tar_headers import (
     SPARSE_ADVICE,
     SYMBOLIC_LINK,
     Header,
-    decode_name,
     only_times,
     parse_extension,
     parse_header,
-    split_names,
 )
 from asyncdata.formats.tar_runs import ordinary_run
 
@@ -51,9 +50,12 @@ _ZEROS = bytes(BLOCK)
 class Walk:
     """One pass over an archive, from a header on."""
 
-    def __init__(self, source: Source, feed: Feed, max_header_bytes: int, max_padding_bytes: int) -> None:
+    def __init__(
+        self, source: Source, feed: Feed, split: Split, max_header_bytes: int, max_padding_bytes: int
+    ) -> None:
         self._source = source
         self._feed = feed
+        self._split = split
         self._max_header_bytes = max_header_bytes
         self._max_padding_bytes = max_padding_bytes
         self._long_name: bytes | None = None  # what extended headers said about the next member
@@ -69,7 +71,9 @@ class Walk:
             stop, tried = feed.offset + len(view), False
             while feed.offset + BLOCK <= stop:
                 if not tried and not self._zeros and self._long_name is None and self._long_size is None:
-                    run, length = ordinary_run(feed.at_hand(_WINDOW), feed.offset, self._max_header_bytes)
+                    run, length = ordinary_run(
+                        feed.at_hand(_WINDOW), feed.offset, self._max_header_bytes, self._split
+                    )
                     feed.skip_to(feed.offset + length)
                     tried = True
                     yield run
@@ -121,7 +125,7 @@ class Walk:
                 yield None
             self._remember(offset, kind, self.content())
         elif kind not in _EMPTY and kind not in _NOTES and kind not in _LISTINGS:
-            (key,), (extension,) = split_names([name])
+            (key,), (extension,) = self._split([name])
             content = _LINKS.get(kind) or (self.content() if at_hand else Absent.NOT_AT_HAND)
             yield [(key, extension, content, start, start + padded)]
         if not at_hand:

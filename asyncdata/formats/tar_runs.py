@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from asyncdata.formats.member_names import Split
 from asyncdata.formats.tar_headers import (
     BLOCK,
     CHECKSUM,
@@ -26,7 +27,6 @@ from asyncdata.formats.tar_headers import (
     header_name,
     only_times,
     parse_extension,
-    split_names,
 )
 
 Numbers = NDArray[np.int64]
@@ -38,7 +38,9 @@ _EIGHTS = 8 ** np.arange(10, -1, -1, dtype=np.int64)
 _ZERO, _SPACE = b"0 "
 
 
-def ordinary_run(view: memoryview, base: int, max_header_bytes: int) -> tuple[Iterable[Any], int]:
+def ordinary_run(
+    view: memoryview, base: int, max_header_bytes: int, split: Split
+) -> tuple[Iterable[Any], int]:
     """The ordinary files at the start of `view`, as the walk would give them, and the bytes they take up."""
     count = len(view) // BLOCK
     if count < _MIN_HEADERS:
@@ -66,7 +68,7 @@ def ordinary_run(view: memoryview, base: int, max_header_bytes: int) -> tuple[It
     names = _names(headers, files)
     if len(whole) < len(rows) and not _apply_extensions(names, kinds, contents):
         return (), 0
-    keys, extensions = split_names(names)
+    keys, extensions = split(names)
     if len(keys) != len(names):  # some name has leftovers behind its NUL
         return (), 0
     is_file = kinds == FILE

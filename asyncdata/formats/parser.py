@@ -1,0 +1,141 @@
+"""A format made of the user's own function."""
+
+import inspect
+import io
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, BinaryIO
+
+from asyncdata.core import checks
+from asyncdata.core.closing import finishing
+from asyncdata.core.errors import Error, FormatError, redact
+from asyncdata.core.pace import Pace
+from asyncdata.core.wording import brief
+from asyncdata.formats.base import Format, Ready, Records, Source, damage
+from asyncdata.formats.feed import Feed
+
+_BUFFER = 64 << 10
+_NEAR = 1 << 20
+"""A seek forward by less than this reads on, instead of making a request."""
+
+
+@dataclass(frozen=True)
+class Parser(Format):
+    """The records that `fn` yields from a binary file object. It must yield the same ones every time.
+
+    A resume runs `fn` from the start of the file, and drops the records that were given before.
+    """
+
+    fn: Callable[[BinaryIO], Iterable[Any]]
+
+    def __post_init__(self) -> None:
+        checks.function("Parser's fn", self.fn)
+        if inspect.iscoroutinefunction(self.fn) or inspect.isasyncgenfunction(self.fn):
+            raise TypeError(f"Parser's fn runs in a thread, so {brief(self.fn)} must not be async.")
+
+    def describe(self) -> str:
+        fn = self.fn.func if isinstance(self.fn, partial) else self.fn
+        return f"parser({getattr(fn, '__name__', type(fn).__name__)})"
+
+    def first_byte(self, cursor: int) -> int:
+        return 0
+
+    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
+        ready, pace, count = Ready(), Pace(), 0
+        raw = _File(source)
+        with (
+            closing(io.BufferedReader(raw, _BUFFER)) as file,
+            finishing(items := self._run(source, raw, file)),
+        ):
+            try:
+                for count, item in enumerate(items, 1):
+                    if count > cursor:
+                        ready.items.append(item)
+                        ready.cursors.append(count)
+                        if len(ready.items) >= pace.size:
+                            pace.record(ready.items)
+                            yield from ready.flush()
+            except Exception:
+                yield from ready.flush()
+                raise
+        yield from ready.flush()
+        if count < cursor:
+            problem = (
+                f"{brief(self.fn)} gave {count} records, but at least {cursor} before the state was saved."
+            )
+            raise Error(f"{redact(source.url)}: {problem} A parser must yield the same records every time.")
+
+    def _run(self, source: Source, raw: "_File", file: BinaryIO) -> Iterator[Any]:
+        """A failure to get bytes stays what it is, whatever `fn` makes of it. Its own errors are damage."""
+        count = 0
+        try:
+            result: Any = self.fn(file)
+            if isinstance(result, str | bytes | Mapping) or not hasattr(result, "__iter__"):
+                raise Error(f"Parser's fn must yield records, but {brief(self.fn)} gave {brief(result)}.")
+            with finishing(items := iter(result)):
+                for item in items:
+                    if raw.failure:
+                        break
+                    count += 1
+                    yield item
+        except Exception as error:
+            if raw.failure is None:
+                if isinstance(error, Error | ImportError | MemoryError) and not isinstance(
+                    error, FormatError
+                ):
+                    raise
+                reason = redact(f"{type(error).__name__}: {error}")[:300]
+                problem = f"{brief(self.fn)} failed after {count} records ({reason})."
+                raise damage(source, raw.offset if file.closed else file.tell(), problem) from error
+        if raw.failure:
+            raise raw.failure
+
+
+class _File(io.RawIOBase):
+    """A read is short only at the end, so that no parser can tell how the bytes were cut."""
+
+    def __init__(self, source: Source) -> None:
+        self.name = redact(source.url)
+        self.offset = 0
+        self.failure: Exception | None = None
+        self._source = source
+        self._feed = Feed(source.pieces())
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return self._source.size is not None
+
+    def tell(self) -> int:
+        return self.offset
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        if (offset := offset + (0, self.offset, self._source.size or 0)[whence]) < 0:
+            raise OSError("cannot seek to before the start of the file")
+        self.offset = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        if self.failure:
+            raise self.failure
+        view, count = memoryview(buffer).cast("B"), 0
+        try:
+            if not 0 <= self.offset - self._feed.offset < _NEAR:
+                self._feed.close()
+                self._feed = Feed(self._source.pieces(self.offset), self.offset)
+            self._feed.skip_to(self.offset)
+            for part in self._feed.parts(len(view)):
+                view[count : count + len(part)] = part
+                count += len(part)
+        except Exception as error:
+            self.failure = error
+            raise
+        self.offset += count
+        return count
+
+    def close(self) -> None:
+        self._feed.close()
+        super().close()

@@ -1,0 +1,97 @@
+"""Decoding `tf.train.Example` from the wire format of protocol buffers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+# A tag is a field's number times eight, plus its wire type. The first three hold bytes or a message.
+_FIRST, _SECOND, _THIRD = 0x0A, 0x12, 0x1A
+_ONE_INTEGER, _ONE_FLOAT = 0x08, 0x0D
+_BYTES, _FLOATS, _INTEGERS = _FIRST, _SECOND, _THIRD
+_LIST_TAGS = {_BYTES: (_FIRST,), _FLOATS: (_FIRST, _ONE_FLOAT), _INTEGERS: (_FIRST, _ONE_INTEGER)}
+
+_LONGEST_VARINT = 10
+_FEW_BYTES = 64  # fewer do not repay the fixed cost of the array operations
+
+
+def parse_example(data: bytes) -> dict[str, Any]:
+    """The features by name, or a `ValueError`. An unknown field is refused, since it would be lost."""
+    example = {}
+    try:
+        for _, features in _fields(data, (_FIRST,)):
+            for _, entry in _fields(features, (_FIRST,)):
+                name, feature = b"", b""
+                for tag, value in _fields(entry, (_FIRST, _SECOND)):
+                    name, feature = (value, feature) if tag == _FIRST else (name, feature + value)
+                example[name.decode()] = _feature(feature)
+    except (ValueError, IndexError):
+        raise ValueError(
+            "the record is not a tf.train.Example. TFRecord(raw=True) gives its bytes."
+        ) from None
+    return example
+
+
+def _feature(data: bytes) -> Any:
+    kind, values = _BYTES, list[bytes]()
+    for tag, message in _fields(data, (_BYTES, _FLOATS, _INTEGERS)):
+        if tag != kind:  # The last kind wins.
+            kind, values = tag, []
+        values += [value for _, value in _fields(message, _LIST_TAGS[kind])]
+    if kind == _BYTES:
+        return values
+    if kind == _FLOATS:
+        return np.frombuffer(b"".join(values), "<f4").astype(np.float32)
+    return _integers(b"".join(values))
+
+
+def _fields(data: bytes, tags: tuple[int, ...]) -> Iterator[tuple[int, bytes]]:
+    """Each field's tag and bytes. A single number comes as a packed list of one would."""
+    at, end = 0, len(data)
+    while at < end:
+        if (tag := data[at]) not in tags:
+            raise ValueError
+        start = at + 1
+        if tag == _ONE_INTEGER:
+            at = _varint(data, start)[1]
+        elif tag == _ONE_FLOAT:
+            at = start + 4
+        else:
+            size, start = (data[start], start + 1) if data[start] < 0x80 else _varint(data, start)
+            at = start + size
+        if at > end:
+            raise ValueError
+        yield tag, data[start:at]
+
+
+def _varint(data: bytes, at: int) -> tuple[int, int]:
+    """A number, and where it ends."""
+    value = 0
+    for place in range(_LONGEST_VARINT):
+        byte = data[at + place]
+        value |= (byte & 0x7F) << 7 * place
+        if byte < 0x80:
+            return value & 0xFFFFFFFFFFFFFFFF, at + place + 1
+    raise ValueError
+
+
+def _integers(data: bytes) -> NDArray[np.int64]:
+    if len(data) < _FEW_BYTES:
+        few, at = [], 0
+        while at < len(data):
+            value, at = _varint(data, at)
+            few.append(value - (value >> 63 << 64))
+        return np.array(few, np.int64)
+    if data[-1] >= 0x80:
+        raise ValueError
+    digits = np.frombuffer(data, np.uint8)
+    (lasts,) = (digits < 0x80).nonzero()
+    lengths = np.diff(lasts, prepend=-1)
+    if (longest := int(lengths.max())) > _LONGEST_VARINT:
+        raise ValueError
+    values = digits[lasts].astype(np.int64)
+    for back in range(1, longest):  # The last digit is the highest.
+        (longer,) = (lengths > back).nonzero()
+        values[longer] = values[longer] << 7 | digits[lasts[longer] - back] & 0x7F
+    return values
