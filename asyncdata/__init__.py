@@ -4,7 +4,7 @@ from asyncdata.core.context import Context
 from asyncdata.core.errors import Error, FormatError, StateError, StorageError, WorkerError
 from asyncdata.core.pipeline import Pipeline, Stage
 from asyncdata.core.skip import Skip
-from asyncdata.formats import Arrow, Jsonl, Lines, Parquet, Tar
+from asyncdata.formats import Arrow, Csv, Json, Jsonl, Lines, Npy, Parquet, Parser, Tar, TFRecord, Tokens, Zip
 from asyncdata.loader import Loader, merge_states
 from asyncdata.sources.files import files
 from asyncdata.sources.items import items
@@ -33,27 +33,35 @@ from asyncdata.stages.split import split
 from asyncdata.stages.tokenize import tokenize
 from asyncdata.stages.unbatch import unbatch
 from asyncdata.storage import Blob, File, Transfer
+from asyncdata.writing import write
 
 __all__ = [
     "Arrow",
     "Blob",
     "Context",
+    "Csv",
     "Error",
     "File",
     "FormatError",
     "Input",
+    "Json",
     "Jsonl",
     "Lines",
     "Loader",
+    "Npy",
     "Parquet",
+    "Parser",
     "Pipeline",
     "Skip",
     "Stage",
     "StateError",
     "StorageError",
+    "TFRecord",
     "Tar",
+    "Tokens",
     "Transfer",
     "WorkerError",
+    "Zip",
     "batch",
     "bucket",
     "cache",
@@ -84,5 +92,6 @@ __all__ = [
     "take",
     "tokenize",
     "unbatch",
+    "write",
     "zip",
 ]

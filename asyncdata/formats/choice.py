@@ -1,26 +1,38 @@
 """Choosing a format, by name or by a file's extension."""
 
 import re
-from importlib import import_module
+from collections.abc import Callable
 from typing import Any
 
 from asyncdata.core.errors import FormatError, redact
+from asyncdata.formats.arrow import Arrow
 from asyncdata.formats.base import Format
+from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd
 from asyncdata.formats.compressed import Compressed
+from asyncdata.formats.csv import Csv, Tsv
+from asyncdata.formats.gzipped import Gzipped
+from asyncdata.formats.json_array import Json
+from asyncdata.formats.jsonl import Jsonl
+from asyncdata.formats.lines import Lines
+from asyncdata.formats.npy import Npy
+from asyncdata.formats.parquet import Parquet
+from asyncdata.formats.parser import Parser
+from asyncdata.formats.tar import Tar
+from asyncdata.formats.tfrecord import TFRecord
+from asyncdata.formats.zip import Zip
 
-# Each name's module, class and arguments. A module is imported when a file first needs it.
-_NAMES: dict[str, tuple[str, str, dict[str, Any]]] = {
-    "tar": ("tar", "Tar", {}),
-    "jsonl": ("jsonl", "Jsonl", {}),
-    "lines": ("lines", "Lines", {}),
-    "json": ("json_array", "Json", {}),
-    "csv": ("csv", "Csv", {}),
-    "tsv": ("csv", "Tsv", {}),
-    "parquet": ("parquet", "Parquet", {}),
-    "arrow": ("arrow", "Arrow", {}),
-    "tfrecord": ("tfrecord", "TFRecord", {}),
-    "zip": ("zip", "Zip", {}),
-    "npy": ("npy", "Npy", {}),
+_NAMES: dict[str, Format] = {
+    "tar": Tar(),
+    "jsonl": Jsonl(),
+    "lines": Lines(),
+    "json": Json(),
+    "csv": Csv(),
+    "tsv": Tsv(),
+    "parquet": Parquet(),
+    "arrow": Arrow(),
+    "tfrecord": TFRecord(),
+    "zip": Zip(),
+    "npy": Npy(),
 }
 _EXTENSIONS = {
     **{name: name for name in _NAMES if name != "lines"},
@@ -34,30 +46,34 @@ _EXTENSIONS = {
     "tfrecords": "tfrecord",
     "tfrec": "tfrecord",
 }
-_CODECS = {
-    **dict.fromkeys(("gz", "gzip"), ("gzipped", "Gzipped")),
-    **dict.fromkeys(("zst", "zstd"), ("codecs", "Zstd")),
-    "bz2": ("codecs", "Bz2"),
-    "xz": ("codecs", "Xz"),
-    "lz4": ("codecs", "Lz4"),
+_CODECS: dict[str, type[Compressed]] = {
+    "gz": Gzipped,
+    "gzip": Gzipped,
+    "zst": Zstd,
+    "zstd": Zstd,
+    "bz2": Bz2,
+    "xz": Xz,
+    "lz4": Lz4,
 }
 _CONTRACTIONS = {"tgz": "tar.gz", "tzst": "tar.zst", "tbz2": "tar.bz2", "txz": "tar.xz"}
 _CHOICES = ", ".join(map(repr, _NAMES))
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 
 
-def check_format(format: str | Format | None) -> Format | None:
+def check_format(format: str | Format | Callable[..., Any] | None) -> Format | None:
     """The format that the user asked for. None leaves it to each file's extension."""
     if format is None or isinstance(format, Format):
         return format
     if isinstance(format, type) and issubclass(format, Format):
         raise TypeError(f"format must be an instance: write {format.__name__}(), with the parentheses")
+    if callable(format):
+        return Parser(format)
     if not isinstance(format, str):
         raise TypeError(f"format must be one of {_CHOICES}, an object such as Tar(), or None, not {format!r}")
     name, codec = _split("." + format)
     if name not in _NAMES or format.count(".") > (codec is not None):
         raise ValueError(f"Unknown format {format!r}. Choose from {_CHOICES}, alone or as in 'jsonl.gz'.")
-    return codec(_named(name)) if codec else _named(name)
+    return codec(_NAMES[name]) if codec else _NAMES[name]
 
 
 def format_for(url: str, format: Format | None) -> Format:
@@ -72,9 +88,9 @@ def format_for(url: str, format: Format | None) -> Format:
                 f"{redact(url)}: cannot tell the format from the name (known extensions: {known}, "
                 f"and a compression after any). Pass format= with one of {_CHOICES}, or leave this file out."
             )
-        format = _named(_EXTENSIONS[extension])
-    if format.tail_bytes and extension in ("parquet", "parq", "pq"):  # As in "a.parquet.gzip", from pandas.
-        return format if codec is None or path.lower().endswith(".gzip") else codec(format)
+        format = _NAMES[_EXTENSIONS[extension]]
+    if isinstance(format, Parquet) and path.lower().endswith(".gzip"):
+        return format  # pandas' name for a file whose pages are compressed.
     return codec(format) if codec and not isinstance(format, Compressed) else format
 
 
@@ -82,14 +98,4 @@ def _split(name: str) -> tuple[str, type[Compressed] | None]:
     """The extension that tells the content, and the codec named after it."""
     extensions = _SHARD_NUMBER.sub("", name.lower()).split(".")[1:] or [""]
     *others, last = ["", *extensions[:-1], *_CONTRACTIONS.get(extensions[-1], extensions[-1]).split(".")]
-    return (others[-1], _load(*_CODECS[last])) if last in _CODECS else (last, None)
-
-
-def _named(name: str) -> Format:
-    module, kind, arguments = _NAMES[name]
-    format: Format = _load(module, kind)(**arguments)
-    return format
-
-
-def _load(module: str, name: str) -> Any:
-    return getattr(import_module(f"asyncdata.formats.{module}"), name)
+    return (others[-1], _CODECS[last]) if last in _CODECS else (last, None)

@@ -1,6 +1,6 @@
 """The records of many files."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
 from typing import Any
 
@@ -28,7 +28,7 @@ _SHUFFLED_INTERLEAVE = 8
 
 def read(
     urls: Urls,
-    format: str | Format | None = None,
+    format: str | Format | Callable[..., Iterable[Any]] | None = None,
     *,
     shuffle_files: bool = False,
     interleave: int | None = None,
@@ -40,7 +40,8 @@ def read(
 
     Args:
         urls: A path, URL, folder, glob or brace range, or a list of them.
-        format: A name such as "jsonl", or a format object. By default each file's extension tells it.
+        format: A name such as "jsonl", a format object, or a function from a binary file to its
+            records. By default each file's extension tells it.
         shuffle_files: Read the files in a new random order each epoch, instead of name order.
         interleave: Take records from this many files in turn. The default is 8 with `shuffle_files`, else 1.
         on_error: A `Skip` passes over a damaged record, or the damaged rest of a file. A file that cannot

@@ -1,0 +1,90 @@
+"""States that earlier releases saved, with the batches that must follow them.
+
+Never change `saved_states/` or these pipelines. For a new format version or operator, add a file:
+`python tests/loader/test_saved_states.py NAME.json` writes one.
+"""
+
+import json
+import sys
+import tempfile
+from itertools import islice
+from pathlib import Path
+
+import pytest
+
+import asyncdata as ad
+
+sys.path.insert(0, str(Path(__file__).parents[1]))
+
+from samples import jsonl_of, tar_of
+
+SAVED = Path(__file__).with_name("saved_states")
+
+
+@ad.stage
+async def running_total(numbers):
+    total = numbers.saved or 0
+    async for n in numbers:
+        yield (total := total + n)
+        if n % 3 == 0:
+            numbers.save(total)
+
+
+def pipelines(folder):
+    for n in range(3):
+        ids = range(20 * n, 20 * n + 12 + n)
+        (folder / f"{n}.jsonl").write_bytes(jsonl_of(ids))
+        (folder / f"{n}.tar").write_bytes(tar_of({f"{i}.cls": b"%d" % i for i in ids}))
+        (folder / f"{n}.csv").write_bytes(b"n,m\n" + b"".join(b"%d,0\n" % i for i in ids))
+    numbers, small = ad.items(range(10_000), shuffle=True), ad.items(range(7), shuffle=True)
+
+    def read(extension):
+        return ad.read(folder / f"*.{extension}", shuffle_files=True)
+
+    return {
+        "jsonl": read("jsonl") | ad.shuffle(5),
+        "tar": read("tar") | ad.decode() | ad.map(lambda sample: sample["cls"]),
+        "csv": read("csv") | ad.map(lambda row: row["n"]),
+        "files": ad.files(folder, shuffle=True) | ad.repeat() | ad.map(lambda file: file.name),
+        "basics": numbers | ad.filter(lambda n: n % 4) | ad.shuffle(9) | ad.batch(3) | ad.unbatch(),
+        "stream": ad.stream(range(99), split="deal") | ad.flat_map(lambda n: [n, n]) | running_total(),
+        "skips": small | ad.map(lambda n: 60 // n, on_error=ad.Skip()) | ad.repeat() | ad.shuffle(9),
+        "mix": ad.mix({"a": numbers, "b": small}, [2, 1], until="forever") | ad.shuffle(4),
+        "joins": ad.zip(ad.concat(small, numbers), numbers) | ad.skip(3) | ad.take(every=2) | ad.enumerate(),
+        "split": ad.items(range(99)) | ad.split([3, 1])[0] | ad.split([3, 1], key=str)[0],
+        "groups": numbers
+        | ad.group(lambda n: n % 5, 3, buffer=9)
+        | ad.bucket(7, length=lambda g: len(g[1]), buffer=4),
+        "text": numbers
+        | ad.map(str)
+        | ad.tokenize(str.encode)
+        | ad.pack(3, eos=0)
+        | ad.map(lambda b: b["labels"].tolist()),
+    }
+
+
+def following(loader):
+    return json.loads(json.dumps(list(islice(loader, 10))))
+
+
+@pytest.mark.filterwarnings("ignore:asyncdata")
+@pytest.mark.parametrize("path", sorted(SAVED.glob("*.json")), ids=lambda path: path.stem)
+def test_a_saved_state_goes_on_with_the_same_batches(path, tmp_path):
+    made = pipelines(tmp_path)
+    for name, saved in json.loads(path.read_text()).items():
+        with ad.Loader(made[name]) as loader:
+            loader.load_state_dict(saved["state"])
+            assert following(loader) == saved["then"], name
+
+
+if __name__ == "__main__":
+    lines = []
+    with tempfile.TemporaryDirectory() as name:
+        for title, pipeline in pipelines(Path(name)).items():
+            with ad.Loader(pipeline, seed=7, lanes=2) as loader:
+                loader.set_epoch(1)
+                following(batches := iter(loader))
+                saved = {"state": loader.state_dict(), "then": following(batches)}
+                lines.append(f"{json.dumps(title)}: {json.dumps(saved)}")
+    with (SAVED / sys.argv[1]).open("x") as file:
+        file.write("{\n" + ",\n".join(lines) + "\n}\n")
