@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import (
     agreement,
     imports,
+    listing,
     memory,
     mixture,
     overlap,
@@ -17,6 +18,7 @@ from benchmarks import (
     resume,
     server,
     state,
+    stragglers,
     traffic,
     workers,
 )
@@ -30,6 +32,8 @@ SCALED = {
     "planning": planning.measure,
     "traffic": traffic.measure,
     "mixture": mixture.measure,
+    "stragglers": stragglers.measure,
+    "listing": listing.measure,
 }
 ON_IMAGES = ["state", "resume", "memory"]
 NAMES = ["import", *SCALED, *ON_IMAGES]

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -55,21 +55,26 @@ def serving(folder: Path) -> Iterator[Meter]:
     process.start()
     sender.close()
     try:
-        settings = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
-        settings.update(
-            AWS_ENDPOINT_URL=f"http://127.0.0.1:{receiver.recv()}",
-            AWS_ACCESS_KEY_ID="benchmark",
-            AWS_SECRET_ACCESS_KEY="benchmark",
-            AWS_DEFAULT_REGION="us-east-1",
-            AWS_EC2_METADATA_DISABLED="true",
-            NO_PROXY="127.0.0.1",
-            no_proxy="127.0.0.1",
-        )
-        with patch.dict(os.environ, settings, clear=True):
+        with pointing_at(receiver.recv()):
             yield meter
     finally:
         process.terminate()
         process.join()
+
+
+def pointing_at(port: int) -> AbstractContextManager[object]:
+    """Point the environment's S3 settings at a port on loopback."""
+    settings = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+    settings.update(
+        AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}",
+        AWS_ACCESS_KEY_ID="benchmark",
+        AWS_SECRET_ACCESS_KEY="benchmark",
+        AWS_DEFAULT_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        NO_PROXY="127.0.0.1",
+        no_proxy="127.0.0.1",
+    )
+    return patch.dict(os.environ, settings, clear=True)
 
 
 def _serve(folder: Path, meter: Meter, port: Connection) -> None:

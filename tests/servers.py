@@ -148,7 +148,7 @@ class Faults:
 
     def spoil(self, shares, seed=0):
         """Spoil requests of every kind at random, as in `{503: 0.2, "cut": 0.1}`."""
-        rule = {"fault": None, "times": None, "on": "any", "skip": 0, "after": None}
+        rule = {"fault": None, "times": None, "on": "any", "skip": 0, "after": None, "key": None}
         self._control({**rule, "shares": list(shares.items()), "seed": seed})
 
     def heal(self):

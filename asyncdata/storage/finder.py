@@ -2,14 +2,20 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from typing import Protocol, TypeVar
+from itertools import chain, groupby
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+import numpy as np
 
 from asyncdata.core.errors import StorageError, redact
 from asyncdata.core.waiting import stop
 from asyncdata.storage.backends.base import Entry, Query
-from asyncdata.storage.patterns import Glob, expand, is_glob, is_hidden
+from asyncdata.storage.listing import Listing
+from asyncdata.storage.patterns import expand, is_glob, is_hidden, readings
+from asyncdata.storage.spans import sweep
+from asyncdata.storage.table import Rows, Table, steps
 from asyncdata.storage.urls import absolute, as_folder, common_folder, common_start, folder_of, origin_of
 
 T = TypeVar("T")
@@ -22,120 +28,161 @@ _ENTRIES_PER_LOOKUP = 250
 
 
 class Catalogue(Protocol):
-    def scan(self, query: Query) -> AsyncGenerator[list[Entry], None]: ...
+    def scan(self, query: Query, after: str = "") -> AsyncGenerator[list[Entry], None]: ...
 
     async def stat(self, url: str) -> Entry | None: ...
-
-
-async def find(catalogue: Catalogue, urls: Sequence[str]) -> tuple[list[Entry], str]:
-    """The files that `urls` stand for, in order, and the folder that their names start from."""
-    names = [name for url in urls for name in expand(url)]
-    plain = {name: absolute(name) for name in names if not is_glob(name)}
-    folders: defaultdict[str, list[str]] = defaultdict(list)
-    for url in plain.values():
-        folders[folder_of(url)].append(url)
-    known: dict[str, Entry] = {}
-    crowded = [
-        folder for folder, members in folders.items() if len(members) > _FEW and origin_of(folder) != folder
-    ]
-    for found in await _each(lambda folder: _pick(catalogue, folder, folders[folder]), crowded):
-        known.update(found)
-
-    async def resolve(name: str) -> tuple[list[Entry], str]:
-        if name not in plain:
-            return await _glob(catalogue, name)
-        if entry := known.get(plain[name]):
-            return [entry], folder_of(entry.url)
-        if result := await _file_or_folder(catalogue, name):
-            return result
-        raise StorageError(
-            f"Cannot list {redact(name)}: there is no such file, and no folder with files in it."
-        )
-
-    results = await _each(resolve, names)
-    entries = [entry for found, _ in results for entry in found]
-    if len(results) > 1:
-        _refuse_doubles(entries)
-    return entries, common_folder([root for _, root in results])
-
-
-async def _pick(catalogue: Catalogue, folder: str, urls: list[str]) -> dict[str, Entry]:
-    """Those of `urls` that a listing of their folder finds sooner than looking each of them up would."""
-    wanted, budget = set(urls), len(urls) * _ENTRIES_PER_LOOKUP
-    found: dict[str, Entry] = {}
-    query = Query(folder, common_start(urls)[len(folder) :], depth=1)
-    try:
-        async with aclosing(catalogue.scan(query)) as pages:
-            async for page in pages:
-                found.update((entry.url, entry) for entry in page if entry.url in wanted)
-                budget -= len(page)
-                if len(found) == len(wanted) or budget <= 0:
-                    break
-    except Unlistable:  # Many policies allow reading but not listing.
-        pass
-    return found
 
 
 class Unlistable(StorageError):
     """The store answers, but will not list this folder."""
 
 
-async def _file_or_folder(catalogue: Catalogue, name: str) -> tuple[list[Entry], str] | None:
-    url, denial = absolute(name), None
-    if not name.endswith("/") and url != origin_of(url):
+class _Folder(NamedTuple):
+    """The files found in a folder, as sorted runs of rows that may overlap."""
+
+    runs: list[range]
+    root: str
+
+
+_Found = int | _Folder
+"""What one name stands for. A single file is its row."""
+
+
+class Finder:
+    """One search. `progress` hears how many files have been found so far."""
+
+    def __init__(self, catalogue: Catalogue, progress: Callable[[int], None]) -> None:
+        self._catalogue, self._progress = catalogue, progress
+        self._table = Table()
+        self._found: list[_Found] = []
+
+    async def find(self, urls: Sequence[str]) -> None:
+        names = [name for url in urls for name in expand(url)]
+        folders: defaultdict[str, list[str]] = defaultdict(list)
+        for url in (absolute(name) for name in names if not is_glob(name)):
+            folders[folder_of(url)].append(url)
+        crowded = [f for f, members in folders.items() if len(members) > _FEW and origin_of(f) != f]
+        picked = await _each(lambda folder: self._pick(folder, folders.pop(folder)), crowded)
+        known = dict(zip(crowded, picked, strict=True))
+
+        async def resolve(name: str) -> _Found:
+            if is_glob(name):
+                return await self._glob(name)
+            url = absolute(name)
+            found: _Found | None = known.get(folder_of(url), {}).get(url)
+            if found is None and (found := await self._file_or_folder(name)) is None:
+                raise StorageError(
+                    f"Cannot list {redact(name)}: there is no such file, and no folder with files in it."
+                )
+            return found
+
+        self._found = await _each(resolve, names)
+
+    def listing(self) -> Listing:
+        """The files that were found, in order. It takes seconds for a million."""
+        table = self._table
+        parts = (table.merge(one.runs) if isinstance(one, _Folder) else (one,) for one in self._found)
+        rows = np.fromiter(chain.from_iterable(parts), np.int64)
+        if len(self._found) > 1:
+            _refuse_doubles(table, rows)
+        roots = {one.root if isinstance(one, _Folder) else folder_of(table.url(one)) for one in self._found}
+        return Listing((table, rows), common_folder(list(roots)))
+
+    def _keep(self, entries: Sequence[Entry]) -> range:
+        rows = self._table.add(entries)
+        self._progress(len(self._table))
+        return rows
+
+    async def _pick(self, folder: str, urls: list[str]) -> dict[str, int | None]:
+        """The rows of those `urls` that a listing of their folder finds sooner than looking each up would."""
+        rows: dict[str, int | None] = dict.fromkeys(urls)
+        missing, budget = len(rows), len(urls) * _ENTRIES_PER_LOOKUP
+        query = Query(folder, common_start(urls)[len(folder) :], depth=1)
         try:
-            if entry := await catalogue.stat(url):
-                return [entry], folder_of(url)
-        except Unlistable as error:  # A policy for "folder/*" does not cover the name "folder".
-            denial = error
-    folder = as_folder(url)
-    try:
-        entries = await _collect(catalogue, Query(folder), lambda name: not is_hidden(name))
-    except Unlistable as error:
-        raise denial or error from None
-    if denial and not entries:
-        raise denial
-    return (entries, folder) if entries else None
+            async with aclosing(self._catalogue.scan(query)) as pages:
+                async for page in pages:
+                    if new := [entry for entry in page if rows.get(entry.url, 0) is None]:
+                        rows.update(zip((entry.url for entry in new), self._keep(new), strict=True))
+                    missing, budget = missing - len(new), budget - len(page)
+                    if missing <= 0 or budget <= 0:
+                        break
+        except Unlistable:  # Many policies allow reading but not listing.
+            pass
+        return rows
+
+    async def _file_or_folder(self, name: str) -> _Found | None:
+        url, denial = absolute(name), None
+        if not name.endswith("/") and url != origin_of(url):
+            try:
+                if entry := await self._catalogue.stat(url):
+                    return self._keep([entry])[0]
+            except Unlistable as error:  # A policy for "folder/*" does not cover the name "folder".
+                denial = error
+        try:
+            found = await self._collect(Query(as_folder(url)), [lambda name: not is_hidden(name)])
+        except Unlistable as error:
+            raise denial or error from None
+        if denial and not found:
+            raise denial
+        return found
+
+    async def _glob(self, pattern: str) -> _Found:
+        """The first reading of `pattern` that matches anything."""
+        globs, denial = readings(pattern), None
+        for query, alike in groupby(globs, lambda g: Query(g.folder, g.stem, g.depth) if g.wild else None):
+            try:
+                tests = [glob.matches for glob in alike]
+                found = await (self._collect(query, tests) if query else self._file_or_folder(pattern))
+            except Unlistable as error:  # A policy need not cover a reading that was not meant.
+                found, denial = None, error
+            if found is not None:
+                return found
+        if not denial and globs[0].wild and (found := await self._file_or_folder(pattern)) is not None:
+            return found  # A name may contain "*" or "?" too.
+        raise denial or StorageError(f"No file matches {redact(pattern)}.")
+
+    async def _collect(self, query: Query, tests: Sequence[Callable[[str], bool]]) -> _Folder | None:
+        """The files that pass the first test that any file passes."""
+        runs: list[list[range]] = [[] for _ in tests]
+        start, cut = query.folder + query.stem, len(query.folder)
+
+        def take(page: list[Entry]) -> None:
+            for test, kept in zip(tests, runs, strict=True):
+                if found := {e.url: e for e in page if e.url.startswith(start) and test(e.url[cut:])}:
+                    kept.append(self._keep([found[url] for url in sorted(found)]))
+                if kept:
+                    return
+            self._progress(len(self._table))
+
+        await sweep(self._catalogue.scan, query, take)
+        return next((_Folder(kept, query.folder) for kept in runs if kept), None)
 
 
-async def _glob(catalogue: Catalogue, pattern: str) -> tuple[list[Entry], str]:
-    glob = Glob(pattern)
-    if entries := await _collect(catalogue, Query(glob.folder, glob.stem, glob.depth), glob.matches):
-        return entries, glob.folder
-    if result := await _file_or_folder(catalogue, pattern):  # A name may contain brackets.
-        return result
-    raise StorageError(f"No file matches {redact(pattern)}.")
+def _refuse_doubles(table: Table, rows: Rows) -> None:
+    hashes = np.fromiter((hash(url) for some in steps(rows) for url in table.urls(some)), np.int64, len(rows))
+    ranked = np.sort(hashes)
+    suspects = rows[np.isin(hashes, ranked[1:][ranked[1:] == ranked[:-1]])]
+    for url, count in Counter(table.urls(suspects)).most_common(1):
+        if count > 1:
+            raise StorageError(
+                f"{redact(url)} is named {count} times, which would repeat its samples. Name each file once."
+            )
 
 
-async def _collect(catalogue: Catalogue, query: Query, keep: Callable[[str], bool]) -> list[Entry]:
-    found: dict[str, Entry] = {}
-    start, cut = query.folder + query.stem, len(query.folder)
-    async with aclosing(catalogue.scan(query)) as pages:
-        async for page in pages:
-            found.update((e.url, e) for e in page if e.url.startswith(start) and keep(e.url[cut:]))
-    return [found[url] for url in sorted(found)]
-
-
-def _refuse_doubles(entries: list[Entry]) -> None:
-    url, count = Counter(entry.url for entry in entries).most_common(1)[0]
-    if count > 1:
-        raise StorageError(
-            f"{redact(url)} is named {count} times, which would repeat its samples. Name each file once."
-        )
-
-
-async def _each(fn: Callable[[str], Awaitable[T]], names: Iterable[str]) -> list[T]:
+async def _each(fn: Callable[[str], Awaitable[T]], names: Sequence[str]) -> list[T]:
     """The results of `fn` in order, from a few calls at a time."""
-    results: dict[int, T] = {}
+    results: list[Any] = [None] * len(names)
     jobs = enumerate(names)
 
     async def work() -> None:
         for place, name in jobs:
             results[place] = await fn(name)
+            if place % 1024 == 1023:  # Names that need no request must not hold up the loop.
+                await asyncio.sleep(0)
 
     tasks = [asyncio.create_task(work()) for _ in range(_AT_ONCE)]
     try:
         await asyncio.gather(*tasks)
     finally:
         await stop(tasks)
-    return [results[place] for place in range(len(results))]
+    return results

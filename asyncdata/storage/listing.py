@@ -2,30 +2,16 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, overload
+from typing import Any, cast, overload
 
 import numpy as np
-from numpy.typing import NDArray
 
 from asyncdata.core.errors import StateError, redact
 from asyncdata.core.wording import warn
 from asyncdata.storage.backends.base import Entry
 from asyncdata.storage.file import File
-from asyncdata.storage.urls import common_folder, is_local
-
-_STEP = 4096
-
-
-class _Texts:
-    """Many strings in one, which saves some 60 bytes each."""
-
-    def __init__(self, texts: Sequence[str]) -> None:
-        self._text = "".join(texts)
-        self._ends = np.cumsum([0, *map(len, texts)], dtype=np.int64)
-
-    def take(self, indexes: NDArray[np.int64]) -> list[str]:
-        starts, ends = self._ends[:-1][indexes].tolist(), self._ends[1:][indexes].tolist()
-        return [self._text[start:end] for start, end in zip(starts, ends, strict=True)]
+from asyncdata.storage.table import STEP, Rows, Table, steps
+from asyncdata.storage.urls import common_folder, common_start, is_local
 
 
 class Listing(Sequence[File]):
@@ -35,13 +21,11 @@ class Listing(Sequence[File]):
         sizes: Each file's size, or -1 where it is unknown.
     """
 
-    def __init__(self, entries: Sequence[Entry], root: str) -> None:
-        self._root = root
-        self._names = _Texts([entry.url[len(root) :] for entry in entries])
-        self._versions = _Texts([entry.version or "" for entry in entries])
-        self._times = np.array([entry.modified for entry in entries], dtype=np.float64)
-        self.sizes = np.array([-1 if entry.size is None else entry.size for entry in entries], dtype=np.int64)
-        self._summary = _summarise(entries)
+    def __init__(self, entries: Sequence[Entry] | tuple[Table, Rows], root: str) -> None:
+        table, rows = _tabulate(entries)
+        self._table, self._rows, self._root = table, rows, root
+        self.sizes = table.sizes(rows)
+        self._summary = _summarise(table, rows)
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -54,19 +38,17 @@ class Listing(Sequence[File]):
         return self.take(range(len(self))[index]) if isinstance(index, slice) else self.take([index])[0]
 
     def __iter__(self) -> Iterator[File]:
-        for start in range(0, len(self), _STEP):
-            yield from self[start : start + _STEP]
+        for start in range(0, len(self), STEP):
+            yield from self[start : start + STEP]
 
     def __repr__(self) -> str:
         return f"<Listing of {_amount(self._summary)} in {redact(self._root)!r}>"
 
     def take(self, indexes: Sequence[int]) -> list[File]:
-        at, root = np.asarray(indexes, dtype=np.int64), self._root
-        rows = zip(self._names.take(at), self.sizes[at].tolist(), self._versions.take(at), strict=True)
-        return [
-            File(root + name, name, None if size < 0 else size, version or None)
-            for name, size, version in rows
-        ]
+        at, cut = np.asarray(indexes, dtype=np.int64), len(self._root)
+        table, rows = self._table, self._rows[at]
+        found = zip(table.urls(rows), self.sizes[at].tolist(), table.versions(rows), strict=True)
+        return [File(url, url[cut:], None if size < 0 else size, mark or None) for url, size, mark in found]
 
     def summary(self) -> dict[str, Any]:
         """What a state keeps of this listing. It holds no name and no credentials."""
@@ -101,33 +83,57 @@ class Listing(Sequence[File]):
             yield self
         elif 0 < count < len(self):
             # Not a comparison with the saved time: clocks tick coarsely, and a copy renews every time.
-            yield self._subset(np.sort(np.argsort(self._times, kind="stable")[:count]).tolist())
-            yield self._subset(list(range(count)))
-
-    def _subset(self, indexes: list[int]) -> "Listing":
-        rows = zip(self.take(indexes), self._times[indexes].tolist(), strict=True)
-        return Listing([Entry(file.url, file.size, file.version, time) for file, time in rows], self._root)
+            oldest = np.sort(np.argsort(self._table.times(self._rows), kind="stable")[:count])
+            yield Listing((self._table, self._rows[oldest]), self._root)
+            yield Listing((self._table, self._rows[:count]), self._root)
 
 
-def _summarise(entries: Sequence[Entry]) -> dict[str, Any]:
-    # A signed URL is another one each time it is signed.
-    urls = [redact(entry.url) if "://" in entry.url and "?" in entry.url else entry.url for entry in entries]
-    folder = common_folder(urls)
-    versions = ["" if is_local(entry.url) else entry.version or "" for entry in entries]
+def _tabulate(entries: Sequence[Entry] | tuple[Table, Rows]) -> tuple[Table, Rows]:
+    match entries:
+        case (Table() as table, np.ndarray() as rows):
+            return table, rows
+    table = Table()
+    return table, np.array(table.add(cast(Sequence[Entry], entries)), dtype=np.int64)
+
+
+def _summarise(table: Table, rows: Rows) -> dict[str, Any]:
+    folder = common_folder([common_start(_unsigned(table.urls(some))) for some in steps(rows)])
+    names, versions, place = _Digest(8), _Digest(6), _Digest(4)
+    place.add([redact(folder)])
+    for some in steps(rows):
+        urls, sizes = table.urls(some), table.sizes(some).tolist()
+        named = zip(_unsigned(urls), sizes, strict=True)
+        names.add([f"{url[len(folder) :]}\0{None if size < 0 else size}" for url, size in named])
+        remote = "://" in folder and not is_local(folder)
+        marked = zip(urls, table.versions(some), strict=True)
+        versions.add([mark.strip('"') if remote or not is_local(url) else "" for url, mark in marked])
     return {
-        "hash": _digest(
-            [f"{url[len(folder) :]}\0{entry.size}" for url, entry in zip(urls, entries, strict=True)], 8
-        ),
-        "count": len(entries),
-        "bytes": sum(entry.size or 0 for entry in entries),
-        "newest": int(max((entry.modified for entry in entries), default=0)),
-        "place": _digest([redact(folder)], 4),
-        "versions": _digest([version.strip('"') for version in versions], 6),
+        "hash": names.text(),
+        "count": len(rows),
+        "bytes": sum(int(table.sizes(some).clip(0).sum()) for some in steps(rows)),
+        "newest": int(max((table.times(some).max() for some in steps(rows)), default=0)),
+        "place": place.text(),
+        "versions": versions.text(),
     }
 
 
-def _digest(texts: list[str], size: int) -> str:
-    return hashlib.blake2b("\0".join(texts).encode(errors="surrogatepass"), digest_size=size).hexdigest()
+def _unsigned(urls: list[str]) -> list[str]:
+    """A signed URL is another one each time it is signed."""
+    return [redact(url) if "?" in url and "://" in url else url for url in urls]
+
+
+class _Digest:
+    """The hash of some texts with NULs between them."""
+
+    def __init__(self, size: int) -> None:
+        self._hash, self._gap = hashlib.blake2b(digest_size=size), b""
+
+    def add(self, texts: list[str]) -> None:
+        self._hash.update(self._gap + "\0".join(texts).encode(errors="surrogatepass"))
+        self._gap = b"\0"
+
+    def text(self) -> str:
+        return self._hash.hexdigest()
 
 
 def _is_summary(summary: Any) -> bool:

@@ -3,6 +3,7 @@
 import fnmatch
 import math
 import re
+from glob import escape
 from itertools import product
 
 from asyncdata.core.errors import StorageError, redact
@@ -10,7 +11,7 @@ from asyncdata.storage.urls import absolute, as_folder, folder_of, origin_of, sc
 
 _MOST_NAMES = 10_000_000
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{}]*,[^{}]*)\}")
-_WILD = re.compile(r"[*?]|\[[^/]+\]")
+_WILD = re.compile(r"[*?]|\[[!^]?+[^/][^/\]]*\]")
 _HIDDEN = re.compile(
     r"(?:^|/)(?:\.|_(?:SUCCESS|metadata|common_metadata|temporary|delta_log|(?:started|committed)_\d+)(?:/|$))"
     r"|_\$folder\$$"
@@ -55,22 +56,39 @@ def is_glob(url: str) -> bool:
     return _WILD.search(url, len(origin_of(url))) is not None and scheme_of(url) not in ("http", "https")
 
 
+def readings(url: str) -> list["Glob"]:
+    """What a pattern may mean: its brackets are part of names, then classes from the last one back."""
+    classes = [wild.start() for wild in _WILD.finditer(url, len(origin_of(url))) if wild[0][0] == "["]
+    return [Glob(url, start) for start in [len(url), *reversed(classes)]]
+
+
 class Glob:
     """`*`, `?` and `[a-z]` match within one name, and `**` matches any number of folders.
 
     Attributes:
+        wild: Whether it stands for more than one name.
         folder: Where every match lies.
         stem: How every match's path below `folder` begins.
         depth: How many names that path has, or None for any number.
     """
 
-    def __init__(self, url: str) -> None:
-        wild = _WILD.search(url, len(origin_of(url)))
-        fixed = url[: wild.start()] if wild else url
+    def __init__(self, url: str, classes: int = 0) -> None:
+        """Brackets before the place `classes` stand for themselves."""
+        wilds = _WILD.finditer(url, len(origin_of(url)))
+        first = next((w.start() for w in wilds if w[0][0] != "[" or w.start() >= classes), None)
+        self.wild, fixed = first is not None, url[:first]
         folder = folder_of(fixed)
         self.folder = as_folder(absolute(folder or "."))
         self.stem = fixed[len(folder) :]
-        self._parts = [*url[len(folder) :].rstrip("/").split("/"), *(["**"] if url.endswith("/") else [])]
+
+        def spell(wild: re.Match[str]) -> str:
+            if wild[0][0] != "[":
+                return wild[0]
+            literal = len(folder) + wild.start() < classes
+            return escape(wild[0]) if literal else re.sub(r"^\[\^", "[!", wild[0])
+
+        rest = _WILD.sub(spell, url[len(folder) :])
+        self._parts = [*rest.rstrip("/").split("/"), *(["**"] if url.endswith("/") else [])]
         self.depth = None if "**" in self._parts else len(self._parts)
         self._tests = [re.compile(fnmatch.translate(part)).match for part in self._parts]
 
