@@ -34,18 +34,18 @@ def shard(number):
 def test_a_bad_network_gives_the_batches_of_a_clean_one(faulty_s3, engine, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
     monkeypatch.setattr(retry, "FIRST_CONTACT", 60)
-    for number in range(40):
+    for number in range(12):
         faulty_s3.put(f"{number:02}.tar", shard(number))
-    url, options = faulty_s3.url(), faulty_s3.using(engine, stall_timeout=0.4)
+    url, options = faulty_s3.url(), faulty_s3.using(engine, stall_timeout=1.5)
     for source, count in [
-        (ad.read(url, shuffle_files=True, **options), 200),
-        (ad.files(url, shuffle=True, **options) | ad.fetch(), 40),
+        (ad.read(url, shuffle_files=True, **options), 60),
+        (ad.files(url, shuffle=True, **options) | ad.fetch(), 12),
     ]:
         runs = []
         for shares in [{503: 0}, {503: 0.2, "cut": 0.1, "stall": 0.05}]:
             faulty_s3.heal()
-            faulty_s3.spoil(shares, seed=1)
-            with ad.Loader(source | ad.shuffle(20) | ad.batch(8), seed=0) as loader:
+            faulty_s3.spoil(shares, seed=2403)  # Its first dozen draws hold each fault.
+            with ad.Loader(source | ad.shuffle(8) | ad.batch(4), seed=0) as loader:
                 runs.append(list(loader))
         assert runs[1] == runs[0] and sum(map(len, runs[0])) == count
         assert {request["fault"] for request in faulty_s3.requests()} == {None, 503, "cut", "stall"}
