@@ -9,6 +9,7 @@ from pathlib import Path
 
 from benchmarks import (
     agreement,
+    flat,
     imports,
     listing,
     memory,
@@ -33,6 +34,7 @@ SCALED = {
     "traffic": traffic.measure,
     "mixture": mixture.measure,
     "stragglers": stragglers.measure,
+    "flat": flat.measure,
     "listing": listing.measure,
 }
 ON_IMAGES = ["state", "resume", "memory"]

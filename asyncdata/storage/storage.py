@@ -61,6 +61,10 @@ class Storage:
             file = File(file)
         if self._cache is None or is_local(file.url):
             return await self._get(file)
+        if file.version is None:  # Without one, the cache could not tell that it has been replaced.
+            with suppress(StorageError):  # A signed URL allows only GET.
+                if entry := await self.stat(file.url):
+                    file = replace(file, size=entry.size, version=entry.version)
         return await self._cache.get(file, self._get)
 
     async def _get(self, file: File) -> bytes:
