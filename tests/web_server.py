@@ -8,7 +8,7 @@ import hashlib
 import json
 import re
 from http.server import BaseHTTPRequestHandler
-from urllib.parse import parse_qs, quote, unquote, urlsplit
+from urllib.parse import parse_qs, unquote, urlsplit
 
 TOKEN = "hf_not_a_real_token"
 _PAGE = 5
@@ -26,7 +26,7 @@ def _is_large(data):
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
-    files, seen = {}, {}
+    files, blobs, seen = {}, {}, {}
 
     def log_message(self, *arguments):
         pass
@@ -55,6 +55,8 @@ class Handler(BaseHTTPRequestHandler):
         name = unquote(path[found.end() + 1 :])
         if path.startswith("/web/"):
             self._file(files.get(name), path.split("/")[2].split("+"), query, len(seen))
+        elif path.startswith("/blobs/"):
+            self._file(self.blobs[name], [], query, len(seen))
         elif "/storage/v1/" in path:
             self._gcs(files[name[2:]], name[2:], query)
         elif self.headers["Authorization"] != f"Bearer {TOKEN}":
@@ -105,8 +107,9 @@ class Handler(BaseHTTPRequestHandler):
             self._reply(404, {"X-Error-Code": "EntryNotFound"})
         else:
             host = f"http://localhost:{self.server.server_address[1]}" if _is_large(data) else ""
-            tag = f'"{_hashes(data)[_is_large(data)]}"'
-            self._reply(302, {"Location": f"{host}/web/plain/{site}/{quote(name)}", "X-Linked-Etag": tag})
+            tag = _hashes(data)[_is_large(data)]
+            self.blobs[tag] = data  # As on the hub, a redirect leads to contents that never change.
+            self._reply(302, {"Location": f"{host}/blobs/{site}/{tag}", "X-Linked-Etag": f'"{tag}"'})
 
     def _tree(self, files, folder, query):
         rows = {}
