@@ -5,12 +5,15 @@ process. They only save downloads: the cache is sound without them.
 """
 
 import contextlib
-import fcntl
 import os
+import sys
 import threading
 from dataclasses import dataclass, field
 
 from asyncdata.storage.cache_folder import open_shared
+
+if sys.platform != "win32":  # There, only the cache is unusable.
+    import fcntl
 
 
 @dataclass

@@ -6,16 +6,19 @@ figure too high, and each eviction counts its shelf anew.
 """
 
 import contextlib
-import fcntl
 import os
 import random
 import shutil
 import struct
+import sys
 import threading
 import time
 from collections.abc import Iterator
 
 from isal.isal_zlib import crc32
+
+if sys.platform != "win32":  # There, only the cache is unusable.
+    import fcntl
 
 _SHELVES = 256
 _LEDGER = struct.Struct(f"<{_SHELVES}Q")

@@ -307,3 +307,16 @@ def test_an_unlisted_url_is_never_served_stale(s3, tmp_path):
     for data in (b"old", b"new"):
         s3.put("a", data)
         assert [blob.data for blob in pipeline] == [data]
+
+
+def test_plain_urls_are_fetched_once_until_they_are_replaced(faulty_s3, tmp_path):
+    faulty_s3.put("a", b"old")
+    options = {**faulty_s3.options, "transfer": ad.Transfer(cache_dir=tmp_path)}
+    pipeline = ad.items([faulty_s3.url("a")]) | ad.fetch(**options) | ad.map(lambda blob: blob.data)
+    assert list(pipeline) == [b"old"]
+    before = len(faulty_s3.requests())
+    assert list(pipeline) == [b"old"]
+    assert len(faulty_s3.requests()) == before + 1
+    assert "HEAD" in str(faulty_s3.requests()[-1])
+    faulty_s3.put("a", b"new")
+    assert list(pipeline) == [b"new"]
