@@ -30,11 +30,15 @@ class Fatal(Error):
 
 
 _USER_INFO = re.compile(r"(?<=://)[^/\s]*@")
+_WEB = re.compile("https?://", re.IGNORECASE)
 _QUERY = re.compile(r"(\bhttps?://[^\s?'\"]*)\?[^\s'\"]*", re.IGNORECASE)
 
 
 def redact(text: str) -> str:
     """Remove the passwords and signed query strings from every URL in `text`."""
+    if _WEB.match(text):  # It begins with one URL, which may hold spaces and quotes.
+        address, mark, _ = re.sub(r"(?<=://)[^/]*@", "", text, count=1).partition("?")
+        text = address + "?..." * bool(mark)
     return _QUERY.sub(r"\1?...", _USER_INFO.sub("", text))
 
 

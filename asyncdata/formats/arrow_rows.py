@@ -6,11 +6,15 @@ from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
-from asyncdata.core.errors import Error, require
+from asyncdata.core.errors import Error, Fatal, FormatError, require
 from asyncdata.formats.base import Records, Source, damage
 
 _STEP_BYTES = 1 << 20
 _STEP_ROWS = 2048
+
+
+class _NoColumn(FormatError, Fatal):
+    """Probably a misspelling, for which `Skip` would leave out every file."""
 
 
 def pyarrow(module: str = "pyarrow") -> Any:
@@ -31,7 +35,9 @@ def choose(source: Source, offset: int, present: Sequence[str], wanted: Sequence
     for name in wanted or present:
         if not counts[name]:
             names = ", ".join(map(repr, present[:100]))
-            raise damage(source, offset, f"there is no column {name!r}. The columns are: {names}.")
+            raise _NoColumn(
+                *damage(source, offset, f"there is no column {name!r}. The columns are: {names}.").args
+            )
         if counts[name] > 1:
             raise damage(source, offset, f"two columns are named {name!r}. Leave them out with columns=.")
     return list(wanted or present)
@@ -54,7 +60,9 @@ def decoding(source: Source, offset: int, what: str) -> Iterator[None]:
         AttributeError,
     ) as error:
         reason = " ".join(str(error).split())[:300]
-        raise damage(source, offset, f"{what} is corrupt or cut short ({reason}).") from None
+        raise damage(
+            source, offset, f"{what} is corrupt, cut short or has a value that Python cannot hold ({reason})."
+        ) from None
 
 
 def rows_of(batch: Any, names: Sequence[str], first: int, wanted: range) -> Iterator[Records]:

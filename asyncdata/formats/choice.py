@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from asyncdata.core.errors import FormatError, redact
 from asyncdata.formats.arrow import Arrow
@@ -67,7 +67,7 @@ def check_format(format: str | Format | Callable[..., Any] | None) -> Format | N
     if isinstance(format, type) and issubclass(format, Format):
         raise TypeError(f"format must be an instance: write {format.__name__}(), with the parentheses")
     if callable(format):
-        return Parser(format)
+        return Parser(cast(Callable[..., Any], format))
     if not isinstance(format, str):
         raise TypeError(f"format must be one of {_CHOICES}, an object such as Tar(), or None, not {format!r}")
     name, codec = _split("." + format)

@@ -30,6 +30,8 @@ class _Reading(NamedTuple):
 
     delimiter: str
     table: list[Row]
+    title: Row | None
+    """The last row that was left out above the table."""
 
     def merit(self) -> tuple[float, int]:
         """The share of rows that are as wide as the first, and how early that comes."""
@@ -64,6 +66,9 @@ def find_layout(format: "Csv", source: Source, head: Head) -> Layout | None:
         raise damage(source, first.start, f"more than one delimiter fits. Pass {choices}.", line)
     if first.problem:
         raise damage(source, first.start, first.problem, line)
+    if best.title and _may_be_the_header(format, best):
+        problem = f"this may be a title or the header. Pass Csv(skip_lines={line - 1}), or else skip_lines=0."
+        raise damage(source, best.title.start, problem, line - 1)
     begin = first.end if format.header is True else first.start
     return Layout(best.delimiter, first, sum(end <= begin for end in ends), begin)
 
@@ -86,9 +91,18 @@ def _read(format: "Csv", head: Head, text: memoryview, start: int, delimiter: st
             table.append(
                 Row(row.start, row.start, row.line, [], "the first row has a quote that never closes.")
             )
-    if format.header is True and format.skip_lines is None:
-        table = table[_titles(table) :]
-    return _Reading(delimiter, table)
+    titles = _titles(table) if format.header is True and format.skip_lines is None else 0
+    return _Reading(delimiter, table[titles:], table[titles - 1] if titles else None)
+
+
+def _may_be_the_header(format: "Csv", reading: _Reading) -> bool:
+    """Whether the title is one word right above rows of text, and the file also makes sense under it."""
+    title, (first, *others) = reading.title, reading.table
+    if not title or len(title.cells[0].split()) != 1 or first.line > title.line + 1:
+        return False
+    one_column = format.delimiter is None and reading.delimiter != ","
+    numbers = any(_NUMBER.fullmatch(cell) for row in others for cell in row.cells)
+    return not numbers and (one_column or len(title.cells) == len(first.cells))
 
 
 def _is_blank(row: Row) -> bool:

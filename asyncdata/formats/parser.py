@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
 
+import numpy as np
+
 from asyncdata.core import checks
 from asyncdata.core.closing import finishing
 from asyncdata.core.errors import Error, FormatError, redact
@@ -16,6 +18,7 @@ from asyncdata.core.wording import brief
 from asyncdata.formats.base import Format, Ready, Records, Source, damage
 from asyncdata.formats.feed import Feed
 
+_REUSABLE = (np.ndarray, bytearray, memoryview, list, dict)
 _BUFFER = 64 << 10
 _NEAR = 1 << 20
 """A seek forward by less than this reads on, instead of making a request."""
@@ -69,7 +72,7 @@ class Parser(Format):
 
     def _run(self, source: Source, raw: "_File", file: BinaryIO) -> Iterator[Any]:
         """A failure to get bytes stays what it is, whatever `fn` makes of it. Its own errors are damage."""
-        count = 0
+        count, last = 0, None
         try:
             result: Any = self.fn(file)
             if isinstance(result, str | bytes | Mapping) or not hasattr(result, "__iter__"):
@@ -78,7 +81,11 @@ class Parser(Format):
                 for item in items:
                     if raw.failure:
                         break
-                    count += 1
+                    if item is last and isinstance(item, _REUSABLE):
+                        raise Error(
+                            f"{brief(self.fn)} must yield a new object each time, as records are read ahead."
+                        )
+                    count, last = count + 1, item
                     yield item
         except Exception as error:
             if raw.failure is None:

@@ -138,6 +138,7 @@ class Storage:
         began, wary = at, retry.failures > 0
         while (end := _earlier(stop, file.size)) is None or at < end:
             backend, ticket = None, self._waits.begin("read", file.url, at)
+            asked_at = at
             try:
                 backend = await self._backends.connect(file.url)
                 async with AsyncExitStack() as stack:
@@ -156,9 +157,9 @@ class Storage:
                             self._waits.end(ticket)
                             yield memoryview(piece)
                             ticket = self._waits.begin("read", file.url, at)
-                if end is None:
+                if end is None and not (reply.open_ended and at > asked_at):
                     return
-                if at < end:
+                if end is not None and at < end:
                     raise Fault(Kind.PASSING, f"the reply ended {end - at:,} bytes early")
             except Exception as error:
                 if at > began and file.version is None and file.size is None:  # Nothing would show a change.

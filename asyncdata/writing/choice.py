@@ -29,7 +29,7 @@ def encoder_for(name: str, format: str | None, schema: Any) -> Encoder:
     if kind not in ("tar", "jsonl", "parquet") or (kind == "parquet" and codec):
         raise ValueError(
             f"write makes 'tar' or 'jsonl', which may be followed by one of {', '.join(_CODECS)}, or "
-            f"'parquet', not {brief(format or name)}. Name the files so, or pass format=."
+            f"'parquet', not {brief(format or name.partition('?')[0])}. Name the files so, or pass format=."
         )
     if kind == "parquet":
         return ParquetEncoder(schema)

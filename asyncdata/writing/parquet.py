@@ -1,6 +1,8 @@
 """Dicts as rows, with one schema for all shards."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
+from datetime import date, datetime
 from typing import IO, Any
 
 import numpy as np
@@ -96,6 +98,15 @@ class ParquetEncoder(Encoder):
                 for value in values:
                     if value is not None and value != int(value):
                         raise ValueError(f"{brief(value)} is not a whole number")
+        elif wanted := self._python_type(kind):
+            exact = isinstance(values, np.ndarray) and self._arrow.from_numpy_dtype(values.dtype) == kind
+            for value in () if exact else values:
+                if value is not None and not wanted(value):
+                    raise ValueError(f"{brief(value)} would change as a {kind}")
+        elif types.is_map(kind):
+            for pairs in (list(dict(value).items()) for value in values if value is not None):
+                self._check([key for key, _ in pairs], kind.key_type)
+                self._check([item for _, item in pairs], kind.item_type)
         elif types.is_struct(kind):
             present = [value for value in values if isinstance(value, dict)]
             if new := {name for value in present for name in value} - {field.name for field in kind}:
@@ -108,6 +119,25 @@ class ParquetEncoder(Encoder):
                     raise ValueError(f"{brief(value)} is not a list")
                 if value is not None:
                     self._check(value, kind.value_type)
+
+    def _python_type(self, kind: Any) -> Callable[[Any], bool] | None:
+        """The test for values that a column of this type keeps as they are."""
+        types = self._arrow.types
+        if types.is_string(kind) or types.is_large_string(kind):
+            return lambda value: isinstance(value, str)
+        if types.is_binary(kind) or types.is_large_binary(kind):
+            return lambda value: isinstance(value, bytes)
+        if types.is_date(kind):
+            return lambda value: isinstance(value, date | np.datetime64) and not isinstance(value, datetime)
+        if types.is_timestamp(kind):
+            return lambda value: (
+                isinstance(value, datetime | np.datetime64)
+                and bool(getattr(value, "tzinfo", None)) == bool(kind.tz)
+            )
+        if types.is_floating(kind) and kind.bit_width < 64:
+            most = float(np.finfo(f"float{kind.bit_width}").max)
+            return lambda value: not most < abs(float(value)) < math.inf
+        return None
 
     def _culprit(self, error: Exception) -> Unwritable:
         """Find the first row with which the rows do not make a table."""
@@ -141,10 +171,14 @@ def _copy(value: Any) -> tuple[Any, int]:
         parts, size = _copy(list(value.values()))
         return dict(zip(value, parts, strict=True)), size
     if hasattr(value, "__array__") and not isinstance(value, np.generic):
+        if np.ma.is_masked(value):
+            return _copy(value.tolist())
         array = np.asarray(value).copy()
         if array.ndim == 1 and array.dtype.kind in "biuf":
             return array, array.nbytes
-        return _copy(list(array) if array.ndim > 1 else array.tolist())
+        return _copy(
+            list(array) if array.ndim > 1 or (array.ndim and array.dtype.kind in "mM") else array.tolist()
+        )
     if isinstance(value, list | tuple):
         kind = tuple if isinstance(value, tuple) else list
         if _SCALARS.issuperset(map(type, value)):

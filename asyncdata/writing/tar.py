@@ -65,6 +65,8 @@ def _fields(sample: Mapping[Any, Any]) -> dict[str, Any]:
         if name.lower() in fields:
             raise ValueError(f"it has {brief(name)} twice, since readers ignore the case of extensions")
         if not _NOTE.fullmatch(name):
+            if _NOTE.fullmatch(f"{sample.get('__key__', '')}.{name}"):
+                raise ValueError(f"readers would take {brief(name)} under this __key__ for metadata")
             fields[name.lower()] = value
     if not fields:
         raise ValueError("it has no contents, so it would vanish")

@@ -314,9 +314,8 @@ def test_plain_urls_are_fetched_once_until_they_are_replaced(faulty_s3, tmp_path
     options = {**faulty_s3.options, "transfer": ad.Transfer(cache_dir=tmp_path)}
     pipeline = ad.items([faulty_s3.url("a")]) | ad.fetch(**options) | ad.map(lambda blob: blob.data)
     assert list(pipeline) == [b"old"]
-    before = len(faulty_s3.requests())
+    faulty_s3.requests()
     assert list(pipeline) == [b"old"]
-    assert len(faulty_s3.requests()) == before + 1
-    assert "HEAD" in str(faulty_s3.requests()[-1])
+    assert [request["on"] for request in faulty_s3.requests()] == ["head"]
     faulty_s3.put("a", b"new")
     assert list(pipeline) == [b"new"]

@@ -50,6 +50,8 @@ class Reply(NamedTuple):
     size: int | None
     version: str | None
     pieces: AsyncIterator[bytes]
+    open_ended: bool = False
+    """It is some range of a file of unknown size, so its end need not be the file's."""
 
 
 class Backend(ABC):
@@ -117,7 +119,7 @@ def ranged(reply: Reply, content_range: str | None, start: int, stop: int | None
         raise Fault(Kind.REFUSED, "the server sent another range than the one asked for")
     exact = int(span[1]) == start and (stop is None or int(span[2]) < stop)
     pieces = reply.pieces if exact else _Trimmed(reply.pieces, int(span[1]), start, stop)
-    return Reply(None if span[3] == "*" else int(span[3]), reply.version, pieces)
+    return Reply(None if span[3] == "*" else int(span[3]), reply.version, pieces, span[3] == "*")
 
 
 class _Trimmed(AsyncIterator[bytes]):

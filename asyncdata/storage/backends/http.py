@@ -94,7 +94,7 @@ class Http(Web):
                 target, headers=sent, allow_redirects=False, **self._settings
             ) as response:
                 hops.append(response)
-                if response.status in (200, 203, 204, 206) or (response.status == 416 and "Range" in sent):
+                if response.status in (200, 203, 206) or (response.status == 416 and "Range" in sent):
                     yield hops
                     return
                 if response.status not in _REDIRECTS or "Location" not in response.headers:

@@ -50,7 +50,7 @@ class ObstoreS3(Backend):
         store, folder = await self._current(), self.key(query.folder)
         if folder.startswith("/") or folder.endswith("//"):
             raise Fault(Kind.UNSUPPORTED, _ODD_KEY)
-        if query.depth == 1 and not query.stem:
+        if query.depth == 1 and not (query.stem or after or await _is_long_and_flat(store, folder)):
             yield await self._files(
                 (await obstore.list_with_delimiter_async(store, folder or None))["objects"]
             )
@@ -171,6 +171,13 @@ class LocatedS3(ObstoreS3):
 
     def _locate(self) -> None:
         self._settings.locate(self._bucket, self.access.connect_timeout)
+
+
+async def _is_long_and_flat(store: S3Store, folder: str) -> bool:
+    """obstore can leave out subfolders, or give pages, but not both. The first page tells which matters."""
+    async for page in obstore.list(store, folder or None, chunk_size=_PAGE):
+        return len(page) == _PAGE and not any("/" in meta["path"][len(folder) :] for meta in page)
+    return False
 
 
 def _plain(key: str) -> str:
