@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator, Sequence
-from typing import Any, cast, overload
+from typing import Any, overload
 
 import numpy as np
 
@@ -93,7 +93,7 @@ def _tabulate(entries: Sequence[Entry] | tuple[Table, Rows]) -> tuple[Table, Row
         case (Table() as table, np.ndarray() as rows):
             return table, rows
     table = Table()
-    return table, np.array(table.add(cast(Sequence[Entry], entries)), dtype=np.int64)
+    return table, np.array(table.add(entries), dtype=np.int64)
 
 
 def _summarise(table: Table, rows: Rows) -> dict[str, Any]:

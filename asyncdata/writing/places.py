@@ -98,7 +98,8 @@ class _Store(Place):
         super().__init__(names, options)
         self._flat = scheme_of(names.folder) in _OBJECT_STORES
         with self.explained("write to"):
-            own = {"skip_instance_cache": True, "use_listings_cache": False}
+            # fsspec's cache keeps it. Collected, s3fs would close its session on whatever loop is running.
+            own = {"use_listings_cache": False}
             self._fs, folder = fsspec.core.url_to_fs(names.folder, **{**options, **own})
         self._folder = folder.rstrip("/") + "/"
         self._renames = not self._flat and type(self._fs).mv is not fsspec.AbstractFileSystem.mv
