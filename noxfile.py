@@ -25,7 +25,22 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def test(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest."""
-    session.run(sys.executable, "-m", "pytest", "--numprocesses=3", "--dist=worksteal", *session.posargs)
+    session.run(
+        sys.executable,
+        "-m",
+        "pytest",
+        "--numprocesses=3",
+        "--dist=worksteal",
+        "-m",
+        "not slow",
+        *session.posargs,
+    )
+
+
+@nox.session
+def slow(session: nox.Session) -> None:
+    """Run the tests that CI has no time for: more random cases, and the longer examples."""
+    session.run(sys.executable, "-m", "pytest", "--numprocesses=2", "-m", "slow", *session.posargs)
 
 
 @nox.session(venv_backend="uv|venv", reuse_venv=True)

@@ -4,6 +4,7 @@ usage: python run.py TASK [ARGUMENTS]
 
   demo [URL]    train from a bucket, kill the training, resume it and compare the weights
   test          run the tests; arguments go to pytest
+  slow          run more random cases, and the longer examples
   ray           install Ray in .nox/, and test the Ray Train example
   transformers  install transformers in .nox/, and test the text stages with it
   minio         run the storage tests against MinIO; needs minio or micromamba

@@ -15,6 +15,8 @@ import servers
 STORES = os.environ.get("ASYNCDATA_TEST_STORES", "local s3-obstore s3-fsspec gcs hf memory").split()
 SITES = ["http-plain", "http-unranged", "http-unranged+unsized"]
 
+_HUB_SETTINGS = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
+
 for _name in [
     name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "FSSPEC_", "AZURE_", "HF_", "HUGGING"))
 ]:
@@ -134,3 +136,9 @@ def _store(request, tmp_path):
         "hf": lambda: servers.Hub(fixture("web_server")),
     }
     return makers[kind]() if kind in makers else fixture(kind)
+
+
+@pytest.fixture
+def hub_environment():
+    """For the one example that downloads from the real hub, which needs name look-ups and no token."""
+    return {**{name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}, **_HUB_SETTINGS}

@@ -55,6 +55,7 @@ def test_demo_fails_if_one_bit_of_the_weights_differs(example, monkeypatch, tmp_
         demo.demonstrate("unused", 10, tmp_path)
 
 
+@pytest.mark.slow
 def test_demo_reads_the_url_it_is_given(example, tmp_path):
     tar = example("digits").shards()["train-00.tar"]
     with example("local_s3").serving("my-bucket", {"mine/a.tar": tar}):
@@ -73,6 +74,7 @@ def test_async_loop_learns_from_every_image_in_every_epoch(tmp_path):
     assert int(epochs[-1][1]) > 80
 
 
+@pytest.mark.slow
 def test_torchrun_restarts_a_killed_rank_and_reaches_the_same_weights(tmp_path):
     done = run("ddp.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

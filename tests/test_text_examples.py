@@ -14,8 +14,10 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.timeout(300)
 
 
-def run(script, cwd):
-    done = subprocess.run([sys.executable, EXAMPLES / script], cwd=cwd, capture_output=True, text=True)
+def run(script, cwd, env=None):
+    done = subprocess.run(
+        [sys.executable, EXAMPLES / script], cwd=cwd, env=env, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stderr
     assert not list(cwd.iterdir())
     return done.stdout
@@ -28,8 +30,9 @@ def example(monkeypatch):
     return importlib.import_module
 
 
-def test_pretraining_resumes_a_killed_run_to_the_same_losses(tmp_path):
-    output = run("pretrain.py", tmp_path)
+@pytest.mark.slow
+def test_pretraining_resumes_a_killed_run_to_the_same_losses(tmp_path, tmp_path_factory, hub_environment):
+    output = run("pretrain.py", tmp_path, {**hub_environment, "HF_HOME": str(tmp_path_factory.mktemp("hub"))})
 
     _, unbroken, killed, resumed = re.split(r"^(?:Training|Resuming).*$", output, flags=re.MULTILINE)
     whole, before, after = (

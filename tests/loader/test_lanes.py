@@ -7,6 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from compositions import random_case
+from pacing import seeds
 from resuming import check_every_save_point, on_ranks, walk
 from samples import jsonl_of, tar_of
 
@@ -27,7 +28,7 @@ def tally(ranks):
     return Counter(repr(batch) for batches in ranks for batch in batches)
 
 
-@pytest.mark.parametrize("seed", range(200, 260))
+@pytest.mark.parametrize("seed", seeds(200, 260))
 def test_each_rank_gets_the_models_batches_and_resumes_anywhere(seed):
     rng, case = random.Random(seed), random_case(seed)
     lanes, size = rng.randint(1, 6), rng.randint(1, 4)
@@ -44,7 +45,7 @@ def test_each_rank_gets_the_models_batches_and_resumes_anywhere(seed):
         assert "steps_per_epoch" in str(error)
 
 
-@pytest.mark.parametrize("seed", range(260, 320))
+@pytest.mark.parametrize("seed", seeds(260, 320))
 def test_two_resizes_lose_and_repeat_nothing(seed):
     rng, case = random.Random(seed), random_case(seed)
     lanes = rng.randint(1, 6)
@@ -89,7 +90,7 @@ def test_each_record_of_any_files_arrives_once_on_any_number_of_ranks(tmp_path, 
     check_every_save_point(pipeline, lanes=3)
 
 
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", seeds(0, 100))
 def test_a_plan_gives_every_byte_to_one_lane_in_equal_runs(seed):
     rng = np.random.default_rng(seed)
     sizes = rng.choice([-1, 0, 1, 7, 1000, 10**12], rng.integers(1, 30))

@@ -8,6 +8,7 @@ import sys
 import textwrap
 
 import pytest
+from pacing import slowly
 from samples import tar_of
 
 PRELUDE = """
@@ -108,6 +109,7 @@ def command(store):
     ]
 
 
+@pytest.mark.parametrize("store", ["local", "s3-obstore", *slowly(["s3-fsspec", "gcs", "hf"])], indirect=True)
 @pytest.mark.parametrize("ending", ENDINGS)
 def test_the_process_ends_quietly(command, ending):
     done = subprocess.run(command(ENDINGS[ending]), capture_output=True, text=True, timeout=60)

@@ -7,6 +7,7 @@ from collections import Counter
 import pytest
 from compositions import add_mix, add_pack, random_case, source
 from model import Jitter, add_repeat, add_shuffle, tag_async
+from pacing import seeds
 from resuming import check_every_save_point, walk
 
 import asyncdata as ad
@@ -16,13 +17,13 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", seeds(0, 120))
 def test_the_output_is_the_models_and_resumes_anywhere(seed):
     case = random_case(seed)
     assert check_every_save_point(case.pipeline, seed=seed, prefetch=seed % 3) == case.expected(seed)
 
 
-@pytest.mark.parametrize("seed", range(120, 160))
+@pytest.mark.parametrize("seed", seeds(120, 160))
 def test_every_way_to_iterate_gives_the_same(seed):
     case = random_case(seed)
 
@@ -36,7 +37,7 @@ def test_every_way_to_iterate_gives_the_same(seed):
         assert list(loader) == case.expected(seed, epoch=2)
 
 
-@pytest.mark.parametrize("seed", range(160, 200))
+@pytest.mark.parametrize("seed", seeds(160, 200))
 def test_a_length_is_exact_or_refused(seed):
     case = random_case(seed)
     try:
@@ -47,7 +48,7 @@ def test_a_length_is_exact_or_refused(seed):
         assert length == len(case.expected())
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", seeds(0, 20))
 def test_unordered_output_is_the_same_multiset_from_any_save_point(seed):
     case = random_case(seed)
     pipeline = case.pipeline | ad.Stage(Jitter()) | ad.map(tag_async, concurrency=4, ordered=False)
@@ -63,7 +64,7 @@ def test_unordered_output_is_the_same_multiset_from_any_save_point(seed):
             assert Counter(map(repr, items[:done] + rest[:more] + list(loader))) == wanted
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", seeds(0, 8))
 def test_nested_mixtures_with_repeat_pack_and_two_shuffles(seed):
     rng = random.Random(seed)
     case = None

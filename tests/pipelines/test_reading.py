@@ -7,6 +7,7 @@ import random
 from itertools import islice
 
 import pytest
+from pacing import seeds
 from resuming import check_every_save_point, walk
 from samples import jsonl_of, tar_of
 
@@ -36,7 +37,7 @@ def in_turn(files, width):
     return out
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("seed", seeds(0, 12))
 def test_random_files_give_the_models_records_and_resume_anywhere(tmp_path, seed):
     rng = random.Random(seed)
     files = [range(100 * n, 100 * n + rng.choice([0, 1, 4, 9])) for n in range(rng.randint(1, 7))]

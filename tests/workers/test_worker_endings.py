@@ -98,7 +98,9 @@ def test_killing_the_parent_ends_even_a_worker_that_holds_the_gil():
 
 def test_ctrl_c_is_reported_once_and_ends_the_workers():
     script = "for step, _ in enumerate(ad.Loader(pipeline, workers=2)):\n    if step == 2: print()"
-    with started(ENDLESS + script) as process:
+    # A shell starts a background job with the signal ignored.
+    handler = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)\n"
+    with started(ENDLESS + handler + script) as process:
         process.stdout.readline()
         workers = psutil.Process(process.pid).children()
         os.killpg(process.pid, signal.SIGINT)

@@ -50,11 +50,19 @@ class ObstoreS3(Backend):
         store, folder = await self._current(), self.key(query.folder)
         if folder.startswith("/") or folder.endswith("//"):
             raise Fault(Kind.UNSUPPORTED, _ODD_KEY)
-        if query.depth == 1 and not (query.stem or after or await _is_long_and_flat(store, folder)):
-            yield await self._files(
-                (await obstore.list_with_delimiter_async(store, folder or None))["objects"]
-            )
-            return
+        if query.depth == 1 and not (query.stem or after):
+            # obstore can leave out subfolders or give pages, not both. The first page tells which matters.
+            first: Any = await anext(aiter(obstore.list(store, folder or None, chunk_size=_PAGE)), [])
+            whole = len(first) < _PAGE
+            if not whole and any("/" in meta["path"][len(folder) :] for meta in first):
+                first, whole = (
+                    (await obstore.list_with_delimiter_async(store, folder or None))["objects"],
+                    True,
+                )
+            yield await self._files(first)
+            if whole:
+                return
+            after = f"{self.origin}/{first[-1]['path']}"
         # obstore lists whole folders only, so begin just before the stem and stop after it.
         start = folder + query.stem
         offset = _plain(self.key(after) or (start[:-1] if query.stem else ""))
@@ -171,13 +179,6 @@ class LocatedS3(ObstoreS3):
 
     def _locate(self) -> None:
         self._settings.locate(self._bucket, self.access.connect_timeout)
-
-
-async def _is_long_and_flat(store: S3Store, folder: str) -> bool:
-    """obstore can leave out subfolders, or give pages, but not both. The first page tells which matters."""
-    async for page in obstore.list(store, folder or None, chunk_size=_PAGE):
-        return len(page) == _PAGE and not any("/" in meta["path"][len(folder) :] for meta in page)
-    return False
 
 
 def _plain(key: str) -> str:
