@@ -5,7 +5,9 @@ from asyncdata.core.errors import Error, FormatError, StateError, StorageError, 
 from asyncdata.core.pipeline import Pipeline, Stage
 from asyncdata.core.skip import Skip
 from asyncdata.formats import Arrow, Csv, Json, Jsonl, Lines, Npy, Parquet, Parser, Tar, TFRecord, Tokens, Zip
-from asyncdata.loader import Loader, merge_states
+from asyncdata.integrations.dataset import as_dataset
+from asyncdata.loader import Loader, Stats, merge_states
+from asyncdata.loader.bar import progress
 from asyncdata.sources.files import files
 from asyncdata.sources.items import items
 from asyncdata.sources.read import read
@@ -55,6 +57,7 @@ __all__ = [
     "Skip",
     "Stage",
     "StateError",
+    "Stats",
     "StorageError",
     "TFRecord",
     "Tar",
@@ -62,6 +65,7 @@ __all__ = [
     "Transfer",
     "WorkerError",
     "Zip",
+    "as_dataset",
     "batch",
     "bucket",
     "cache",
@@ -81,6 +85,7 @@ __all__ = [
     "pack",
     "pad_collate",
     "prefetch",
+    "progress",
     "random_map",
     "read",
     "repeat",

@@ -3,7 +3,7 @@
 import dataclasses
 import hashlib
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from enum import Enum
 from itertools import islice, zip_longest
 from pathlib import PurePath
@@ -64,11 +64,11 @@ def check_resume(
     node, steps = node_of(pipeline), checks.whole("steps", steps)
     for count in [lanes] if isinstance(lanes, int) else lanes:
         trial = _Trial(checks.whole("lanes", count), seed, workers)
-        for source in (each for each in _nodes(node) if not each.inputs):
+        for source in (each for each in node.nodes() if not each.inputs):
             if problem := trial.split_fault(source, _DEEPER * steps):
                 raise _error(source, count, None, problem)
         if found := trial.resume_fault(node, steps, steps):
-            suspects = (each for each in _nodes(node) if each is not node and not each.operator.hidden)
+            suspects = (each for each in node.nodes() if each is not node and not each.operator.hidden)
             faulty = (
                 each
                 for each in suspects
@@ -83,12 +83,6 @@ def _error(culprit: Node, lanes: int, step: int | None, problem: str) -> ResumeE
     error = ResumeError(f"With lanes={lanes}, {problem} The first stage to go wrong is {stage}.")
     error.stage, error.lanes, error.step = stage, lanes, step
     return error
-
-
-def _nodes(node: Node) -> Iterator[Node]:
-    for each in node.inputs:
-        yield from _nodes(each)
-    yield node
 
 
 @operator

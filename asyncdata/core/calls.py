@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count
+from time import perf_counter
 from typing import Any
 
 from asyncdata.core.chunk import Chunks, Json
@@ -117,7 +118,8 @@ class _Window:
         self._crew = ctx.resources.shared(
             (Crew, id(call.stage)), lambda: Crew(ctx.resources, call.concurrency, not is_async(call.fn))
         )
-        self._order = Order(call.fn, call.seed, call.bulk)
+        self._order = Order(call.stage.title, call.fn, call.seed, call.bulk)
+        self._meter, self._concurrency = ctx.meter, call.concurrency
         self._source, self._ledger = source, ledger
         self._ahead = source.run_ahead(1, self._order.arrival)
         self._admitted = ledger.mark
@@ -139,13 +141,13 @@ class _Window:
             if (left := hungry_at - loop.time()) > 0:
                 # Waking for each result would cost more than most results do, so first wait for the last.
                 order.wake_at = self._admitted - 1
-                await order.arrival.until(lambda: self._has_last() or self._can_admit(), left)
+                await self._wait(self._has_last, left)
                 if not self._has_last():
                     continue
                 hungry_at = 0
             else:
                 order.wake_at = -1
-                await order.arrival.until(lambda: self._has_result() or self._can_admit())
+                await self._wait(self._has_result, None)
             order.wake_at = math.inf
             if self._has_result():
                 indexes, results = self._take()
@@ -155,6 +157,13 @@ class _Window:
 
     async def aclose(self) -> None:
         await self._crew.cancel(self._order)
+
+    async def _wait(self, enough: Callable[[], bool], timeout: float | None) -> None:
+        calls = self._admitted - self._ledger.mark - len(self._order.done)
+        starved, start = calls < self._concurrency and self._room() > 0 and not self._ended, perf_counter()
+        await self._order.arrival.until(lambda: enough() or self._can_admit(), timeout)
+        if starved and not (calls and enough()):
+            self._meter.waiting += perf_counter() - start
 
     def _has_last(self) -> bool:
         return self._admitted - 1 in self._order.done

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 from asyncdata.core.chunk import Json
+from asyncdata.core.meters import Meter, Meters
 from asyncdata.core.randomness import derive
 from asyncdata.core.resources import Resources
 
@@ -52,6 +53,9 @@ class Scope(Context):
     memory: int = DEFAULT_MEMORY
     """The bytes that one stage may read ahead in this lane."""
     resources: Resources = field(default_factory=Resources)
+    meters: Meters = field(default_factory=Meters)
+    meter: Meter = field(default_factory=Meter)
+    """The running stage's."""
     surveys: Mapping[Any, Any] = field(default_factory=dict)
 
     @property

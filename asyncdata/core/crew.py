@@ -12,6 +12,7 @@ from functools import lru_cache, partial
 from itertools import repeat
 from typing import Any, cast
 
+from asyncdata.core.meters import profiled
 from asyncdata.core.resources import Resources
 from asyncdata.core.waiting import Signal, stop
 
@@ -69,11 +70,12 @@ class Order:
 
     def __init__(
         self,
+        title: str,
         fn: Callable[..., Any],
         seed: Callable[[int], Any] | None,
         bulk: Callable[[list[Any]], list[Any]] | None,
     ) -> None:
-        self.fn, self.seed, self.bulk = fn, seed, bulk
+        self.title, self.fn, self.seed, self.bulk = title, fn, seed, bulk
         self.done: dict[int, Any] = {}
         self.arrival = Signal()
         self.wake_at: float = math.inf
@@ -157,7 +159,6 @@ class Crew:
                     order.arrival.notify()
 
     def _work_blocking(self) -> None:
-        plain: type | None = None  # The type of the last result that needed no awaiting.
         while True:
             try:
                 order, run = self._queue.popleft()
@@ -167,24 +168,29 @@ class Crew:
                         self._members -= 1
                         return
                 continue
-            fn, done, seed = order.fn, order.done, order.seed
-            if order.bulk:
-                run = _in_bulk(order, order.bulk, list(run))
-            for index, item in run:
-                if not order.open:
-                    break
-                try:
-                    result = fn(item, seed(index)) if seed else fn(item)
-                    if type(result) is not plain:
-                        if is_awaitable(result):
-                            result = self._await(order, result)
-                        else:
-                            plain = type(result)
-                    done[index] = result
-                except BaseException as error:
-                    done[index] = Absent(error, item)
-                if index >= order.wake_at:
-                    order.arrival.notify()
+            with profiled(order.title):
+                self._call_each(order, run)
+
+    def _call_each(self, order: Order, run: Iterable[tuple[int, Any]]) -> None:
+        plain: type | None = None  # The type of the last result that needed no awaiting.
+        fn, done, seed = order.fn, order.done, order.seed
+        if order.bulk:
+            run = _in_bulk(order, order.bulk, list(run))
+        for index, item in run:
+            if not order.open:
+                break
+            try:
+                result = fn(item, seed(index)) if seed else fn(item)
+                if type(result) is not plain:
+                    if is_awaitable(result):
+                        result = self._await(order, result)
+                    else:
+                        plain = type(result)
+                done[index] = result
+            except BaseException as error:
+                done[index] = Absent(error, item)
+            if index >= order.wake_at:
+                order.arrival.notify()
 
     def _await(self, order: Order, call: Awaitable[Any]) -> Any:
         """Finish a call such as `lambda url: session.get(url)`, which only turns out to be async."""

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
 from functools import partial
+from time import perf_counter
 from typing import Any, Self, TypeAlias
 
 from asyncdata.core.ahead import Ahead
@@ -31,6 +32,7 @@ class Node:
         return self.open_at(ctx, Origin(position))
 
     def open_at(self, ctx: Scope, origin: Origin) -> Chunks:
+        ctx = replace(ctx, meter=ctx.meters.of(self))
         origin.transparent = self.operator.transparent
         position = [None, origin.position] if origin.transparent else origin.position
         own, *starts = position or [None] * (1 + len(self.inputs))
@@ -47,7 +49,12 @@ class Node:
             async with AsyncExitStack() as stack:
                 for inlet in inlets:
                     stack.push_async_callback(inlet.aclose)
-                async for chunk in await stack.enter_async_context(aclosing(operator.run(ctx, own, *inlets))):
+                chunks = await stack.enter_async_context(aclosing(operator.run(ctx, own, *inlets)))
+                while True:
+                    start, chunk = perf_counter(), await anext(chunks, None)
+                    ctx.meters.made(self, ctx.lane, start, len(chunk.items) if chunk else 0)
+                    if not chunk:
+                        return
                     yield chunk
         except Exception as error:
             blame(error, repr(operator))
@@ -85,11 +92,14 @@ class Node:
         """Each stage's part of a lane's read-ahead."""
         return memory // max(1, sum(operator.downloads for operator in self.operators()))
 
-    def operators(self) -> Iterator[Operator]:
-        """Every operator, each after its inputs."""
+    def nodes(self) -> Iterator[Node]:
+        """Every node, each after its inputs."""
         for node in self.inputs:
-            yield from node.operators()
-        yield self.operator
+            yield from node.nodes()
+        yield self
+
+    def operators(self) -> Iterator[Operator]:
+        return (node.operator for node in self.nodes())
 
     def __repr__(self) -> str:
         return self.operator.show([repr(node) for node in self.inputs])
@@ -148,11 +158,15 @@ class Inlet:
         return self.node.open_at(self.ctx, origin)
 
     async def _next(self) -> Chunk | None:
-        if self._ahead:
-            await self._ahead.wait()
-            return self._ahead.take()
-        self._chunks = self._chunks or self._open()
-        return await anext(self._chunks, None)
+        start = perf_counter()
+        try:
+            if self._ahead:
+                await self._ahead.wait()
+                return self._ahead.take()
+            self._chunks = self._chunks or self._open()
+            return await anext(self._chunks, None)
+        finally:
+            self.ctx.meter.waiting += perf_counter() - start
 
     def __aiter__(self) -> Self:
         return self

@@ -64,6 +64,10 @@ class Operator:
         """The exact number of items in a lane, where its input `Node`s tell it without reading."""
         return None
 
+    def extent(self, ctx: Scope, own: Json) -> tuple[int, int] | None:
+        """For a progress bar: about how many bytes of a lane's files it has passed, and their total."""
+        return None
+
     def endless(self, inputs: Sequence[bool]) -> bool:
         return any(inputs)
 

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from asyncdata.core import checks
 from asyncdata.core.chunk import Chunks
 from asyncdata.core.context import DEFAULT_MEMORY, Scope
+from asyncdata.core.diagram import diagram
 from asyncdata.core.host import Host
 from asyncdata.core.node import Node
 from asyncdata.core.operator import Operator
@@ -76,6 +77,9 @@ class Pipeline(Generic[T_co]):
 
     def __repr__(self) -> str:
         return repr(self._node)
+
+    def _repr_html_(self) -> str:
+        return diagram(self._node)
 
     async def _epoch(self, resources: Resources) -> Chunks:
         surveys = Surveys(self._node)

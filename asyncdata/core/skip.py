@@ -61,7 +61,7 @@ class Tally:
     def __init__(self, ctx: Scope, stage: Operator, on_error: OnError) -> None:
         self.counts = ctx.resources.shared((Counts, id(stage)), Counts)
         self._threads = ctx.resources.threads
-        self._stage = stage
+        self._stage, self._meter = stage, ctx.meter
         self._skip = on_error if isinstance(on_error, Skip) else None
 
     def covers(self, error: BaseException) -> bool:
@@ -80,6 +80,7 @@ class Tally:
                 f"which is more than Skip(max_fraction={self._skip.max_fraction})."
             )
             raise error
+        self._meter.skips += 1
         reason = redact(f"{type(error).__name__}: {error}")
         log.warning("%r skipped %s (%d so far). %s", self._stage, what, counts.skipped, reason)
         if self._skip.callback:

@@ -51,3 +51,8 @@ def blame(error: BaseException, place: str) -> None:
 
 def warn(message: str) -> None:
     warnings.warn(f"asyncdata: {message}", stacklevel=2)
+
+
+def printable(text: str) -> str:
+    """`text` without anything that a terminal would act on."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

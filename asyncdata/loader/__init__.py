@@ -2,5 +2,6 @@
 
 from asyncdata.loader.loader import Loader
 from asyncdata.loader.merge import merge_states
+from asyncdata.loader.stats import Stats
 
-__all__ = ["Loader", "merge_states"]
+__all__ = ["Loader", "Stats", "merge_states"]

@@ -18,14 +18,15 @@ _END: Any = object()
 class Pass:
     """One epoch's part of a feed."""
 
-    def __init__(self, feed: Feed, progress: Progress, steps: int | None) -> None:
+    def __init__(self, feed: Feed, progress: Progress, steps: int | None, bookmarked: bool) -> None:
         self.feed = feed
         self.live = True
         self.repeated = False
-        self._progress = progress
+        self._progress, self._bookmarked = progress, bookmarked
         self._left = None if steps is None else steps - (progress.start.taken or 0)
         self._delivered = 0
         self._cut: str | None = None
+        feed.run.stopwatch.start()
 
     def next(self) -> Any:
         feed = self.feed
@@ -47,6 +48,7 @@ class Pass:
         """End the pass early. The feed of `steps_per_epoch` stays, for the next one."""
         if self.live:
             self.live, self._cut = False, reason
+            self.feed.run.stopwatch.stop()
             if self._left is None:
                 self.feed.cancel()
 
@@ -67,10 +69,11 @@ class Pass:
     def _end(self) -> Any:
         if self.live:
             self.live = False
+            self.feed.run.stopwatch.stop()
             surveys = self.feed.run.surveys
             self._progress.data = surveys.summaries(surveys.whole) if surveys.complete else None
             self._progress.end()
-            if self._left is None:
+            if self._left is None and not self._bookmarked:
                 self.feed.leave()
         elif self._cut:
             warn(f"This iterator ends before its epoch does, because {self._cut}.")

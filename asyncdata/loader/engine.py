@@ -7,16 +7,19 @@ from dataclasses import replace
 
 from asyncdata.core.errors import Error, StateError
 from asyncdata.core.host import Host
+from asyncdata.core.meters import Meters
 from asyncdata.core.node import Node
 from asyncdata.core.surveys import Surveys
 from asyncdata.core.wording import warn
 from asyncdata.loader.delivery import Pass
+from asyncdata.loader.devices import Mover
 from asyncdata.loader.feed import Feed
 from asyncdata.loader.fingerprint import difference, fingerprint_of
 from asyncdata.loader.peers import Peers
 from asyncdata.loader.progress import Progress
 from asyncdata.loader.run import Run
 from asyncdata.loader.settings import Settings, cost
+from asyncdata.loader.stopwatch import Stopwatch
 
 log = logging.getLogger("asyncdata")
 
@@ -44,7 +47,10 @@ class Engine:
     def __init__(self, node: Node, surveys: Surveys, settings: Settings) -> None:
         self._node, self._surveys, self._settings = node, surveys, settings
         self.parting = Parting()
+        self.stopwatch = Stopwatch(Meters(node.nodes()))
         self.current: Pass | None = None
+        self.bookmarked = False
+        """Places of a pass may be asked for after its end."""
         self._said: set[str] = set()
 
     def begin(self, progress: Progress, loop: asyncio.AbstractEventLoop | None) -> Pass:
@@ -61,7 +67,7 @@ class Engine:
         else:
             self.stop(progress, "it was replaced")
             feed = Feed(self._plan(progress), host)
-        self.current = Pass(feed, progress, self._settings.steps_per_epoch)
+        self.current = Pass(feed, progress, self._settings.steps_per_epoch, self.bookmarked)
         return self.current
 
     def stop(self, progress: Progress, reason: str) -> None:
@@ -104,8 +110,12 @@ class Engine:
             and self._is_news("alone")
         ):
             warn(f"uneven={settings.uneven!r} needs a process group. Without one, each rank ends alone.")
+        mover = (
+            Mover(settings.device, settings.pin_memory) if settings.device or settings.pin_memory else None
+        )
+        self.stopwatch.lanes = len(schedule.mine)
         peers = self.parting.peers = Peers(ranks.group) if ranks.group else None
-        return Run(self._node, self._surveys, settings, state, ranks, schedule, peers)
+        return Run(self._node, self._surveys, settings, state, ranks, schedule, peers, self.stopwatch, mover)
 
     def _is_news(self, subject: str) -> bool:
         new = subject not in self._said

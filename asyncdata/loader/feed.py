@@ -46,14 +46,17 @@ class Feed:
         """Wait for more items, and return False at the end."""
         self._ahead.remove(self.chunk)
         if not self._ahead.ready():
-            any(map(self._ahead.block, self._waits()))
+            with self.run.stopwatch.waiting(first=not self.chunk):
+                any(map(self._ahead.block, self._waits()))
         return self._take()
 
     async def wait(self) -> bool:
         self._ahead.remove(self.chunk)
-        for seconds in self._waits():
-            if await self._ahead.wait(seconds):
-                break
+        if not self._ahead.ready():
+            with self.run.stopwatch.waiting(first=not self.chunk):
+                for seconds in self._waits():
+                    if await self._ahead.wait(seconds):
+                        break
         return self._take()
 
     def cancel(self) -> None:

@@ -1,9 +1,10 @@
 """The loader."""
 
 import asyncio
+import sys
 import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from typing import Any, Generic, Literal, Self, TypeVar
+from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from asyncdata.core import checks
 from asyncdata.core.errors import StateError
@@ -13,6 +14,7 @@ from asyncdata.core.surveys import Surveys
 from asyncdata.core.wording import warn
 from asyncdata.loader.carry import carry
 from asyncdata.loader.delivery import AsyncBatches, Pass, SyncBatches
+from asyncdata.loader.devices import check_device
 from asyncdata.loader.engine import Engine
 from asyncdata.loader.fingerprint import difference, fingerprint_of
 from asyncdata.loader.length import epoch_length
@@ -20,6 +22,7 @@ from asyncdata.loader.progress import Progress
 from asyncdata.loader.ranks import Told
 from asyncdata.loader.settings import Settings, check_place
 from asyncdata.loader.state import State, decode, encode
+from asyncdata.loader.stats import Stats, stats_of
 from asyncdata.stages.repeat import Repeat
 
 T_co = TypeVar("T_co", covariant=True)
@@ -46,6 +49,8 @@ class Loader(Generic[T_co]):
         group: The data-parallel process group or one-dimensional `DeviceMesh`. The default is torch's
             default group, or else `RANK` and `WORLD_SIZE`.
         memory: The most bytes that are read ahead. Buffers that you sized come on top.
+        pin_memory: Put each batch's tensors in page-locked memory.
+        device: Copy each batch's tensors to this device ahead of the loop, on CUDA in a side stream.
         worker_init: Called once in each worker, with its number in this rank.
         timeout: Raise `TimeoutError` when a batch takes longer than so many seconds.
     """
@@ -64,6 +69,8 @@ class Loader(Generic[T_co]):
         world_size: int | None = None,
         group: Any = None,
         memory: int | str = "1GiB",
+        pin_memory: bool = False,
+        device: Any = None,
         worker_init: Callable[[int], object] | None = None,
         timeout: float | None = None,
     ) -> None:
@@ -81,6 +88,8 @@ class Loader(Generic[T_co]):
             lanes=None if lanes is None else checks.whole("lanes", lanes),
             ranks=Told.checked(rank, world_size, group),
             memory=checks.byte_count("memory", memory),
+            pin_memory=bool(pin_memory),
+            device=check_device(device),
             worker_init=worker_init,
             timeout=None if timeout is None else checks.positive("timeout", timeout),
         )
@@ -118,16 +127,12 @@ class Loader(Generic[T_co]):
         In a process group it describes the whole job, and any rank may call it alone. With `local`, under
         `uneven="allow"` or without a group, it describes this rank: see `merge_states`.
         """
-        state = self._progress.state(local)
-        if state.place.rank is None:
-            ranks = self._settings.ranks.find()
-            alone = ranks.world_size > 1 and (local or self._settings.ending(ranks) == "allow")
-            if alone or state.place.lanes is None:
-                lanes = self._settings.schedule(state.place, ranks).lanes
-                state = state.placed(
-                    lanes=lanes, world_size=ranks.world_size, rank=ranks.rank if alone else None
-                )
-        return encode(state)
+        if sys._getframe(1).f_globals.get("__name__", "").endswith("utilities.combined_loader"):
+            warn(
+                "Lightning loses a batch or an epoch when it resumes a bare Loader. "
+                "Use asyncdata.integrations.lightning.LightningLoader."
+            )
+        return self._encode(self._progress, local)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from `state`, with its seed and lanes.
@@ -158,6 +163,10 @@ class Loader(Generic[T_co]):
         self._engine.stop(self._progress, "a state was loaded")
         self._progress = Progress(loaded, loaded=True)
 
+    def stats(self) -> Stats:
+        """Where this rank's time has gone since the loader was made, workers included."""
+        return stats_of(self._node, self._engine.stopwatch, self._settings.workers)
+
     def __iter__(self) -> Iterator[T_co]:
         return SyncBatches(self._begin)
 
@@ -172,6 +181,12 @@ class Loader(Generic[T_co]):
         ranks = settings.ranks.find()
         schedule = settings.schedule(start.place, ranks)
         return epoch_length(self._node, self._surveys, start, schedule, settings.ending(ranks))
+
+    def __getitem__(self, index: int) -> NoReturn:
+        raise TypeError(
+            "A Loader is not a dataset. Iterate it directly, or use asyncdata.as_dataset for a DataLoader "
+            "and asyncdata.integrations.transformers.Trainer for transformers."
+        )
 
     def __bool__(self) -> bool:
         return True
@@ -209,6 +224,18 @@ class Loader(Generic[T_co]):
 
     def __repr__(self) -> str:
         return f"<Loader at epoch {self.epoch}, step {self.step}: {self._node!r}>"
+
+    def _encode(self, progress: Progress, local: bool) -> dict[str, str]:
+        state = progress.state(local)
+        if state.place.rank is None:
+            ranks = self._settings.ranks.find()
+            alone = ranks.world_size > 1 and (local or self._settings.ending(ranks) == "allow")
+            if alone or state.place.lanes is None:
+                lanes = self._settings.schedule(state.place, ranks).lanes
+                state = state.placed(
+                    lanes=lanes, world_size=ranks.world_size, rank=ranks.rank if alone else None
+                )
+        return encode(state)
 
     def _make_engine(self) -> None:
         self._engine = Engine(self._node, self._surveys, self._settings)

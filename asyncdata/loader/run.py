@@ -11,6 +11,7 @@ from asyncdata.core.errors import Error
 from asyncdata.core.node import Node
 from asyncdata.core.resources import Resources
 from asyncdata.core.surveys import Surveys
+from asyncdata.loader.devices import Mover
 from asyncdata.loader.draw import OpenLane, draw
 from asyncdata.loader.greeting import failure, greeting, judge
 from asyncdata.loader.length import ends_evenly
@@ -20,6 +21,7 @@ from asyncdata.loader.ranks import Ranks
 from asyncdata.loader.schedule import Schedule
 from asyncdata.loader.settings import Settings, check_place
 from asyncdata.loader.state import Place, State
+from asyncdata.loader.stopwatch import Stopwatch
 
 _TELLING = 10.0
 """How long a rank that cannot start waits for the others, to tell them why."""
@@ -36,6 +38,8 @@ class Run:
     ranks: Ranks
     schedule: Schedule
     peers: Peers | None
+    stopwatch: Stopwatch
+    mover: Mover | None
 
     async def chunks(self, resources: Resources) -> Chunks:
         """The rank's batches. Their `after` gives a `Place`."""
@@ -62,7 +66,10 @@ class Run:
                     await resources.threads.run(peers.leave)
                 else:
                     chunks = lockstep(chunks, open_lane, place, schedule, uneven, peers, resources.threads)
-            async with aclosing(_placed(chunks, place) if uneven == "allow" else chunks) as steps:
+            chunks = _placed(chunks, place) if uneven == "allow" else chunks
+            async with aclosing(
+                self.mover.moved(chunks, resources.threads) if self.mover else chunks
+            ) as steps:
                 async for chunk in steps:
                     yield chunk
         except BaseException as error:
@@ -82,6 +89,7 @@ class Run:
             shared=schedule.draws > 1 or self.ranks.copied,
             memory=self.node.share(self.settings.memory // len(schedule.mine)),
             resources=resources,
+            meters=self.stopwatch.meters,
             surveys=surveys,
         )
         return ctx, replace(
@@ -96,7 +104,7 @@ class Run:
         if isinstance(verdict := await peers.greet(resources.threads, line, judge), str):
             raise Error(verdict)
         # Another rank's loop is at most this far behind, and a step takes up to two exchanges.
-        peers.keep(2 * (verdict + 4))
+        peers.keep(2 * (verdict + 6))
 
     def _opener(self, ctx: Scope) -> OpenLane:
         node, settings, resources = self.node, self.settings, ctx.resources

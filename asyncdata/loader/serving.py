@@ -11,6 +11,7 @@ from typing import Any
 from asyncdata.core.chunk import Chunk, Position
 from asyncdata.core.context import Scope
 from asyncdata.core.errors import WorkerError
+from asyncdata.core.meters import Meters, Reading
 from asyncdata.core.node import Node
 from asyncdata.core.operator import Operator
 from asyncdata.core.resources import Resources
@@ -37,7 +38,7 @@ class Opening:
 
     @classmethod
     def of(cls, ctx: Scope, position: Position) -> "Opening":
-        names = {field.name for field in fields(ctx)} - {"resources", "surveys"}
+        names = {field.name for field in fields(ctx)} - {"resources", "surveys", "meters", "meter"}
         return cls({name: getattr(ctx, name) for name in names}, position)
 
 
@@ -67,6 +68,7 @@ class _Server:
     def __init__(self, job: Job, wire: Wire) -> None:
         self._job, self._wire = job, wire
         self._resources = Resources(in_worker=True)
+        self._meters = Meters(job.node.nodes())
         self._surveys: dict[Operator, Any] = {}
         self._lanes: dict[int, tuple[asyncio.Task[None], asyncio.Semaphore]] = {}
         self._closed: set[asyncio.Task[None]] = set()
@@ -86,7 +88,9 @@ class _Server:
         if order == "surveys":
             self._surveys = dict(zip(self._job.listed(), subject, strict=True))
         elif opening:
-            ctx = Scope(**opening.context, resources=self._resources, surveys=self._surveys)
+            ctx = Scope(
+                **opening.context, resources=self._resources, surveys=self._surveys, meters=self._meters
+            )
             room = asyncio.Semaphore(1)
             self._lanes[subject] = asyncio.create_task(self._lane(subject, ctx, opening.position, room)), room
         elif order == "more":
@@ -104,7 +108,7 @@ class _Server:
             async with contextlib.aclosing(self._job.node.open(ctx, position)) as chunks:
                 async for chunk in chunks:
                     await room.acquire()
-                    await threads.run(self._send, number, chunk)
+                    await threads.run(self._send, number, chunk, self._meters.take())
                     del chunk
         except asyncio.CancelledError as error:
             if number not in self._lanes:
@@ -115,12 +119,12 @@ class _Server:
         except BaseException as error:
             ending = portable(error)
         with contextlib.suppress(EOFError):
-            await threads.run(self._wire.send, ("lane", number, ending))
+            await threads.run(self._wire.send, ("lane", number, (ending, None, self._meters.take())))
 
-    def _send(self, number: int, chunk: Chunk) -> None:
+    def _send(self, number: int, chunk: Chunk, reading: Reading) -> None:
         positions = {k: chunk.after(k) for k in range(1, len(chunk.items) + 1)}
         try:
-            packed = pack(("lane", number, (chunk.items, positions)), to_parent=True)
+            packed = pack(("lane", number, (chunk.items, positions, reading)), to_parent=True)
         except Exception as error:
             raise WorkerError(f"The output of {self._job.node!r} cannot leave its worker: {error}") from error
         self._wire.send_packed(packed)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from asyncdata.core.errors import StateError
 from asyncdata.loader.ranks import Ranks, Told
@@ -20,6 +21,8 @@ class Settings:
     lanes: int | None
     ranks: Told
     memory: int
+    pin_memory: bool
+    device: Any
     worker_init: Callable[[int], object] | None
     timeout: float | None
 

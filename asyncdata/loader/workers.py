@@ -50,11 +50,17 @@ class Workers:
         try:
             worker.know([ctx.surveys[operator] for operator in job.listed()])
             worker.send("open", number, Opening.of(ctx, position))
-            while await self._arrival.until(lambda: inbox) and (message := inbox.popleft()) is not None:
-                if isinstance(message, BaseException):
+            while await self._arrival.until(lambda: inbox):
+                if isinstance(message := inbox.popleft(), BaseException):  # The worker has failed.
                     raise message
+                items, positions, reading = message
+                ctx.meters.add(reading)
+                if isinstance(items, BaseException):
+                    raise items
+                if items is None:
+                    return
                 worker.send("more", number)
-                yield Chunk(message[0], message[1].__getitem__)
+                yield Chunk(items, positions.__getitem__)
         finally:
             del self._inboxes[number]
             worker.send("close", number)

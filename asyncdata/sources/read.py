@@ -18,7 +18,7 @@ from asyncdata.core.skip import OnError, Tally, check_on_error
 from asyncdata.formats import Format, check_format, format_for
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.listed import Listed, Urls, check_access
-from asyncdata.sources.plan import share
+from asyncdata.sources.plan import Share, share
 from asyncdata.sources.read_ahead import ReadAhead
 from asyncdata.sources.reader import Reader
 from asyncdata.storage import Listing, Transfer, check_urls
@@ -76,12 +76,9 @@ class _Read(Listed):
 
     async def run(self, ctx: Scope, own: Json) -> Chunks:
         listing = self.listing(ctx)
-        order = np.arange(len(listing))
-        if self.shuffle_files:
-            order = permute(ctx.key("order"), len(order), order)
-        spans = share(listing.sizes, order, ctx.lane, ctx.lanes)
+        spans = self._share(ctx)
         # Half of the memory is left for the records that the bytes turn into.
-        ahead = ReadAhead(self.storage(ctx.resources), lambda: ctx.memory // 2, self._width)
+        ahead = ReadAhead(self.storage(ctx.resources), lambda: ctx.memory // 2, self._width, ctx.meter)
 
         def open(place: int, mark: Json) -> Reader:
             index, part = spans[place]
@@ -97,6 +94,27 @@ class _Read(Listed):
     def describe(self, replayed: bool) -> dict[str, Json]:
         format = self.format and self.format.describe()
         return {"format": format, "shuffle_files": self.shuffle_files, "interleave": self._width}
+
+    def extent(self, ctx: Scope, own: Json) -> tuple[int, int]:
+        listing, spans = self.listing(ctx), self._share(ctx)
+        sizes = np.maximum(listing.sizes, 0)
+        for file, (start, stop) in spans.parts.items():
+            sizes[file] = stop - start
+        opened, slots = own or (0, [])
+        done = int(sizes[spans.files[:opened]].sum())
+        for place, mark in slots:
+            file, part = spans[place]
+            is_offset = (
+                isinstance(mark, int) and format_for(listing[file].url, self.format).first_byte(mark) == mark
+            )
+            done -= max(0, int(sizes[file]) - (mark - (part[0] if part else 0) if is_offset else 0))
+        return done, int(sizes[spans.files].sum())
+
+    def _share(self, ctx: Scope) -> Share:
+        order = np.arange(len(listing := self.listing(ctx)))
+        if self.shuffle_files:
+            order = permute(ctx.key("order"), len(order), order)
+        return share(listing.sizes, order, ctx.lane, ctx.lanes)
 
     @property
     def random(self) -> bool:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
+from asyncdata.core.meters import Meter, retrying
 from asyncdata.core.waiting import Signal, stop
 from asyncdata.storage import File, Storage
 
@@ -55,8 +56,8 @@ class ReadAhead:
     The window grows with the bytes used, so that a short look or a resume fetches little.
     """
 
-    def __init__(self, storage: Storage, memory: Callable[[], int], width: int) -> None:
-        self._storage, self._memory, self._width = storage, memory, width
+    def __init__(self, storage: Storage, memory: Callable[[], int], width: int, meter: Meter) -> None:
+        self._storage, self._memory, self._width, self._meter = storage, memory, width, meter
         self._loop = asyncio.get_running_loop()
         self._streams: set[Stream] = set()
         self._unrequested: dict[Stream, None] = {}
@@ -176,9 +177,11 @@ class ReadAhead:
         stream.change.notify()
 
     async def _fetch(self, stream: Stream, part: _Range, start: int, end: int | None) -> None:
+        retrying.set(self._meter)
         try:
             async with contextlib.aclosing(self._storage.read(stream.file, start, end)) as pieces:
                 async for piece in pieces:
+                    self._meter.bytes += len(piece)
                     part.pieces.append(piece)
                     stream.change.notify()
                     if stream.file.size is None:

@@ -10,6 +10,7 @@ from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
 from asyncdata.core.errors import Error
 from asyncdata.core.ledger import relaxed
+from asyncdata.core.meters import retrying
 from asyncdata.core.node import Inlet, Node
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pace import Pace, weigh
@@ -105,6 +106,8 @@ class _Fetch(Operator):
         told = self.storage_options is not None or self.transfer is not None
         origins, field, into = Origins() if told else Origins.of(ctx.resources), self.field, self.into
 
+        meter = ctx.meter
+
         async def blob(target: Any) -> Blob:
             if isinstance(target, File):
                 url = target.url
@@ -112,7 +115,10 @@ class _Fetch(Operator):
                 url = target = os.fspath(target)
             else:
                 raise TypeError(f"fetch needs a File or a URL, not {brief(target)}. For dicts, pass field=.")
-            return Blob(url, await origins.find(url, storage).get(target))
+            retrying.set(meter)
+            data = await origins.find(url, storage).get(target)
+            meter.bytes += len(data)
+            return Blob(url, data)
 
         async def row(item: Any) -> Any:
             return with_field(item, into, (await blob(get_field(item, field))).data)

@@ -9,6 +9,7 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
+from asyncdata.core.context import Scope
 from asyncdata.core.crew import is_async, is_awaitable
 from asyncdata.core.errors import Fatal, WorkerError
 from asyncdata.core.resources import Resources
@@ -34,10 +35,11 @@ class Guards(Protocol):
     def executor(self) -> str: ...
 
 
-def guarded(fn: Callable[..., Any], stage: Guards, resources: Resources) -> Callable[..., Any]:
+def guarded(fn: Callable[..., Any], stage: Guards, ctx: Scope) -> Callable[..., Any]:
     """`fn` itself, or an async function if the stage asks for any guard."""
     if not (stage.retries or stage.timeout or stage.rate or stage.executor == "process"):
         return fn
+    resources = ctx.resources
     limiter = resources.shared((_Limiter, id(stage)), lambda: _Limiter(stage.rate))
     runner: _Tasks
     if stage.executor == "process":
@@ -68,6 +70,7 @@ def guarded(fn: Callable[..., Any], stage: Guards, resources: Resources) -> Call
             except (Fatal, WorkerError):
                 raise
             except Exception:
+                ctx.meter.retries += 1
                 longest = min(_LONGEST_PAUSE, _FIRST_PAUSE * 2 ** min(failures, 20))
                 await asyncio.sleep(_jitter.uniform(longest / 2, longest))
         return await attempt(args)

@@ -153,7 +153,7 @@ class Map(Operator):
             fn = Seeded(fn, self.takes_rng, self.seed_globals).function()
             key = ctx.key("map", source.node.draws, ctx.branch)
             seed = lambda index: (key, index * ctx.lanes + ctx.lane)  # noqa: E731
-        fn, finish = guarded(fn, self, ctx.resources), self.finish()
+        fn, finish = guarded(fn, self, ctx), self.finish()
         if finish or self.field is not None:
             fn = around(fn, None if self.field is None else partial(get_field, field=self.field), finish)
         return apply(Call(self, fn, self.concurrency, self.ordered, self.on_error, seed), ctx, own, source)

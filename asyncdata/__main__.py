@@ -1,0 +1,7 @@
+"""`python -m asyncdata`."""
+
+import sys
+
+from asyncdata.cli.main import main
+
+sys.exit(main())

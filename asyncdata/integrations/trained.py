@@ -1,0 +1,68 @@
+"""A loader for trainers, which read ahead, and never ask for the batch after an epoch's last."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping
+from typing import Any, Generic, TypeVar
+
+from asyncdata.core.wording import brief
+from asyncdata.loader import Loader
+from asyncdata.loader.bookmarks import Bookmark
+
+T = TypeVar("T")
+
+_END: Any = object()
+
+
+class Trained(Generic[T]):
+    """Its state names the last batch trained on, and after an epoch's last batch, the next epoch."""
+
+    def __init__(self, loader: Loader[T]) -> None:
+        if not isinstance(loader, Loader):
+            raise TypeError(f"Expected an asyncdata.Loader, not {brief(loader)}.")
+        self.loader = loader
+        self._given: deque[Bookmark] = deque()
+        self._trained: Bookmark | None = None
+
+    @property
+    def repeated(self) -> bool:
+        """Whether the batch in training is an earlier one again, under `uneven="repeat"`."""
+        return bool(self._trained and self._trained.repeated)
+
+    def state_dict(self) -> dict[str, str]:
+        return (self._trained or self.loader).state_dict()
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self.loader.load_state_dict(state)
+        self._trained = None
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[T]:
+        loader = self.loader
+        if self._trained:  # What was read ahead for an abandoned pass has not been trained on.
+            self._trained.return_to()
+        self._given.clear()
+        self._trained = Bookmark(loader)
+        batches = iter(loader)
+        if (batch := next(batches, _END)) is _END and self._trained.is_midway:
+            batch = next(batches := iter(loader), _END)
+        while batch is not _END:
+            mark, following = Bookmark(loader), next(batches, _END)
+            if following is _END:
+                mark.end_epoch()
+            self._given.append(mark)
+            self._on_given()
+            yield batch
+            batch = following
+
+    def _on_given(self) -> None:
+        self._on_trained()
+
+    def _on_trained(self, last: bool = False) -> None:
+        self._trained = self._given.popleft()
+        if last:
+            self._trained.end_epoch()

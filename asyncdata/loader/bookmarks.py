@@ -1,0 +1,34 @@
+"""A place of a loader that stays valid when the loader reads on. It is for adapters."""
+
+import copy
+from typing import Any
+
+from asyncdata.loader.loader import Loader
+
+
+class Bookmark:
+    """It is cheap: nothing is worked out before its state is asked for."""
+
+    def __init__(self, loader: Loader[Any]) -> None:
+        self._loader, self._progress = loader, copy.copy(loader._progress)
+        self.repeated = loader.repeated
+        loader._engine.bookmarked = True
+
+    @property
+    def is_midway(self) -> bool:
+        return self._progress.start.place.at is not None or bool(self._progress.last)
+
+    def state_dict(self) -> dict[str, str]:
+        return self._loader._encode(self._progress, local=False)
+
+    def end_epoch(self) -> None:
+        """Move on to the start of the next epoch, unless that is where it is."""
+        if self._progress.delivered:
+            self._progress.data = self._loader._surveys.summaries(self._loader._surveys.whole)
+            self._progress.end()
+
+    def return_to(self) -> None:
+        loader = self._loader
+        if (loader.step, loader.epoch) != (self._progress.step, self._progress.start.epoch):
+            loader._engine.stop(self._progress, "its trainer has left it")
+            loader._progress = copy.copy(self._progress)

@@ -1,0 +1,185 @@
+"""Where a loader's time goes."""
+
+import html
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from asyncdata.core.meters import Meter, Span
+from asyncdata.core.node import Node
+from asyncdata.core.operator import Operator, Part
+from asyncdata.core.wording import printable
+from asyncdata.loader.stopwatch import Stopwatch
+
+_NEGLIGIBLE = 0.05
+_WIDEST_NAME = 48
+_HEADINGS = ("stage", "items", "items/s", "busy s", "waiting s", "skips", "retries")
+
+
+@dataclass(frozen=True)
+class StageStats:
+    """One stage, over all of this rank's lanes, workers and epochs.
+
+    Attributes:
+        stage: Its code.
+        items: How many it has given, with those that a resume replayed.
+        rate: Those, for each second of the loader's passes.
+        busy: The seconds, in an average lane, for which its own work kept the next stage waiting.
+        waiting: The seconds, in an average lane, for which it waited for its input.
+        skips: What `Skip` has left out.
+        retries: Its repeated calls and requests.
+        bytes: What it has read from stores or the disk cache.
+    """
+
+    stage: str
+    items: int
+    rate: float
+    busy: float
+    waiting: float
+    skips: int
+    retries: int
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Stats:
+    """It prints as a table. `to_dict` gives plain data.
+
+    Attributes:
+        stages: Each source and stage, after its inputs.
+        seconds: The time spent within passes.
+        starting: The part of it spent waiting for each epoch's first batch.
+        waited: The share of the rest for which the training loop waited, from 0 to 1.
+        bytes: What all stages have read.
+        bottleneck: The stage that holds the others up, or None if that is the training loop.
+        advice: One sentence on that.
+    """
+
+    stages: tuple[StageStats, ...]
+    seconds: float
+    starting: float
+    waited: float
+    bytes: int
+    bottleneck: str | None
+    advice: str
+    _spans: tuple[tuple[str, Span], ...] = field(repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        values = {name: value for name, value in vars(self).items() if name != "_spans"}
+        return {**values, "stages": list(map(asdict, self.stages))}
+
+    def save_timeline(self, path: str | os.PathLike[str]) -> None:
+        """Write the last 20,000 chunks and waits as a trace, which Perfetto and `chrome://tracing` open."""
+        tracks: dict[tuple[int, str], int] = {}
+        events: list[dict[str, Any]] = []
+        for name, span in self._spans:
+            title = name if span.stage is None else f"lane {span.lane}, {span.stage}: {name}"
+            if new := (span.process, title) not in tracks:
+                tracks[span.process, title] = len(tracks) + 1
+            where = {"pid": span.process, "tid": tracks[span.process, title]}
+            if new:
+                events.append({"ph": "M", "name": "thread_name", "args": {"name": title}, **where})
+            times = {"ts": 1e6 * span.start, "dur": 1e6 * (span.end - span.start)}
+            events.append({"ph": "X", "name": name, **times, **where})
+        with open(path, "w", encoding="utf-8") as file:
+            json.dump({"traceEvents": events}, file)
+
+    def __repr__(self) -> str:
+        rows = [_HEADINGS, *self._rows()]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
+        return "\n".join([*lines, self._totals(), printable(self.advice)])
+
+    def _repr_html_(self) -> str:
+        head = "".join(f"<th>{heading}</th>" for heading in _HEADINGS)
+        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._rows())
+        body = "".join(f"<tr>{row}</tr>" for row in rows)
+        return f"<table><tr>{head}</tr>{body}</table><p>{self._totals()}<br>{html.escape(self.advice)}</p>"
+
+    def _rows(self) -> list[tuple[str, ...]]:
+        return [
+            (
+                _shortened(printable(s.stage)),
+                f"{s.items:,}",
+                f"{s.rate:,.0f}",
+                f"{s.busy:.2f}",
+                f"{s.waiting:.2f}",
+                f"{s.skips:,}",
+                f"{s.retries:,}",
+            )
+            for s in self.stages
+        ]
+
+    def _totals(self) -> str:
+        return (
+            f"{self.bytes / 2**20:,.1f} MiB fetched in {self.seconds:.2f} s. The loop waited "
+            f"{self.starting:.2f} s for first batches, and {self.waited:.0%} of the rest."
+        )
+
+
+def stats_of(root: Node, stopwatch: Stopwatch, workers: int) -> Stats:
+    meters, seconds = stopwatch.meters, stopwatch.seconds
+    nodes = list({id(node): node for node in root.nodes()}.values())
+    wholes = {
+        node: node.operator.whole if isinstance(node.operator, Part) else node.operator for node in nodes
+    }
+    stages: dict[Node, StageStats] = {}
+    for node in (node for node in nodes if not node.operator.hidden):
+        family = [
+            each
+            for each in nodes
+            if each is node
+            or (
+                each.operator.hidden
+                and wholes[each] is node.operator
+                and (node in each.inputs or each in node.inputs)
+            )
+        ]
+        stages[node] = _stage(node.operator, [meters.of(each) for each in family], seconds, stopwatch.lanes)
+    waited = min(1.0, stopwatch.waited / max(seconds - stopwatch.starting, 1e-9))
+    slowest = max(stages, key=lambda node: stages[node].busy)
+    bottleneck = stages[slowest].stage if waited >= _NEGLIGIBLE else None
+    if not seconds:
+        advice = "Nothing has run yet."
+    elif bottleneck:
+        advice = f"The bottleneck is {_shortened(bottleneck)}: {_remedy(slowest.operator, workers)}."
+    else:
+        advice = "The bottleneck is the training loop itself, so no option of the loader will help."
+    titles = [wholes[node].title for node in nodes]
+    spans = [
+        ("wait for a batch" if span.stage is None else titles[span.stage], span)
+        for span in meters.spans.copy()
+    ]
+    fetched = sum(stage.bytes for stage in stages.values())
+    return Stats(
+        tuple(stages.values()), seconds, stopwatch.starting, waited, fetched, bottleneck, advice, tuple(spans)
+    )
+
+
+def _stage(operator: Operator, parts: list[Meter], seconds: float, lanes: int) -> StageStats:
+    """`parts` are the stage and its hidden helpers, in the order that items pass them."""
+    busy, items = sum(max(0.0, part.asked - part.waiting) for part in parts), parts[-1].items
+    counts = (sum(getattr(part, name) for part in parts) for name in ("skips", "retries", "bytes"))
+    return StageStats(
+        repr(operator), items, items / (seconds or 1), busy / lanes, parts[0].waiting / lanes, *counts
+    )
+
+
+def _remedy(operator: Operator, workers: int) -> str:
+    more = f"raise Loader(workers={workers})"
+    if getattr(operator, "rate", None):
+        return "raise its rate or its concurrency"
+    if operator.name == "read":
+        return (
+            f"for a slow store raise Loader(memory=) or set Transfer(cache_dir=), and for slow parsing {more}"
+        )
+    if operator.name == "fetch":
+        return "raise its concurrency, or set Transfer(cache_dir=)"
+    if hasattr(operator, "concurrency"):
+        return f"raise its concurrency, or for pure Python {more}"
+    return more
+
+
+def _shortened(text: str) -> str:
+    return text if len(text) <= _WIDEST_NAME else text[: _WIDEST_NAME - 3] + "..."

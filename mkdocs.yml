@@ -1,0 +1,23 @@
+site_name: asyncdata
+theme: readthedocs
+hooks: [docs/site_hooks.py]
+exclude_docs: site_hooks.py
+validation:
+  omitted_files: warn
+  anchors: warn
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            docstring_options: { warnings: false } # Options that arrive as **options are documented by name.
+nav:
+  - index.md
+  - tutorial.md
+  - Guides: [distributed.md, trainers.md, inspecting.md, cache.md, writing.md, migration.md]
+  - Data: [storage.md, stores.md, formats.md, binary-formats.md]
+  - Reference: [operators.md, reference.md]
+  - Development: [architecture.md, contributing.md]

@@ -1,0 +1,67 @@
+"""torch's DataLoader and torchdata's StatefulDataLoader."""
+
+from itertools import islice
+
+import pytest
+from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+import asyncdata as ad
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+PIPELINE = ad.items(range(9), shuffle=True) | ad.shuffle(2)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"num_workers": 2},
+        {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"},
+    ],
+    ids=["alone", "forked", "spawned"],
+)
+def test_each_pass_is_the_next_epoch_with_each_sample_once(options):
+    dataset = ad.as_dataset(PIPELINE, column_names=["n"], seed=3)
+    batches = DataLoader(dataset, batch_size=None, **options)
+    loader = ad.Loader(PIPELINE, seed=3, lanes=options.get("num_workers", 1))
+    epochs = [list(loader), list(loader)]
+    assert [list(batches), list(batches)] == epochs
+    dataset.set_epoch(0)
+    assert list(batches) == epochs[0]
+    assert dataset.column_names == ["n"]
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("stop", [3, 9, None])
+def test_a_stateful_dataloader_resumes_exactly(workers, stop):
+    def make():
+        return StatefulDataLoader(ad.as_dataset(PIPELINE), batch_size=None, num_workers=workers)
+
+    unbroken = make()
+    wanted = [n for _ in range(4) for n in unbroken]
+    first, second = make(), make()
+    seen = list(first) + list(islice(first, stop))
+    second.load_state_dict(first.state_dict())
+    while len(seen) < len(wanted):
+        seen += list(second)
+    assert seen == wanted
+
+
+def test_workers_share_out_each_ranks_share(monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    seen = []
+    for rank in "01":
+        monkeypatch.setenv("RANK", rank)
+        seen += DataLoader(ad.as_dataset(PIPELINE, uneven="allow"), batch_size=None, num_workers=2)
+    assert sorted(seen) == list(range(9))
+    with pytest.raises(ad.Error, match="cannot keep ranks in step"):
+        list(DataLoader(ad.as_dataset(PIPELINE), num_workers=1))
+
+
+def test_steps_per_epoch_is_refused_where_it_would_start_again():
+    batches = DataLoader(ad.as_dataset(PIPELINE, steps_per_epoch=2), num_workers=1)
+    assert len(list(batches)) == 2
+    with pytest.raises(ad.Error, match="persistent_workers"):
+        list(batches)

@@ -1,0 +1,139 @@
+"""`loader.stats()`, timelines, notebooks and devices."""
+
+import asyncio
+import dataclasses
+import json
+import time
+from collections import OrderedDict, namedtuple
+
+import pytest
+import torch
+from resuming import check_every_save_point, walk
+from samples import jsonl_of
+
+import asyncdata as ad
+
+
+def slow(item):
+    time.sleep(0.03)
+    return item
+
+
+def stats_after(pipeline, **options):
+    with ad.Loader(pipeline, **options) as loader:
+        list(loader)
+    return loader.stats()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_slow_map_is_blamed_and_counts_include_workers(tmp_path, workers):
+    (tmp_path / "a.jsonl").write_bytes(data := jsonl_of([*range(1, 40), 0]))
+    invert = ad.map(lambda n: 1 / n, on_error=ad.Skip(), retries=1)
+    stats = stats_after(
+        ad.read(tmp_path) | ad.map(slow) | invert | ad.flat_map(lambda n: [n, n]) | ad.batch(4),
+        workers=workers,
+    )
+    assert stats.bottleneck == "map(slow)"
+    assert "raise its concurrency" in repr(stats).splitlines()[-1]
+    counts = [(stage.items, stage.skips, stage.retries) for stage in stats.stages]
+    assert counts == [(40, 0, 0), (40, 0, 0), (39, 1, 1), (78, 0, 0), (20, 0, 0)]
+    assert stats.bytes >= len(data)
+    assert json.loads(json.dumps(stats.to_dict()))["stages"][1]["stage"] == "map(slow)"
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_slow_store_is_blamed(tmp_path, monkeypatch, whole):
+    from asyncdata.storage import Storage
+
+    async def late(self, file, *edges):
+        await asyncio.sleep(0.1 * int(file.name[0]))
+        yield memoryview(b"1\n")
+
+    async def late_whole(self, file):
+        return bytes(await anext(late(self, file)))
+
+    monkeypatch.setattr(Storage, "read", late)
+    monkeypatch.setattr(Storage, "get", late_whole)
+    for n in range(8):
+        (tmp_path / f"{n}.txt").write_text("1\n")
+    source = ad.files(tmp_path) | ad.fetch() if whole else ad.read(tmp_path)
+    stats = stats_after(source | ad.map(str, concurrency=4) | ad.map(str) | ad.prefetch(2))
+    assert stats.bottleneck.startswith("fetch" if whole else "read")
+    assert stats.bytes == 16
+
+
+def test_a_slow_consumer_is_blamed():
+    loader = ad.Loader(ad.items(range(20)) | ad.map(str))
+    assert "Nothing has run" in loader.stats().advice
+    for item in loader:
+        slow(item)
+    assert loader.stats().bottleneck is None
+    assert "training loop" in loader.stats().advice
+
+
+def test_a_timeline_has_the_stages_and_the_waits(tmp_path):
+    stats_after(ad.items(range(3)) | ad.map(slow) | ad.batch(2)).save_timeline(tmp_path / "trace.json")
+    events = json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+    spans = [event for event in events if event["ph"] == "X"]
+    assert {span["name"] for span in spans} == {"items", "map", "batch", "wait for a batch"}
+    assert sum(span["dur"] for span in spans if span["name"] == "map") > 60_000
+
+
+def test_waits_are_named_in_torchs_profiler():
+    with torch.profiler.profile() as profile:
+        list(ad.Loader(ad.items(range(3)) | ad.map(slow)))
+    assert "asyncdata: wait for a batch" in {event.name for event in profile.events()}
+
+
+def test_users_text_stays_text():
+    def nasty(item):
+        return slow(item)
+
+    nasty.__name__ = "<script>\x1b[2J"
+    pipeline = ad.zip(ad.items(["<b>", "a"]), ad.items([1, 2])) | ad.map(nasty)
+    stats = stats_after(pipeline)
+    assert "\x1b" not in repr(stats)
+    for page in (stats._repr_html_(), pipeline._repr_html_()):
+        assert "&lt;script&gt;" in page
+        assert "<script>" not in page
+        assert "<b>" not in page
+    assert pipeline._repr_html_().count("<code") == 4
+
+
+Pair = namedtuple("Pair", "left right")
+
+
+@dataclasses.dataclass(frozen=True)
+class Record:
+    values: torch.Tensor
+
+
+def test_a_batch_keeps_its_structure_on_another_device():
+    one = torch.ones(1)
+    batch = OrderedDict(pair=Pair(one, "text"), alone=[one], record=Record(one))
+    [moved] = ad.Loader(ad.items([batch]), device="meta")
+    assert (type(moved), type(moved["pair"]), type(moved["alone"])) == (OrderedDict, Pair, list)
+    assert moved["pair"].left.is_meta and moved["alone"][0].is_meta and moved["record"].values.is_meta
+    assert moved["pair"].right == "text"
+    assert batch["alone"][0].is_cpu
+
+
+def test_a_device_changes_no_state():
+    pipeline = ad.items(range(9)) | ad.batch(2)
+    assert walk(ad.Loader(pipeline, device="cpu")) == walk(ad.Loader(pipeline))
+    check_every_save_point(pipeline, device="cpu")
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_without_a_gpu_cuda_is_refused_and_pinning_warns():
+    with pytest.raises(ad.Error, match="finds 0 such devices"):
+        ad.Loader(ad.items([]), device="cuda")
+    with pytest.warns(UserWarning, match="no accelerator"):
+        assert list(ad.Loader(ad.items([1]), pin_memory=True)) == [1]
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_batches_arrive_on_the_gpu_or_pinned():
+    pipeline = ad.items(range(64)) | ad.batch(8) | ad.collate()
+    assert torch.cat(list(ad.Loader(pipeline, device="cuda"))).equal(torch.arange(64, device="cuda"))
+    assert all(batch.is_pinned() for batch in ad.Loader(pipeline, pin_memory=True))
