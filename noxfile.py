@@ -12,6 +12,7 @@ nox.options.default_venv_backend = "none"
 nox.options.sessions = ["check", "test"]
 
 ROOT = Path(__file__).resolve().parent
+PARALLEL = ["--numprocesses=3", "--dist=worksteal", "-m", "not slow"]
 STORAGE_TESTS = ["tests/storage", "tests/pipelines/test_reading.py"]
 
 
@@ -25,16 +26,7 @@ def demo(session: nox.Session) -> None:
 @nox.session
 def test(session: nox.Session) -> None:
     """Run the tests. Arguments go to pytest."""
-    session.run(
-        sys.executable,
-        "-m",
-        "pytest",
-        "--numprocesses=3",
-        "--dist=worksteal",
-        "-m",
-        "not slow",
-        *session.posargs,
-    )
+    session.run(sys.executable, "-m", "pytest", *PARALLEL, *session.posargs)
 
 
 @nox.session
@@ -51,11 +43,57 @@ def ray(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="uv|venv", reuse_venv=True)
-def transformers(session: nox.Session) -> None:
-    """Test the text stages with transformers. It needs tokenizers below 1.0, hence its own environment."""
-    session.install("--editable", ".[dev-transformers]")
-    session.run("python", "-c", "import transformers")  # Without it, its test would only be skipped.
-    session.run("python", "-m", "pytest", "tests/operators/test_text.py", *session.posargs)
+def trainers(session: nox.Session) -> None:
+    """Test with Lightning, transformers and accelerate. transformers needs tokenizers below 1.0."""
+    session.install("--editable", ".[dev-trainers]")
+    tests = ["tests/slow/test_trainers.py", "tests/operators/test_text.py"]
+    session.run("python", "-m", "pytest", *tests, *session.posargs)
+
+
+@nox.session(venv_backend="uv|venv", python=["3.12", "3.13"])
+def pythons(session: nox.Session) -> None:
+    """Run the tests on later versions of Python."""
+    session.install("--editable", ".[dev]")
+    session.run("python", "-m", "pytest", *PARALLEL, *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def lowest(session: nox.Session) -> None:
+    """Run the tests with the lowest declared versions of the dependencies and extras."""
+    project = nox.project.load_toml("pyproject.toml")["project"]
+    extras = [
+        each
+        for name in ("gcs", "hf", "images", "lz4", "parquet", "progress", "tfrecord", "zstd")
+        for each in project["optional-dependencies"][name]
+    ]
+    session.install(
+        "--editable", ".[dev]", *(each.replace(">=", "==", 1) for each in project["dependencies"] + extras)
+    )
+    session.run("python", "-m", "pytest", *PARALLEL, *session.posargs)
+
+
+@nox.session(venv_backend="venv")
+def package(session: nox.Session) -> None:
+    """Run the demo outside the checkout, installed from the wheel and then from a git URL."""
+    folder = Path(session.create_tmp()).resolve()
+    session.install("build")
+    session.run("python", "-m", "build", "--outdir", folder)  # It builds the wheel from the sdist.
+    shutil.copytree(ROOT / "examples", folder / "examples", dirs_exist_ok=True)
+    dev = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["dev"]
+    session.install(*(each for each in dev if each.startswith(("torch==", "moto", "pillow", "scikit-learn"))))
+    for source in (str(next(folder.glob("*.whl"))), f"git+{ROOT.as_uri()}"):
+        session.install(source)
+        with session.chdir(folder):
+            session.run("python", "examples/demo.py")
+            session.run("asyncdata", "ls", "examples/demo.py")
+        session.run("python", "-m", "pip", "uninstall", "--yes", "--quiet", "asyncdata")
+
+
+@nox.session(venv_backend="uv|venv", reuse_venv=True)
+def docs(session: nox.Session) -> None:
+    """Build the docs site in site/. A warning fails it."""
+    session.install("mkdocs~=1.6", "mkdocstrings-python~=2.0")
+    session.run("mkdocs", "build", "--strict")
 
 
 @nox.session

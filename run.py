@@ -6,7 +6,11 @@ usage: python run.py TASK [ARGUMENTS]
   test          run the tests; arguments go to pytest
   slow          run more random cases, and the longer examples
   ray           install Ray in .nox/, and test the Ray Train example
-  transformers  install transformers in .nox/, and test the text stages with it
+  trainers      test with Lightning, transformers and accelerate
+  package       run the demo from the wheel and from a git URL
+  pythons       run the tests on Python 3.12 and 3.13
+  lowest        run the tests with the lowest declared versions of the dependencies
+  docs          build the docs site in site/
   minio         run the storage tests against MinIO; needs minio or micromamba
   azure         run the storage tests against Azurite; needs npm
   check         check style, types and layering

@@ -21,6 +21,7 @@ from benchmarks import (
     state,
     stragglers,
     traffic,
+    waiting,
     workers,
 )
 from benchmarks.finding import Finding
@@ -37,7 +38,7 @@ SCALED = {
     "flat": flat.measure,
     "listing": listing.measure,
 }
-ON_IMAGES = ["state", "resume", "memory"]
+ON_IMAGES = ["state", "resume", "memory", "waiting"]
 NAMES = ["import", *SCALED, *ON_IMAGES]
 
 
@@ -56,6 +57,8 @@ def findings(names: list[str], images: Images) -> Iterator[Finding]:
                 yield from state.measure(images)
             if "resume" in names:
                 yield from resume.measure(images, meter)
+            if "waiting" in names:
+                yield from waiting.measure(images)
             if "memory" in names:
                 yield from memory.measure(images, meter)
 

@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from asyncdata.core.errors import StorageError, redact
+from asyncdata.core.meters import retrying
 from asyncdata.core.resources import Resources
 from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
 from asyncdata.storage.backends.choice import Backends
@@ -198,6 +199,8 @@ class Storage:
             self._to(origin).throttle.refused()
         listed = file.version is not None
         if await retry.pause(fault, listed or origin in self._reached):
+            if meter := retrying.get():
+                meter.retries += 1
             self._waits.say(f"{self._explain(fault, file, verb, at)} Trying again.", retry.elapsed)
             return
         text = self._explain(fault, file, verb, at)

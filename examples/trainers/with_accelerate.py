@@ -4,9 +4,9 @@ import tempfile
 
 import torch
 from accelerate import Accelerator
-from points import PIPELINE, Line, compare
 
 import asyncdata as ad
+from points import PIPELINE, Line, compare
 
 
 def train(folder: str, resume: bool) -> Line:

@@ -3,10 +3,10 @@
 import copy
 
 import torch
-from points import PIPELINE, Line, compare
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import asyncdata as ad
+from points import PIPELINE, Line, compare
 
 
 def train(checkpoint: dict) -> Line:

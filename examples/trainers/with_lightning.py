@@ -5,10 +5,10 @@ import tempfile
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
-from points import PIPELINE, Line, compare
 
 import asyncdata as ad
 from asyncdata.integrations.lightning import LightningLoader
+from points import PIPELINE, Line, compare
 
 
 class Module(lightning.LightningModule):

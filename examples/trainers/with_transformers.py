@@ -2,11 +2,11 @@
 
 import tempfile
 
-from points import PIPELINE, Line, compare
 from transformers import TrainingArguments
 
 import asyncdata as ad
 from asyncdata.integrations.transformers import Trainer
+from points import PIPELINE, Line, compare
 
 
 def train(folder: str, checkpoint: str | None) -> Line:

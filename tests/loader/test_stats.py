@@ -137,3 +137,12 @@ def test_batches_arrive_on_the_gpu_or_pinned():
     pipeline = ad.items(range(64)) | ad.batch(8) | ad.collate()
     assert torch.cat(list(ad.Loader(pipeline, device="cuda"))).equal(torch.arange(64, device="cuda"))
     assert all(batch.is_pinned() for batch in ad.Loader(pipeline, pin_memory=True))
+
+
+@pytest.mark.parametrize("whole", [False, True])
+def test_repeated_requests_are_counted(faulty_s3, whole):
+    faulty_s3.put("a.txt", b"1\n")
+    faulty_s3.fail(503, 2, on="get")
+    url, options = faulty_s3.url("a.txt"), faulty_s3.options
+    stats = stats_after(ad.items([url]) | ad.fetch(**options) if whole else ad.read(url, **options))
+    assert stats.stages[-1].retries == 2

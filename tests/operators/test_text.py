@@ -60,7 +60,7 @@ def test_tokenize_neither_truncates_nor_pads(make):
 
 
 def test_tokenize_takes_a_transformers_tokenizer(tmp_path):
-    transformers = pytest.importorskip("transformers", reason="the nox session `transformers` runs it")
+    transformers = pytest.importorskip("transformers", reason="the nox session `trainers` runs it")
     word_tokenizer().save(str(tmp_path / "tokenizer.json"))
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_file=str(tmp_path / "tokenizer.json"))
     assert lists(ad.items(["one two three one", "two"]) | ad.tokenize(tokenizer)) == [
