@@ -26,9 +26,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return 130
     except BrokenPipeError:  # As after `| head`. Python would report it again when it flushes at exit.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 0
-    except (Error, OSError, ImportError, ValueError) as error:
-        text = redact(" ".join([str(error), *getattr(error, "__notes__", ())]))
+        return 141
+    except Exception as error:
+        kind = "" if isinstance(error, Error | OSError) else f"{type(error).__name__}: "
+        text = redact(" ".join([f"{kind}{error}", *getattr(error, "__notes__", ())]))
         print(json.dumps({"error": text}) if given.json else f"asyncdata: {printable(text)}", file=sys.stderr)
         return 2
     return status

@@ -1,12 +1,12 @@
 """Lightning."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncdata.core.errors import Error, StateError, require
 from asyncdata.integrations.trained import Trained
 from asyncdata.loader import Loader
+from asyncdata.loader.bookmarks import Bookmark
 
 T = TypeVar("T")
 
@@ -26,6 +26,8 @@ class LightningLoader(Trained[T], Callback):
     def __init__(self, loader: Loader[T]) -> None:
         super().__init__(loader)
         self._trainer: Any = None
+        self._unfinished: Bookmark | None = None
+        """The place before a step that is under way."""
         self._restored: Mapping[str, Any] | None = None
 
     @property
@@ -35,7 +37,7 @@ class LightningLoader(Trained[T], Callback):
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
         if not hasattr(getattr(trainer.fit_loop, "epoch_loop", None), "reset_restart_stage"):
             raise Error(
-                "This version of Lightning lacks fit_loop.epoch_loop.reset_restart_stage, which asyncdata needs."
+                "This version of Lightning lacks epoch_loop.reset_restart_stage, which asyncdata needs."
             )
         self._trainer, self._restored = trainer, None
 
@@ -58,21 +60,30 @@ class LightningLoader(Trained[T], Callback):
                 "The checkpoint has no loader state. To start the data anew, load only its weights."
             )
         fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
-        if fit.restarted_mid_epoch and fit.epoch_progress.total.started == fit.epoch_progress.total.completed:
-            # The checkpoint is from an epoch's last batch. Lightning would not count the next epoch as
-            # started, and a second resume within it would then count its batches from 0.
-            fit.reset_restart_stage()
-        if loop.batch_progress.is_last_batch and math.isinf(trainer.num_training_batches):
-            # Lightning has counted that epoch as over, but without a length would end the next one too.
+        epochs, batches = fit.epoch_progress, loop.batch_progress
+        over = batches.is_last_batch or batches.current.ready >= trainer.num_training_batches
+        if over and epochs.total.processed == epochs.total.started:
+            # The epoch is counted as over, yet Lightning may go on counting its batches. It would then cut
+            # the next epoch short, or not count it as started.
+            if epochs.total.completed < epochs.total.processed:
+                epochs.increment_completed()
             if loop.restarted_on_train_batch_end:
-                loop.batch_progress.increment_completed()
-            loop.batch_progress.reset_on_run()
+                batches.increment_completed()
+            batches.reset_on_run()
             loop.reset_restart_stage()
+            fit.reset_restart_stage()
 
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if not self._given:
             raise Error("Give this LightningLoader to Trainer.fit as the training data too, not its loader.")
+        self._unfinished = self._trained
         self._on_trained(last=batch_idx + 1 >= trainer.num_training_batches)
+
+    def on_train_batch_end(self, *arguments: Any) -> None:
+        self._unfinished = None
+
+    def on_exception(self, *arguments: Any) -> None:
+        self._trained, self._unfinished = self._unfinished or self._trained, None
 
     def __iter__(self) -> Iterator[T]:
         if self._trainer is None:

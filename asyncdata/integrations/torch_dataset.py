@@ -16,6 +16,7 @@ from asyncdata.loader.ranks import Ranks, Told
 T = TypeVar("T")
 
 _MOST_WORKERS = 1024
+_OUT_OF_REACH = "The state lies in DataLoader's workers. Save and load it through a StatefulDataLoader."
 
 
 class Dataset(IterableDataset[T]):
@@ -31,12 +32,15 @@ class Dataset(IterableDataset[T]):
         self._loaded = self._finished = False
         # Workers that do not persist start from a fresh copy, so each counts its epochs in shared memory.
         self._epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._in_workers = torch.tensor(False).share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without it, each pass is the next epoch."""
         self._epochs.fill_(epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        if self._in_workers and not get_worker_info():
+            raise Error(_OUT_OF_REACH)
         return {**self._loader().state_dict(), "finished": self._finished}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
@@ -81,6 +85,9 @@ class Dataset(IterableDataset[T]):
         if not (self._made and self._made[0] == os.getpid()):
             options, ranks = self._options, self._find_ranks()
             if worker := get_worker_info():
+                if self._loaded:
+                    raise Error(_OUT_OF_REACH)
+                self._in_workers.fill_(True)
                 if (
                     ranks.world_size > 1
                     and options.get("uneven") != "allow"

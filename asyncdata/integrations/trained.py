@@ -43,7 +43,7 @@ class Trained(Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         loader = self.loader
-        if self._trained:  # What was read ahead for an abandoned pass has not been trained on.
+        if self._trained:  # The rest of an abandoned pass has not been trained on.
             self._trained.return_to()
         self._given.clear()
         self._trained = Bookmark(loader)

@@ -40,6 +40,8 @@ class Trainer(_Base):  # type: ignore[misc]
         self._batches: Trained[Any] = Trained(self.train_dataset)
 
     def get_train_dataloader(self) -> Any:
+        if self._batches.loader is not self.train_dataset:
+            self._batches = Trained(self.train_dataset)
         return self._batches
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:

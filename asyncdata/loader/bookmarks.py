@@ -4,6 +4,7 @@ import copy
 from typing import Any
 
 from asyncdata.loader.loader import Loader
+from asyncdata.loader.progress import Progress
 
 
 class Bookmark:
@@ -28,7 +29,8 @@ class Bookmark:
             self._progress.end()
 
     def return_to(self) -> None:
-        loader = self._loader
-        if (loader.step, loader.epoch) != (self._progress.step, self._progress.start.epoch):
-            loader._engine.stop(self._progress, "its trainer has left it")
-            loader._progress = copy.copy(self._progress)
+        """Make the loader's next pass go on from here."""
+        loader, mine = self._loader, self._progress
+        if mine.delivered or (loader.step, loader.epoch) != (mine.step, mine.start.epoch):
+            loader._engine.stop(mine, "its trainer has left it")
+            loader._progress = Progress(mine.state(), loaded=True)

@@ -40,9 +40,9 @@ class Mover:
         self._pin = pin and torch.accelerator.is_available()
         if pin and not self._pin:
             warn("pin_memory does nothing, as torch finds no accelerator.")
-        self._index = torch.cuda.current_device() if torch.cuda.is_available() else None
+        self._index = torch.cuda.current_device() if self._pin and torch.cuda.is_available() else None
         if device is not None and device.type == "cuda":
-            self._index = self._index if device.index is None else device.index
+            self._index = torch.cuda.current_device() if device.index is None else device.index
             self._device, self._pin = torch.device("cuda", self._index), True
             self._stream, self._consumer = (
                 torch.cuda.Stream(self._device),
@@ -68,6 +68,8 @@ class Mover:
         return batch
 
     def _tensor(self, tensor: Any) -> Any:
+        if self._stream is not None and tensor.is_cuda:  # A stage made it, in that device's default stream.
+            self._stream.wait_stream(self._torch.cuda.default_stream(tensor.device))
         if self._pin and tensor.is_cpu:
             tensor = tensor.pin_memory()
         if self._device is not None:

@@ -65,3 +65,14 @@ def test_steps_per_epoch_is_refused_where_it_would_start_again():
     assert len(list(batches)) == 2
     with pytest.raises(ad.Error, match="persistent_workers"):
         list(batches)
+
+
+def test_a_plain_dataloaders_workers_neither_take_nor_give_a_state():
+    dataset = ad.as_dataset(PIPELINE)
+    state = dataset.state_dict()
+    list(DataLoader(dataset, num_workers=1))
+    with pytest.raises(ad.Error, match="through a StatefulDataLoader"):
+        dataset.state_dict()
+    dataset.load_state_dict(state)
+    with pytest.raises(ad.Error, match="through a StatefulDataLoader"):
+        list(DataLoader(dataset, num_workers=1))

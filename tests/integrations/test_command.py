@@ -66,6 +66,7 @@ def test_state_explains_a_state(run, tmp_path):
         ("peek . --format=xml", "Unknown format"),
         ("bench absent:pipeline", "Cannot find absent:pipeline"),
         ("state a.jsonl", "is not JSON"),
+        ("bench json:loads", "TypeError: loads() missing"),
         ("state absent", "No such file"),
         ("ls . --options=secret", "must be a JSON object"),
     ],

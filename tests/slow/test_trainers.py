@@ -1,5 +1,6 @@
 """Real trainers, on one process and on two. The nox session `trainers` runs these."""
 
+import contextlib
 import os
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 import torch
 import transformers
 from accelerate.data_loader import prepare_data_loader
+from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
 from trainer_jobs import Model, loader
 
 import asyncdata as ad
@@ -58,6 +60,55 @@ def fit(data, folder, callbacks=(), **options):
     )
     trainer.fit(Module(), data, **options)
     return trainer.checkpoint_callback.best_model_path
+
+
+class Failing(Module):
+    fail_at = None
+
+    def training_step(self, batch, index):
+        if self.global_step == self.fail_at:
+            raise KeyError
+        return self.model(**batch)
+
+    def validation_step(self, batch, index):
+        pass
+
+
+def trained(data, saver=None, start=None, fail_at=None, validate=False, **limits):
+    module, limits = Failing(), limits or {"max_epochs": 3}
+    module.fail_at, callbacks = fail_at, [data, saver] if saver else [data]
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_checkpointing": bool(saver)}
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **quiet, **limits)
+    with pytest.raises(KeyError) if fail_at else contextlib.nullcontext():
+        trainer.fit(module, data, loader(sized=True) if validate else None, ckpt_path=start)
+    return module.model.seen
+
+
+@pytest.mark.parametrize("sized", [True, False])
+@pytest.mark.parametrize(
+    "limits", [{"max_epochs": 3}, {"max_steps": 15}, {"max_steps": 99, "max_epochs": 3}], ids=str
+)
+@pytest.mark.parametrize(("validate", "when"), [(False, True), (True, True), (True, False)])
+def test_lightning_resumes_from_each_kind_of_epoch_end(tmp_path, sized, limits, validate, when):
+    def run(start):
+        saver = ModelCheckpoint(
+            tmp_path, "{step}", save_top_k=-1, save_on_train_epoch_end=when, enable_version_counter=False
+        )
+        return trained(LightningLoader(loader(sized)), saver, start, validate=validate, **limits)
+
+    whole = run(None)
+    assert len(whole) == 15
+    assert run(tmp_path / "step=5.ckpt") == whole[5:]
+    assert run(tmp_path / "step=10.ckpt") == whole[10:]
+
+
+@pytest.mark.parametrize("sized", [True, False])
+def test_lightning_loses_no_batch_to_an_exception_or_a_second_fit(tmp_path, sized):
+    whole = trained(LightningLoader(loader(sized)))
+    assert trained(LightningLoader(loader(sized)), OnExceptionCheckpoint(tmp_path), fail_at=2) == whole[:2]
+    assert trained(LightningLoader(loader(sized)), start=tmp_path / "on_exception.ckpt") == whole[2:]
+    data = LightningLoader(loader(sized))
+    assert trained(data, max_steps=3) + trained(data, max_steps=9) == whole[:12]
 
 
 def test_wrong_uses_of_lightning_are_reported(tmp_path):
