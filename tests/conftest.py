@@ -15,12 +15,13 @@ import servers
 STORES = os.environ.get("ASYNCDATA_TEST_STORES", "local s3-obstore s3-fsspec gcs hf memory").split()
 SITES = ["http-plain", "http-unranged", "http-unranged+unsized"]
 
-_HUB_SETTINGS = {name: value for name, value in os.environ.items() if name.startswith("HF_HUB_")}
+_KEPT = ("HF_HUB_DISABLE_XET", "HF_HUB_DOWNLOAD_TIMEOUT", "HF_HUB_ETAG_TIMEOUT")
 
 for _name in [
     name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "FSSPEC_", "AZURE_", "HF_", "HUGGING"))
 ]:
-    del os.environ[_name]
+    if _name not in _KEPT:
+        del os.environ[_name]
 os.environ.update(
     AWS_ACCESS_KEY_ID=servers.KEY,
     AWS_SECRET_ACCESS_KEY=servers.SECRET,
@@ -141,4 +142,4 @@ def _store(request, tmp_path):
 @pytest.fixture
 def hub_environment():
     """For the one example that downloads from the real hub, which needs name look-ups and no token."""
-    return {**{name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}, **_HUB_SETTINGS}
+    return {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}
