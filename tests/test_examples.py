@@ -65,6 +65,7 @@ def test_demo_reads_the_url_it_is_given(example, tmp_path):
     assert "identical" not in done.stdout
 
 
+@pytest.mark.slow
 def test_async_loop_learns_from_every_image_in_every_epoch(tmp_path):
     done = run("async_loop.py", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")

@@ -18,7 +18,10 @@ PIPELINE = ad.items(range(9), shuffle=True) | ad.shuffle(2)
     [
         {},
         {"num_workers": 2},
-        {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"},
+        pytest.param(
+            {"num_workers": 2, "persistent_workers": True, "multiprocessing_context": "spawn"},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=["alone", "forked", "spawned"],
 )

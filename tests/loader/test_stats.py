@@ -79,6 +79,7 @@ def test_a_timeline_has_the_stages_and_the_waits(tmp_path):
     assert sum(span["dur"] for span in spans if span["name"] == "map") > 60_000
 
 
+@pytest.mark.slow
 def test_waits_are_named_in_torchs_profiler():
     with torch.profiler.profile() as profile:
         list(ad.Loader(ad.items(range(3)) | ad.map(slow)))

@@ -113,6 +113,7 @@ ad.items([1]) | ad.map(size)  # type: ignore[operator]
 """
 
 
+@pytest.mark.slow
 def test_types_follow_the_pipe():
     command = [
         sys.executable,
