@@ -23,7 +23,7 @@ ROWS = [
         "big": 2**62 + n if n % 3 else None,
         "score": n / 4,
         "tags": ["a"] * (n % 3),
-        "point": {"x": n, "id": b"\xff"},
+        "point": {"id": b"\xff", "x": n},
         "point.x": bool(n % 2),
         "day": datetime.date(2020, 1, 1 + n),
         "price": decimal.Decimal(n),
