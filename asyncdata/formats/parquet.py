@@ -1,7 +1,6 @@
 """Parquet. Only the footer and the chosen columns are fetched, and pyarrow decodes them from memory."""
 
 import io
-import sys
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 
 from asyncdata.core.errors import FormatError
 from asyncdata.formats.arrow_rows import check_columns, choose, decoding, pyarrow, rows_of
-from asyncdata.formats.base import Format, Records, Source, check_limits, damage
-from asyncdata.formats.ranges import Ranges
+from asyncdata.formats.base import Records, Source, check_limits, damage
+from asyncdata.formats.ranges import Indexed, Ranges
 from asyncdata.formats.thrift import read_struct
 
 _MAGIC = b"PAR1"
@@ -28,7 +27,7 @@ _DECODED, _STORED, _DATA_PAGE, _DICTIONARY_PAGE = 6, 7, 9, 11
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parquet(Format):
+class Parquet(Indexed):
     """A dict for each row.
 
     Args:
@@ -49,19 +48,9 @@ class Parquet(Format):
     def describe(self) -> str:
         return "parquet"
 
-    def first_byte(self, cursor: int) -> None:
-        return None
-
     @property
     def tail_bytes(self) -> int:
         return _TAIL
-
-    @property
-    def splittable(self) -> bool:
-        return True
-
-    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
-        return self.between(source, 0, sys.maxsize, cursor)
 
     def between(
         self, source: Source, start: int, stop: int, cursor: int | None = None

@@ -1,8 +1,24 @@
 """Random access to a file, for formats that keep an index at their end."""
 
+import sys
 from collections.abc import Iterable, Iterator
 
-from asyncdata.formats.base import Source, damage
+from asyncdata.core.errors import FormatError
+from asyncdata.formats.base import Format, Records, Source, damage
+
+
+class Indexed(Format):
+    """A format that reads its index first, and can then give any part of a file with `between`."""
+
+    def first_byte(self, cursor: int) -> None:
+        return None
+
+    @property
+    def splittable(self) -> bool:
+        return True
+
+    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
+        return self.between(source, 0, sys.maxsize, cursor)
 
 
 class Ranges:

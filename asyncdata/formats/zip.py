@@ -1,6 +1,5 @@
 """Zip archives. The directory is fetched first, and then the members, in one range."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
@@ -9,10 +8,10 @@ from operator import itemgetter
 from typing import Any
 
 from asyncdata.core.errors import FormatError
-from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
+from asyncdata.formats.base import Ready, Records, Source, check_limits, damage
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.member_names import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names
-from asyncdata.formats.ranges import Ranges
+from asyncdata.formats.ranges import Indexed, Ranges
 from asyncdata.formats.zip_directory import TAIL, Directory, Entry
 from asyncdata.formats.zip_members import Spoilt, content
 from asyncdata.storage import Blob
@@ -24,7 +23,7 @@ _Member = tuple[int, Entry, str, str]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Zip(Format):
+class Zip(Indexed):
     """Samples, as `Tar` makes them. A cursor is a count of members.
 
     Args:
@@ -45,19 +44,9 @@ class Zip(Format):
     def describe(self) -> str:
         return "zip" if self.group else "zip(ungrouped)"
 
-    def first_byte(self, cursor: int) -> None:
-        return None
-
     @property
     def tail_bytes(self) -> int:
         return TAIL
-
-    @property
-    def splittable(self) -> bool:
-        return True
-
-    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
-        return self.between(source, 0, sys.maxsize, cursor)
 
     def between(
         self, source: Source, start: int, stop: int, cursor: int | None = None

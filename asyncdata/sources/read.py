@@ -78,7 +78,7 @@ class _Read(Listed):
         listing = self.listing(ctx)
         spans = self._share(ctx)
         # Half of the memory is left for the records that the bytes turn into.
-        ahead = ReadAhead(self.storage(ctx.resources), lambda: ctx.memory // 2, self._width, ctx.meter)
+        ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, self._width, ctx.meter)
 
         def open(place: int, mark: Json) -> Reader:
             index, part = spans[place]

@@ -56,7 +56,7 @@ class ReadAhead:
     The window grows with the bytes used, so that a short look or a resume fetches little.
     """
 
-    def __init__(self, storage: Storage, memory: Callable[[], int], width: int, meter: Meter) -> None:
+    def __init__(self, storage: Storage, memory: int, width: int, meter: Meter) -> None:
         self._storage, self._memory, self._width, self._meter = storage, memory, width, meter
         self._loop = asyncio.get_running_loop()
         self._streams: set[Stream] = set()
@@ -140,7 +140,7 @@ class ReadAhead:
             self._loop.call_soon_threadsafe(fn, *args)
 
     def _window(self) -> int:
-        return min(_FIRST_WINDOW + 2 * self._used, _MOST_WINDOW, self._memory())
+        return min(_FIRST_WINDOW + 2 * self._used, _MOST_WINDOW, self._memory)
 
     def _range_size(self) -> int:
         return max(_LEAST_RANGE, self._window() // _RANGES_PER_WINDOW)
