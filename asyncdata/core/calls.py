@@ -2,16 +2,15 @@
 
 import asyncio
 import math
+from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
-from itertools import count
 from time import perf_counter
 from typing import Any
 
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import DROPPED, Absent, Crew, Order, is_async
+from asyncdata.core.crew import Absent, Crew, Order, is_async
 from asyncdata.core.errors import Error, StateError
 from asyncdata.core.ledger import Ledger
 from asyncdata.core.node import Inlet
@@ -58,7 +57,7 @@ async def apply(call: Call, ctx: Scope, own: Json, source: Inlet) -> Chunks:
             tally.counts.seen += len(results)
             used: Sequence[int] = range(1, len(results) + 1)
             failure = None
-            if Absent in map(type, results):
+            if Absent in set(map(type, results)):
                 stop, failure = await _excuse(call.stage, indexes, results, ledger, tally)
                 used = [k for k in used[:stop] if type(results[k - 1]) is not Absent]
                 indexes, results = indexes[:stop], [results[k - 1] for k in used]
@@ -140,15 +139,15 @@ class _Window:
                 return None
             if (left := hungry_at - loop.time()) > 0:
                 # Waking for each result would cost more than most results do, so first wait for the last.
-                order.wake_at = self._admitted - 1
+                order.awaits = order.runs[-1] if order.runs else None
                 await self._wait(self._has_last, left)
                 if not self._has_last():
                     continue
                 hungry_at = 0
             else:
-                order.wake_at = -1
+                order.watched = True
                 await self._wait(self._has_result, None)
-            order.wake_at = math.inf
+            order.awaits, order.watched = None, False
             if self._has_result():
                 indexes, results = self._take()
                 self._pace.record(results)
@@ -159,27 +158,36 @@ class _Window:
         await self._crew.cancel(self._order)
 
     async def _wait(self, enough: Callable[[], bool], timeout: float | None) -> None:
-        calls = self._admitted - self._ledger.mark - len(self._order.done)
-        starved, start = calls < self._concurrency and self._room() > 0 and not self._ended, perf_counter()
+        hungry = self._room() > 0 and not self._ended
+        calls = sum(run.unfinished for run in self._order.runs) if hungry else math.inf
+        start = perf_counter()
         await self._order.arrival.until(lambda: enough() or self._can_admit(), timeout)
-        if starved and not (calls and enough()):
+        if calls < self._concurrency and not (calls and enough()):
             self._meter.waiting += perf_counter() - start
 
     def _has_last(self) -> bool:
-        return self._admitted - 1 in self._order.done
+        return bool(self._order.runs) and not self._order.runs[-1].unfinished
 
     def _has_result(self) -> bool:
-        return self._ledger.mark in self._order.done if self._ordered else bool(self._order.done)
+        runs = self._order.runs
+        return bool(runs and runs[0].results) if self._ordered else any(run.results for run in runs)
 
     def _take(self) -> tuple[Sequence[int], list[Any]]:
-        done, mark = self._order.done, self._ledger.mark
-        if not self._ordered:
-            indexes = list(done.copy())  # Threads add to it meanwhile.
-            return indexes, list(map(done.pop, indexes))
+        runs, mark = self._order.runs, self._ledger.mark
         results: list[Any] = []
-        with suppress(KeyError):  # At the first that is not done.
-            results.extend(map(done.pop, count(mark)))
-        return range(mark, mark + len(results)), results
+        if self._ordered:
+            while runs:
+                results += runs[0].take()
+                if runs[0].first < runs[0].stop:
+                    break
+                runs.popleft()
+            return range(mark, mark + len(results)), results
+        indexes: list[int] = []
+        for run in [run for run in runs if run.results]:
+            results += (taken := run.take())
+            indexes += range(run.first - len(taken), run.first)
+        self._order.runs = deque(run for run in runs if run.first < run.stop)
+        return indexes, results
 
     def _room(self, settling: int = 0) -> int:
         return int(min(self._pace.size, self._most)) - (self._admitted - self._ledger.mark - settling)
@@ -201,13 +209,17 @@ class _Window:
                     self._ended, self._input_error = True, error
                 continue
             items = self._waiting[self._used : self._used + self._room(settling)]
-            indexes: Sequence[int] = range(self._admitted, self._admitted + len(items))
-            self._admitted += len(items)
+            first, self._admitted = self._admitted, self._admitted + len(items)
             self._used += len(items)
             if self._used == len(self._waiting):
                 self._waiting, self._used = [], 0
-            if gaps := self._ledger.gaps and self._ledger.gaps.intersection(indexes):
-                self._order.done.update(dict.fromkeys(gaps, DROPPED))
-                items = [item for index, item in zip(indexes, items, strict=True) if index not in gaps]
-                indexes = [index for index in indexes if index not in gaps]
-            self._crew.add(self._order, indexes, items)
+            self._hand_over(first, items)
+
+    def _hand_over(self, first: int, items: list[Any]) -> None:
+        """Leave out the ledger's gaps, which were settled before the resume."""
+        gaps, start = self._ledger.gaps, first
+        for gap in sorted(gaps.intersection(range(first, first + len(items)))) if gaps else ():
+            self._crew.add(self._order, start, items[start - first : gap - first])
+            self._order.add_dropped(gap)
+            start = gap + 1
+        self._crew.add(self._order, start, items[start - first :])

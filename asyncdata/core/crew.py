@@ -2,14 +2,13 @@
 
 import asyncio
 import inspect
-import math
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterable
+from collections.abc import Awaitable, Callable, Hashable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import lru_cache, partial
-from itertools import repeat
+from itertools import count
 from typing import Any, cast
 
 from asyncdata.core.meters import profiled
@@ -65,8 +64,29 @@ async def _later(after: Callable[[Any, Any], Any], item: Any, call: Awaitable[An
     return after(item, await call)
 
 
+class Run:
+    """Consecutive items that one member works through. It adds results, and the lane takes them away."""
+
+    __slots__ = ("first", "results", "stop")
+
+    def __init__(self, first: int, size: int) -> None:
+        self.first, self.stop = first, first + size
+        """The indexes that have not been taken."""
+        self.results: list[Any] = []
+
+    @property
+    def unfinished(self) -> int:
+        return self.stop - self.first - len(self.results)
+
+    def take(self) -> list[Any]:
+        taken = self.results[:]
+        del self.results[: len(taken)]
+        self.first += len(taken)
+        return taken
+
+
 class Order:
-    """One lane's work for a crew: its function, and its results by index."""
+    """One lane's work for a crew."""
 
     def __init__(
         self,
@@ -75,13 +95,29 @@ class Order:
         seed: Callable[[int], Any] | None,
         bulk: Callable[[list[Any]], list[Any]] | None,
     ) -> None:
-        self.title, self.fn, self.seed, self.bulk = title, fn, seed, bulk
-        self.done: dict[int, Any] = {}
+        self.title, self._fn, self._seed, self.bulk = title, fn, seed, bulk
+        self.runs: deque[Run] = deque()
+        """Those with results to come or to be taken, in order. Only the loop touches it."""
         self.arrival = Signal()
-        self.wake_at: float = math.inf
-        """`arrival` is notified of results from this index on."""
+        self.awaits: Run | None = None
+        """`arrival` is notified when this run is finished."""
+        self.watched = False
+        """Members report after each item: they notify `arrival`, or stop if the order is not `open`."""
         self.open = True
         self.awaited: set[Future[Any]] = set()
+
+    def function(self, run: Run) -> Callable[[Any], Any]:
+        """What to call on each item of a run, in turn."""
+        fn, seed, indexes = self._fn, self._seed, count(run.first)
+        return (lambda item: fn(item, seed(next(indexes)))) if seed else fn
+
+    def add_dropped(self, index: int) -> None:
+        self.runs.append(run := Run(index, 1))
+        run.results.append(DROPPED)
+
+    def report(self) -> bool:
+        self.arrival.notify()
+        return self.open
 
 
 class Crew:
@@ -95,26 +131,25 @@ class Crew:
         self._threads = resources.threads if threaded else None
         self._loop = asyncio.get_running_loop()
         self._size = size
-        self._queue: deque[tuple[Order, Iterable[tuple[int, Any]]]] = deque()
+        self._queue: deque[tuple[Order, Run, list[Any]]] = deque()
         self._lock = threading.Lock()
         self._members = 0
         self._tasks: dict[asyncio.Task[None], Order | None] = {}
 
-    def add(self, order: Order, indexes: Iterable[int], items: Iterable[Any]) -> None:
-        work = zip(indexes, items, strict=True)
-        # A lone member takes the whole run. Several take single items, so that a slow one holds up no other.
-        runs: Iterable[Iterable[tuple[int, Any]]] = [work] if self._size == 1 else zip(work)
-        if order.bulk:
-            pairs = list(work)
-            step = -(-len(pairs) // self._size) or 1
-            runs = [pairs[start : start + step] for start in range(0, len(pairs), step)]
-        self._queue.extend(list(zip(repeat(order), runs)))
+    def add(self, order: Order, first: int, items: list[Any]) -> None:
+        """Queue items whose indexes count from `first`."""
+        # A lone member takes them all. Several take single items, so that a slow one holds up no other.
+        step = -(-len(items) // self._size) if self._size == 1 or order.bulk else 1
+        for start in range(0, len(items), step or 1):
+            some = items[start : start + step]
+            order.runs.append(run := Run(first + start, len(some)))
+            self._queue.append((order, run, some))
         self._hire()
 
     async def cancel(self, order: Order) -> None:
         """Drop an order. Calls that are running in threads finish alone."""
-        order.open = False
-        order.done.clear()
+        order.open, order.watched = False, True
+        order.runs.clear()
         for future in list(order.awaited):
             future.cancel()
         await stop(task for task, current in self._tasks.items() if current is order)
@@ -142,26 +177,25 @@ class Crew:
         task = asyncio.current_task()
         assert task
         while self._queue and not task.cancelling():
-            order, run = self._queue.popleft()
+            order, run, items = self._queue.popleft()
             self._tasks[task] = order
-            for index, item in run:
-                if not order.open:
-                    break
+            fn = order.function(run)
+            for item in items if order.open else ():
                 try:
-                    order.done[index] = await (
-                        order.fn(item, order.seed(index)) if order.seed else order.fn(item)
-                    )
+                    run.results.append(await fn(item))
                 except GeneratorExit:
                     raise
                 except BaseException as error:
-                    order.done[index] = Absent(error, item)
-                if index >= order.wake_at:
-                    order.arrival.notify()
+                    run.results.append(Absent(error, item))
+                if order.watched and not order.report():
+                    break
+            if order.awaits is run:
+                order.report()
 
     def _work_blocking(self) -> None:
         while True:
             try:
-                order, run = self._queue.popleft()
+                order, run, items = self._queue.popleft()
             except IndexError:
                 with self._lock:
                     if not self._queue:
@@ -169,28 +203,27 @@ class Crew:
                         return
                 continue
             with profiled(order.title):
-                self._call_each(order, run)
+                if order.open and not _in_bulk(order, run, items) and order.open:
+                    self._call_each(order, run, items)
+            if order.awaits is run or order.watched:
+                order.report()
 
-    def _call_each(self, order: Order, run: Iterable[tuple[int, Any]]) -> None:
+    def _call_each(self, order: Order, run: Run, items: list[Any]) -> None:
         plain: type | None = None  # The type of the last result that needed no awaiting.
-        fn, done, seed = order.fn, order.done, order.seed
-        if order.bulk:
-            run = _in_bulk(order, order.bulk, list(run))
-        for index, item in run:
-            if not order.open:
-                break
+        fn, results = order.function(run), run.results
+        for item in items:
             try:
-                result = fn(item, seed(index)) if seed else fn(item)
+                result = fn(item)
                 if type(result) is not plain:
                     if is_awaitable(result):
                         result = self._await(order, result)
                     else:
                         plain = type(result)
-                done[index] = result
+                results.append(result)
             except BaseException as error:
-                done[index] = Absent(error, item)
-            if index >= order.wake_at:
-                order.arrival.notify()
+                results.append(Absent(error, item))
+            if order.watched and not order.report():
+                break
 
     def _await(self, order: Order, call: Awaitable[Any]) -> Any:
         """Finish a call such as `lambda url: session.get(url)`, which only turns out to be async."""
@@ -208,14 +241,12 @@ class Crew:
             order.awaited.discard(future)
 
 
-def _in_bulk(
-    order: Order, bulk: Callable[[list[Any]], list[Any]], run: list[tuple[int, Any]]
-) -> list[tuple[int, Any]]:
-    """Make one call for a run. If that fails, return the run, so that single calls find the culprit."""
+def _in_bulk(order: Order, run: Run, items: list[Any]) -> bool:
+    """Make one call for a run. If that fails, return False, so that single calls find the culprit."""
     try:
-        results = bulk([item for _, item in run]) if order.open else []
+        results = order.bulk(items) if order.bulk else []
     except BaseException:
-        return run
-    order.done.update([(index, result) for (index, _), result in zip(run, results, strict=False)])
-    order.arrival.notify()
-    return []
+        return False
+    if whole := len(results) == len(items):
+        run.results.extend(results)
+    return whole

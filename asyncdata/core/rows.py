@@ -12,7 +12,7 @@ class MissingField(Error, KeyError):
 
 
 def get_field(row: Any, field: Any) -> Any:
-    if isinstance(row, Mapping):
+    if type(row) is dict or isinstance(row, Mapping):  # The first test is several times quicker.
         if field in row:
             return row[field]
         present = ", ".join(map(brief, list(row)[:50])) or "none"

@@ -14,6 +14,8 @@ from functools import partial
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
+from asyncdata.core.turns import Turns
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -25,6 +27,7 @@ class Threads(Executor):
     """A pool that starts a thread whenever none is idle. Callers bound their own concurrency."""
 
     def __init__(self) -> None:
+        self.turns = Turns()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._idle: deque[None] = deque()  # One entry for each idle thread.
         self._threads: list[threading.Thread] = []

@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from asyncdata.core.resources import CLOSE_SECONDS
+from asyncdata.core.turns import aside
 
 
 class Signal:
@@ -56,7 +57,8 @@ class Signal:
             self._waiters[ring := partial(bell.put, None)] = None
             try:
                 if not condition():
-                    bell.get(timeout=left)
+                    with aside():
+                        bell.get(timeout=left)
             except Empty:
                 pass
             finally:

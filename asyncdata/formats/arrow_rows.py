@@ -3,14 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from itertools import repeat
 from typing import Any
 
 from asyncdata.core.errors import Error, Fatal, FormatError, require
 from asyncdata.formats.base import Records, Source, damage
 
-_STEP_BYTES = 1 << 20
-_STEP_ROWS = 2048
+_STEP_BYTES = 3 << 20
+_STEP_ROWS = 4096
 
 
 class _NoColumn(FormatError, Fatal):
@@ -72,8 +71,9 @@ def rows_of(batch: Any, names: Sequence[str], first: int, wanted: range) -> Iter
     stop = min(wanted.stop, first + len(batch))
     for start in range(max(first, wanted.start), stop, step):
         part = batch.slice(start - first, min(step, stop - start))
-        columns = [part.column(name).to_pylist() for name in names]  # to_numpy would import pandas.
-        values = zip(*columns, strict=True) if names else repeat((), len(part))
-        yield Records(
-            list(map(dict, map(zip, repeat(names), values))), range(start + 1, start + len(part) + 1)
-        )
+        rows: list[dict[str, Any]] = [{} for _ in range(len(part))]
+        for name in names:
+            values = part.column(name).to_pylist()  # to_numpy would import pandas.
+            for row, value in zip(rows, values, strict=True):
+                row[name] = value
+        yield Records(rows, range(start + 1, start + len(part) + 1))

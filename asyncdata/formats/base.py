@@ -56,6 +56,11 @@ class Format(ABC):
         return 0
 
     @property
+    def takes_turns(self) -> bool:
+        """Whether it runs no user code, and does its long work without the GIL under `core.turns.aside`."""
+        return False
+
+    @property
     def splittable(self) -> bool:
         """Whether a file can be entered at any byte, with `between`."""
         return False

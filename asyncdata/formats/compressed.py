@@ -3,11 +3,12 @@
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from asyncdata.core.errors import FormatError
+from asyncdata.core.turns import aside
 from asyncdata.formats.base import Format, Records, Source, damage
 from asyncdata.formats.feed import Feed
 
@@ -65,6 +66,10 @@ class Compressed(Format):
         with closing(_Decompressed(source, self)) as content:
             yield from self.inner.records(content, cursor)
 
+    @property
+    def takes_turns(self) -> bool:
+        return self.inner.takes_turns
+
     def first_byte(self, cursor: int) -> int:
         return 0
 
@@ -79,7 +84,10 @@ class Compressed(Format):
                 if not block:
                     raise self._cut(source, feed)
             try:
-                data = decoder.decompress(block, _MAX_OUTPUT)
+                with (
+                    aside() if len(block) != _FIRST_INPUT else nullcontext()
+                ):  # Tiny members are not worth it.
+                    data = decoder.decompress(block, _MAX_OUTPUT)
             except failure as error:
                 raise damage(source, start, self._refusal(error, feed.offset)) from None
             if data:

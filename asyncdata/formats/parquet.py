@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from asyncdata.core.errors import FormatError
 from asyncdata.formats.arrow_rows import check_columns, choose, decoding, pyarrow, rows_of
 from asyncdata.formats.base import Records, Source, check_limits, damage
@@ -80,6 +82,7 @@ class Parquet(Indexed):
                 yield error
 
     def _open(self, source: Source, file: Ranges, held: "_Held") -> tuple[Any, list[str], list["_Group"]]:
+        parquet = pyarrow("pyarrow.parquet")  # The first import takes as long as the tail's request.
         tail = file.read(max(0, file.size - _TAIL), file.size)
         if tail[-4:] != _MAGIC or len(tail) < 12:
             problem = "it is encrypted" if tail[-4:] == b"PARE" else "it is cut short, or is not Parquet"
@@ -90,7 +93,6 @@ class Parquet(Indexed):
             raise damage(source, file.size - 8, f"a footer of {length} bytes is larger than {limit}.")
         if length > len(tail):
             tail = file.read(file.size - length, file.size - len(tail)) + tail
-        parquet = pyarrow("pyarrow.parquet")
         metadata = parquet.read_metadata(pyarrow().BufferReader(_MAGIC + tail[-length:]))
         reader = parquet.ParquetFile(
             held, metadata=metadata, pre_buffer=False, page_checksum_verification=True
@@ -121,11 +123,10 @@ class Parquet(Indexed):
                 source, offset, f"row group {group.number} has {group.size} bytes, which is over {limit}."
             )
         held.parts = []
-        held.parts = [(start, file.read(start, stop)) for start, stop in group.spans]
+        held.parts = [(start, _joined(file.pieces(start, stop))) for start, stop in group.spans]
         with decoding(source, offset, f"row group {group.number}"):
-            for batch in reader.reader.iter_batches(
-                group.step, [group.number], group.leaves, use_threads=False
-            ):
+            batches = reader.reader.iter_batches(group.step, [group.number], group.leaves, use_threads=False)
+            for batch in batches:
                 yield from rows_of(batch, names, row, range(wanted.start, min(wanted.stop, group.rows.stop)))
                 if (row := row + len(batch)) >= wanted.stop:
                     return
@@ -170,11 +171,16 @@ def _start(chunk: dict[int, Any]) -> int:
     return int(min(chunk.get(_DICTIONARY_PAGE) or chunk[_DATA_PAGE], chunk[_DATA_PAGE]))
 
 
+def _joined(pieces: Iterator[memoryview]) -> memoryview:
+    """NumPy copies without the GIL."""
+    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data
+
+
 class _Held(io.RawIOBase):
     """A file of which only some parts are there."""
 
     def __init__(self, size: int) -> None:
-        self.parts: list[tuple[int, bytes]] = []
+        self.parts: list[tuple[int, memoryview]] = []
         self._size, self._at = size, 0
 
     def readable(self) -> bool:

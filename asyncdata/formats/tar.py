@@ -38,6 +38,10 @@ class Tar(Format):
     def describe(self) -> str:
         return "tar" if self.group else "tar(ungrouped)"
 
+    @property
+    def takes_turns(self) -> bool:
+        return True
+
     def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
         with closing(Feed(source.pieces(cursor), cursor)) as feed:
             ready = Ready()

@@ -45,6 +45,10 @@ class LineFormat(Format):
     def splittable(self) -> bool:
         return True
 
+    @property
+    def takes_turns(self) -> bool:
+        return True
+
     def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
         with closing(Feed(_pieces_to_the_end(source, cursor), cursor)) as feed:
             yield from self._read(source, feed, 0, sys.maxsize, cursor)

@@ -6,6 +6,7 @@ A position is `[spans opened, [[span, mark], ...]]`, with the open spans in the 
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from asyncdata.core.chunk import Chunk, Chunks, Json, Position
@@ -111,8 +112,9 @@ class Interleave:
         self._on_opened()
         for slot in self._slots:
             slot.reader.start(self._threads)
-        if upcoming:  # Its first records are then ready when a file ends.
-            upcoming[0].start(self._threads)
+        # Their first records are then ready when files end, which files of one size do together.
+        for reader in islice(upcoming, 1 + sum(slot.reader.parsed for slot in self._slots)):
+            reader.start(self._threads)
 
 
 def _position(opened: int, tracks: list[tuple[int, Json, Sequence[Json]]], k: int) -> Position:

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
@@ -16,7 +16,7 @@ _FIRST_WINDOW = 16 << 20
 _MOST_WINDOW = 192 << 20
 _RANGES_PER_WINDOW = 24
 _LEAST_RANGE = 64 << 10
-_MOST_PIECE = 1 << 20
+_MOST_PIECE = 3 << 20
 """Parsers are fed no more than this at once, which bounds the records that each of them holds."""
 
 
@@ -51,7 +51,7 @@ class Stream:
 
 
 class ReadAhead:
-    """Keeps a window of bytes requested for one reader, spread over its next `width` streams.
+    """Keeps a window of bytes requested for one reader, spread evenly over its next `width` files.
 
     The window grows with the bytes used, so that a short look or a resume fetches little.
     """
@@ -60,7 +60,8 @@ class ReadAhead:
         self._storage, self._memory, self._width, self._meter = storage, memory, width, meter
         self._loop = asyncio.get_running_loop()
         self._streams: set[Stream] = set()
-        self._unrequested: dict[Stream, None] = {}
+        self._unrequested: dict[str, deque[Stream]] = {}  # By file, in the order of need.
+        self._held_for: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
         self._held = self._used = 0
         self._closed = False
@@ -71,8 +72,10 @@ class ReadAhead:
             return
         self._streams.add(stream)
         if stream.unrequested:
-            self._unrequested = {stream: None, **self._unrequested} if urgent else self._unrequested
-            self._unrequested[stream] = None
+            streams = self._unrequested.setdefault(stream.file.url, deque())
+            streams.insert(0 if urgent else len(streams), stream)
+            if urgent:
+                self._unrequested = {stream.file.url: streams, **self._unrequested}
 
     def announce(self, streams: list[Stream]) -> None:
         """Add streams from a parser's thread."""
@@ -82,14 +85,14 @@ class ReadAhead:
 
     def top_up(self) -> None:
         while self._unrequested and self._held + self._range_size() <= self._window():
-            self._request(min(islice(self._unrequested, self._width), key=lambda stream: stream.held))
+            url = min(islice(self._unrequested, self._width), key=self._held_for.__getitem__)
+            self._request(self._unrequested[url][0])
 
     def drop(self, stream: Stream) -> None:
         stream.closed = True
         self._streams.discard(stream)
-        self._unrequested.pop(stream, None)
-        self._held -= stream.held
-        stream.held = 0
+        self._withdraw(stream)
+        self._hold(stream, -stream.held)
         for part in list(stream.ranges):
             if part.task and not part.task.cancelling():
                 part.task.cancel()
@@ -147,16 +150,29 @@ class ReadAhead:
 
     def _hurry(self, stream: Stream) -> None:
         """A range that a thread is waiting for never waits for room."""
-        if stream in self._unrequested and not stream.ranges:
+        if stream in self._streams and stream.unrequested and not stream.ranges:
             self._request(stream)
         self.top_up()
 
     def _release(self, stream: Stream, size: int) -> None:
         if not stream.closed:
-            stream.held -= size
-            self._held -= size
+            self._hold(stream, -size)
             self._used += size
             self.top_up()
+
+    def _hold(self, stream: Stream, size: int) -> None:
+        stream.held += size
+        self._held += size
+        self._held_for[stream.file.url] += size
+        if not self._held_for[stream.file.url]:
+            del self._held_for[stream.file.url]
+
+    def _withdraw(self, stream: Stream) -> None:
+        streams = self._unrequested.get(stream.file.url)
+        if streams and stream in streams:
+            streams.remove(stream)
+            if not streams:
+                del self._unrequested[stream.file.url]
 
     def _request(self, stream: Stream) -> None:
         start, size = int(stream.requested), self._range_size()
@@ -166,9 +182,8 @@ class ReadAhead:
             size = min(size, stream.end - start)
             end = stream.requested = start + size
         if not stream.unrequested:
-            del self._unrequested[stream]
-        stream.held += size
-        self._held += size
+            self._withdraw(stream)
+        self._hold(stream, size)
         part = _Range(size)
         part.task = asyncio.create_task(self._fetch(stream, part, start, end))
         self._tasks.add(part.task)

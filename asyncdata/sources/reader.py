@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from asyncdata.core.chunk import Json
@@ -38,7 +39,12 @@ class Reader:
     def start(self, threads: Threads) -> None:
         if not self._started:
             self._started = True
-            threads.submit(self._parse)
+            threads.submit(self._parse, threads.turns.taken() if self._format.takes_turns else nullcontext())
+
+    @property
+    def parsed(self) -> bool:
+        """Whether its thread has finished."""
+        return bool(self._parsed) and self._parsed[-1] is None
 
     def peek(self) -> bool:
         """Whether the next thing to `take` is records, and is at hand."""
@@ -80,10 +86,10 @@ class Reader:
         start = self._format.first_byte((self._start[0] if self._part else self._start) if self._start else 0)
         return None if start is None else Stream(self._file, start, None)
 
-    def _parse(self) -> None:
+    def _parse(self, turn: AbstractContextManager[None]) -> None:
         try:
             records, keep = self._open()
-            with finishing(records):
+            with turn, finishing(records):
                 for found in records:
                     kept = found if isinstance(found, FormatError) else keep(found)
                     if isinstance(kept, FormatError) or kept[0]:

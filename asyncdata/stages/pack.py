@@ -14,6 +14,7 @@ from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pipeline import Stage
 from asyncdata.core.randomness import Ints
 from asyncdata.core.rows import token_ids
+from asyncdata.stages.id_arrays import cut, joined
 from asyncdata.stages.map import Prepare
 from asyncdata.stages.padding import IGNORED, id_array
 
@@ -47,6 +48,8 @@ def pack(
 
 
 def _document(item: Any) -> Ints:
+    if type(item) is np.ndarray:
+        return id_array(item)
     ids = id_array(token_ids(item))
     labels = item.get("labels") if isinstance(item, Mapping) else None
     if labels is not None and np.shape(labels) == ids.shape and not np.array_equal(labels, ids):
@@ -77,7 +80,8 @@ class _Pack(Operator):
         left = text.end - text.start
         if self.tail == "pad" and left > (self.eos is not None):  # A lone separator is not worth a block.
             text.add(
-                [np.full(self.length_ - left, (self.eos or 0) if self.pad is None else self.pad)], bare=True
+                [np.full(self.length_ - left, (self.eos or 0) if self.pad is None else self.pad, np.int64)],
+                bare=True,
             )
             [block] = self._rows(*text.take(1, self.length_)[:2], torch)
             block["labels"][left:] = IGNORED
@@ -95,11 +99,9 @@ class _Pack(Operator):
             origins = places - places % self.length_
             origins[starts] = starts
             fields["position_ids"] = (places - np.maximum.accumulate(origins)).reshape(blocks.shape)
-        # Copies, since a view in a shuffle would keep all the others' memory.
-        return [
-            {name: torch.from_numpy(table[i].copy()) for name, table in fields.items()}
-            for i in range(len(blocks))
-        ]
+        edges = range(0, blocks.size + 1, self.length_)
+        columns = [map(torch.from_numpy, cut(table.ravel(), edges)) for table in fields.values()]
+        return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"length": self.length_, "eos": self.eos, "tail": self.tail}
@@ -114,7 +116,7 @@ class _Text:
 
     def __init__(self, start: int, eos: int | None) -> None:
         self.start, self.end = start, 0
-        self._eos = [] if eos is None else [np.array([eos])]
+        self._eos = [] if eos is None else [np.array([eos], np.int64)]
         self._parts: list[Ints] = []
         self._edges = [0]  # Where each document that is still held begins, and where the last ends.
         self._passed = 0  # The number of documents before those.
@@ -128,7 +130,7 @@ class _Text:
 
     def take(self, count: int, size: int) -> tuple[Ints, Ints, list[int], list[int]]:
         """Blocks, the places in them where documents begin, and the document and offset after each."""
-        held = self._parts[0] if len(self._parts) == 1 else np.concatenate(self._parts)
+        held = self._parts[0] if len(self._parts) == 1 else joined(self._parts)
         held = held[len(held) - (self.end - self.start) :]
         edges, ends = np.array(self._edges), self.start + size * np.arange(1, count + 1)
         starts = edges[(edges >= self.start) & (edges < ends[-1])] - self.start

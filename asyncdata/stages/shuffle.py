@@ -87,15 +87,17 @@ class _Ring:
         low, end = max(self._first, self._end - self._span), self._end + len(items)
         if end - low > len(self._slots):
             old, kept = self._slots, np.arange(low, self._end)
-            self._slots = np.empty(2 * (end - low), object)
-            self._slots[kept % len(self._slots)] = old[kept % len(old)]
-        self._slots[np.arange(self._end, end) % len(self._slots)] = np.fromiter(items, object, len(items))
+            self._slots = np.empty(1 << (end - low).bit_length(), object)  # A power of two, for masking.
+            self._slots[kept & len(self._slots) - 1] = old[kept & len(old) - 1]
+        new, start = np.fromiter(items, object, len(items)), self._end % len(self._slots)
+        fitting = min(len(new), len(self._slots) - start)
+        self._slots[start : start + fitting], self._slots[: len(new) - fitting] = new[:fitting], new[fitting:]
         self._end = end
 
     def take(self, indexes: Ints) -> list[Any]:
-        places = indexes % len(self._slots)
-        items: list[Any] = self._slots[places].tolist()
-        self._slots[places] = None
+        places = indexes & len(self._slots) - 1
+        items: list[Any] = self._slots.take(places).tolist()
+        self._slots.put(places, None)
         return items
 
 
@@ -114,7 +116,7 @@ class _Plan:
             low, high = self._planned, arrived + max(self._buffer, _LEAST_PLAN)
             indexes = np.arange(_reopen_at(self._buffer, low), high)
             keys = self._key(indexes)
-            keys, indexes = self._sort(indexes[(keys >= low) & (keys < high) & ~self._left(keys, indexes)])
+            keys, indexes = _sorted(keys, indexes, (keys >= low) & (keys < high) & ~self._left(keys, indexes))
             self._keys = np.concatenate([self._keys, keys])
             self._indexes = np.concatenate([self._indexes, indexes])
             self._planned = high
@@ -129,17 +131,11 @@ class _Plan:
         """Those that are not yet due when the input ends."""
         indexes = np.arange(_reopen_at(self._buffer, total), total)
         keys = self._key(indexes)
-        return self._sort(indexes[(keys > total) & ~self._left(keys, indexes)])
+        return _sorted(keys, indexes, (keys > total) & ~self._left(keys, indexes))
 
     def delivered(self, indexes: Ints) -> Ints:
         """Those that had left before the resume."""
         return indexes.compress(self._left(self._key(indexes), indexes))
-
-    def _sort(self, indexes: Ints) -> tuple[Ints, Ints]:
-        """Rising indexes in their order of leaving, after their keys."""
-        keys = self._key(indexes)
-        order = np.argsort(keys, kind="stable")
-        return keys[order], indexes[order]
 
     def _key(self, indexes: Ints) -> Ints:
         n = self._buffer
@@ -148,6 +144,17 @@ class _Plan:
 
     def _left(self, keys: Ints, indexes: Ints) -> Any:
         return (keys < self.last_key) | ((keys == self.last_key) & (indexes <= self._last_index))
+
+
+def _sorted(keys: Ints, indexes: Ints, chosen: Any) -> tuple[Ints, Ints]:
+    """The chosen keys and their rising indexes, in their order of leaving."""
+    keys, indexes = keys[chosen], indexes[chosen]
+    bits = len(keys).bit_length()
+    if len(keys) and int(keys.max()) >> (63 - bits):
+        order = np.argsort(keys, kind="stable")
+    else:  # Sorting plain numbers is several times faster, so each key carries its place in its low bits.
+        order = np.sort(keys << bits | np.arange(len(keys))) & (1 << bits) - 1
+    return keys[order], indexes[order]
 
 
 def _reopen_at(buffer: int, key: int) -> int:

@@ -5,6 +5,7 @@ import hashlib
 import json
 from collections.abc import Hashable, Mapping
 from functools import cached_property
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -21,9 +22,11 @@ from asyncdata.core.randomness import Ints
 from asyncdata.core.rows import get_field, token_ids, with_field
 from asyncdata.core.skip import OnError
 from asyncdata.core.wording import brief
+from asyncdata.stages.id_arrays import cut, joined
 from asyncdata.stages.map import Map
 from asyncdata.stages.padding import id_array
 
+_ROWS = (dict, tuple, list, Mapping)
 _PROBE = " The QUICK, naïve fox's 1234567 words:\n\t東京  ﬁn."
 """Its ids are in the fingerprint, to notice changed rules over an unchanged vocabulary. Never change it."""
 
@@ -92,7 +95,8 @@ class _Compiled(_Function):
         found = self.tokenizer.encode_batch(
             texts, add_special_tokens=self.special_tokens, padding=None, truncation=None
         )
-        return [np.from_dlpack(each.ids_dlpack).astype(np.int64) for each in found]
+        ids = [np.from_dlpack(each.ids_dlpack) for each in found]
+        return cut(joined(ids, ids[0].dtype).astype(np.int64), accumulate(map(len, ids), initial=0))
 
 
 class _Classic(_Function):
@@ -154,7 +158,7 @@ class _Tokenize(Map):
         return [with_field(row, self.into, ids) for row, ids in zip(rows, found, strict=True)]
 
     def _text(self, item: Any) -> str:
-        text = get_field(item, self.field) if isinstance(item, Mapping | tuple | list) else item
+        text = get_field(item, self.field) if isinstance(item, _ROWS) else item
         if not isinstance(text, str):
             hint = " Decode it first." if isinstance(text, bytes) else ""
             raise TypeError(f"Expected text, not the {type(text).__name__} {brief(text)}.{hint}")

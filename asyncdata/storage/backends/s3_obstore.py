@@ -14,6 +14,7 @@ from obstore import exceptions
 from obstore.store import S3Store
 
 from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version, ranged
+from asyncdata.storage.backends.s3_direct import Direct
 from asyncdata.storage.backends.s3_settings import Settings
 from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
 from asyncdata.storage.file import File
@@ -21,7 +22,7 @@ from asyncdata.storage.file import File
 RENEW_SECONDS = 60.0
 _PAGE = 1000
 _LOOKS = 64
-_PIECE = 1 << 20
+_PIECE = 2 << 20
 _ODD_KEY = "a key has an empty, '.' or '..' part or a control character"
 _PLAIN = re.compile(r"[A-Za-z0-9_=./-]*")
 
@@ -38,13 +39,22 @@ class ObstoreS3(Backend):
         self._locate()
         self._config: dict[str, Any] = {}
         self._renewing = asyncio.Lock()
+        self._direct: Direct | None = None
         self._renew()
+        if access.transfer.engine == "auto":
+            self._direct = Direct.where_possible(
+                self._bucket, self._config, self._settings.certificates, access
+            )
+        if self._direct:
+            self._direct.configure(self._config)
 
     def _locate(self) -> None:
         """The region that is set is taken on trust, which saves a request."""
 
     async def aclose(self) -> None:
         self.__dict__.pop("_store", None)  # Its connections close when the last reference goes.
+        if self._direct:
+            await self._direct.aclose()
 
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
         store, folder = await self._current(), self.key(query.folder)
@@ -76,9 +86,14 @@ class ObstoreS3(Backend):
 
     async def get(self, file: File) -> bytes:
         store = self._store if time.monotonic() < self._due else await self._current()
+        key, direct = self._path(file.url), self._direct
+        if direct and (data := await direct.get(key, file)) is not None:
+            return data
         options: Any = {"if_match": file.version} if file.version else None
-        reply = await obstore.get_async(store, self._path(file.url), options=options)
+        reply = await obstore.get_async(store, key, options=options)
         check_version(file, reply.meta["e_tag"])
+        if direct:
+            direct.heard_of(reply.meta["size"])
         return (await reply.bytes_async()).to_bytes()
 
     @asynccontextmanager
@@ -171,6 +186,8 @@ class ObstoreS3(Backend):
                 self._bucket, config=config, client_options=client, retry_config={"max_retries": 0}
             )
             self._config = config
+            if self._direct:
+                self._direct.configure(config)
         self._due = time.monotonic() + RENEW_SECONDS if self._settings.renewable else math.inf
 
 

@@ -1,0 +1,107 @@
+"""A shortcut for small objects in S3: a request on the loop itself, with no hand-over between threads.
+
+In obstore, each object wakes the loop twice from other threads, which takes most of its CPU time. Whatever the
+shortcut is not sure of, it leaves to obstore.
+"""
+
+import os
+import re
+import ssl
+import time
+from collections.abc import Mapping
+from typing import Any
+from urllib.parse import SplitResult, quote, urlsplit
+
+from asyncdata.storage.backends.base import Access, check_version
+from asyncdata.storage.backends.plain_http import Connections, Unusual
+from asyncdata.storage.backends.s3_signing import Signer
+from asyncdata.storage.faults import Fault, Kind, describe, from_status
+from asyncdata.storage.file import File
+
+_MOST_BYTES = 1 << 20
+"""Larger objects are cheaper in obstore, which decrypts them on other cores."""
+_OTHER_SETTINGS = re.compile(r"AWS_.*(PROXY|VIRTUAL_HOSTED|SSE|ENCRYPTION|EXPRESS|CERT)")
+"""What obstore would find in the environment and honour."""
+_SAFE_PATH = re.compile(r"[\w./-]+", re.ASCII)
+_ODD_PATH = re.compile(r"//|/\.\.?(?:/|$)|[\0-\x1f\x7f\ud800-\udfff]")
+_ETAG = re.compile(r"[!-~]+")
+_CODE = re.compile(rb"<Code>(\w+)</Code>")
+_MOST_MISSES = 16
+
+
+class Direct:
+    def __init__(self, bucket: str, address: SplitResult, tls: ssl.SSLContext | None, access: Access) -> None:
+        port, timeouts = (
+            address.port or (443 if tls else 80),
+            (access.connect_timeout, access.transfer.stall_timeout),
+        )
+        self._connections = Connections(address.hostname or "", port, tls, *timeouts)
+        self._host, self._folder = address.netloc, f"{address.path.rstrip('/')}/{bucket}/"
+        self._signer: Signer | None = None
+        self._last_size = 0
+        self._proven = False
+        self._misses = 0
+
+    @classmethod
+    def where_possible(
+        cls, bucket: str, config: Mapping[str, Any], certificates: bytes | None, access: Access
+    ) -> "Direct | None":
+        """`config` is obstore's. It may block."""
+        address = urlsplit(config.get("endpoint") or f"https://s3.{config['region']}.amazonaws.com")
+        plain = _SAFE_PATH.fullmatch(address.netloc.replace(":", "") + address.path) and not address.query
+        if not plain or address.scheme not in ("http", "https"):
+            return None
+        if any(map(_OTHER_SETTINGS.match, os.environ)) or _has_proxy(address):
+            return None
+        tls = ssl.create_default_context() if address.scheme == "https" else None
+        if tls and certificates:
+            tls.load_verify_locations(cadata=certificates.decode("ascii", "ignore"))
+        return cls(bucket, address, tls, access)
+
+    def configure(self, config: Mapping[str, Any]) -> None:
+        self._signer = Signer(self._host, config)
+
+    async def get(self, key: str, file: File) -> bytes | None:
+        """The object, or None if obstore must be asked."""
+        path = self._folder + key
+        if not self._signer or (file.size or self._last_size) > _MOST_BYTES or _ODD_PATH.search(path):
+            return None
+        if self._misses >= _MOST_MISSES or (file.version and not _ETAG.fullmatch(file.version)):
+            return None
+        request = self._signer.request(
+            path if _SAFE_PATH.fullmatch(path) else quote(path), file.version, time.time()
+        )
+        try:
+            status, etag, body = await self._connections.ask(request)
+        except Unusual:
+            return self._miss()
+        except OSError as error:
+            if not self._proven and not isinstance(error, TimeoutError | ConnectionError):
+                return self._miss()  # obstore may trust other certificates.
+            raise error if isinstance(error, TimeoutError) else Fault(Kind.PASSING, describe(error)) from None
+        if status in (404, 412, 429) or status >= 500:
+            raise from_status(status, code[1].decode() if (code := _CODE.search(body)) else "")
+        if status != 200:
+            return self._miss()
+        check_version(file, etag)
+        self._proven, self._misses = True, 0
+        self.heard_of(len(body))
+        return body
+
+    def heard_of(self, size: int) -> None:
+        """An object of unknown size is taken to be as large as the last."""
+        self._last_size = size
+
+    async def aclose(self) -> None:
+        await self._connections.aclose()
+
+    def _miss(self) -> None:
+        self._misses += 1
+
+
+def _has_proxy(address: SplitResult) -> bool:
+    if not any(name.lower() in ("all_proxy", f"{address.scheme}_proxy") for name in os.environ):
+        return False
+    from urllib.request import proxy_bypass
+
+    return not proxy_bypass(address.netloc)
