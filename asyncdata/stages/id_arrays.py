@@ -1,7 +1,7 @@
 """Joining and cutting many small arrays of token ids.
 
-NumPy lets go of the GIL for each copy of over 500 numbers, and getting it back from the other stages costs more
-than the copy. Python's own bytes keep it.
+NumPy lets go of the GIL for each copy of over 500 numbers, and getting it back from the other stages costs
+more than the copy. Python's own bytes keep it.
 """
 
 from collections.abc import Iterable

@@ -97,7 +97,7 @@ class _Ring:
     def take(self, indexes: Ints) -> list[Any]:
         places = indexes & len(self._slots) - 1
         items: list[Any] = self._slots.take(places).tolist()
-        self._slots.put(places, None)
+        self._slots[places] = None
         return items
 
 

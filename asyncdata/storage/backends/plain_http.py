@@ -1,6 +1,6 @@
 """Whole replies to GET requests, over connections that are kept open.
 
-It understands only the plainest reply, which states its length, and that makes a request several times cheaper
+It understands only the plainest reply, which states its length. That makes a request several times cheaper
 than in a general client. It is a shortcut: its caller needs another way for every other reply.
 """
 
@@ -21,7 +21,7 @@ _FIELDS = re.compile(
 
 
 class Unusual(Exception):
-    """The reply is not of the plainest kind."""
+    """No connection could be made, or the reply is not of the plainest kind."""
 
 
 class Answer(NamedTuple):
@@ -68,11 +68,12 @@ class Connections:
         def make() -> _Connection:
             return _Connection(self._stall_timeout, self._open.add, self._open.discard)
 
-        async with asyncio.timeout(self._connect_timeout):
-            made = await asyncio.get_running_loop().create_connection(
-                make, self._host, self._port, ssl=self._tls
-            )
-        return made[1]
+        try:
+            async with asyncio.timeout(self._connect_timeout):
+                loop = asyncio.get_running_loop()
+                return (await loop.create_connection(make, self._host, self._port, ssl=self._tls))[1]
+        except OSError:
+            raise Unusual from None
 
 
 class _Connection(asyncio.Protocol):

@@ -1,7 +1,7 @@
 """A shortcut for small objects in S3: a request on the loop itself, with no hand-over between threads.
 
-In obstore, each object wakes the loop twice from other threads, which takes most of its CPU time. Whatever the
-shortcut is not sure of, it leaves to obstore.
+In obstore, each object wakes the loop twice from other threads, which takes most of its CPU time. Whatever
+the shortcut is not sure of, it leaves to obstore.
 """
 
 import os
@@ -15,7 +15,7 @@ from urllib.parse import SplitResult, quote, urlsplit
 from asyncdata.storage.backends.base import Access, check_version
 from asyncdata.storage.backends.plain_http import Connections, Unusual
 from asyncdata.storage.backends.s3_signing import Signer
-from asyncdata.storage.faults import Fault, Kind, describe, from_status
+from asyncdata.storage.faults import from_status
 from asyncdata.storage.file import File
 
 _MOST_BYTES = 1 << 20
@@ -26,21 +26,28 @@ _SAFE_PATH = re.compile(r"[\w./-]+", re.ASCII)
 _ODD_PATH = re.compile(r"//|/\.\.?(?:/|$)|[\0-\x1f\x7f\ud800-\udfff]")
 _ETAG = re.compile(r"[!-~]+")
 _CODE = re.compile(rb"<Code>(\w+)</Code>")
-_MOST_MISSES = 16
+_MOST_MISSES, _REST = 16, 60.0
+"""After so many requests in a row that it had to leave to obstore, it rests for so many seconds."""
 
 
 class Direct:
-    def __init__(self, bucket: str, address: SplitResult, tls: ssl.SSLContext | None, access: Access) -> None:
+    def __init__(
+        self,
+        bucket: str,
+        address: SplitResult,
+        tls: ssl.SSLContext | None,
+        config: Mapping[str, Any],
+        access: Access,
+    ) -> None:
         port, timeouts = (
             address.port or (443 if tls else 80),
             (access.connect_timeout, access.transfer.stall_timeout),
         )
         self._connections = Connections(address.hostname or "", port, tls, *timeouts)
         self._host, self._folder = address.netloc, f"{address.path.rstrip('/')}/{bucket}/"
-        self._signer: Signer | None = None
+        self.configure(config)
         self._last_size = 0
-        self._proven = False
-        self._misses = 0
+        self._misses, self._rests_until = 0, 0.0
 
     @classmethod
     def where_possible(
@@ -56,7 +63,7 @@ class Direct:
         tls = ssl.create_default_context() if address.scheme == "https" else None
         if tls and certificates:
             tls.load_verify_locations(cadata=certificates.decode("ascii", "ignore"))
-        return cls(bucket, address, tls, access)
+        return cls(bucket, address, tls, config, access)
 
     def configure(self, config: Mapping[str, Any]) -> None:
         self._signer = Signer(self._host, config)
@@ -64,28 +71,26 @@ class Direct:
     async def get(self, key: str, file: File) -> bytes | None:
         """The object, or None if obstore must be asked."""
         path = self._folder + key
-        if not self._signer or (file.size or self._last_size) > _MOST_BYTES or _ODD_PATH.search(path):
+        if (file.size or self._last_size) > _MOST_BYTES or time.monotonic() < self._rests_until:
             return None
-        if self._misses >= _MOST_MISSES or (file.version and not _ETAG.fullmatch(file.version)):
+        if _ODD_PATH.search(path) or (file.version and not _ETAG.fullmatch(file.version)):
             return None
-        request = self._signer.request(
-            path if _SAFE_PATH.fullmatch(path) else quote(path), file.version, time.time()
-        )
+        path = path if _SAFE_PATH.fullmatch(path) else quote(path)
         try:
-            status, etag, body = await self._connections.ask(request)
+            status, etag, body = await self._connections.ask(
+                self._signer.request(path, file.version, time.time())
+            )
         except Unusual:
-            return self._miss()
-        except OSError as error:
-            if not self._proven and not isinstance(error, TimeoutError | ConnectionError):
-                return self._miss()  # obstore may trust other certificates.
-            raise error if isinstance(error, TimeoutError) else Fault(Kind.PASSING, describe(error)) from None
-        if status in (404, 412, 429) or status >= 500:
+            status = 0
+        if status in (404, 408, 412, 429) or status >= 500:
             raise from_status(status, code[1].decode() if (code := _CODE.search(body)) else "")
         if status != 200:
-            return self._miss()
+            self._misses += 1
+            if self._misses >= _MOST_MISSES:
+                self._misses, self._rests_until = 0, time.monotonic() + _REST
+            return None
         check_version(file, etag)
-        self._proven, self._misses = True, 0
-        self.heard_of(len(body))
+        self._misses, self._last_size = 0, len(body)
         return body
 
     def heard_of(self, size: int) -> None:
@@ -94,9 +99,6 @@ class Direct:
 
     async def aclose(self) -> None:
         await self._connections.aclose()
-
-    def _miss(self) -> None:
-        self._misses += 1
 
 
 def _has_proxy(address: SplitResult) -> bool:

@@ -45,8 +45,6 @@ class ObstoreS3(Backend):
             self._direct = Direct.where_possible(
                 self._bucket, self._config, self._settings.certificates, access
             )
-        if self._direct:
-            self._direct.configure(self._config)
 
     def _locate(self) -> None:
         """The region that is set is taken on trust, which saves a request."""

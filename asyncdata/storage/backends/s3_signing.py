@@ -24,7 +24,9 @@ class Signer:
         """`path` is percent-encoded already."""
         if int(now) != self._second:
             self._prepare(int(now))
-        head = f"GET {path} HTTP/1.1\r\n" + (f"if-match: {etag}\r\n" if etag else "") + self._lines
+        head = f"GET {path} HTTP/1.1\r\nuser-agent: asyncdata\r\n{self._lines}"
+        if etag:
+            head += f"if-match: {etag}\r\n"
         if self._config.get("skip_signature"):
             return f"{head}\r\n".encode()
         digest = hashlib.sha256(f"GET\n{path}\n\n{self._canonical}".encode()).hexdigest()

@@ -1,0 +1,40 @@
+"""Parsers take turns, and none holds up the others while it waits."""
+
+import threading
+
+import asyncdata as ad
+from asyncdata.core.turns import Turns, aside
+from asyncdata.core.waiting import Signal
+
+
+def test_a_thread_that_waits_gives_up_its_turn_and_takes_it_again():
+    turns, signal, events, inside = Turns(), Signal(), [], threading.Event()
+
+    def wait():
+        with turns.taken():
+            inside.set()
+            with aside():  # It may be nested.
+                pass
+            signal.block_until(lambda: events)
+            events.append("woken")
+
+    thread = threading.Thread(target=wait, daemon=True)
+    thread.start()
+    inside.wait()
+    with turns.taken():
+        events.append("second")
+        signal.notify()
+    thread.join()
+    assert events == ["second", "woken"]
+
+
+def test_a_users_parser_may_wait_for_another(tmp_path):
+    both = threading.Barrier(2, timeout=30)
+
+    def parse(file):
+        both.wait()
+        yield file.read()
+
+    for name in "ab":
+        (tmp_path / name).write_text(name)
+    assert list(ad.read(tmp_path, parse, interleave=2)) == [b"a", b"b"]
