@@ -136,6 +136,13 @@ def check(session: nox.Session) -> None:
     session.run(Path(sysconfig.get_path("scripts"), "lint-imports"))
 
 
+@nox.session(venv_backend="uv|venv", reuse_venv=True)
+def compare(session: nox.Session) -> None:
+    """Compare the speed with other loaders'. Arguments go to `python -m benchmarks.compare`."""
+    session.install("--editable", ".[dev-compare]")
+    session.run("python", "-m", "benchmarks.compare", *session.posargs)
+
+
 @nox.session
 def benchmark(session: nox.Session) -> None:
     """Measure the figures of benchmarks/README.md. Arguments go to `python -m benchmarks`."""

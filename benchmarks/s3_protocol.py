@@ -1,63 +1,103 @@
-"""The part of S3's protocol that a reader needs: one listing call, and ranges of objects."""
+"""The part of S3's protocol that a reader needs: listings in pages, and ranges of objects."""
 
 import re
-from datetime import UTC, datetime
-from email.utils import formatdate
-from pathlib import Path
-from typing import NamedTuple
-from urllib.parse import parse_qsl, unquote, urlsplit
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+from urllib.parse import parse_qsl, unquote
 from xml.sax.saxutils import escape
+
+PAGE = 1000
+
+_RANGE = re.compile(r"\r\nrange: *bytes=(?:(\d+)-(\d*)|-(\d+))")
+_IF_MATCH = re.compile(r'\r\nif-match: *"?([^"\r]*)')
+_LAST = "\U0010ffff"
+
+
+class Object(NamedTuple):
+    """`content` is the path of a file, or the bytes themselves. `etag` is in lower case, without quotes."""
+
+    size: int
+    etag: str
+    content: str | bytes
+
+
+class Bucket(Protocol):
+    @property
+    def keys(self) -> Sequence[str]:
+        """Sorted."""
+
+    def find(self, key: str) -> Object | None: ...
 
 
 class Reply(NamedTuple):
-    """A status and headers, then either `text` or the bytes `span` of `file`."""
+    """The bytes `head`, and then the part `span` of `content`."""
 
-    status: int
-    headers: dict[str, str]
-    text: bytes = b""
-    file: Path | None = None
+    head: bytes
+    content: str | bytes = b""
     span: range = range(0)
 
 
-def answer(files: dict[str, Path], target: str, wanted_range: str | None, if_match: str | None) -> Reply:
-    """Reply to a GET. Every bucket holds `files`, by flat keys, and no signature is checked."""
-    url = urlsplit(target)
-    key = unquote(url.path).removeprefix("/").partition("/")[2]
-    if not key:
-        return _listing(files, dict(parse_qsl(url.query)).get("prefix", ""))
-    if key not in files:
+def answer(bucket: Bucket, request: str) -> Reply:
+    """Reply to the head of a request. Every bucket's name means `bucket`, and no signature is checked."""
+    method, target, headers = request.split(" ", 2)
+    path, _, query = target.partition("?")
+    key = unquote(path)[1:].partition("/")[2]
+    if method not in ("GET", "HEAD"):
+        reply = _error(405, "MethodNotAllowed")
+    elif key:
+        reply = _object(bucket.find(key), headers.lower())
+    else:
+        reply = _xml(200, _listing(bucket, dict(parse_qsl(query))))
+    return Reply(b"".join(reply.head.partition(b"\r\n\r\n")[:2])) if method == "HEAD" else reply
+
+
+def _object(found: Object | None, headers: str) -> Reply:
+    if found is None:
         return _error(404, "NoSuchKey")
-    file = files[key]
-    stat = file.stat()
-    if if_match and if_match.strip('"') != _etag(file).strip('"'):
+    if (wanted := _IF_MATCH.search(headers)) and wanted[1] != found.etag:
         return _error(412, "PreconditionFailed")
-    headers = {"ETag": _etag(file), "Last-Modified": formatdate(stat.st_mtime, usegmt=True)}
-    span = range(stat.st_size)
-    if not (bounds := re.fullmatch(r"bytes=(\d+)-(\d*)", wanted_range or "")):
-        return Reply(200, headers, file=file, span=span)
-    if not (span := span[int(bounds[1]) : int(bounds[2]) + 1 if bounds[2] else None]):
-        return _error(416, "InvalidRange")
-    headers["Content-Range"] = f"bytes {span[0]}-{span[-1]}/{stat.st_size}"
-    return Reply(206, headers, file=file, span=span)
+    status, span = 200, range(found.size)
+    lines = f'ETag: "{found.etag}"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n'
+    if bounds := _RANGE.search(headers):
+        first, last, tail = bounds.groups()
+        if tail:
+            span = span[max(0, found.size - int(tail)) :]
+        else:
+            span = span[int(first) : int(last) + 1 if last else None]
+        if not span:
+            return _error(416, "InvalidRange")
+        status, lines = 206, f"{lines}Content-Range: bytes {span[0]}-{span[-1]}/{found.size}\r\n"
+    return Reply(_head(status, len(span), lines), found.content, span)
 
 
-def _listing(files: dict[str, Path], prefix: str) -> Reply:
-    entries = [_entry(key, file) for key, file in sorted(files.items()) if key.startswith(prefix)]
-    head = f"<KeyCount>{len(entries)}</KeyCount><IsTruncated>false</IsTruncated>"
-    return _xml(200, f"<ListBucketResult>{head}{''.join(entries)}</ListBucketResult>")
-
-
-def _entry(key: str, file: Path) -> str:
-    stat = file.stat()
-    modified = datetime.fromtimestamp(stat.st_mtime, UTC)
-    return (
-        f"<Contents><Key>{escape(key)}</Key><Size>{stat.st_size}</Size><ETag>{_etag(file)}</ETag>"
-        f"<LastModified>{modified:%Y-%m-%dT%H:%M:%S}.000Z</LastModified></Contents>"
-    )
-
-
-def _etag(file: Path) -> str:
-    return f'"{file.stat().st_mtime_ns:x}"'
+def _listing(bucket: Bucket, query: dict[str, str]) -> str:
+    keys, prefix, delimiter = bucket.keys, query.get("prefix", ""), query.get("delimiter")
+    if "continuation-token" in query:
+        at = int(query["continuation-token"])
+    else:
+        at = max(bisect_left(keys, prefix), bisect_right(keys, query.get("start-after", "")))
+    end, room = bisect_left(keys, prefix + _LAST), min(PAGE, int(query.get("max-keys", PAGE)))
+    objects, folders = [], []
+    while at < end and len(objects) + len(folders) < room:
+        key = keys[at]
+        if delimiter and (cut := key.find(delimiter, len(prefix))) >= 0:
+            folder = key[: cut + len(delimiter)]
+            folders.append(f"<CommonPrefixes><Prefix>{escape(folder)}</Prefix></CommonPrefixes>")
+            at = bisect_left(keys, folder + _LAST)
+        else:
+            size, etag, _ = bucket.find(key)
+            objects.append(
+                f'<Contents><Key>{escape(key)}</Key><Size>{size}</Size><ETag>"{etag}"</ETag>'
+                "<LastModified>2026-01-01T00:00:00.000Z</LastModified></Contents>"
+            )
+            at += 1
+    head = f"<KeyCount>{len(objects) + len(folders)}</KeyCount>"
+    if at < end:
+        head += f"<IsTruncated>true</IsTruncated><NextContinuationToken>{at}</NextContinuationToken>"
+    else:
+        head += "<IsTruncated>false</IsTruncated>"
+    return f"<ListBucketResult>{head}{''.join(objects + folders)}</ListBucketResult>"
 
 
 def _error(status: int, code: str) -> Reply:
@@ -65,4 +105,9 @@ def _error(status: int, code: str) -> Reply:
 
 
 def _xml(status: int, text: str) -> Reply:
-    return Reply(status, {"Content-Type": "application/xml"}, text.encode())
+    body = text.encode()
+    return Reply(_head(status, len(body), "Content-Type: application/xml\r\n") + body)
+
+
+def _head(status: int, length: int, lines: str) -> bytes:
+    return f"HTTP/1.1 {status} \r\n{lines}Content-Length: {length}\r\n\r\n".encode()

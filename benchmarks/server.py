@@ -1,21 +1,28 @@
-"""A folder served as a bucket on loopback, with a cloud's latency and bandwidth, counting what it sends."""
+"""A bucket on loopback, with a cloud's latency and bandwidth, counting what it sends.
 
+It shares the cores with whatever is measured, so it spends little: plain callbacks, one timer and one write
+for a small object, and `sendfile` for a large one. It runs on uvloop where that is installed.
+"""
+
+import asyncio
 import multiprocessing
 import os
+import random
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from multiprocessing.connection import Connection
 from pathlib import Path
 from unittest.mock import patch
 
-from benchmarks.s3_protocol import Reply, answer
+from benchmarks.s3_protocol import Bucket, Object, Reply, answer
 
 LATENCY = 0.02
 """Seconds before each reply."""
 BANDWIDTH = 90e6
 """Bytes a second, for each connection."""
+LATE_BY = 1.0
+"""Further seconds before a reply that is late."""
 
 _SLICE = 256 * 1024
 _QUIET = 1.0
@@ -24,18 +31,18 @@ SPAWN = multiprocessing.get_context("spawn")
 
 
 class Meter:
-    """The bytes of objects that the server has sent. Child processes can share it."""
+    """The requests that the server has had, and the bytes of objects it has sent. Children can share it."""
 
     def __init__(self) -> None:
-        self._sent = SPAWN.Value("q", 0)
+        self._sent = SPAWN.Value("q", 0, lock=False)  # Only the server writes.
+        self.requests = SPAWN.Value("q", 0, lock=False)
 
     @property
     def sent(self) -> int:
         return self._sent.value
 
     def add(self, count: int) -> None:
-        with self._sent.get_lock():
-            self._sent.value += count
+        self._sent.value += count
 
     def settle(self) -> int:
         """Wait until nothing is being sent, and give the count."""
@@ -46,12 +53,17 @@ class Meter:
                 return before
 
 
+def serving(folder: Path) -> AbstractContextManager[Meter]:
+    """Serve the files under `folder`, which must not change meanwhile."""
+    return serving_bucket(_Folder(folder))
+
+
 @contextmanager
-def serving(folder: Path) -> Iterator[Meter]:
-    """Serve `folder` from a process of its own, and point the environment's S3 settings at it."""
+def serving_bucket(bucket: Bucket, late: float = 0) -> Iterator[Meter]:
+    """Serve from another process, with the share `late` of reads late. The S3 settings point at it."""
     meter = Meter()
     receiver, sender = SPAWN.Pipe(duplex=False)
-    process = SPAWN.Process(target=_serve, args=(folder, meter, sender), daemon=True)
+    process = SPAWN.Process(target=_serve, args=(bucket, late, meter, sender), daemon=True)
     process.start()
     sender.close()
     try:
@@ -77,56 +89,96 @@ def pointing_at(port: int) -> AbstractContextManager[object]:
     return patch.dict(os.environ, settings, clear=True)
 
 
-def _serve(folder: Path, meter: Meter, port: Connection) -> None:
-    with _Server(("127.0.0.1", 0), _Handler) as server, suppress(KeyboardInterrupt):
-        server.files = {file.name: file for file in folder.iterdir()}
-        server.meter = meter
-        port.send(server.server_port)
-        server.serve_forever()
+class _Folder:
+    def __init__(self, folder: Path) -> None:
+        self._objects: dict[str, Object] = {}
+        for file in folder.rglob("*"):
+            if file.is_file():
+                stat = file.stat()
+                found = Object(stat.st_size, f"{stat.st_mtime_ns:x}", str(file))
+                self._objects[file.relative_to(folder).as_posix()] = found
+        self.keys = sorted(self._objects)
+
+    def find(self, key: str) -> Object | None:
+        return self._objects.get(key)
 
 
-class _Server(ThreadingHTTPServer):
-    request_queue_size = 1024
-    files: dict[str, Path]
-    meter: Meter
+def _serve(bucket: Bucket, late: float, meter: Meter, port: Connection) -> None:
+    dice = random.Random(0)
+
+    def connect() -> _Connection:
+        return _Connection(bucket, meter, lambda: dice.random() < late)
+
+    async def listen() -> None:
+        server = await asyncio.get_running_loop().create_server(connect, "127.0.0.1", 0, backlog=4096)
+        port.send(server.sockets[0].getsockname()[1])
+        await server.serve_forever()
+
+    try:
+        from uvloop import run
+    except ImportError:
+        from asyncio import run
+    with suppress(KeyboardInterrupt):
+        run(listen())
 
 
-class _Handler(BaseHTTPRequestHandler):
-    protocol_version = "HTTP/1.1"
-    disable_nagle_algorithm = True
-    server: _Server
+class _Connection(asyncio.Protocol):
+    """Answers requests without bodies, from a client that waits for each reply before it asks again."""
 
-    def handle(self) -> None:
-        with suppress(ConnectionError):  # A loader that closes hangs up on its read-ahead.
-            super().handle()
+    def __init__(self, bucket: Bucket, meter: Meter, is_late: Callable[[], bool]) -> None:
+        self._bucket, self._meter, self._is_late = bucket, meter, is_late
+        self._loop = asyncio.get_running_loop()
+        self._received = b""
 
-    def log_message(self, *_: object) -> None:
-        pass
+    def connection_made(self, transport: asyncio.Transport) -> None:
+        self._transport = transport
 
-    def do_HEAD(self) -> None:
-        self._begin()
-
-    def do_GET(self) -> None:
-        reply = self._begin()
-        if reply.file:
-            self._pace(reply.file, reply.span)
+    def data_received(self, data: bytes) -> None:
+        self._received += data
+        if b"\r\n\r\n" not in self._received:
+            return
+        reply, self._received = answer(self._bucket, self._received.decode("latin-1")), b""
+        self._meter.requests.value += 1
+        wait = LATENCY + (LATE_BY if reply.span and self._is_late() else 0)
+        if isinstance(reply.content, str) and len(reply.span) > _SLICE:
+            self._loop.call_later(wait, self._send_paced, reply)
         else:
-            self.wfile.write(reply.text)
+            self._loop.call_later(wait + len(reply.span) / BANDWIDTH, self._send_whole, reply)
 
-    def _begin(self) -> Reply:
-        reply = answer(self.server.files, self.path, self.headers["Range"], self.headers["If-Match"])
-        time.sleep(LATENCY)
-        self.send_response(reply.status)
-        for name, value in reply.headers.items():
-            self.send_header(name, value)
-        self.send_header("Content-Length", str(len(reply.text or reply.span)))
-        self.end_headers()
-        return reply
+    def _send_whole(self, reply: Reply) -> None:
+        if self._transport.is_closing():  # A loader that closes hangs up on its read-ahead.
+            return
+        head, content, span = reply
+        if isinstance(content, str):
+            file = os.open(content, os.O_RDONLY)
+            body = os.pread(file, len(span), span.start)
+            os.close(file)
+        else:
+            body = content[span.start : span.stop]
+        self._meter.add(len(body))
+        self._transport.write(head + body)
 
-    def _pace(self, path: Path, span: range) -> None:
-        began = time.monotonic()
-        with path.open("rb") as file:
-            for start in span[::_SLICE]:
-                stop = min(start + _SLICE, span.stop)
-                time.sleep(max(0, began + (stop - span.start) / BANDWIDTH - time.monotonic()))
-                self.server.meter.add(self.connection.sendfile(file, start, stop - start))
+    def _send_paced(self, reply: Reply) -> None:
+        if self._transport.is_closing():
+            return
+        self._transport.write(reply.head)
+        socket = self._transport.get_extra_info("socket").fileno()
+        file, span, began = os.open(reply.content, os.O_RDONLY), reply.span, time.monotonic()
+
+        def send_due(at: int) -> None:
+            due = min(span.stop, span.start + int((time.monotonic() - began) * BANDWIDTH))
+            try:
+                if at < due and not (self._transport.is_closing() or self._transport.get_write_buffer_size()):
+                    sent = os.sendfile(socket, file, at, due - at)
+                    self._meter.add(sent)
+                    at += sent
+            except BlockingIOError:
+                pass
+            except OSError:
+                self._transport.abort()
+            if at == span.stop or self._transport.is_closing():
+                os.close(file)
+            else:
+                self._loop.call_later(max(0.001, min(_SLICE, span.stop - at) / BANDWIDTH), send_due, at)
+
+        send_due(span.start)

@@ -1,0 +1,83 @@
+"""Compare asyncdata with its peers and limits. Print a table, and exit with an error if a bar is missed."""
+
+import argparse
+import sys
+from pathlib import Path
+from statistics import median
+
+from benchmarks import server
+from benchmarks.compare import minio, report
+from benchmarks.compare.corpus import Corpus
+from benchmarks.compare.report import Figure, Result
+from benchmarks.compare.trial import OURS, Trial
+from benchmarks.compare.workloads import WORKLOADS
+
+DATA = Path(__file__).resolve().parents[2] / ".nox/compare-data"
+ON_MINIO = ["loose", "images"]
+
+
+def contest(trial: Trial, rounds: int, peers: list[str], limits: list[str]) -> Result:
+    """The contestants take turns. Only the fastest peer and the lowest limit go on after the first round."""
+    rates: dict[str, list[float]] = {}
+
+    def rate(name: str) -> float:
+        return median(rates[name])
+
+    for _ in range(rounds):
+        for name in [OURS, *peers, *limits]:
+            run = trial.run(name)
+            rates.setdefault(name, []).append(run.rate)
+            figures = f"{run.samples:9,} in {run.seconds:5.2f} s {run.rate:11,.0f}/s"
+            print(f"{trial.workload:9}{name:32}{figures}", file=sys.stderr)
+        peers, limits = sorted(peers, key=rate)[-1:], sorted(limits, key=rate)[:1]
+    peer, limit = (Figure(names[0], rate(names[0])) if names else None for names in (peers, limits))
+    return Result(trial.workload, rate(OURS), WORKLOADS[trial.workload].bar, peer, limit)
+
+
+def parse() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.compare", description=__doc__)
+    add = parser.add_argument
+    add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    add("--data", type=Path, default=DATA, help="where the corpus is kept (default: .nox/compare-data)")
+    add("--scale", type=float, default=1, help="the size of the corpus (default: 1, which is 2.9 GB)")
+    add("--rounds", type=int, default=3, help="of how many runs a rate is the median (default: 3)")
+    add("--seconds", type=float, default=6, help="after how long a run is cut short (default: 6)")
+    add("--engine", choices=["auto", "obstore", "fsspec"], default="auto", help="asyncdata's S3 client")
+    add("--minio", action="store_true", help="read from MinIO (default workloads: loose, images)")
+    add("--no-peers", action="store_true", help="leave out the peers, and so the bars")
+    add("--no-limits", action="store_true", help="leave out the limits")
+    add("--chart", type=Path, metavar="PATH", help="also draw the ratios in an SVG file")
+    options = parser.parse_args()
+    if unknown := sorted(set(options.workloads) - set(WORKLOADS)):
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    if min(options.rounds, options.seconds) <= 0 or options.scale < 0.001:
+        parser.error("--rounds and --seconds must be positive, and --scale at least 0.001")
+    if options.chart and options.no_peers:
+        parser.error("--chart needs the peers")
+    return options
+
+
+def main() -> int:
+    options = parse()
+    names = options.workloads or (ON_MINIO if options.minio else list(WORKLOADS))
+    corpus = Corpus(options.data.resolve(), options.scale)
+    data = sorted({WORKLOADS[name].data for name in names} - {None})
+    for name in data:
+        corpus.write(name)
+    if "tokens" in names:
+        corpus.download_tokenizer()
+    results = []
+    with minio.serving(corpus, data) if options.minio else server.serving(corpus.folder):
+        for name in names:
+            peers = [] if options.no_peers else list(WORKLOADS[name].peers)
+            limits = [] if options.no_limits else list(WORKLOADS[name].limits)
+            trial = Trial(corpus, name, options.engine, options.seconds)
+            results.append(contest(trial, options.rounds, peers, limits))
+    print(report.table(results))
+    if options.chart:
+        options.chart.write_text(report.chart(results))
+    return int(any(result.missed for result in results))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

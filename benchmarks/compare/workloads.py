@@ -1,0 +1,97 @@
+"""The eight workloads: their data, their bars, and who competes."""
+
+from collections.abc import Callable, Iterable, Sized
+from functools import partial
+from typing import NamedTuple
+
+from benchmarks.compare import limits, peers, work
+from benchmarks.compare.corpus import Corpus
+
+Contestant = Callable[[Corpus], Iterable[Sized]]
+"""It imports and prepares what it needs. The work begins when its result is iterated."""
+
+
+class Workload(NamedTuple):
+    """`bar` is the least ratio to the fastest of `peers`. The slowest of `limits` is the limit."""
+
+    data: str | None
+    samples: int
+    bar: float
+    peers: dict[str, Contestant]
+    limits: dict[str, Contestant]
+
+
+def _webdatasets(name: str, *workers: int, decode: bool = False) -> dict[str, Contestant]:
+    return {
+        f"WebDataset, {count} workers": partial(peers.webdataset, name=name, workers=count, decode=decode)
+        for count in workers
+    }
+
+
+WORKLOADS = {
+    "loose": Workload(
+        data="loose",
+        samples=12_000,
+        bar=2,
+        peers={f"SPDL with obstore, {n} at once": partial(peers.spdl, concurrency=n) for n in (128, 256)},
+        limits={"bare sockets": limits.sockets},
+    ),
+    "small": Workload(
+        data="small",
+        samples=160_000,
+        bar=5,
+        peers=_webdatasets("small", 2, 4),
+        limits={"obstore ranges": partial(limits.ranges, name="small"), "slicing bytes": limits.slicing},
+    ),
+    "images": Workload(
+        data="images",
+        samples=24_000,
+        bar=4,
+        peers=_webdatasets("images", 4, 8),
+        limits={"obstore ranges": partial(limits.ranges, name="images")},
+    ),
+    "jpeg": Workload(
+        data="images",
+        samples=6000,
+        bar=1.25,
+        peers=_webdatasets("images", 2, 4, decode=True),
+        limits={"Pillow": limits.decoding},
+    ),
+    "jsonl": Workload(
+        data="jsonl",
+        samples=400_000,
+        bar=1.8,
+        peers={"fsspec and json by hand": peers.json_by_hand},
+        limits={"ISA-L and msgspec": limits.inflating},
+    ),
+    "parquet": Workload(
+        data="parquet",
+        samples=400_000,
+        bar=2.5,
+        peers={
+            "pyarrow by hand": partial(peers.pyarrow_by_hand, pre_buffer=False),
+            "pyarrow by hand, pre_buffer": partial(peers.pyarrow_by_hand, pre_buffer=True),
+        },
+        limits={"pyarrow": limits.making_rows},
+    ),
+    "tokens": Workload(
+        data="jsonl",
+        samples=40_000,
+        bar=6,
+        peers={
+            "a thread with encode": partial(peers.tokenizing_thread, many_at_once=False),
+            "a thread with encode_batch": partial(peers.tokenizing_thread, many_at_once=True),
+        },
+        limits={"encode_batch": limits.encoding},
+    ),
+    "overhead": Workload(
+        data=None,
+        samples=work.INTEGERS,
+        bar=1.2,
+        peers={
+            "torchdata.nodes": partial(peers.nodes, prefetch=False),
+            "torchdata.nodes, Prefetcher": partial(peers.nodes, prefetch=True),
+        },
+        limits={"bare generators": limits.generators},
+    ),
+}
