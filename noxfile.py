@@ -57,6 +57,28 @@ def pythons(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", *PARALLEL, *session.posargs)
 
 
+@nox.session
+def freethreaded(session: nox.Session) -> None:
+    """Run the core tests and the `threads` benchmark without the GIL, on conda-forge's Python."""
+    prefix = ROOT / ".nox/freethreaded-python"
+    python = prefix / "bin/python"
+    if not python.exists():
+        if not shutil.which("micromamba"):
+            session.error("This needs micromamba on PATH.")
+        packages = ["--override-channels", "--channel=conda-forge", "python-freethreading", "pip"]
+        session.run("micromamba", "create", "--yes", "--prefix", prefix, *packages, external=True)
+    # gcsfs (through grpcio), lz4 and google-crc32c have no such wheels, and torch's needs CUDA's libraries.
+    dev = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["dev"]
+    tools = [each for each in dev if each.startswith(("hypothesis", "moto", "psutil", "pytest"))]
+    install = ["install", "--quiet", "--only-binary=:all:", "--editable", ".[hf,images,parquet,progress]"]
+    session.run(python, "-m", "pip", *install, *tools, external=True)
+    # PYTHON_GIL=0 would hide an import that switches the GIL on.
+    env = {"PYTHON_GIL": None, "ASYNCDATA_TEST_STORES": "local s3-obstore s3-fsspec hf memory"}
+    tests = ["-p", "benchmarks.without_gil", "tests/pipelines", "tests/operators", "tests/loader"]
+    session.run(python, "-m", "pytest", *PARALLEL, *tests, *session.posargs, env=env, external=True)
+    session.run(python, "-m", "benchmarks", "threads", env=env, external=True)
+
+
 @nox.session(venv_backend="venv")
 def lowest(session: nox.Session) -> None:
     """Run the tests with the lowest declared versions of the dependencies and extras."""

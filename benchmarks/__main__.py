@@ -9,17 +9,21 @@ from pathlib import Path
 
 from benchmarks import (
     agreement,
+    cost,
     flat,
     imports,
+    latency,
     listing,
     memory,
     mixture,
     overlap,
     planning,
     resume,
+    scaling,
     server,
     state,
     stragglers,
+    threads,
     traffic,
     waiting,
     workers,
@@ -37,8 +41,11 @@ SCALED = {
     "stragglers": stragglers.measure,
     "flat": flat.measure,
     "listing": listing.measure,
+    "cost": cost.measure,
+    "scaling": scaling.measure,
+    "threads": threads.measure,
 }
-ON_IMAGES = ["state", "resume", "memory", "waiting"]
+ON_IMAGES = ["state", "resume", "memory", "waiting", "latency"]
 NAMES = ["import", *SCALED, *ON_IMAGES]
 
 
@@ -59,6 +66,8 @@ def findings(names: list[str], images: Images) -> Iterator[Finding]:
                 yield from resume.measure(images, meter)
             if "waiting" in names:
                 yield from waiting.measure(images)
+            if "latency" in names:
+                yield from latency.measure(images)
             if "memory" in names:
                 yield from memory.measure(images, meter)
 
