@@ -1,6 +1,7 @@
 """Compare asyncdata with its peers and limits. Print a table, and exit with an error if a bar is missed."""
 
 import argparse
+import shutil
 import sys
 from pathlib import Path
 from statistics import median
@@ -39,7 +40,7 @@ def parse() -> argparse.Namespace:
     add = parser.add_argument
     add("workloads", nargs="*", metavar="WORKLOAD", help=f"any of {', '.join(WORKLOADS)} (default: all)")
     add("--data", type=Path, default=DATA, help="where the corpus is kept (default: .nox/compare-data)")
-    add("--scale", type=float, default=1, help="the size of the corpus (default: 1, which is 2.9 GB)")
+    add("--scale", type=float, default=1, help="the size of the corpus (default: 1, about 3 GB)")
     add("--rounds", type=int, default=3, help="of how many runs a rate is the median (default: 3)")
     add("--seconds", type=float, default=6, help="after how long a run is cut short (default: 6)")
     add("--engine", choices=["auto", "obstore", "fsspec"], default="auto", help="asyncdata's S3 client")
@@ -54,6 +55,8 @@ def parse() -> argparse.Namespace:
         parser.error("--rounds and --seconds must be positive, and --scale at least 0.001")
     if options.chart and options.no_peers:
         parser.error("--chart needs the peers")
+    if not options.no_peers and not shutil.which("curl"):
+        parser.error("WebDataset needs curl on PATH")
     return options
 
 

@@ -32,7 +32,7 @@ _SHAPES = {
 
 @dataclass(frozen=True)
 class Corpus:
-    """Five data sets, of 2.9 GB in all. `scale` shrinks each shard, and the number of loose objects."""
+    """Five data sets, of about 3 GB in all. `scale` shrinks each shard, and the number of loose objects."""
 
     data: Path
     scale: float

@@ -63,10 +63,10 @@ def sockets(corpus: Corpus) -> Iterator[range]:
             self.missing -= len(data)
             if not self.missing:
                 unreported += 1
-                if unreported == 32:
+                self.ask()
+                if unreported == 32 or self.ended.done():
                     self.report(unreported)
                     unreported = 0
-                self.ask()
 
     async def converse(report: _Report) -> None:
         loop = asyncio.get_running_loop()

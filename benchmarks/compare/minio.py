@@ -65,7 +65,7 @@ def _is_ready(port: int) -> bool:
 
 
 def _make_bucket() -> None:
-    """Its objects need no signature, as the limit's bare sockets send none."""
+    """Its objects need no signature, as bare sockets and curl send none."""
     from botocore.session import Session
 
     rule = {

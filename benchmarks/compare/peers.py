@@ -1,8 +1,10 @@
 """The other ways to do each workload. They are given their keys, and only WebDataset has to shuffle."""
 
 import json
+import os
 import queue
 import threading
+import warnings
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any
@@ -31,14 +33,17 @@ def spdl(corpus: Corpus, concurrency: int) -> Iterable[list[Any]]:
     return batches()
 
 
-def webdataset(corpus: Corpus, name: str, workers: int, decode: bool = False) -> Iterable[Any]:
-    """Shards stream through s3fs, and each worker makes whole batches."""
+def webdataset(corpus: Corpus, name: str, workers: int, curl: bool, decode: bool) -> Iterable[Any]:
+    """Shards stream through s3fs, or unsigned through `curl`. Each worker makes whole batches."""
     import s3fs
     import webdataset as wds
     from torch.utils.data import DataLoader
 
     wds.gopen_schemes["s3"] = lambda url, *_, **__: s3fs.S3FileSystem().open(url)
-    samples = wds.WebDataset(corpus.urls(name), shardshuffle=100).shuffle(work.SHUFFLE)
+    warnings.filterwarnings("ignore", "This DataLoader will create")  # Workers that wait need no core.
+    scheme = f"{os.environ['AWS_ENDPOINT_URL']}/" if curl else "s3://"
+    urls = [url.replace("s3://", scheme) for url in corpus.urls(name)]
+    samples = wds.WebDataset(urls, shardshuffle=100).shuffle(work.SHUFFLE)
     if decode:
         samples = samples.map(work.decode)
     return DataLoader(

@@ -53,7 +53,7 @@ def table(results: list[Result]) -> str:
 
 def chart(results: list[Result]) -> str:
     """An SVG of the ratios. It brings its own background, so it reads the same on light and dark pages."""
-    left, top, step, width = 300, 46, 28, 760
+    left, top, step, width = 320, 46, 28, 760
     bottom = top + step * len(results)
     unit = (width - left - 70) / max(1, *(result.ratio for result in results))
     title = "Samples a second, as a multiple of the fastest peer's"

@@ -21,10 +21,12 @@ class Workload(NamedTuple):
     limits: dict[str, Contestant]
 
 
-def _webdatasets(name: str, *workers: int, decode: bool = False) -> dict[str, Contestant]:
+def _webdatasets(name: str, *, s3fs: int, curl: int, decode: bool = False) -> dict[str, Contestant]:
+    """`s3fs` and `curl` are the numbers of workers with each client."""
+    peer = partial(peers.webdataset, name=name, decode=decode)
     return {
-        f"WebDataset, {count} workers": partial(peers.webdataset, name=name, workers=count, decode=decode)
-        for count in workers
+        f"WebDataset, s3fs, {s3fs} workers": partial(peer, workers=s3fs, curl=False),
+        f"WebDataset, curl, {curl} workers": partial(peer, workers=curl, curl=True),
     }
 
 
@@ -40,21 +42,21 @@ WORKLOADS = {
         data="small",
         samples=160_000,
         bar=5,
-        peers=_webdatasets("small", 2, 4),
+        peers=_webdatasets("small", s3fs=4, curl=2),
         limits={"obstore ranges": partial(limits.ranges, name="small"), "slicing bytes": limits.slicing},
     ),
     "images": Workload(
         data="images",
         samples=24_000,
         bar=4,
-        peers=_webdatasets("images", 4, 8),
+        peers=_webdatasets("images", s3fs=8, curl=8),
         limits={"obstore ranges": partial(limits.ranges, name="images")},
     ),
     "jpeg": Workload(
         data="images",
         samples=6000,
         bar=1.25,
-        peers=_webdatasets("images", 2, 4, decode=True),
+        peers=_webdatasets("images", s3fs=2, curl=2, decode=True),
         limits={"Pillow": limits.decoding},
     ),
     "jsonl": Workload(
