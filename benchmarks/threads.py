@@ -4,6 +4,7 @@ import statistics
 import sys
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import asyncdata as ad
 from benchmarks.busy import rounds_for, spin
@@ -13,21 +14,29 @@ RUNS = 5
 
 
 def measure(scale: float) -> Iterator[Finding]:
-    for cost, count in [(1e-3, 2000), (1e-4, 20_000)]:
+    for cost, count in [(1e-3, 1000), (1e-4, 10_000)]:
         work = [rounds_for(cost)] * max(64, round(count * scale))
-        runs = [[_seconds(work, concurrency) for concurrency in (1, 2)] for _ in range(RUNS)]
-        one, two = map(statistics.median, zip(*runs, strict=True))
+        runs = [[way(work, threads) for way in (_mapped, _bare) for threads in (1, 2)] for _ in range(RUNS)]
+        one, two, bare_one, bare_two = map(statistics.median, zip(*runs, strict=True))
         gil = getattr(sys, "_is_gil_enabled", lambda: True)()  # Asked last, for an import can turn it on.
-        least = 0.8 if gil else 1.6
         yield Finding(
             f"Two threads {'with' if gil else 'without'} the GIL, {1000 * cost:g} ms of Python an item",
-            f"{len(work) / two:,.0f} items/s, one thread {len(work) / one:,.0f}: {one / two:.2f} times",
-            f"at least {least} times",
-            one >= least * two,
+            f"{len(work) / two:,.0f} items/s, one thread {len(work) / one:,.0f}: {one / two:.2f} times, "
+            f"and bare threads {bare_one / bare_two:.2f}",
+            "at least 80% of the bare threads' speed-up",
+            one / two >= 0.8 * bare_one / bare_two,
         )
 
 
-def _seconds(work: list[int], concurrency: int) -> float:
+def _bare(work: list[int], threads: int) -> float:
+    """The limit. It is well below twice as fast where two logical cores share a physical one."""
+    began = time.perf_counter()
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(lambda first: sum(map(spin, work[first::threads])), range(threads)))
+    return time.perf_counter() - began
+
+
+def _mapped(work: list[int], concurrency: int) -> float:
     began = time.perf_counter()
     with ad.Loader(ad.items(work) | ad.map(spin, concurrency=concurrency) | ad.batch(64)) as loader:
         results = [result for batch in loader for result in batch]
