@@ -14,6 +14,8 @@ usage: python run.py TASK [ARGUMENTS]
   minio         run the storage tests against MinIO; needs minio or micromamba
   azure         run the storage tests against Azurite; needs npm
   check         check style, types and layering
+  freethreaded  run the core tests on Python without the GIL; needs micromamba
+  compare       compare the speed with other loaders'; needs curl
   benchmark     measure the figures of benchmarks/README.md
 """
 

@@ -51,7 +51,7 @@ class Ahead:
             self._arrival.notify()
 
     def clear(self) -> None:
-        """Abort, and let go of the chunks that wait. Only the consumer may call it."""
+        """Abort, and let go of the chunks that wait. It may be called from any thread."""
         self._error = self._error or Error("The pipeline was stopped.")
         self._chunks = deque(maxlen=0)
         self.abort()
@@ -75,8 +75,8 @@ class Ahead:
 
     def peek(self) -> Chunk | None:
         """The next chunk. After the last comes None, or the error that ended them."""
-        if self._chunks:
-            return self._chunks[0][0]
+        if chunks := self._chunks:  # Read once, as `clear` may replace it from another thread.
+            return chunks[0][0]
         if self._error:
             error, self._error = self._error, Error("The pipeline has failed already.")
             raise error
@@ -84,9 +84,9 @@ class Ahead:
 
     def remove(self, chunk: Chunk | None) -> None:
         """Move past a chunk. Doing so again is harmless, and completes a call that Ctrl-C cut short."""
-        if self._chunks and self._chunks[0][0] is chunk:
-            self._taken = self._chunks[0][1]
-            self._chunks.popleft()
+        if (chunks := self._chunks) and chunks[0][0] is chunk:
+            self._taken = chunks[0][1]
+            chunks.popleft()
         self._room.notify()
 
     def _ask(self) -> None:

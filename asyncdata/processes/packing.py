@@ -42,7 +42,7 @@ def pack(message: Any, *, to_parent: bool = False) -> list[memoryview]:
     pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
     pickler.to_parent = to_parent
     pickler.dump(message)
-    return [file.getbuffer(), *buffers]
+    return [memoryview(file.getvalue()), *buffers]
 
 
 def unpack(parts: Sequence[memoryview]) -> Any:
