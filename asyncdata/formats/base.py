@@ -108,6 +108,11 @@ def damage(source: Source, offset: int, problem: str, line: int | None = None) -
     return FormatError(f"{redact(source.url)}, {place}: {problem}")
 
 
+def is_built_in(format: Format) -> bool:
+    """False for a user's subclass, whose methods may do anything."""
+    return type(format).__module__.startswith("asyncdata.")
+
+
 def check_limits(format: Format, *names: str) -> None:
     """Make sure that these options of a format are positive integers."""
     for name in names:

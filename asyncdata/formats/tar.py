@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from asyncdata.core.errors import FormatError
-from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
+from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage, is_built_in
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.member_names import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names
 from asyncdata.formats.tar_headers import BLOCK
@@ -40,7 +40,7 @@ class Tar(Format):
 
     @property
     def takes_turns(self) -> bool:
-        return True
+        return is_built_in(self)
 
     def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
         with closing(Feed(source.pieces(cursor), cursor)) as feed:

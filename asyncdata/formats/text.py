@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from asyncdata.core.errors import FormatError
-from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
+from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage, is_built_in
 from asyncdata.formats.encoding import BARE_CR, BOM, UTF8, Encoding, Offsets, encoding_of, unreadable
 from asyncdata.formats.feed import Feed, close_pieces
 
@@ -47,7 +47,7 @@ class LineFormat(Format):
 
     @property
     def takes_turns(self) -> bool:
-        return True
+        return is_built_in(self)
 
     def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
         with closing(Feed(_pieces_to_the_end(source, cursor), cursor)) as feed:

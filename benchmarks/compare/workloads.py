@@ -35,7 +35,7 @@ WORKLOADS = {
         data="loose",
         samples=12_000,
         bar=2,
-        peers={f"SPDL with obstore, {n} at once": partial(peers.spdl, concurrency=n) for n in (128, 256)},
+        peers={f"SPDL with obstore, {n} at once": partial(peers.spdl, concurrency=n) for n in (128, 512)},
         limits={"bare sockets": limits.sockets},
     ),
     "small": Workload(

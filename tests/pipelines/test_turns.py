@@ -2,6 +2,8 @@
 
 import threading
 
+import pytest
+
 import asyncdata as ad
 from asyncdata.core.turns import Turns, aside
 from asyncdata.core.waiting import Signal
@@ -28,13 +30,19 @@ def test_a_thread_that_waits_gives_up_its_turn_and_takes_it_again():
     assert events == ["second", "woken"]
 
 
-def test_a_users_parser_may_wait_for_another(tmp_path):
+@pytest.mark.parametrize("subclass", [False, True])
+def test_a_users_parser_may_wait_for_another(tmp_path, subclass):
     both = threading.Barrier(2, timeout=30)
 
     def parse(file):
         both.wait()
         yield file.read()
 
+    class Waiting(ad.Lines):
+        def parse(self, line):
+            both.wait()
+            return line.encode()
+
     for name in "ab":
         (tmp_path / name).write_text(name)
-    assert list(ad.read(tmp_path, parse, interleave=2)) == [b"a", b"b"]
+    assert list(ad.read(tmp_path, Waiting() if subclass else parse, interleave=2)) == [b"a", b"b"]

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import socket
+import threading
 import time
 from datetime import UTC, datetime
 from itertools import groupby
@@ -95,13 +97,14 @@ async def test_one_connection_serves_many_replies_however_they_are_cut(step):
         HEAD + b"Connection: close\r\n\r\n" + bytes(300),
         HEAD + b"Connection: close\r\nContent-Length: 300\r\n\r\n" + bytes(299),
         HEAD + b"Content-Length: 300\r\n\r\n" + bytes(299),
+        HEAD + b"Content-Length: 2000000\r\n\r\n",
         HEAD + b"X: " + b"x" * 70_000,
         b"HTTP/1.1 100 Continue\r\n\r\n",
         b"HTTP/1.1 307 Elsewhere\r\nContent-Length: 0\r\n\r\n",
         b"HTTP/1.1 403 No\r\nContent-Length: 0\r\n\r\n",
         b"HTTP/1.1 503 Busy\r\nContent-Length: 0\r\n\r\n",
     ],
-    ids=range(13),
+    ids=range(14),
 )
 async def test_no_other_reply_is_taken_for_the_object(reply):
     async with scripted(reply) as (storage, seen):
@@ -158,3 +161,19 @@ def test_a_proxy_is_not_passed_by(faulty_s3, monkeypatch):
         BODY
     ] * 3
     assert [request["path"].startswith("http://") for request in faulty_s3.requests("get")] == [True] * 3
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("variable", ["AWS_ENDPOINT", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"])
+async def test_it_goes_where_obstore_goes_and_leaves_no_thread(faulty_s3, monkeypatch, variable):
+    def only_loopback(host, *rest, look_up=socket.getaddrinfo):
+        assert host in ("localhost", "127.0.0.1")
+        return look_up(host, *rest)
+
+    url, threads = faulty_s3.put("a", BODY), threading.enumerate()
+    monkeypatch.setattr(socket, "getaddrinfo", only_loopback)
+    monkeypatch.setenv(variable, faulty_s3.endpoint.replace("127.0.0.1", "localhost"))
+    async with opened() as storage:
+        assert [await storage.get(url) for _ in range(2)] == [BODY] * 2
+    assert faulty_s3.requests("get")[-1]["headers"]["user-agent"] == "asyncdata"
+    assert set(threading.enumerate()) <= set(threads)

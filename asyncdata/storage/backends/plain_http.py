@@ -6,11 +6,19 @@ than in a general client. It is a shortcut: its caller needs another way for eve
 
 import asyncio
 import re
+import socket
 import ssl
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from time import monotonic
 from typing import NamedTuple, cast
 
+from asyncdata.storage.backends.base import Access
+
+MOST_BYTES = 1 << 20
+"""The longest body. Larger ones would hold up the loop."""
+_RESOLVED_FOR = 5.0
 _MOST_HEAD = 64 << 10
 _MOST_IDLE = 15.0
 """Servers and the routers before them forget an idle connection, and not all of them say so."""
@@ -33,11 +41,10 @@ class Answer(NamedTuple):
 class Connections:
     """To one server. A request raises `TimeoutError` once it has heard nothing for `stall_timeout`."""
 
-    def __init__(
-        self, host: str, port: int, tls: ssl.SSLContext | None, connect_timeout: float, stall_timeout: float
-    ) -> None:
-        self._host, self._port, self._tls = host, port, tls
-        self._connect_timeout, self._stall_timeout = connect_timeout, stall_timeout
+    def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, access: Access) -> None:
+        self._host, self._port, self._tls, self._access = host, port, tls, access
+        self._addresses: deque[str] = deque()
+        self._resolving, self._resolve_at = asyncio.Lock(), 0.0
         self._open: set[_Connection] = set()
         self._idle: list[_Connection] = []
 
@@ -66,14 +73,28 @@ class Connections:
 
     async def _connect(self) -> "_Connection":
         def make() -> _Connection:
-            return _Connection(self._stall_timeout, self._open.add, self._open.discard)
+            return _Connection(self._access.transfer.stall_timeout, self._open.add, self._open.discard)
 
-        try:
-            async with asyncio.timeout(self._connect_timeout):
-                loop = asyncio.get_running_loop()
-                return (await loop.create_connection(make, self._host, self._port, ssl=self._tls))[1]
-        except OSError:
-            raise Unusual from None
+        connect, name = asyncio.get_running_loop().create_connection, self._host if self._tls else None
+        with suppress(OSError):
+            async with asyncio.timeout(self._access.connect_timeout):
+                for address in await self._resolve():
+                    with suppress(OSError):
+                        return (
+                            await connect(make, address, self._port, ssl=self._tls, server_hostname=name)
+                        )[1]
+        raise Unusual
+
+    async def _resolve(self) -> list[str]:
+        """The addresses, with another first each time. The loop would ask in threads that outlive us."""
+        async with self._resolving:
+            if monotonic() >= self._resolve_at:
+                question = self._host, self._port, socket.AF_UNSPEC, socket.SOCK_STREAM
+                found = await self._access.threads.run(socket.getaddrinfo, *question)
+                self._addresses = deque(str(entry[4][0]) for entry in found)
+                self._resolve_at = monotonic() + _RESOLVED_FOR
+        self._addresses.rotate()
+        return list(self._addresses)
 
 
 class _Connection(asyncio.Protocol):
@@ -166,6 +187,6 @@ def _parse_head(data: bytes, end: int) -> tuple[int, dict[bytes, bytes]]:
     length = fields.get(b"content-length", b"")
     if not (status and len(fields) == len(found) and length.isdigit() and len(length) < 19):
         raise Unusual
-    if b"transfer-encoding" in fields or b"content-range" in fields:
+    if int(length) > MOST_BYTES or b"transfer-encoding" in fields or b"content-range" in fields:
         raise Unusual
     return int(status[1]), fields

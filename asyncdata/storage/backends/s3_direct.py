@@ -9,18 +9,20 @@ import re
 import ssl
 import time
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 from urllib.parse import SplitResult, quote, urlsplit
 
+import obstore
+from obstore.store import S3Store
+
 from asyncdata.storage.backends.base import Access, check_version
-from asyncdata.storage.backends.plain_http import Connections, Unusual
+from asyncdata.storage.backends.plain_http import MOST_BYTES, Connections, Unusual
 from asyncdata.storage.backends.s3_signing import Signer
 from asyncdata.storage.faults import from_status
 from asyncdata.storage.file import File
 
-_MOST_BYTES = 1 << 20
-"""Larger objects are cheaper in obstore, which decrypts them on other cores."""
-_OTHER_SETTINGS = re.compile(r"AWS_.*(PROXY|VIRTUAL_HOSTED|SSE|ENCRYPTION|EXPRESS|CERT)")
+_OTHER_SETTINGS = re.compile(r"AWS_.*(PROXY|SSE|ENCRYPTION|EXPRESS|CERT)", re.IGNORECASE)
 """What obstore would find in the environment and honour."""
 _SAFE_PATH = re.compile(r"[\w./-]+", re.ASCII)
 _ODD_PATH = re.compile(r"//|/\.\.?(?:/|$)|[\0-\x1f\x7f\ud800-\udfff]")
@@ -32,19 +34,12 @@ _MOST_MISSES, _REST = 16, 60.0
 
 class Direct:
     def __init__(
-        self,
-        bucket: str,
-        address: SplitResult,
-        tls: ssl.SSLContext | None,
-        config: Mapping[str, Any],
-        access: Access,
+        self, address: SplitResult, tls: ssl.SSLContext | None, config: Mapping[str, Any], access: Access
     ) -> None:
-        port, timeouts = (
-            address.port or (443 if tls else 80),
-            (access.connect_timeout, access.transfer.stall_timeout),
+        self._connections = Connections(
+            address.hostname or "", address.port or (443 if tls else 80), tls, access
         )
-        self._connections = Connections(address.hostname or "", port, tls, *timeouts)
-        self._host, self._folder = address.netloc, f"{address.path.rstrip('/')}/{bucket}/"
+        self._host, self._folder = address.netloc, address.path
         self.configure(config)
         self._last_size = 0
         self._misses, self._rests_until = 0, 0.0
@@ -54,16 +49,15 @@ class Direct:
         cls, bucket: str, config: Mapping[str, Any], certificates: bytes | None, access: Access
     ) -> "Direct | None":
         """`config` is obstore's. It may block."""
-        address = urlsplit(config.get("endpoint") or f"https://s3.{config['region']}.amazonaws.com")
-        plain = _SAFE_PATH.fullmatch(address.netloc.replace(":", "") + address.path) and not address.query
-        if not plain or address.scheme not in ("http", "https"):
+        if any(map(_OTHER_SETTINGS.match, os.environ)):
             return None
-        if any(map(_OTHER_SETTINGS.match, os.environ)) or _has_proxy(address):
+        address = _address(bucket, config)
+        if not _SAFE_PATH.fullmatch(address.netloc.replace(":", "") + address.path) or _has_proxy(address):
             return None
         tls = ssl.create_default_context() if address.scheme == "https" else None
         if tls and certificates:
             tls.load_verify_locations(cadata=certificates.decode("ascii", "ignore"))
-        return cls(bucket, address, tls, config, access)
+        return cls(address, tls, config, access)
 
     def configure(self, config: Mapping[str, Any]) -> None:
         self._signer = Signer(self._host, config)
@@ -71,7 +65,7 @@ class Direct:
     async def get(self, key: str, file: File) -> bytes | None:
         """The object, or None if obstore must be asked."""
         path = self._folder + key
-        if (file.size or self._last_size) > _MOST_BYTES or time.monotonic() < self._rests_until:
+        if (file.size or self._last_size) > MOST_BYTES or time.monotonic() < self._rests_until:
             return None
         if _ODD_PATH.search(path) or (file.version and not _ETAG.fullmatch(file.version)):
             return None
@@ -99,6 +93,13 @@ class Direct:
 
     async def aclose(self) -> None:
         await self._connections.aclose()
+
+
+def _address(bucket: str, config: Mapping[str, Any]) -> SplitResult:
+    """Where obstore looks for the bucket's keys, which its environment has a say in. It makes no request."""
+    signing: Any = {**config, "access_key_id": "-", "secret_access_key": "-", "skip_signature": False}
+    address = urlsplit(obstore.sign(S3Store(bucket, config=signing), "GET", "key", timedelta(minutes=1)))
+    return address._replace(path=address.path.removesuffix("key"))
 
 
 def _has_proxy(address: SplitResult) -> bool:

@@ -40,11 +40,8 @@ class ObstoreS3(Backend):
         self._config: dict[str, Any] = {}
         self._renewing = asyncio.Lock()
         self._direct: Direct | None = None
+        self._wants_direct = access.transfer.engine == "auto"
         self._renew()
-        if access.transfer.engine == "auto":
-            self._direct = Direct.where_possible(
-                self._bucket, self._config, self._settings.certificates, access
-            )
 
     def _locate(self) -> None:
         """The region that is set is taken on trust, which saves a request."""
@@ -84,6 +81,8 @@ class ObstoreS3(Backend):
 
     async def get(self, file: File) -> bytes:
         store = self._store if time.monotonic() < self._due else await self._current()
+        if self._wants_direct:
+            await self._make_direct()
         key, direct = self._path(file.url), self._direct
         if direct and (data := await direct.get(key, file)) is not None:
             return data
@@ -159,6 +158,14 @@ class ObstoreS3(Backend):
                 elif isinstance(look, BaseException):
                     raise look
         return [entry for entry in entries if entry not in markers] if markers else entries
+
+    async def _make_direct(self) -> None:
+        """Only when it is first wanted, as loading the certificates takes a while."""
+        async with self._renewing:
+            if self._wants_direct:
+                given = self._bucket, self._config, self._settings.certificates, self.access
+                self._direct = await self.access.threads.run(Direct.where_possible, *given)
+                self._wants_direct = False
 
     async def _current(self) -> S3Store:
         if time.monotonic() >= self._due:
