@@ -43,7 +43,7 @@ _NOTES = frozenset(b"gK")  # global PAX headers and long link targets
 _LISTINGS = frozenset(b"VD")  # volume labels and the folders of incremental backups
 _UNSUPPORTED = {ord("S"): SPARSE_ADVICE, ord("M"): "continues a file from another volume of the archive."}
 
-_WINDOW = 3 << 20
+_WINDOW = 4 << 20
 _ZEROS = bytes(BLOCK)
 
 

@@ -15,9 +15,8 @@ from asyncdata.storage import File, Storage
 _FIRST_WINDOW = 16 << 20
 _MOST_WINDOW = 192 << 20
 _RANGES_PER_WINDOW = 24
-_LEAST_RANGE = 64 << 10
-_MOST_PIECE = 3 << 20
-"""Parsers are fed no more than this at once, which bounds the records that each of them holds."""
+_LEAST_RANGE, _MOST_RANGE = 64 << 10, 4 << 20
+"""Parsers are fed no more than a range at once, which bounds the records that each of them holds."""
 
 
 class Abandoned(Exception):
@@ -128,8 +127,8 @@ class ReadAhead:
                 break
             piece = part.pieces.popleft()
             stream.change.notify()
-            for start in range(0, len(piece), _MOST_PIECE):
-                yield piece[start : start + _MOST_PIECE]
+            for start in range(0, len(piece), _MOST_RANGE):
+                yield piece[start : start + _MOST_RANGE]
         if part.error:
             raise part.error
 
@@ -146,7 +145,7 @@ class ReadAhead:
         return min(_FIRST_WINDOW + 2 * self._used, _MOST_WINDOW, self._memory)
 
     def _range_size(self) -> int:
-        return max(_LEAST_RANGE, self._window() // _RANGES_PER_WINDOW)
+        return min(max(_LEAST_RANGE, self._window() // _RANGES_PER_WINDOW), _MOST_RANGE)
 
     def _hurry(self, stream: Stream) -> None:
         """A range that a thread is waiting for never waits for room."""

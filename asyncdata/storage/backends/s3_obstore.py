@@ -5,7 +5,7 @@ import math
 import re
 import time
 from collections.abc import AsyncGenerator
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from datetime import timedelta
 from typing import Any
 
@@ -22,7 +22,11 @@ from asyncdata.storage.file import File
 RENEW_SECONDS = 60.0
 _PAGE = 1000
 _LOOKS = 64
-_PIECE = 2 << 20
+_PIECE = 1 << 20
+_MOST_AT_ONCE = 5 << 20
+"""A range up to this size comes in one piece, which saves a copy and most hand-overs between threads."""
+_SLOW, _SLOW_FOR = 2.0, 60.0
+"""After such a range took so many seconds, progress is shown piece by piece for so long."""
 _ODD_KEY = "a key has an empty, '.' or '..' part or a control character"
 _PLAIN = re.compile(r"[A-Za-z0-9_=./-]*")
 
@@ -41,6 +45,7 @@ class ObstoreS3(Backend):
         self._renewing = asyncio.Lock()
         self._direct: Direct | None = None
         self._wants_direct = access.transfer.engine == "auto"
+        self._slow_until = 0.0
         self._renew()
 
     def _locate(self) -> None:
@@ -108,8 +113,20 @@ class ObstoreS3(Backend):
         if reply is None:
             reply = await obstore.get_async(store, path, options=options)
         meta = reply.meta
+        small = not whole and stop is not None and stop - start <= _MOST_AT_ONCE
+        if small and not wary and time.monotonic() >= self._slow_until:
+            async with aclosing(self._at_once(reply)) as pieces:
+                yield Reply(meta["size"], meta["e_tag"], pieces)
+            return
         sent = Reply(meta["size"], meta["e_tag"], reply.stream(min_chunk_size=1 if wary else _PIECE))
         yield ranged(sent, None, start, stop) if whole else sent
+
+    async def _at_once(self, reply: Any) -> AsyncGenerator[Any, None]:
+        began = time.monotonic()
+        data = await reply.bytes_async()
+        if (now := time.monotonic()) - began > _SLOW:
+            self._slow_until = now + _SLOW_FOR
+        yield data
 
     def diagnose(self, error: Exception) -> Fault:
         text = str(error)
