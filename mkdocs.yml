@@ -17,7 +17,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Guides: [distributed.md, trainers.md, inspecting.md, cache.md, writing.md, migration.md]
+  - Guides: [distributed.md, trainers.md, speed.md, inspecting.md, cache.md, writing.md, migration.md]
   - Data: [storage.md, stores.md, formats.md, binary-formats.md]
   - Reference: [operators.md, reference.md]
   - Development: [architecture.md, contributing.md]

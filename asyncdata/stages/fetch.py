@@ -97,7 +97,7 @@ class _Fetch(Operator):
                 "the number of lanes, and put take, skip and zip before fetch."
             )
         concurrency = self.concurrency or _MOST_REQUESTS
-        pace = _Downloads(2 * concurrency, ctx.memory // 2)
+        pace = _Downloads(4 * concurrency, ctx.memory // 2)  # Others go on while a late one is hedged.
         call = Call(self, self._download(ctx), concurrency, self.ordered, self.on_error, pace=pace)
         return apply(call, ctx, own, source)
 
