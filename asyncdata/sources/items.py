@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeVar
 import numpy as np
 
 from asyncdata.core import checks
-from asyncdata.core.calls import Call, apply
+from asyncdata.core.calls import apply
 from asyncdata.core.chunk import After, Chunk, Chunks, Json, Position
 from asyncdata.core.context import Scope
 from asyncdata.core.node import Inlet, Node
@@ -17,6 +17,7 @@ from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pace import MOST_ITEMS
 from asyncdata.core.pipeline import Pipeline
 from asyncdata.core.randomness import permute
+from asyncdata.core.window import Call
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

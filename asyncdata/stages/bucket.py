@@ -8,12 +8,12 @@ from typing import Any
 from asyncdata.core import checks
 from asyncdata.core.chunk import Chunk, Chunks, Json
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import around
+from asyncdata.core.functions import around
 from asyncdata.core.node import Inlet, at
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.rows import token_count
 from asyncdata.stages.batch import Gathering
-from asyncdata.stages.map import Measure
+from asyncdata.stages.prepare import Measure
 
 
 def bucket(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from asyncdata.core import checks
-from asyncdata.core.calls import Call, apply
+from asyncdata.core.calls import apply
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
 from asyncdata.core.errors import Error
@@ -17,6 +17,7 @@ from asyncdata.core.pace import Pace, weigh
 from asyncdata.core.pipeline import Stage
 from asyncdata.core.rows import get_field, with_field
 from asyncdata.core.skip import OnError, Skip, check_on_error
+from asyncdata.core.window import Call
 from asyncdata.core.wording import brief
 from asyncdata.sources.listed import Origins, check_access
 from asyncdata.storage import Blob, File, Storage, Transfer

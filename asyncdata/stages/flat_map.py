@@ -7,7 +7,7 @@ from itertools import chain
 from typing import Any, TypeVar, Unpack
 
 from asyncdata.core.closing import afinishing
-from asyncdata.core.crew import is_async
+from asyncdata.core.functions import is_async
 from asyncdata.core.operator import Part, operator
 from asyncdata.core.pace import weigh
 from asyncdata.core.pipeline import Stage

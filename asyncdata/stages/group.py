@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from asyncdata.core import checks
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import around
+from asyncdata.core.functions import around
 from asyncdata.core.node import Inlet
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pipeline import Stage
-from asyncdata.stages.map import Measure
+from asyncdata.stages.prepare import Measure
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)

@@ -10,8 +10,8 @@ from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import is_async, is_awaitable
 from asyncdata.core.errors import Fatal, WorkerError
+from asyncdata.core.functions import is_async, is_awaitable
 from asyncdata.core.resources import Resources
 from asyncdata.core.waiting import Signal
 

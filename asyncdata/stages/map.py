@@ -7,17 +7,19 @@ from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar, Unpack, ove
 import numpy as np
 
 from asyncdata.core import checks
-from asyncdata.core.calls import Call, apply
+from asyncdata.core.calls import apply
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import DROPPED, around, is_async
+from asyncdata.core.crew import DROPPED
 from asyncdata.core.errors import Error
+from asyncdata.core.functions import around, is_async
 from asyncdata.core.ledger import relaxed
 from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, Part, operator
+from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pipeline import Keeping, Stage
 from asyncdata.core.rows import get_field, with_field
 from asyncdata.core.skip import OnError, check_on_error
+from asyncdata.core.window import Call
 from asyncdata.stages.guards import guarded
 from asyncdata.stages.seeding import Seeded
 
@@ -202,19 +204,3 @@ class Filter(Map):
 
     def finish(self) -> Callable[[Any, Any], Any]:
         return lambda item, keep: item if keep else DROPPED
-
-
-@operator
-class Prepare(Part, Map):
-    """Calls a function for the stage that follows, off the loop and with a `map`'s errors."""
-
-    name = "prepare"
-    costly = False
-
-
-@operator
-class Measure(Prepare):
-    """Gives `(fn(item), item)`."""
-
-    def finish(self) -> Callable[[Any, Any], Any]:
-        return lambda item, value: (value, item)

@@ -13,8 +13,8 @@ from typing import Any, Literal, NamedTuple, TypeVar
 from asyncdata.core import checks
 from asyncdata.core.chunk import After, Chunk, Chunks, Json, Position
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import around
 from asyncdata.core.errors import Error
+from asyncdata.core.functions import around
 from asyncdata.core.node import Inlet, Node
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pipeline import Pipeline, node_of
@@ -22,7 +22,7 @@ from asyncdata.core.randomness import uniform
 from asyncdata.core.rounds import Rounds, in_round
 from asyncdata.core.rows import token_count
 from asyncdata.core.wording import brief
-from asyncdata.stages.map import Measure
+from asyncdata.stages.prepare import Measure
 
 T = TypeVar("T")
 

@@ -15,8 +15,8 @@ from asyncdata.core.pipeline import Stage
 from asyncdata.core.randomness import Ints
 from asyncdata.core.rows import token_ids
 from asyncdata.stages.id_arrays import cut, joined
-from asyncdata.stages.map import Prepare
 from asyncdata.stages.padding import IGNORED, id_array
+from asyncdata.stages.prepare import Prepare
 
 _CHUNK_TOKENS = 1 << 19
 

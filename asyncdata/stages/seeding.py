@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core.crew import is_async
+from asyncdata.core.functions import is_async
 from asyncdata.core.randomness import derive
 
 Seed = tuple[int, int]

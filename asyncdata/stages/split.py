@@ -13,13 +13,13 @@ import numpy as np
 from asyncdata.core import checks
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import around
+from asyncdata.core.functions import around
 from asyncdata.core.node import Inlet, Node, at
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pipeline import Keeping
 from asyncdata.core.randomness import derive, draw
 from asyncdata.core.wording import brief, warn
-from asyncdata.stages.map import Measure
+from asyncdata.stages.prepare import Measure
 from asyncdata.stages.slicing import Deal
 
 K = TypeVar("K")

@@ -11,16 +11,17 @@ from typing import Any
 import numpy as np
 
 from asyncdata.core import checks
-from asyncdata.core.calls import Call, apply
+from asyncdata.core.calls import apply
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
-from asyncdata.core.crew import is_async
+from asyncdata.core.functions import is_async
 from asyncdata.core.node import Inlet
 from asyncdata.core.operator import operator
 from asyncdata.core.pipeline import Stage
 from asyncdata.core.randomness import Ints
 from asyncdata.core.rows import get_field, token_ids, with_field
 from asyncdata.core.skip import OnError
+from asyncdata.core.window import Call
 from asyncdata.core.wording import brief
 from asyncdata.stages.id_arrays import cut, joined
 from asyncdata.stages.map import Map
