@@ -12,13 +12,12 @@ from typing import Any
 import numpy as np
 
 from asyncdata.core import checks
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
 from asyncdata.core.errors import Error
-from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
+from asyncdata.core.node import Node
+from asyncdata.core.operator import operator
 from asyncdata.core.pipeline import Pipeline, node_of
 from asyncdata.loader import Loader
+from asyncdata.stages.prefetch import Prefetch
 
 __all__ = ["ResumeError", "check_resume"]
 
@@ -86,17 +85,10 @@ def _error(culprit: Node, lanes: int, step: int | None, problem: str) -> ResumeE
 
 
 @operator
-class _InOrder(Operator):
-    name = "in_order"
-    transparent = True
+class _InOrder(Prefetch):
+    """Earlier stages keep their order for one that replays."""
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        while chunk := await source.read():
-            yield chunk
-
-    @property
-    def replays(self) -> bool:
-        return True
+    replays = True
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,8 +98,7 @@ class _Trial:
     workers: int
 
     def split_fault(self, source: Node, most: int) -> str | None:
-        """Only a `stream` shares itself out, and so can do it wrongly."""
-        if self.lanes == 1 or source.operator.name != "stream":
+        if self.lanes == 1 or not source.operator.foreign:
             return None
         try:
             with self._loader(source, 1) as whole, self._loader(source, self.lanes) as split:
@@ -141,7 +132,7 @@ class _Trial:
         return None
 
     def _loader(self, node: Node, lanes: int) -> Loader[Any]:
-        pipeline = Pipeline[Any](Node(_InOrder(), (node,)))
+        pipeline = Pipeline[Any](Node(_InOrder(0), (node,)))
         return Loader(pipeline, seed=self.seed, workers=self.workers, lanes=lanes, world_size=1)
 
 

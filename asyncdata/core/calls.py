@@ -2,18 +2,41 @@
 
 import asyncio
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
 from asyncdata.core.crew import Absent
 from asyncdata.core.errors import Error, StateError
-from asyncdata.core.ledger import Ledger
+from asyncdata.core.ledger import Ledger, relaxed
 from asyncdata.core.node import Inlet
-from asyncdata.core.operator import Operator
+from asyncdata.core.operator import Operator, operator
 from asyncdata.core.skip import Skip, Tally
 from asyncdata.core.window import Call, Window
 from asyncdata.core.wording import blame, name_sample, warn
+
+
+@operator
+class Caller(Operator):
+    """The base of the stages that run `apply`. Each has the argument `ordered`."""
+
+    costly = True
+
+    if TYPE_CHECKING:
+
+        @property
+        def ordered(self) -> bool: ...
+
+    def carry(self, own: Json, before: Json, changed: bool) -> Json:
+        return relaxed(own, keep_gaps=not changed)
+
+    @property
+    def one_to_one(self) -> bool:
+        return not self.skips
+
+    @property
+    def replays(self) -> bool:
+        return not self.ordered
 
 
 async def apply(call: Call, ctx: Scope, own: Json, source: Inlet) -> Chunks:

@@ -36,6 +36,8 @@ class Operator:
     """Doing its work twice is worth a warning."""
     hidden: ClassVar[bool] = False
     """It is a `Part`."""
+    foreign: ClassVar[bool] = False
+    """Its order and its lanes' shares are the user's doing, and nothing checks them."""
 
     def run(self, ctx: Scope, own: Json, *inputs: Any, **never: Any) -> Chunks:
         """The output of one lane, after the position whose own part is `own` (None at the start).
@@ -62,7 +64,7 @@ class Operator:
 
     def length(self, ctx: Scope, *inputs: Any, **never: Any) -> int | None:
         """The exact number of items in a lane, where its input `Node`s tell it without reading."""
-        return None
+        return inputs[0].length(ctx) if self.one_to_one else None
 
     def extent(self, ctx: Scope, own: Json) -> tuple[int, int] | None:
         """For a progress bar: about how many bytes of a lane's files it has passed, and their total."""
@@ -73,11 +75,20 @@ class Operator:
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         """Whether lane l of L gives exactly every L-th item of the unsplit stream, from item l."""
-        return False
+        return self.one_to_one and inputs[0]
 
     async def survey(self, resources: Resources) -> Survey:
         """Look at the data, once for all lanes and epochs. `run` finds it as `ctx.surveys[self]`."""
         raise NotImplementedError
+
+    def remedy(self) -> str | None:
+        """What to change if it is the bottleneck, besides the number of workers."""
+        return None
+
+    @property
+    def one_to_one(self) -> bool:
+        """Whether it gives one item for each of its input's. That settles `length` and `dealt`."""
+        return False
 
     @property
     def replays(self) -> bool:

@@ -168,17 +168,7 @@ def _stage(operator: Operator, parts: list[Meter], seconds: float, lanes: int) -
 
 def _remedy(operator: Operator, workers: int) -> str:
     more = f"raise Loader(workers={workers})"
-    if getattr(operator, "rate", None):
-        return "raise its rate or its concurrency"
-    if operator.name == "read":
-        return (
-            f"for a slow store raise Loader(memory=) or set Transfer(cache_dir=), and for slow parsing {more}"
-        )
-    if operator.name == "fetch":
-        return "raise its concurrency, or set Transfer(cache_dir=)"
-    if hasattr(operator, "concurrency"):
-        return f"raise its concurrency, or for pure Python {more}"
-    return more
+    return f"{own}, or for pure Python {more}" if (own := operator.remedy()) else more
 
 
 def _shortened(text: str) -> str:

@@ -78,6 +78,9 @@ class _Items(Operator):
     def length(self, ctx: Scope) -> int:
         return len(range(ctx.lane, len(self.data), ctx.lanes))
 
+    def remedy(self) -> str:
+        return "raise its concurrency"
+
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return True
 

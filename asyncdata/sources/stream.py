@@ -81,6 +81,7 @@ class _Stream(Operator):
     """Its own part of a position is `[items read from the source, its state as text or None]`."""
 
     name = "stream"
+    foreign = True
     source: Any
     split: str | None = None
     stateful: bool = False

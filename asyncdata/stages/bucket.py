@@ -47,6 +47,7 @@ class _Bucket(Operator):
     """Its own part of a position is how many lists of the next window have been delivered."""
 
     name = "bucket"
+    replays = True
     max_tokens: int
     length_: Callable[[Any], int] = len
     buffer: int = 1000
@@ -86,7 +87,3 @@ class _Bucket(Operator):
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"max_tokens": self.max_tokens, "buffer": self.buffer, "padded": self.padded}
-
-    @property
-    def replays(self) -> bool:
-        return True

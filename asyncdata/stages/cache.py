@@ -1,7 +1,6 @@
 """Keeping a pass in memory."""
 
 import copy
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,7 +37,7 @@ class _Cache(Operator):
     """It keeps the input's positions with the items, so a state does not depend on what is cached."""
 
     name = "cache"
-    transparent = True
+    transparent = one_to_one = True
 
     def check(self, source: Node) -> None:
         if source.endless:
@@ -65,12 +64,6 @@ class _Cache(Operator):
             yield chunk
         if kept:
             shares[ctx.lane, ctx.lanes] = kept
-
-    def length(self, ctx: Scope, source: Node) -> int | None:
-        return source.length(ctx)
-
-    def dealt(self, inputs: Sequence[bool]) -> bool:
-        return inputs[0]
 
 
 def _copy_chunk(chunk: Chunk) -> Chunk:

@@ -109,6 +109,7 @@ class _Custom(Operator):
     """Its own part of a position is `[saved text, outputs delivered since, inputs read since]`."""
 
     name = "stage"
+    replays = True
     maker: Any
     """The decorated function, since that is what pickle finds under the generator's name."""
     args: tuple[Any, ...]
@@ -151,10 +152,6 @@ class _Custom(Operator):
             if _is_numeric(value) and value != ()
         }
         return {name: text if len(text) < 40 else f"{derive(text):x}" for name, text in numeric.items()}
-
-    @property
-    def replays(self) -> bool:
-        return True
 
     @property
     def title(self) -> str:

@@ -1,11 +1,10 @@
 """Numbering items."""
 
-from collections.abc import Sequence
 from typing import Any, TypeVar
 
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, Node, at
+from asyncdata.core.node import Inlet, at
 from asyncdata.core.operator import Operator, operator
 from asyncdata.core.pipeline import Pipeline, Stage
 
@@ -27,6 +26,7 @@ def enumerate() -> Numbering:
 @operator
 class Enumerate(Operator):
     name = "enumerate"
+    one_to_one = True
 
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
         source.count_from(own or 0)
@@ -37,9 +37,3 @@ class Enumerate(Operator):
 
     def carry(self, own: Json, before: Json, changed: bool) -> Json:
         return own
-
-    def length(self, ctx: Scope, source: Node) -> int | None:
-        return source.length(ctx)
-
-    def dealt(self, inputs: Sequence[bool]) -> bool:
-        return inputs[0]

@@ -5,14 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
 from asyncdata.core import checks
-from asyncdata.core.calls import apply
+from asyncdata.core.calls import Caller, apply
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
 from asyncdata.core.errors import Error
-from asyncdata.core.ledger import relaxed
 from asyncdata.core.meters import retrying
-from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
+from asyncdata.core.node import Inlet
+from asyncdata.core.operator import operator
 from asyncdata.core.pace import Pace, weigh
 from asyncdata.core.pipeline import Stage
 from asyncdata.core.rows import get_field, with_field
@@ -79,9 +78,9 @@ def fetch(
 
 
 @operator
-class _Fetch(Operator):
+class _Fetch(Caller):
     name = "fetch"
-    downloads = costly = True
+    downloads = True
     field: str | None = None
     into: str = "data"
     concurrency: int | None = None
@@ -126,18 +125,8 @@ class _Fetch(Operator):
 
         return blob if field is None else row
 
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return relaxed(own, keep_gaps=not changed)
-
-    def length(self, ctx: Scope, source: Node) -> int | None:
-        return source.length(ctx) if self.on_error == "raise" else None
-
-    def dealt(self, inputs: Sequence[bool]) -> bool:
-        return inputs[0] and self.on_error == "raise"
-
-    @property
-    def replays(self) -> bool:
-        return not self.ordered
+    def remedy(self) -> str:
+        return "raise its concurrency, or set Transfer(cache_dir=)"
 
 
 class _Downloads(Pace):

@@ -56,6 +56,7 @@ class _Group(Operator):
     """Its own part of a position is `[inputs read, the first index of each waiting group]`."""
 
     name = "group"
+    replays = True
     key: Callable[[Any], Any]
     size: int | None = None
     buffer: int = 10_000
@@ -89,10 +90,6 @@ class _Group(Operator):
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"size": self.size, "buffer": self.buffer}
-
-    @property
-    def replays(self) -> bool:
-        return True
 
 
 class _Waiting:

@@ -1,21 +1,20 @@
 """Calling a function on each item."""
 
-from collections.abc import Awaitable, Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
 from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
 from asyncdata.core import checks
-from asyncdata.core.calls import apply
+from asyncdata.core.calls import Caller, apply
 from asyncdata.core.chunk import Chunks, Json
 from asyncdata.core.context import Scope
 from asyncdata.core.crew import DROPPED
 from asyncdata.core.errors import Error
 from asyncdata.core.functions import around, is_async
-from asyncdata.core.ledger import relaxed
-from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
+from asyncdata.core.node import Inlet
+from asyncdata.core.operator import operator
 from asyncdata.core.pipeline import Keeping, Stage
 from asyncdata.core.rows import get_field, with_field
 from asyncdata.core.skip import OnError, check_on_error
@@ -100,12 +99,10 @@ def filter(fn: Callable[[Any], object], **options: Unpack[Options]) -> Keeping:
 
 
 @operator
-class Map(Operator):
+class Map(Caller):
     """The base of the mapping stages. They differ in the function that they call, and in `finish`."""
 
     name = "map"
-    costly = True
-    one_to_one: ClassVar[bool] = True
     takes_rng: ClassVar[bool] = False
     fn: Callable[..., Any]
     concurrency: int = 1
@@ -163,18 +160,8 @@ class Map(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"seed_globals": True} if self.seed_globals else {}
 
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return relaxed(own, keep_gaps=not changed)
-
-    def length(self, ctx: Scope, source: Node) -> int | None:
-        return source.length(ctx) if self.one_to_one and not self.skips else None
-
-    def dealt(self, inputs: Sequence[bool]) -> bool:
-        return inputs[0] and self.one_to_one and not self.skips
-
-    @property
-    def replays(self) -> bool:
-        return not self.ordered
+    def remedy(self) -> str:
+        return "raise its rate or its concurrency" if self.rate else "raise its concurrency"
 
     @property
     def random(self) -> bool:

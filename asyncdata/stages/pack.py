@@ -64,6 +64,7 @@ class _Pack(Operator):
     """Its own part of a position is how many tokens of the next document have been delivered."""
 
     name = "pack"
+    replays = True
     length_: int
     eos: int | None = None
     tail: str = "pad"
@@ -105,10 +106,6 @@ class _Pack(Operator):
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"length": self.length_, "eos": self.eos, "tail": self.tail}
-
-    @property
-    def replays(self) -> bool:
-        return True
 
 
 class _Text:

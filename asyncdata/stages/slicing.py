@@ -30,6 +30,8 @@ def skip(n: int) -> Keeping:
 class _Slice(Operator):
     """Its own part of a position is `[inputs read, whether the input is split]`."""
 
+    replays = True
+
     @property
     def numbers(self) -> range:
         """The items of the unsplit input that are kept."""
@@ -71,10 +73,6 @@ class _Slice(Operator):
         return None if total is None else _below(wanted, total)
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
-        return True
-
-    @property
-    def replays(self) -> bool:
         return True
 
 

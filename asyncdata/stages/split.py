@@ -77,7 +77,7 @@ class _Split(Operator):
                     f"split by place cannot follow {earlier!r}, which changes places: an item would fall "
                     "in several parts. Pass key=, or split first."
                 )
-            if earlier.name == "stream":
+            if earlier.foreign:
                 warn("split by place needs a stream with the same order in every pass. Otherwise pass key=.")
 
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:

@@ -37,6 +37,7 @@ class Unbatch(Operator):
     """Its own part of a position is how many items of the next list have been delivered."""
 
     name = "unbatch"
+    replays = True
 
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
         delivered, count = own or 0, 0
@@ -55,10 +56,6 @@ class Unbatch(Operator):
                             yield chunk
                     delivered, count = 0, count + 1
             source.forget(count)
-
-    @property
-    def replays(self) -> bool:
-        return True
 
 
 def is_in_memory(group: Any) -> bool:
