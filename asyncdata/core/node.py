@@ -34,14 +34,17 @@ class Node:
     def open_at(self, ctx: Scope, origin: Origin) -> Chunks:
         ctx = replace(ctx, meter=ctx.meters.of(self))
         origin.transparent = self.operator.transparent
-        position = [None, origin.position] if origin.transparent else origin.position
-        own, *starts = position or [None] * (1 + len(self.inputs))
+        own, *starts = self.parts(origin.position)
         upstream = replace(ctx, replayed=True) if self.operator.replays else ctx
         inlets = [Inlet(node, upstream, at, origin) for node, at in zip(self.inputs, starts, strict=True)]
         for inlet, name in zip(inlets, self.operator.branches, strict=False):
             inlet.ctx = replace(upstream, branch=(*ctx.branch, name))
         origin.inputs = [inlet.origin for inlet in inlets]
         return self._run(ctx, own, inlets)
+
+    def parts(self, position: Position) -> list[Json]:
+        """The own part of a position, and then the position of each input."""
+        return [None, position] if self.operator.transparent else position or [None] * (1 + len(self.inputs))
 
     async def _run(self, ctx: Scope, own: Json, inlets: list[Inlet]) -> Chunks:
         operator = self.operator

@@ -9,7 +9,7 @@ from asyncdata.core.chunk import Position
 from asyncdata.core.context import Scope
 from asyncdata.core.errors import require
 from asyncdata.core.node import Node
-from asyncdata.loader.loader import Loader
+from asyncdata.loader.loader import Loader, engine_of
 
 T = TypeVar("T")
 
@@ -52,12 +52,13 @@ def progress(loader: Loader[T], **tqdm_options: Any) -> Iterator[T]:
 
 def _extent(loader: Loader[Any]) -> tuple[int, int | None, bool]:
     """How much of this rank's pass is done, of how much, and whether those are bytes."""
-    node, state = loader._node, loader._progress.state(local=True)
+    engine = engine_of(loader)
+    node, state = engine.node, engine.progress.state(local=True)
     if state.taken is not None:
         return state.taken, len(loader), False
-    schedule = loader._settings.schedule(state.place, loader._settings.ranks.find())
+    schedule = engine.settings.schedule(state.place, engine.settings.ranks.find())
     ctx = Scope(
-        state.seed, state.epoch, lanes=schedule.lanes, surveys=loader._surveys.matching(state.place.data)
+        state.seed, state.epoch, lanes=schedule.lanes, surveys=engine.surveys.matching(state.place.data)
     )
     lanes = [(replace(ctx, lane=lane), (state.place.at or {})[lane]) for lane in schedule.mine]
     lengths = [node.length(lane) for lane, _ in lanes]
@@ -74,9 +75,7 @@ def _extent(loader: Loader[Any]) -> tuple[int, int | None, bool]:
 
 
 def _bytes(node: Node, ctx: Scope, position: Position) -> Iterator[tuple[int, int]]:
-    own, *inputs = (
-        [None, position] if node.operator.transparent else position or [None] * (1 + len(node.inputs))
-    )
+    own, *inputs = node.parts(position)
     if extent := node.operator.extent(ctx, own):
         yield extent
     for each, reached in zip(node.inputs, inputs, strict=True):

@@ -1,4 +1,4 @@
-"""What a loader has running, and must release."""
+"""A loader's workings: where it is, what it has running, and what it must release."""
 
 import asyncio
 import logging
@@ -19,6 +19,7 @@ from asyncdata.loader.peers import Peers
 from asyncdata.loader.progress import Progress
 from asyncdata.loader.run import Run
 from asyncdata.loader.settings import Settings, cost
+from asyncdata.loader.state import State, encode
 from asyncdata.loader.stopwatch import Stopwatch
 
 log = logging.getLogger("asyncdata")
@@ -44,8 +45,9 @@ class Parting:
 
 
 class Engine:
-    def __init__(self, node: Node, surveys: Surveys, settings: Settings) -> None:
-        self._node, self._surveys, self._settings = node, surveys, settings
+    def __init__(self, node: Node, surveys: Surveys, settings: Settings, progress: Progress) -> None:
+        self.progress = progress
+        self.node, self.surveys, self.settings = node, surveys, settings
         self.parting = Parting()
         self.stopwatch = Stopwatch(Meters(node.nodes()))
         self.current: Pass | None = None
@@ -53,34 +55,50 @@ class Engine:
         """Places of a pass may be asked for after its end."""
         self._said: set[str] = set()
 
-    def begin(self, progress: Progress, loop: asyncio.AbstractEventLoop | None) -> Pass:
+    def begin(self, loop: asyncio.AbstractEventLoop | None) -> Pass:
         if self.current:
             self.current.cut("a newer iterator of the same loader has started")
-        progress.begin()
+        self.progress.begin()
         host = self.parting.host
-        if self._has_changed(progress) or not (host and host.serves(loop)):
-            self.stop(progress, "it was replaced")
+        if self._has_changed() or not (host and host.serves(loop)):
+            self.stop("it was replaced")
             self.parting()
             host = self.parting.host = Host(loop)
         if self.current and self.current.feed.open:
             feed = self.current.feed
         else:
-            self.stop(progress, "it was replaced")
-            feed = Feed(self._plan(progress), host)
-        self.current = Pass(feed, progress, self._settings.steps_per_epoch, self.bookmarked)
+            self.stop("it was replaced")
+            feed = Feed(self._plan(), host)
+        self.current = Pass(feed, self.progress, self.settings.steps_per_epoch, self.bookmarked)
         return self.current
 
-    def stop(self, progress: Progress, reason: str) -> None:
+    def stop(self, reason: str) -> None:
         current, self.current = self.current, None
         if current and self.parting.host and self.parting.host.is_local:
             current.cut(reason)
             with suppress(Error):  # Whoever asks for the state hears of it then.
-                progress.settle()
+                self.progress.settle()
             current.feed.leave()
 
-    def _has_changed(self, progress: Progress) -> bool:
+    def load(self, state: State, reason: str) -> None:
+        self.stop(reason)
+        self.progress = Progress(state, loaded=True)
+
+    def save(self, progress: Progress, local: bool) -> dict[str, str]:
+        state = progress.state(local)
+        if state.place.rank is None:
+            ranks = self.settings.ranks.find()
+            alone = ranks.world_size > 1 and (local or self.settings.ending(ranks) == "allow")
+            if alone or state.place.lanes is None:
+                lanes = self.settings.schedule(state.place, ranks).lanes
+                state = state.placed(
+                    lanes=lanes, world_size=ranks.world_size, rank=ranks.rank if alone else None
+                )
+        return encode(state)
+
+    def _has_changed(self) -> bool:
         """The data of `items` may grow between epochs, and workers then need a new copy."""
-        now = fingerprint_of(self._node)
+        now, progress = fingerprint_of(self.node), self.progress
         if not (found := difference(progress.start.pipeline, now, "before", "now")):
             return False
         if progress.last or progress.start.place.at is not None:
@@ -88,8 +106,8 @@ class Engine:
         progress.start = replace(progress.start, pipeline=now)
         return True
 
-    def _plan(self, progress: Progress) -> Run:
-        state, settings = progress.state(), self._settings
+    def _plan(self) -> Run:
+        state, settings = self.progress.state(), self.settings
         ranks = settings.ranks.find()
         schedule = settings.schedule(state.place, ranks)
         if ranks.origin and self._is_news(repr(schedule)):
@@ -115,7 +133,7 @@ class Engine:
         )
         self.stopwatch.lanes = len(schedule.mine)
         peers = self.parting.peers = Peers(ranks.group) if ranks.group else None
-        return Run(self._node, self._surveys, settings, state, ranks, schedule, peers, self.stopwatch, mover)
+        return Run(self.node, self.surveys, settings, state, ranks, schedule, peers, self.stopwatch, mover)
 
     def _is_news(self, subject: str) -> bool:
         new = subject not in self._said

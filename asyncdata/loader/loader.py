@@ -21,11 +21,13 @@ from asyncdata.loader.length import epoch_length
 from asyncdata.loader.progress import Progress
 from asyncdata.loader.ranks import Told
 from asyncdata.loader.settings import Settings, check_place
-from asyncdata.loader.state import State, decode, encode
+from asyncdata.loader.state import State, decode
 from asyncdata.loader.stats import Stats, stats_of
 from asyncdata.stages.repeat import Repeat
 
 T_co = TypeVar("T_co", covariant=True)
+
+_PICKLED = ("node", "surveys", "settings", "progress")
 
 
 class Loader(Generic[T_co]):
@@ -78,7 +80,7 @@ class Loader(Generic[T_co]):
         checks.choice("uneven", uneven, (None, "repeat", "stop", "allow"))
         if worker_init is not None:
             checks.function("worker_init", worker_init)
-        self._settings = Settings(
+        settings = Settings(
             workers=checks.whole("workers", workers, least=0),
             prefetch=checks.whole("prefetch", prefetch, least=0),
             steps_per_epoch=None
@@ -93,23 +95,21 @@ class Loader(Generic[T_co]):
             worker_init=worker_init,
             timeout=None if timeout is None else checks.positive("timeout", timeout),
         )
-        self._node = Node(Repeat(), (node,)) if steps_per_epoch and not node.endless else node
-        self._surveys = Surveys(self._node)
-        seed = checks.whole("seed", seed, least=None)
-        self._progress = Progress(
-            State(fingerprint_of(self._node), seed, taken=0 if steps_per_epoch else None)
+        node = Node(Repeat(), (node,)) if steps_per_epoch and not node.endless else node
+        start = State(
+            fingerprint_of(node), checks.whole("seed", seed, least=None), taken=0 if steps_per_epoch else None
         )
-        self._make_engine()
+        self._start(Engine(node, Surveys(node), settings, Progress(start)))
 
     @property
     def epoch(self) -> int:
         """The epoch of the pass under way, or else of the next. It moves on when the loop ends."""
-        return self._progress.start.epoch
+        return self._engine.progress.start.epoch
 
     @property
     def step(self) -> int:
         """The number of batches delivered, across epochs and resumes."""
-        return self._progress.step
+        return self._engine.progress.step
 
     @property
     def repeated(self) -> bool:
@@ -119,7 +119,7 @@ class Loader(Generic[T_co]):
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. It never discards a state that has just been loaded."""
         current = self._engine.current
-        self._progress.choose(checks.whole("epoch", epoch, least=0), bool(current and current.live))
+        self._engine.progress.choose(checks.whole("epoch", epoch, least=0), bool(current and current.live))
 
     def state_dict(self, *, local: bool = False) -> dict[str, str]:
         """The place after the last batch delivered, as JSON text under one key.
@@ -132,7 +132,7 @@ class Loader(Generic[T_co]):
                 "Lightning loses a batch or an epoch when it resumes a bare Loader. "
                 "Use asyncdata.integrations.lightning.LightningLoader."
             )
-        return self._encode(self._progress, local)
+        return self._engine.save(self._engine.progress, local)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from `state`, with its seed and lanes.
@@ -144,28 +144,28 @@ class Loader(Generic[T_co]):
             StateError: The state is damaged, from another pipeline, or local to another rank. The loader
                 stays as it was. The files are compared when they are listed, before the first batch.
         """
-        loaded, fingerprint = decode(state), fingerprint_of(self._node)
-        if (loaded.taken is None) != (self._settings.steps_per_epoch is None):
+        engine = self._engine
+        loaded, fingerprint = decode(state), fingerprint_of(engine.node)
+        if (loaded.taken is None) != (engine.settings.steps_per_epoch is None):
             how = "without" if loaded.taken is None else "with"
             raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
         if not strict:
-            self._surveys.make_now()
-            loaded = carry(loaded, self._node, fingerprint, self._surveys.whole)
+            engine.surveys.make_now()
+            loaded = carry(loaded, engine.node, fingerprint, engine.surveys.whole)
         if found := difference(loaded.pipeline, fingerprint, "in the state"):
             raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
-        if (ranks := self._settings.ranks.find()).origin:  # Otherwise a group may yet be made.
+        if (ranks := engine.settings.ranks.find()).origin:  # Otherwise a group may yet be made.
             check_place(loaded.place, ranks)
             if loaded.step and loaded.place.rank not in (None, ranks.rank):
                 warn(
                     f"This is the local state of rank {loaded.place.rank}, from the end of an epoch. "
                     "It is right here only if every rank had finished that epoch. merge_states makes sure."
                 )
-        self._engine.stop(self._progress, "a state was loaded")
-        self._progress = Progress(loaded, loaded=True)
+        engine.load(loaded, "a state was loaded")
 
     def stats(self) -> Stats:
         """Where this rank's time has gone since the loader was made, workers included."""
-        return stats_of(self._node, self._engine.stopwatch, self._settings.workers)
+        return stats_of(self._engine.node, self._engine.stopwatch, self._engine.settings.workers)
 
     def __iter__(self) -> Iterator[T_co]:
         return SyncBatches(self._begin)
@@ -175,12 +175,13 @@ class Loader(Generic[T_co]):
 
     def __len__(self) -> int:
         """This rank's batches in a full epoch. It raises `TypeError` if only reading the data could tell."""
-        settings, start = self._settings, self._progress.start
+        engine = self._engine
+        settings, start = engine.settings, engine.progress.start
         if settings.steps_per_epoch:
             return settings.steps_per_epoch
         ranks = settings.ranks.find()
         schedule = settings.schedule(start.place, ranks)
-        return epoch_length(self._node, self._surveys, start, schedule, settings.ending(ranks))
+        return epoch_length(engine.node, engine.surveys, start, schedule, settings.ending(ranks))
 
     def __getitem__(self, index: int) -> NoReturn:
         raise TypeError(
@@ -193,12 +194,12 @@ class Loader(Generic[T_co]):
 
     def close(self) -> None:
         """Release every thread, connection and worker. The state stays, and another pass may follow."""
-        self._engine.stop(self._progress, "its loader was closed")
+        self._engine.stop("its loader was closed")
         self._engine.parting()
 
     async def aclose(self) -> None:
         """Like `close`, for an event loop."""
-        self._engine.stop(self._progress, "its loader was closed")
+        self._engine.stop("its loader was closed")
         if host := self._engine.parting.take():
             await host.aclose()
 
@@ -215,31 +216,26 @@ class Loader(Generic[T_co]):
         await self.aclose()
 
     def __getstate__(self) -> dict[str, Any]:
-        self._progress.settle()
-        return {name: value for name, value in vars(self).items() if name != "_engine"}
+        fields = dict(vars(self))
+        engine = fields.pop("_engine")
+        engine.progress.settle()
+        return fields | {f"_{name}": getattr(engine, name) for name in _PICKLED}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
+        self._start(Engine(*(fields.pop(f"_{name}") for name in _PICKLED)))
         vars(self).update(fields)
-        self._make_engine()
 
     def __repr__(self) -> str:
-        return f"<Loader at epoch {self.epoch}, step {self.step}: {self._node!r}>"
+        return f"<Loader at epoch {self.epoch}, step {self.step}: {self._engine.node!r}>"
 
-    def _encode(self, progress: Progress, local: bool) -> dict[str, str]:
-        state = progress.state(local)
-        if state.place.rank is None:
-            ranks = self._settings.ranks.find()
-            alone = ranks.world_size > 1 and (local or self._settings.ending(ranks) == "allow")
-            if alone or state.place.lanes is None:
-                lanes = self._settings.schedule(state.place, ranks).lanes
-                state = state.placed(
-                    lanes=lanes, world_size=ranks.world_size, rank=ranks.rank if alone else None
-                )
-        return encode(state)
-
-    def _make_engine(self) -> None:
-        self._engine = Engine(self._node, self._surveys, self._settings)
-        weakref.finalize(self, self._engine.parting)
+    def _start(self, engine: Engine) -> None:
+        self._engine = engine
+        weakref.finalize(self, engine.parting)
 
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> Pass:
-        return self._engine.begin(self._progress, loop)
+        """An iterator holds this method, and so keeps the loader alive."""
+        return self._engine.begin(loop)
+
+
+def engine_of(loader: Loader[Any]) -> Engine:
+    return loader._engine
