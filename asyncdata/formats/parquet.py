@@ -11,25 +11,24 @@ import numpy as np
 from asyncdata.core.errors import FormatError
 from asyncdata.formats.arrow_rows import check_columns, choose, decoding, pyarrow, rows_of
 from asyncdata.formats.base import Records, Source, check_limits, damage
+from asyncdata.formats.parquet_groups import Group, groups_of
 from asyncdata.formats.ranges import Indexed, Ranges
-from asyncdata.formats.thrift import read_struct
 
 _MAGIC = b"PAR1"
 _TAIL = 32 << 10
-_GAP = 16 << 10
-"""Columns this close together are fetched in one range."""
-_BATCH_BYTES, _BATCH_ROWS = 4 << 20, 4096
 _GROUPS_AHEAD = 16
 
-# The numbers of the footer's fields: in the file, a row group, a column chunk, and its details.
-_GROUPS = 4
-_COLUMNS, _ROWS = 1, 3
-_DETAILS = 3
-_DECODED, _STORED, _DATA_PAGE, _DICTIONARY_PAGE = 6, 7, 9, 11
+
+class _Index(NamedTuple):
+    file: Ranges
+    held: "_Held"
+    reader: Any
+    names: list[str]
+    groups: list[Group]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parquet(Indexed):
+class Parquet(Indexed[_Index]):
     """A dict for each row.
 
     Args:
@@ -54,19 +53,16 @@ class Parquet(Indexed):
     def tail_bytes(self) -> int:
         return _TAIL
 
-    def between(
-        self, source: Source, start: int, stop: int, cursor: int | None = None
+    def _index(self, source: Source) -> _Index:
+        file = Ranges(source, self.max_group_bytes, "max_group_bytes")
+        with decoding(source, max(0, file.size - 8), "the footer"):
+            return self._open(source, file, _Held(file.size))
+
+    def _part(
+        self, source: Source, index: _Index, start: int, stop: int, cursor: int | None
     ) -> Iterator[Records | FormatError]:
         """A range of bytes stands for the same share of the rows, so even one row group can be shared."""
-        file = Ranges(source, self.max_group_bytes, "max_group_bytes")
-        held = _Held(file.size)
-        try:
-            with decoding(source, max(0, file.size - 8), "the footer"):
-                reader, names, groups = self._open(source, file, held)
-        except FormatError:
-            if start:  # The range that begins the file reports it.
-                return
-            raise
+        file, groups = index.file, index.groups
         total = groups[-1].rows.stop if groups else 0
         first, end = total * start // file.size, total * min(stop, file.size) // file.size
         wanted = range(cursor or first, end)
@@ -77,11 +73,11 @@ class Parquet(Indexed):
             coming = groups[place + _GROUPS_AHEAD - 1 if place else 0 : place + _GROUPS_AHEAD]
             file.expect(span for each in coming if each.size <= self.max_group_bytes for span in each.spans)
             try:
-                yield from self._read(source, file, held, reader, names, group, wanted)
+                yield from self._read(source, index, group, wanted)
             except FormatError as error:
                 yield error
 
-    def _open(self, source: Source, file: Ranges, held: "_Held") -> tuple[Any, list[str], list["_Group"]]:
+    def _open(self, source: Source, file: Ranges, held: "_Held") -> _Index:
         parquet = pyarrow("pyarrow.parquet")  # The first import takes as long as the tail's request.
         tail = file.read(max(0, file.size - _TAIL), file.size)
         if tail[-4:] != _MAGIC or len(tail) < 12:
@@ -99,23 +95,13 @@ class Parquet(Indexed):
         )
         names = choose(source, file.size - length, reader.schema_arrow.names, self.columns)
         leaves = [i for i, path in enumerate(reader.reader.column_paths) if path[0] in names]
-        groups: list[_Group] = []
-        for number, fields in enumerate(read_struct(tail[-length:])[_GROUPS]):
-            groups.append(_Group.of(fields, number, groups[-1].rows.stop if groups else 0, leaves, file.size))
+        groups = groups_of(tail[-length:], leaves, file.size)
         if (groups[-1].rows.stop if groups else 0) != metadata.num_rows:
             raise ValueError("its row groups do not add up to its count of rows")
-        return reader, names, groups
+        return _Index(file, held, reader, names, groups)
 
-    def _read(
-        self,
-        source: Source,
-        file: Ranges,
-        held: "_Held",
-        reader: Any,
-        names: list[str],
-        group: "_Group",
-        wanted: range,
-    ) -> Iterator[Records]:
+    def _read(self, source: Source, index: _Index, group: Group, wanted: range) -> Iterator[Records]:
+        file, held, reader, names, _ = index
         offset, row = group.spans[0][0] if group.spans else 0, group.rows.start
         if group.size > self.max_group_bytes:
             limit = f"Parquet(max_group_bytes={self.max_group_bytes})"
@@ -132,43 +118,6 @@ class Parquet(Indexed):
                     return
             if row != group.rows.stop:
                 raise ValueError(f"it has {row - group.rows.start} rows instead of {len(group.rows)}")
-
-
-class _Group(NamedTuple):
-    number: int
-    rows: range
-    leaves: list[int]
-    spans: list[tuple[int, int]]
-    """The ranges that hold the chosen columns."""
-    step: int
-    """The rows to decode at once."""
-
-    @classmethod
-    def of(
-        cls, fields: dict[int, Any], number: int, first: int, leaves: list[int], file_size: int
-    ) -> "_Group":
-        if (count := fields[_ROWS]) < 0:
-            raise ValueError(f"row group {number} has {count} rows")
-        chunks = [fields[_COLUMNS][leaf][_DETAILS] for leaf in leaves] if count else []
-        spans: list[tuple[int, int]] = []
-        for start, size in sorted((_start(chunk), chunk[_STORED]) for chunk in chunks):
-            if not 0 <= start < start + size <= file_size:
-                raise ValueError(f"row group {number} lies outside the file")
-            stop = min(start + size + 100, file_size)  # pyarrow reads so much more from some old writers.
-            if spans and start <= spans[-1][1] + _GAP:
-                start, stop = spans[-1][0], max(stop, spans.pop()[1])
-            spans.append((start, stop))
-        decoded = max(1, sum(chunk[_DECODED] for chunk in chunks))
-        step = max(1, min(_BATCH_ROWS, count * _BATCH_BYTES // decoded))
-        return cls(number, range(first, first + count), leaves, spans, step)
-
-    @property
-    def size(self) -> int:
-        return sum(stop - start for start, stop in self.spans)
-
-
-def _start(chunk: dict[int, Any]) -> int:
-    return int(min(chunk.get(_DICTIONARY_PAGE) or chunk[_DATA_PAGE], chunk[_DATA_PAGE]))
 
 
 def _joined(pieces: Iterator[memoryview]) -> memoryview:

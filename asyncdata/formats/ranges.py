@@ -1,14 +1,39 @@
 """Random access to a file, for formats that keep an index at their end."""
 
 import sys
+from abc import abstractmethod
 from collections.abc import Iterable, Iterator
+from typing import Generic, TypeVar
 
 from asyncdata.core.errors import FormatError
 from asyncdata.formats.base import Format, Records, Source, damage
 
+_Index = TypeVar("_Index")
 
-class Indexed(Format):
+
+class Indexed(Format, Generic[_Index]):
     """A format that reads its index first, and can then give any part of a file with `between`."""
+
+    @abstractmethod
+    def _index(self, source: Source) -> _Index:
+        """What it takes to read any part of the file, or a `FormatError`."""
+
+    @abstractmethod
+    def _part(
+        self, source: Source, index: _Index, start: int, stop: int, cursor: int | None
+    ) -> Iterator[Records | FormatError]:
+        """What `between` gives."""
+
+    def between(
+        self, source: Source, start: int, stop: int, cursor: int | None = None
+    ) -> Iterator[Records | FormatError]:
+        try:
+            index = self._index(source)
+        except FormatError:
+            if start:  # The range that begins the file reports it.
+                return
+            raise
+        yield from self._part(source, index, start, stop, cursor)
 
     def first_byte(self, cursor: int) -> None:
         return None

@@ -18,12 +18,13 @@ from asyncdata.storage import Blob
 
 _STEP_BYTES = 1 << 20
 
+_Index = tuple[Ranges, Directory]
 _Member = tuple[int, Entry, str, str]
 """Its index in the directory, its entry, its key and its extension."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Zip(Indexed):
+class Zip(Indexed[_Index]):
     """Samples, as `Tar` makes them. A cursor is a count of members.
 
     Args:
@@ -48,23 +49,21 @@ class Zip(Indexed):
     def tail_bytes(self) -> int:
         return TAIL
 
-    def between(
-        self, source: Source, start: int, stop: int, cursor: int | None = None
-    ) -> Iterator[Records | FormatError]:
+    def _index(self, source: Source) -> _Index:
         file = Ranges(source, self.max_held_bytes, "max_held_bytes")
-        try:
-            directory = Directory(source, file, self.max_directory_bytes)
-        except FormatError:
-            if start:  # The range that begins the file reports it.
-                return
-            raise
+        return file, Directory(source, file, self.max_directory_bytes)
+
+    def _part(
+        self, source: Source, index: _Index, start: int, stop: int, cursor: int | None
+    ) -> Iterator[Records | FormatError]:
+        file, directory = index
         first, end = cursor or self._border(directory, start), self._border(directory, stop)
         if first < end:
             edges = int(directory.offsets[first]), int(directory.offsets[end])
             with closing(Feed(file.pieces(*edges), edges[0])) as feed:
                 yield from self._read(source, feed, directory, range(first, end))
         elif not start and not cursor and first == len(directory):
-            names, _ = whole_names([directory[index].name for index in range(first)])
+            names, _ = whole_names([directory[member].name for member in range(first)])
             if any(names):
                 raise damage(source, 0, NO_SAMPLES)
 
