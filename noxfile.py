@@ -35,6 +35,13 @@ def slow(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "pytest", "--numprocesses=2", "-m", "slow", *session.posargs)
 
 
+@nox.session
+def chaos(session: nox.Session) -> None:
+    """Run random jobs with faults against a model, and a soak. Arguments go to tests/chaos/chaos.py."""
+    for arguments in [session.posargs] if session.posargs else [["cases"], ["rounds"], ["soak"]]:
+        session.run(sys.executable, "tests/chaos/chaos.py", *arguments)
+
+
 @nox.session(venv_backend="uv|venv", reuse_venv=True)
 def ray(session: nox.Session) -> None:
     """Test the Ray Train example. Ray is large, so it gets an environment of its own."""

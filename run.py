@@ -5,6 +5,7 @@ usage: python run.py TASK [ARGUMENTS]
   demo [URL]    train from a bucket, kill the training, resume it and compare the weights
   test          run the tests; arguments go to pytest
   slow          run more random cases, and the longer examples
+  chaos         run random jobs with kills and faults against a model, and a soak; Linux only
   ray           install Ray in .nox/, and test the Ray Train example
   trainers      test with Lightning, transformers and accelerate
   package       run the demo from the wheel and from a git URL

@@ -2,6 +2,7 @@
 
 import io
 import json
+import struct
 import tarfile
 
 
@@ -17,3 +18,14 @@ def tar_of(members):
 
 def jsonl_of(rows):
     return "".join(json.dumps(row) + "\n" for row in rows).encode()
+
+
+def checked(data):
+    import google_crc32c
+
+    crc = google_crc32c.value(data)
+    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
+
+
+def tfrecord_of(records):
+    return b"".join(checked(struct.pack("<Q", len(record))) + checked(record) for record in records)

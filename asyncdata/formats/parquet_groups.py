@@ -1,4 +1,4 @@
-"""Where a Parquet file's row groups lie. pyarrow's accessors for that abort the process on a corrupt footer."""
+"""Where a Parquet file's row groups lie. pyarrow's accessors abort the process on a corrupt footer."""
 
 from typing import Any, NamedTuple
 

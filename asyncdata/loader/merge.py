@@ -32,7 +32,8 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
         for lane in Schedule(first.place.lanes or 1, len(parts), rank).mine:
             unbegun = [0, None] if part.epoch == first.epoch else None
             reached = unbegun if part.place.at is None else part.place.at[lane]
-            if at.setdefault(lane, reached) != reached:
+            # Positions may differ in how far each rank had run ahead. Any of them will do.
+            if _given(at.setdefault(lane, reached)) != _given(reached):
                 raise StateError(
                     f"The ranks that share lane {lane} saved on different steps, rank {rank} among them."
                 )
@@ -41,6 +42,10 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     taken = None if first.taken is None else max(part.taken or 0 for part in parts)
     merged = replace(first, step=max(part.step for part in parts), taken=taken)
     return encode(merged.placed(at=at if begun else None, fillers=fillers, rank=None))
+
+
+def _given(reached: Json) -> int | None:
+    return None if reached is None else int(reached[0])
 
 
 def _by_rank(states: list[State]) -> list[State]:

@@ -30,6 +30,8 @@ class Fault(Exception):
         self.kind, self.detail = kind, detail
 
 
+GARBLED = "the reply is cut short or garbled"
+
 _KINDS = {401: Kind.DENIED, 403: Kind.DENIED, 404: Kind.MISSING, 410: Kind.MISSING}
 _KINDS |= {412: Kind.CHANGED, 416: Kind.CHANGED, 408: Kind.BUSY, 429: Kind.BUSY, 501: Kind.REFUSED}
 _CODES = {"RequestTimeout": Kind.BUSY, "InvalidToken": Kind.DENIED}

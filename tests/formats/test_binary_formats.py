@@ -8,11 +8,11 @@ import struct
 import tracemalloc
 import zipfile
 
-import google_crc32c
 import numpy as np
 import pytest
 from format_harness import URL, Failing, Memory, archive, clean, drain, entry, place, read, read_every_way
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
+from samples import tfrecord_of
 
 import asyncdata as ad
 from asyncdata.formats.gzipped import Gzipped
@@ -53,13 +53,8 @@ def example(row):
     return Example(features={"feature": features}).SerializeToString(deterministic=True)
 
 
-def checked(data):
-    crc = google_crc32c.value(data)
-    return data + struct.pack("<I", ((crc >> 15 | crc << 17) + 0xA282EAD8) % 2**32)
-
-
 def tfrecord(*records):
-    return b"".join(checked(struct.pack("<Q", len(record))) + checked(record) for record in records)
+    return tfrecord_of(records)
 
 
 def zipped(members, method=zipfile.ZIP_DEFLATED, comment=b""):

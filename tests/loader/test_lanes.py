@@ -1,7 +1,9 @@
 """Lanes on ranks that do not talk, and resizing."""
 
 import gzip
+import json
 import random
+import time
 from collections import Counter
 
 import numpy as np
@@ -252,3 +254,19 @@ def test_idle_workers_are_reported():
         ad.Loader(NUMBERS, lanes=1, workers=2) as loader,
     ):
         next(iter(loader))
+
+
+def test_ranks_that_share_a_lane_merge_however_far_each_has_run_ahead():
+    """Before a shuffle, a skipping stage's position says how far it has come."""
+    skipping = ad.map(lambda n: 60 // (n % 7), on_error=ad.Skip(max_fraction=1))
+    pipeline, seen, states = ad.items(range(500)) | skipping | ad.shuffle(2), [], []
+    for rank, prefetch in enumerate([0, 1000]):
+        with ad.Loader(pipeline, lanes=1, rank=rank, world_size=2, prefetch=prefetch) as loader:
+            seen.append(next(batches := iter(loader)))
+            while prefetch and loader.stats().stages[-1].items < 428:
+                time.sleep(0.001)
+            states.append(loader.state_dict())
+            del batches
+    assert len({json.dumps(json.loads(state["asyncdata"])["at"]) for state in states}) == 2
+    [rest], _ = on_ranks(pipeline, 1, ad.merge_states(states))
+    assert seen + rest == list(pipeline)

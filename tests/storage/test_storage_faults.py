@@ -163,3 +163,12 @@ async def test_a_long_listing_goes_on_after_its_last_page(faulty_s3):
         assert [file.name for file in await listed(faulty_s3.url("d/"), **faulty_s3.using(engine))] == wanted
         *_, last = requests = faulty_s3.requests("list")
         assert len(requests) == 3 and "start-after=d%2F0999" in last["path"]
+
+
+@pytest.mark.parametrize("after", [0, 20, 39, None])
+async def test_a_listing_page_that_is_cut_inside_a_sound_reply_is_asked_for_again(faulty_s3, engine, after):
+    for name in "abc":
+        faulty_s3.put(f"d/{name}", b"x")
+    faulty_s3.fail("short", on="list", after=after)
+    async with opened(**faulty_s3.using(engine)) as storage:
+        assert [file.name for file in await storage.list([faulty_s3.url("d/")])] == ["a", "b", "c"]

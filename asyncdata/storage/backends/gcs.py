@@ -12,7 +12,7 @@ import aiohttp
 
 from asyncdata.core.errors import require
 from asyncdata.storage.backends.base import Access, Entry, Query, Reply
-from asyncdata.storage.backends.web import Web, range_header, reply_of
+from asyncdata.storage.backends.web import Web, json_of, range_header, reply_of
 from asyncdata.storage.faults import Fault, Kind, describe, from_status
 from asyncdata.storage.file import File
 
@@ -46,7 +46,7 @@ class Gcs(Web):
             request["delimiter"] = "/"
         while True:
             async with self._request(self._fs.base + self._objects, request) as response:
-                page = await response.json(content_type=None)
+                page = await json_of(response)
             yield [self._entry(row) for row in page.get("items", ()) if not row["name"].endswith("/")]
             if not page.get("nextPageToken"):
                 return
@@ -54,7 +54,7 @@ class Gcs(Web):
 
     async def stat(self, url: str) -> Entry | None:
         async with self._request(self._fs.base + self._object(url), {}) as response:
-            row = await response.json(content_type=None)
+            row = await json_of(response)
         return self._entry(row) if "size" in row else None
 
     @asynccontextmanager

@@ -13,6 +13,7 @@ from aiohttp import ClientResponse
 from asyncdata.core.errors import require
 from asyncdata.storage.backends.base import Access, Entry, Query
 from asyncdata.storage.backends.http import Http
+from asyncdata.storage.backends.web import json_of
 from asyncdata.storage.faults import Fault, Kind, from_status
 from asyncdata.storage.urls import origin_of
 
@@ -55,7 +56,7 @@ class Hub(Http):
         while True:
             try:
                 async with self.request(url, {}, await self._credentials()) as hops:
-                    rows = await hops[-1].json(content_type=None)
+                    rows = await json_of(hops[-1])
             except Fault as fault:
                 if fault.detail.endswith("EntryNotFound"):
                     return

@@ -11,7 +11,7 @@ from botocore import exceptions
 
 from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, byte_range, ranged
 from asyncdata.storage.backends.s3_settings import NO_CREDENTIALS
-from asyncdata.storage.faults import Fault, Kind, causes, describe, from_builtin, from_status
+from asyncdata.storage.faults import GARBLED, Fault, Kind, causes, describe, from_builtin, from_status
 from asyncdata.storage.file import File
 
 _CONNECTIONS = 256
@@ -55,6 +55,8 @@ class FsspecS3(Backend):
             request["Delimiter"] = "/"
         while True:
             page = await self._call("list_objects_v2", **request)
+            if not page.keys() & {"IsTruncated", "KeyCount", "Name", "Contents"}:  # It would read as the end.
+                raise Fault(Kind.PASSING, GARBLED)
             yield [
                 Entry(f"{self.origin}/{row['Key']}", row["Size"], row.get("ETag"), _time(row))
                 for row in page.get("Contents", ())

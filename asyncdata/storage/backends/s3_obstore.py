@@ -16,7 +16,7 @@ from obstore.store import S3Store
 from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version, ranged
 from asyncdata.storage.backends.s3_direct import Direct
 from asyncdata.storage.backends.s3_settings import Settings
-from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
+from asyncdata.storage.faults import GARBLED, Fault, Kind, describe, from_builtin, from_status
 from asyncdata.storage.file import File
 
 RENEW_SECONDS = 60.0
@@ -143,6 +143,8 @@ class ObstoreS3(Backend):
             return from_builtin(error)
         if re.search(r"kind: Connect\b|\bConnect,", text):
             return Fault(Kind.UNREACHABLE, f"no connection to {self._settings.endpoint or 'Amazon S3'}")
+        if "invalid list response" in text:
+            return Fault(Kind.PASSING, GARBLED)
         if re.search("TimedOut|kind: Timeout", text):
             return from_builtin(TimeoutError())
         return Fault(Kind.PASSING if re.search("HttpError|reqwest", text) else Kind.REFUSED, describe(error))

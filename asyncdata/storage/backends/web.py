@@ -1,12 +1,13 @@
 """The base of back ends that make their own HTTP requests."""
 
+import json
 from typing import Any
 from urllib.request import getproxies
 
 import aiohttp
 
 from asyncdata.storage.backends.base import Backend, Reply, byte_range, ranged
-from asyncdata.storage.faults import Fault, Kind, describe, from_builtin
+from asyncdata.storage.faults import GARBLED, Fault, Kind, describe, from_builtin
 
 MOST_IDLE = 256
 
@@ -51,6 +52,13 @@ class Web(Backend):
         if isinstance(error, aiohttp.ClientError) and not isinstance(error, TimeoutError):
             return Fault(Kind.PASSING, describe(error))
         return from_builtin(error)
+
+
+async def json_of(response: aiohttp.ClientResponse) -> Any:
+    try:
+        return json.loads(await response.read())
+    except ValueError:
+        raise Fault(Kind.PASSING, GARBLED) from None
 
 
 def range_header(start: int, stop: int | None) -> dict[str, str]:

@@ -1,0 +1,38 @@
+"""What a process holds: threads, children, descriptors and shared memory."""
+
+import os
+import threading
+import time
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+
+_PATIENCE = 20
+
+
+def descriptors():
+    """obstore's runtime lasts as long as the process, and keeps a few anonymous ones."""
+    found = []
+    for number in os.listdir("/proc/self/fd"):
+        with suppress(FileNotFoundError):
+            found.append(os.readlink(f"/proc/self/fd/{number}"))
+    return [name for name in found if not name.startswith("anon_inode")]
+
+
+def holdings(thorough):
+    found = [*descriptors(), *(f"thread {thread.name}" for thread in threading.enumerate())]
+    if thorough:
+        import psutil
+
+        found += [f"process {child.pid}" for child in psutil.Process().children(recursive=True)]
+        maps = Path("/proc/self/maps").read_text().splitlines()
+        found += [line.split(maxsplit=5)[5] for line in maps if "/memfd:" in line or "/dev/shm" in line]
+    return Counter(found)
+
+
+def left_over(before, thorough):
+    """What is held beyond `before`. obstore closes a socket a moment after it is told to."""
+    deadline = time.monotonic() + _PATIENCE
+    while (extra := holdings(thorough) - before) and time.monotonic() < deadline:
+        time.sleep(0.01)
+    return sorted(extra.elements())

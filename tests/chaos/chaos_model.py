@@ -1,0 +1,152 @@
+"""A random job, and what each of its ranks must get on each step. Nothing here runs a loader."""
+
+import math
+import random
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import count, islice
+from typing import NamedTuple
+
+import compositions
+import model
+from chaos_corpus import fetch_source, read_source
+
+import asyncdata as ad
+from asyncdata.core.context import Scope
+
+NOTHING = "the rank has run out"
+
+
+class Shape(NamedTuple):
+    """What may change from one life of a job to the next."""
+
+    world_size: int
+    workers: int
+    lanes: int | None
+    prefetch: int
+    uneven: str
+
+    @property
+    def own_lanes(self):
+        return self.lanes or self.world_size * max(1, self.workers)
+
+
+class Place(NamedTuple):
+    """What a state stands for."""
+
+    epoch: int = 0
+    step: int = 0
+    taken: int = 0
+    lanes: int | None = None
+    given: tuple[int, ...] | None = None
+    """By lane, or None at the start."""
+
+
+class Epoch(NamedTuple):
+    steps: list[list]
+    """Each step's batch for each rank."""
+    places: list[Place]
+    """Before each step, after the last, and after the loop."""
+
+
+@dataclass(frozen=True)
+class Job:
+    case: model.Case
+    seed: int
+    epochs: int
+    steps_per_epoch: int | None
+
+    def loader(self, shape, **options):
+        """The seed of a resumed job comes from its state."""
+        sizes = {"workers": shape.workers, "lanes": shape.lanes, "prefetch": shape.prefetch}
+        options = {"seed": self.seed, "steps_per_epoch": self.steps_per_epoch, **sizes, **options}
+        return ad.Loader(self.case.pipeline, **options)
+
+    def course(self, place, shape):
+        """The epochs that remain after `place`."""
+        epochs = []
+        while place.epoch < self.epochs:
+            epochs.append(self._epoch(place, shape))
+            place = epochs[-1].places[-1]
+        return epochs
+
+    def _epoch(self, place, shape):
+        size, lanes = shape.world_size, place.lanes
+        if lanes is None or (place.given is None and lanes % size):
+            lanes = shape.own_lanes
+        given, classes = list(place.given or [0] * lanes), math.gcd(lanes, size)
+        place = place._replace(lanes=lanes)
+        left = self.steps_per_epoch - place.taken if self.steps_per_epoch else math.inf
+        made = [self._lane(place.epoch, lane, lanes, given[lane] + left * size) for lane in range(lanes)]
+        steps, places = [], [place]
+        while len(steps) < left:
+            step = []
+            for rank in range(size):
+                live = [n for n in range(rank % classes, lanes, classes) if given[n] < len(made[n])]
+                if (lane := min(live, key=given.__getitem__, default=None)) is None:
+                    step.append(NOTHING)
+                else:
+                    step.append(made[lane][given[lane]])
+                    given[lane] += 1
+            if step.count(NOTHING) >= (1 if shape.uneven == "stop" else size):
+                break
+            steps.append(step)
+            place = place._replace(step=place.step + 1, taken=place.taken + 1, given=tuple(given))
+            places.append(place)
+        after = place if self.steps_per_epoch else Place(step=place.step, lanes=shape.own_lanes)
+        return Epoch(steps, [*places, after._replace(epoch=place.epoch + 1, taken=0)])
+
+    def _lane(self, epoch, lane, lanes, most):
+        if self.steps_per_epoch:
+            rounds = (Scope(self.seed, 0, (lane + r) % lanes, lanes, (r,)) for r in count())
+            return list(islice((batch for ctx in rounds for batch in self.case.model(ctx)), most))
+        if (key := (epoch, lane, lanes)) not in self._made:
+            self._made[key] = self.case.expected(self.seed, *key)
+        return self._made[key]
+
+    @cached_property
+    def _made(self):
+        return {}
+
+
+def _add_unordered(rng, case):
+    """A shuffle may replay its input, so this map must keep the order after all."""
+    stage = ad.map(model.tag_async, concurrency=3, ordered=False)
+    case = case.then(stage, lambda items, _: [["async", item] for item in items])
+    return case.then(
+        ad.shuffle(3), lambda items, ctx: model.model_shuffle(3, case.draws, items, ctx), draws=1
+    )
+
+
+def draw_job(seed, root, options, stored=1.0, small=False):
+    """`stored` is the share of jobs that begin with files, under the URL `root`."""
+    rng = random.Random(f"job {seed}")
+
+    def source():
+        return rng.choice([read_source, read_source, read_source, fetch_source])(rng, root, options)
+
+    while True:
+        case = source() if rng.random() < stored else compositions.source(rng, [0, 1, 2, 7, 12, 20])
+        if rng.random() < stored / 4:
+            cases = [case, source()]
+            pipeline = ad.mix([each.pipeline for each in cases], [2, 1], until="each_once")
+            case = compositions.joined(pipeline, _mixed(cases), cases, draws=1)
+        case = compositions.grow(rng, case, rng.randint(0, 1 if small else 3))
+        case = rng.choice([model.add_shuffle, model.add_batch, _add_unordered])(rng, case)
+        steps = rng.randint(1, 5) if rng.random() < 0.15 else None
+        if len(case.expected(seed)) <= (20 if small else 30):
+            return Job(
+                compositions.add_marker(case) if steps else case,
+                seed,
+                1 if small else rng.choice([1, 2, 3]),
+                steps,
+            )
+
+
+def _mixed(cases):
+    return lambda ctx: list(compositions.model_mix(cases, [2, 1], "each_once", None, ctx))
+
+
+def with_stage(job, stage):
+    """The job with a last stage that the model does not see."""
+    return replace(job, case=replace(job.case, pipeline=job.case.pipeline | stage))

@@ -1,0 +1,180 @@
+"""One life of one rank, in a process of its own. It reports each batch and state as a line of JSON."""
+
+import asyncio
+import faulthandler
+import gc
+import json
+import logging
+import os
+import resource
+import signal
+import sys
+import tempfile
+import threading
+import warnings
+from contextlib import suppress
+from datetime import timedelta
+from pathlib import Path
+from typing import NamedTuple
+
+import psutil
+import torch.distributed as dist
+from chaos_leaks import holdings, left_over
+from chaos_model import Shape, draw_job, with_stage
+from chaos_payload import add_payload, strip_payload
+
+import asyncdata as ad
+
+HANG = 150
+
+
+class Life(NamedTuple):
+    seed: int
+    root: str
+    options: dict
+    shape: Shape
+    state: dict | None
+    asynchronous: bool
+    payload: bool
+    """Batches carry an array, which workers send through shared memory."""
+    disk_full: bool
+    event: str | None
+    victim: int
+    when: int
+    """The victim's batch after which the event strikes."""
+    saver: int
+    port: int
+    folder: Path
+
+
+class _Rank:
+    def __init__(self, life, rank, pipe):
+        self.life, self.rank, self.pipe = life, rank, pipe
+        self.struck = life.folder / "struck"
+        self.count = 0
+        self.pids = []
+
+    def say(self, *message):
+        line = json.dumps(message).encode() + b"\n"
+        while line:
+            line = line[os.write(self.pipe.fileno(), line) :]
+
+    def run(self):
+        life = self.life
+        job = draw_job(life.seed, life.root, life.options)
+        job = with_stage(job, ad.map(add_payload)) if life.payload else job
+        loader = job.loader(
+            life.shape, uneven=life.shape.uneven, timeout=1, **({"seed": -1} if life.state else {})
+        )
+        if life.state:
+            loader.load_state_dict(life.state)
+        try:
+            try:
+                signal.signal(signal.SIGINT, signal.default_int_handler)
+                self.say("ready")
+                if life.asynchronous:
+                    asyncio.run(self.train_async(loader, job.epochs))
+                else:
+                    self.train(loader, job.epochs)
+            finally:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+            self.say("finished")
+        except KeyboardInterrupt:
+            self.save(loader)
+        except ad.Error:
+            if not self.struck.exists():
+                raise
+            self.save(loader)
+        finally:
+            loader.close()
+
+    def train(self, loader, epochs):
+        while loader.epoch < epochs:
+            batches = iter(loader)
+            while True:
+                try:
+                    self.step(loader, next(batches))
+                except TimeoutError as error:
+                    self.timed_out(error)
+                except StopIteration:
+                    break
+            self.save(loader)
+
+    async def train_async(self, loader, epochs):
+        while loader.epoch < epochs:
+            batches = aiter(loader)
+            while True:
+                try:
+                    self.step(loader, await anext(batches))
+                except TimeoutError as error:
+                    self.timed_out(error)
+                except StopAsyncIteration:
+                    break
+            self.save(loader)
+
+    def timed_out(self, error):
+        """The timeout is short, so as to notice a dead rank soon. Otherwise the iterator is asked again."""
+        if self.life.event == "kill rank" and self.struck.exists():
+            raise error
+
+    def step(self, loader, batch):
+        batch = strip_payload(batch) if self.life.payload else batch
+        self.say("batch", loader.epoch, loader.step, None if loader.repeated else repr(batch))
+        self.save(loader)
+        self.count += 1
+        if self.life.event and (self.rank, self.count) == (self.life.victim, self.life.when):
+            self.strike(self.life.event)
+
+    def save(self, loader):
+        if self.rank == self.life.saver:
+            self.say("state", loader.epoch, loader.step, loader.state_dict())
+
+    def strike(self, event):
+        self.struck.touch()
+        if event == "kill worker":
+            for worker in psutil.Process().children()[:1]:
+                worker.kill()
+        elif event == "kill rank":
+            os.kill(os.getpid(), signal.SIGKILL)
+        elif event == "kill job":
+            self.signal_all(signal.SIGKILL)
+        else:  # A moment later, so that it may land anywhere.
+            threading.Timer(self.life.seed % 5 / 1000, self.signal_all, [signal.SIGINT]).start()
+
+    def signal_all(self, number):
+        for pid in sorted(self.pids, key=lambda pid: pid == os.getpid()):
+            with suppress(ProcessLookupError):
+                os.killpg(pid, number)
+
+
+def live(life, rank, pipe):
+    gc.freeze()
+    os.setpgid(0, 0)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    faulthandler.dump_traceback_later(HANG, exit=True)
+    logging.disable(logging.WARNING)
+    warnings.filterwarnings("ignore", "asyncdata")
+    warnings.simplefilter("error", ResourceWarning)
+    os.environ["TMPDIR"] = tempfile.tempdir = str(life.folder / "tmp")
+    me = _Rank(life, rank, pipe)
+
+    def complain(report):
+        if report.exc_type is not KeyboardInterrupt:
+            me.say("fault", f"{report.exc_type.__name__} outside the loop: {report.exc_value}")
+
+    sys.unraisablehook = threading.excepthook = complain
+    me.pids = pipe.recv()
+    before = holdings(True)
+    store = dist.TCPStore("127.0.0.1", life.port, timeout=timedelta(seconds=HANG))
+    dist.init_process_group(
+        "gloo", store=store, rank=rank, world_size=len(me.pids), timeout=timedelta(seconds=HANG)
+    )
+    dist.barrier()
+    if life.disk_full:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+    me.run()
+    dist.destroy_process_group()  # Connections to its store last as long as it does.
+    del store
+    gc.collect()
+    if extra := left_over(before, True):
+        me.say("fault", f"Left over: {extra}")

@@ -1,0 +1,46 @@
+"""A short chaos run, and proof that it notices faults."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from pacing import slowly
+
+import asyncdata
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It looks for leaks in /proc.")
+
+FAULTS = {
+    "shuffle position": ("stages/shuffle.py", "return [key, int(indexes[k - 1])],", "return [key, -1],"),
+    "retry offset": ("storage/storage.py", "wary = True\n", "wary, at = True, max(began, at - 1)\n"),
+    "lane schedule": ("loader/schedule.py", "return self.rank // self.classes", "return 0"),
+}
+
+
+def chaos(*arguments, **variables):
+    command = [sys.executable, Path(__file__).with_name("chaos.py"), *map(str, arguments)]
+    return subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+
+
+@pytest.mark.timeout(300)
+@pytest.mark.parametrize(("kind", "count"), [("cases", 150), ("rounds", 4)])
+def test_a_short_run(kind, count):
+    done = chaos(kind, count)
+    assert done.returncode == 0 and f"{count} {kind}, 0 failed" in done.stdout, done.stdout + done.stderr
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("kind", slowly(["cases", "rounds"]))
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(tmp_path, fault, kind):
+    shutil.copytree(Path(asyncdata.__file__).parent, tmp_path / "asyncdata")
+    name, sound, broken = FAULTS[fault]
+    text = (path := tmp_path / "asyncdata" / name).read_text()
+    assert text.count(sound) == 1
+    path.write_text(text.replace(sound, broken))
+    done = chaos(kind, 300, "--most-failures=1", PYTHONPATH=str(tmp_path))
+    print(done.stdout, done.stderr[-2000:])
+    assert done.returncode == 1 and "FAILED. Replay it" in done.stdout
