@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 from asyncdata.core.chunk import Json
 from asyncdata.core.errors import StateError
 from asyncdata.core.wording import brief
+from asyncdata.loader.state_shape import check_shape
 
 KEY = "asyncdata"
 VERSION = 1
@@ -76,43 +77,45 @@ def encode(state: State) -> dict[str, str]:
 
 
 def decode(saved: Any) -> State:
-    fields = _parse(saved)
+    text = _text_of(saved)
     try:
-        at = fields["at"]
-        place = Place(
-            fields["lanes"],
-            fields["data"],
-            None if at is None else _by_number(at),
-            _by_number(fields["fillers"]),
-            fields["world_size"],
-            fields["rank"],
-        )
-        return State(
-            fields["pipeline"], fields["seed"], fields["epoch"], fields["step"], fields["taken"], place
-        )
-    except (LookupError, TypeError, ValueError, AttributeError) as error:
-        raise StateError(f"The state is damaged: {error!r}.") from None
+        fields = json.loads(text)
+        _check_version(fields["version"])  # First, as a later version may have other fields.
+        if fields.pop("checksum") != _checksum(fields):
+            raise StateError("The state is damaged or was edited: its checksum does not match.")
+        check_shape(fields)
+    except KeyError as error:
+        raise StateError(f"The state is damaged: it has no field {error}.") from None
+    except (ValueError, RecursionError, TypeError) as error:
+        raise StateError(f"The state is damaged or cut short: {type(error).__name__}: {error}.") from None
+    place = Place(
+        fields["lanes"],
+        fields["data"],
+        None if fields["at"] is None else _by_number(fields["at"]),
+        _by_number(fields["fillers"]),
+        fields["world_size"],
+        fields["rank"],
+    )
+    return State(fields["pipeline"], fields["seed"], fields["epoch"], fields["step"], fields["taken"], place)
 
 
-def _parse(saved: Any) -> dict[str, Json]:
+def _text_of(saved: Any) -> str:
     if not (isinstance(saved, Mapping) and isinstance(text := saved.get(KEY), str)):
         found = f"one with the keys {brief(list(saved))}" if isinstance(saved, Mapping) else brief(saved)
         raise StateError(f"Expected a dict from Loader.state_dict(), with text under {KEY!r}, not {found}.")
     if len(text) > MOST_TEXT:
         raise StateError(f"The state has {len(text):,} characters, and the limit is {MOST_TEXT:,}.")
-    try:
-        fields = json.loads(text)
-        version = fields["version"]
-        if version > VERSION:
-            raise StateError(
-                f"The state has format version {version}, and this release reads up to version {VERSION}. "
-                "Upgrade asyncdata."
-            )
-        if fields.pop("checksum") != _checksum(fields):
-            raise StateError("The state is damaged or was edited: its checksum does not match.")
-    except (ValueError, RecursionError, LookupError, TypeError) as error:
-        raise StateError(f"The state is damaged or cut short: {type(error).__name__}: {error}.") from None
-    return dict(fields)
+    return text
+
+
+def _check_version(version: Json) -> None:
+    if type(version) is not int or version < 1:
+        raise StateError(f"The state is damaged: {brief(version)} is not a format version.")
+    if version > VERSION:
+        raise StateError(
+            f"The state has format version {version}, and this release reads up to version {VERSION}. "
+            "Upgrade asyncdata."
+        )
 
 
 def _text(value: Json) -> str:
