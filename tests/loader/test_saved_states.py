@@ -1,24 +1,20 @@
 """States that earlier releases saved, with the batches that must follow them.
 
-Never change `saved_states/` or these pipelines. For a new format version or operator, add a file:
-`python tests/loader/test_saved_states.py NAME.json` writes one.
+Never change `saved_states/` or these pipelines. For a new operator or format, add a case to `saved_cases.py`.
 """
 
 import json
-import sys
-import tempfile
+import shutil
 from itertools import islice
-from pathlib import Path
 
 import pytest
+from samples import jsonl_of, tar_of
+from saved_cases import FILES, SAVED, STATES, cases, resume, through_cache
 
 import asyncdata as ad
-
-sys.path.insert(0, str(Path(__file__).parents[1]))
-
-from samples import jsonl_of, tar_of
-
-SAVED = Path(__file__).with_name("saved_states")
+from asyncdata.core.operator import Operator
+from asyncdata.core.pipeline import node_of
+from asyncdata.formats import Format, format_for
 
 
 @ad.stage
@@ -77,14 +73,39 @@ def test_a_saved_state_goes_on_with_the_same_batches(path, tmp_path):
             assert following(loader) == saved["then"], name
 
 
-if __name__ == "__main__":
-    lines = []
-    with tempfile.TemporaryDirectory() as name:
-        for title, pipeline in pipelines(Path(name)).items():
-            with ad.Loader(pipeline, seed=7, lanes=2) as loader:
-                loader.set_epoch(1)
-                following(batches := iter(loader))
-                saved = {"state": loader.state_dict(), "then": following(batches)}
-                lines.append(f"{json.dumps(title)}: {json.dumps(saved)}")
-    with (SAVED / sys.argv[1]).open("x") as file:
-        file.write("{\n" + ",\n".join(lines) + "\n}\n")
+@pytest.mark.filterwarnings("ignore:asyncdata")
+@pytest.mark.parametrize("name", sorted({*cases(FILES), *(path.stem for path in STATES.iterdir())}))
+def test_a_saved_case_goes_on_with_the_same_batches(name):
+    saved = json.loads((STATES / f"{name}.json").read_text())
+    assert all(saved["then"])
+    assert resume(name, *cases(FILES)[name], saved["state"]) == saved["then"]
+
+
+def descendants(base):
+    found = {each for child in base.__subclasses__() for each in (child, *descendants(child))}
+    return {each for each in found if each.__module__.startswith("asyncdata.")}
+
+
+def operators(made):
+    return [operator for pipeline in made for operator in node_of(pipeline).operators()]
+
+
+def test_every_operator_has_a_saved_state(tmp_path):
+    used = operators([*pipelines(tmp_path).values(), *(pipeline for pipeline, _ in cases(FILES).values())])
+    names = {each.name for each in descendants(Operator) if hasattr(each, "name")}
+    assert names == {operator.name for operator in used}
+
+
+def test_every_format_has_a_saved_state():
+    used = set()
+    for operator in operators(pipeline for pipeline, _ in cases(FILES).values()):
+        if operator.name == "read":
+            for file in ad.files(operator.urls):
+                used.add(type(format_for(file.url, operator.format)))
+    public = {getattr(ad.formats, name) for name in ad.formats.__all__}
+    assert {each for each in descendants(Format) if each in public or not descendants(each)} == used
+
+
+def test_an_earlier_releases_cache_is_still_read(tmp_path):
+    shutil.copytree(SAVED / "cache", tmp_path / "cache")
+    assert through_cache(tmp_path / "cache", b"remote\n") == ["cached"]
