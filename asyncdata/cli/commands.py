@@ -124,8 +124,10 @@ def _pipeline(given: Namespace) -> Pipeline[Any]:
 
 def _code(fingerprint: Json) -> str:
     name, arguments, *inputs = fingerprint
-    shown = [f"{key}={value!r}" for key, value in arguments.items() if key not in ("listed", "branches")]
-    if "branches" in arguments:
+    branched = isinstance(arguments.get("branches"), list)
+    ours = {"branches"} if branched else set() if inputs else {"listed"}
+    shown = [f"{key}={value!r}" for key, value in arguments.items() if key not in ours]
+    if branched:
         return f"{name}({', '.join([*map(_code, inputs), *shown])})"
     own = [] if name in ("prepare", "deal") else [f"{name}({', '.join(shown)})"]
     return " | ".join([*map(_code, inputs), *own])

@@ -37,14 +37,22 @@ class _Old:
     def of(cls, fingerprint: Json, summaries: Iterator[Json]) -> "_Old":
         name, arguments, *rest = fingerprint
         inputs = [cls.of(each, summaries) for each in rest]
-        return cls(name, arguments, inputs, next(summaries, None) if arguments.get("listed") else None)
+        return cls(
+            name, arguments, inputs, next(summaries, None) if arguments.get("listed") and not inputs else None
+        )
 
     def chain(self) -> list[str]:
         return [self.name, *(self.inputs[0].chain() if self.is_stage else ())]
 
     @property
     def is_stage(self) -> bool:
-        return len(self.inputs) == 1 and "branches" not in self.arguments
+        return len(self.inputs) == 1 and self.branches == [""]
+
+    @property
+    def branches(self) -> list[str]:
+        """A user's stage may have a number under the same name."""
+        names = self.arguments.get("branches")
+        return names if isinstance(names, list) else [""]
 
 
 def carry(state: State, node: Node, fingerprint: Json, surveys: Mapping[Operator, Survey]) -> State:
@@ -58,7 +66,12 @@ def carry(state: State, node: Node, fingerprint: Json, surveys: Mapping[Operator
         )
     for note in walk.notes:
         log.warning("Loading a state with strict=False: %s", note)
-    at = place.at and {lane: reached and [reached[0], move(reached[1])] for lane, reached in place.at.items()}
+    try:
+        at = place.at and {lane: got and [got[0], move(got[1])] for lane, got in place.at.items()}
+    except (LookupError, TypeError, ValueError) as error:
+        raise StateError(
+            f"The state is damaged: a position is not what its stage saves ({error!r})."
+        ) from None
     data = [
         walk.data.get(operator) or surveys[operator].summary()
         for operator in node.operators()
@@ -79,7 +92,7 @@ class _Walk:
         """How to turn a position of `old` into one of `new`, and whether anything differs."""
         while node.operator.transparent:
             [node] = node.inputs
-        if old.name == new.name and new.inputs:
+        if old.name == new.name and old.inputs and new.inputs:
             return self._same_stage(old, new, node)
         if (
             old.name == new.name
@@ -100,7 +113,7 @@ class _Walk:
         return _restart, True
 
     def _same_stage(self, old: _Old, new: _Old, node: Node) -> tuple[Move, bool]:
-        was, now = (each.arguments.get("branches", [""]) for each in (old, new))
+        was, now = old.branches, new.branches
         moves: list[tuple[int, Move] | None] = []
         changed = old.arguments != new.arguments
         for name, new_input, node_input in zip(now, new.inputs, node.inputs, strict=True):

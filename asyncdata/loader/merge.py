@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
 from asyncdata.core.chunk import Json
@@ -58,8 +59,8 @@ def _by_rank(states: list[State]) -> list[State]:
             raise StateError("One of the states is of a whole job, and is not the same as the others.")
         if known.setdefault(state.place.rank, state) != state:
             raise StateError(f"There are two different states of rank {state.place.rank}.")
-    if missing := [rank for rank in range(max(sizes)) if rank not in known]:
-        raise StateError(f"The state of rank {missing[0]} of {max(sizes)} is missing.")
+    if (missing := next(rank for rank in count() if rank not in known)) < max(sizes):
+        raise StateError(f"The state of rank {missing} of {max(sizes)} is missing.")
     return [known[rank] for rank in range(max(sizes))]
 
 

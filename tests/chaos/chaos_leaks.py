@@ -7,7 +7,7 @@ from collections import Counter
 from contextlib import suppress
 from pathlib import Path
 
-_PATIENCE = 20
+_PATIENCE = 10
 
 
 def descriptors():

@@ -177,4 +177,7 @@ def live(life, rank, pipe):
     del store
     gc.collect()
     if extra := left_over(before, True):
-        me.say("fault", f"Left over: {extra}")
+        me.say(
+            "fault",
+            f"Left over: {extra}. The store is at {life.port}. {psutil.Process().net_connections('all')}",
+        )

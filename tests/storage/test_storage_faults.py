@@ -5,6 +5,7 @@ import logging
 import socket
 import traceback
 
+import psutil
 import pytest
 import servers
 from storage_harness import DATA, listed, opened, read
@@ -172,3 +173,19 @@ async def test_a_listing_page_that_is_cut_inside_a_sound_reply_is_asked_for_agai
     faulty_s3.fail("short", on="list", after=after)
     async with opened(**faulty_s3.using(engine)) as storage:
         assert [file.name for file in await storage.list([faulty_s3.url("d/")])] == ["a", "b", "c"]
+
+
+async def test_an_error_that_lives_on_keeps_no_connection_open(faulty_s3):
+    def connections():
+        port = int(faulty_s3.endpoint.rpartition(":")[2])
+        return [each for each in psutil.Process().net_connections() if each.raddr and each.raddr.port == port]
+
+    url, before = faulty_s3.put("d/empty", b""), connections()
+    faulty_s3.fail(403, None, on="any")
+    async with opened(**faulty_s3.using("obstore")) as storage:
+        calls = storage.list([faulty_s3.url("d/")]), read(storage, File(url)), storage.get(url)
+        errors = await asyncio.gather(*calls, return_exceptions=True)
+    async with asyncio.timeout(20):
+        while set(connections()) - set(before):
+            await asyncio.sleep(0.01)
+    assert all(isinstance(error, StorageError) for error in errors)

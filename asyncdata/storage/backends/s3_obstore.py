@@ -32,6 +32,8 @@ _PLAIN = re.compile(r"[A-Za-z0-9_=./-]*")
 
 
 class ObstoreS3(Backend):
+    """No local variable may refer to `_store`, or an error's traceback would keep its connections open."""
+
     gets_whole = True
 
     def __init__(self, origin: str, access: Access) -> None:
@@ -57,16 +59,17 @@ class ObstoreS3(Backend):
             await self._direct.aclose()
 
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
-        store, folder = await self._current(), self.key(query.folder)
+        await self._refresh()
+        folder = self.key(query.folder)
         if folder.startswith("/") or folder.endswith("//"):
             raise Fault(Kind.UNSUPPORTED, _ODD_KEY)
         if query.depth == 1 and not (query.stem or after):
             # obstore can leave out subfolders or give pages, not both. The first page tells which matters.
-            first: Any = await anext(aiter(obstore.list(store, folder or None, chunk_size=_PAGE)), [])
+            first: Any = await anext(aiter(obstore.list(self._store, folder or None, chunk_size=_PAGE)), [])
             whole = len(first) < _PAGE
             if not whole and any("/" in meta["path"][len(folder) :] for meta in first):
                 first, whole = (
-                    (await obstore.list_with_delimiter_async(store, folder or None))["objects"],
+                    (await obstore.list_with_delimiter_async(self._store, folder or None))["objects"],
                     True,
                 )
             yield await self._files(first)
@@ -76,23 +79,24 @@ class ObstoreS3(Backend):
         # obstore lists whole folders only, so begin just before the stem and stop after it.
         start = folder + query.stem
         offset = _plain(self.key(after) or (start[:-1] if query.stem else ""))
-        async for page in obstore.list(store, folder or None, offset=offset or None, chunk_size=_PAGE):
+        async for page in obstore.list(self._store, folder or None, offset=offset or None, chunk_size=_PAGE):
             yield await self._files(page)
             if page and page[-1]["path"][: len(start)] > start:
                 return
 
     async def stat(self, url: str) -> Entry:
-        return self._entry(await obstore.head_async(await self._current(), self.key(url)))
+        await self._refresh()
+        return self._entry(await obstore.head_async(self._store, self.key(url)))
 
     async def get(self, file: File) -> bytes:
-        store = self._store if time.monotonic() < self._due else await self._current()
+        await self._refresh()
         if self._wants_direct:
             await self._make_direct()
         key, direct = self._path(file.url), self._direct
         if direct and (data := await direct.get(key, file)) is not None:
             return data
         options: Any = {"if_match": file.version} if file.version else None
-        reply = await obstore.get_async(store, key, options=options)
+        reply = await obstore.get_async(self._store, key, options=options)
         check_version(file, reply.meta["e_tag"])
         if direct:
             direct.heard_of(reply.meta["size"])
@@ -101,17 +105,18 @@ class ObstoreS3(Backend):
     @asynccontextmanager
     async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
         options: Any = {"if_match": file.version} if file.version else {}
-        store, path, reply = await self._current(), self._path(file.url), None
+        await self._refresh()
+        path, reply = self._path(file.url), None
         if start or stop is not None:
             span = {"offset": start} if stop is None else (start, stop)
             try:
-                reply = await obstore.get_async(store, path, options=options | {"range": span})
+                reply = await obstore.get_async(self._store, path, options=options | {"range": span})
             except exceptions.BaseError as error:
                 if "non-partial response" not in str(error):  # The server ignores ranges.
                     raise
         whole = reply is None
         if reply is None:
-            reply = await obstore.get_async(store, path, options=options)
+            reply = await obstore.get_async(self._store, path, options=options)
         meta = reply.meta
         small = not whole and stop is not None and stop - start <= _MOST_AT_ONCE
         if small and not wary and time.monotonic() >= self._slow_until:
@@ -186,13 +191,12 @@ class ObstoreS3(Backend):
                 self._direct = await self.access.threads.run(Direct.where_possible, *given)
                 self._wants_direct = False
 
-    async def _current(self) -> S3Store:
+    async def _refresh(self) -> None:
         if time.monotonic() >= self._due:
             async with self._renewing:
                 if time.monotonic() >= self._due:
                     async with asyncio.timeout(self.access.transfer.stall_timeout):
                         await self.access.threads.run(self._renew)
-        return self._store
 
     def _renew(self) -> None:
         """Renewing here, not in a callback, keeps obstore's threads from ever waiting for Python code."""
