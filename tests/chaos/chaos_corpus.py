@@ -19,6 +19,8 @@ import asyncdata as ad
 from asyncdata.core.randomness import permute
 
 FOLDERS, LOOSE = 12, 11
+FAULTS = {503: 0.04, 500: 0.01, "cut": 0.2, "short": 0.02, "stall": 0.003}
+"""The share of requests that the server spoils in each way."""
 
 
 class Shard(NamedTuple):

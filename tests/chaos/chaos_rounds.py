@@ -16,14 +16,13 @@ from pathlib import Path
 import psutil
 import servers
 import torch.distributed as dist
-from chaos_corpus import fill
+from chaos_corpus import FAULTS, fill
 from chaos_model import NOTHING, Place, Shape, draw_job
 from chaos_rank import Life, live
 
 import asyncdata as ad
 
 EVENTS = ["kill worker", "kill rank", "kill job", "Ctrl-C"]
-FAULTS = {503: 0.04, 500: 0.01, "cut": 0.2, "short": 0.02, "stall": 0.003}
 _CACHE = 2 << 20
 
 # Ranks are forked from a process that has imported torch, which saves seconds for each.

@@ -7,12 +7,11 @@ from statistics import median
 
 import psutil
 import servers
-from chaos_corpus import FOLDERS, fill, identify, shards
-from chaos_rounds import FAULTS
+from chaos_corpus import FAULTS, FOLDERS, fill, identify, shards
 
 import asyncdata as ad
 
-_STEP = 0.02
+_STEP = 0.1
 _SLACK = {"resident MiB": 8, "descriptors": 8, "threads": 6, "state bytes": 100}
 """What a reading may gain beyond a tenth. Pools grow to their peak, and counters gain digits."""
 
@@ -61,7 +60,7 @@ def stream(bucket, minutes):
         for batch in loader:
             state = loader.state_dict()
             seen.update(batch)
-            if loader.step % 50 == 0:
+            if loader.step % 20 == 0:
                 readings.append(_reading(state))
                 seen["faults"] += sum(bool(request["fault"]) for request in bucket.requests())
             if time.monotonic() > end and len(readings) >= 4:

@@ -236,6 +236,7 @@ def test_a_skip_in_work_that_lanes_repeat_warns():
         list(ad.Loader(source("a", 4) | ad.map(str, on_error=ad.Skip()) | ad.skip(1), lanes=2))
 
 
+@pytest.mark.filterwarnings("ignore:asyncdata.*has not called save")
 def test_a_stages_argument_may_have_a_name_that_the_fingerprint_uses():
     @ad.stage
     async def passing(items, branches, listed):
