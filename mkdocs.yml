@@ -20,4 +20,4 @@ nav:
   - Guides: [distributed.md, trainers.md, speed.md, inspecting.md, cache.md, writing.md, migration.md]
   - Data: [storage.md, stores.md, formats.md, binary-formats.md]
   - Reference: [operators.md, states.md, limits.md, reference.md]
-  - Development: [architecture.md, contributing.md]
+  - Development: [architecture.md, contributing.md, chaos.md]

@@ -39,7 +39,8 @@ def setting(folder):
 
     def run(seed):
         dice.seed(seed)
-        return check(seed, store.url())
+        with patch("asyncdata.sources.read_ahead._LEAST_RANGE", dice.choice([97, 700, 1 << 16])):
+            return check(seed, store.url())
 
     with patch.object(Local, "open", flaky), patch("asyncdata.storage.retry.FIRST_PAUSE", 0):
         yield run
@@ -61,6 +62,7 @@ def take(loader, most, asynchronous):
 def check(seed, root):
     rng, small = random.Random(seed), seed % 8 > 0  # A small case takes a quarter of the time.
     job = draw_job(seed, root, {}, stored=0.15 if small else 0.4, small=small)
+    memory = [1, 3000, "1GiB"][seed % 3]
     before, place, state, counts = holdings(False), Place(), None, Counter()
     for last in [*[False] * (1 if small else rng.randint(1, 3)), True]:
         shape = Shape(
@@ -76,7 +78,7 @@ def check(seed, root):
         stop = len(course[-1].steps) + 1 if last else rng.randint(0, len(course[-1].steps) + 1)
         states = []
         for rank in range(shape.world_size):
-            own = {"seed": -1} if state else {}
+            own = {"memory": memory, **({"seed": -1} if state else {})}
             with job.loader(shape, rank=rank, world_size=shape.world_size, timeout=60, **own) as loader:
                 if state:
                     loader.load_state_dict(state)

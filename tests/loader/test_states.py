@@ -219,7 +219,21 @@ def test_a_stages_arguments_may_have_any_name():
             yield item
             items.save(None)
 
-    assert check_every_save_point(ad.items(range(3)) | passing(listed=1, branches=2)) == [0, 1, 2]
+    pipeline = ad.items(range(3)) | passing(listed=1, branches=2)
+    assert check_every_save_point(pipeline) == [0, 1, 2]
+    with ad.Loader(pipeline) as loader:
+        loader.load_state_dict(walk(loader)[1][1], strict=False)
+        assert list(loader) == [1, 2]
+
+
+def test_an_own_part_that_cannot_be_carried_is_refused():
+    def mixed(weight):
+        return ad.mix([ad.items(range(3))] * 2, [1, weight], until="each_once")
+
+    fields = json.loads(walk(ad.Loader(mixed(1)))[1][1]["asyncdata"])
+    fields["at"]["0"][1][0] = 7
+    with pytest.raises(ad.StateError, match="not what its stage saves"):
+        ad.Loader(mixed(2)).load_state_dict({"asyncdata": sealed(fields)}, strict=False)
 
 
 SCRIPT = """

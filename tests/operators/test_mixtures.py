@@ -234,18 +234,3 @@ def test_a_skip_in_work_that_lanes_repeat_warns():
         pytest.warns(UserWarning, match="always succeeds"),
     ):
         list(ad.Loader(source("a", 4) | ad.map(str, on_error=ad.Skip()) | ad.skip(1), lanes=2))
-
-
-@pytest.mark.filterwarnings("ignore:asyncdata.*has not called save")
-def test_a_stages_argument_may_have_a_name_that_the_fingerprint_uses():
-    @ad.stage
-    async def passing(items, branches, listed):
-        async for item in items:
-            yield item
-            items.save(0)
-
-    pipeline = ad.items(range(5)) | passing(branches=2, listed=True)
-    with ad.Loader(pipeline) as loader, ad.Loader(pipeline) as resumed:
-        next(iter(loader))
-        resumed.load_state_dict(loader.state_dict(), strict=False)
-        assert list(resumed) == [1, 2, 3, 4]
