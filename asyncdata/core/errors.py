@@ -51,5 +51,6 @@ def require(module: str, extra: str, purpose: str) -> ModuleType:
         if error.name is None or error.name.partition(".")[0] != package:
             raise
         raise ModuleNotFoundError(
-            f"{purpose} needs {package}. Install it with: pip install 'asyncdata[{extra}]'", name=package
+            f"{purpose} needs {module}. Install it with: pip install 'asyncdata[{extra}]'",
+            name=package,
         ) from None

@@ -167,7 +167,7 @@ def _stage(operator: Operator, parts: list[Meter], seconds: float, lanes: int) -
 
 
 def _remedy(operator: Operator, workers: int) -> str:
-    more = f"raise Loader(workers={workers})"
+    more = f"raise Loader(workers=) from {workers}"
     return f"{own}, or for pure Python {more}" if (own := operator.remedy()) else more
 
 

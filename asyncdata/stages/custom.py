@@ -117,7 +117,7 @@ class _Custom(Operator):
 
     async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
         saved, delivered, read = own or (None, 0, 0)
-        if saved is None and delivered:
+        if saved is None and delivered and read > 1:  # A save follows the yields of the first input.
             warn(f"{self!r} has not called save() yet, so it is replayed from the start of the epoch.")
         outputs = self._outputs(Input(source, ctx.public, saved), delivered, read)
         async with aclosing(pull(outputs, ctx.resources.threads)) as lists:

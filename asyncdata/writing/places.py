@@ -7,11 +7,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from asyncdata.core.errors import FormatError, StorageError, redact
+from asyncdata.core.errors import FormatError, StorageError, redact, require
 from asyncdata.storage.secrets import scrub
 from asyncdata.storage.urls import is_local, scheme_of
 from asyncdata.writing.names import Names
 
+_EXTRAS = {"gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hf")}
+_EXTRAS |= dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure"))
 _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 """They have no folders, and show an upload only once it is complete."""
 
@@ -97,6 +99,8 @@ class _Store(Place):
 
         super().__init__(names, options)
         self._flat = scheme_of(names.folder) in _OBJECT_STORES
+        if needed := _EXTRAS.get(scheme := scheme_of(names.folder)):
+            require(*needed, f"Writing to {scheme}://")
         with self.explained("write to"):
             # fsspec's cache keeps it. Collected, s3fs would close its session on whatever loop is running.
             own = {"use_listings_cache": False}

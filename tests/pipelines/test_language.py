@@ -81,6 +81,14 @@ def test_a_generator_that_saves_is_not_replayed_and_one_that_does_not_says_so():
         assert resume(every=0) == 0
 
 
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_a_generator_that_saves_after_each_input_draws_no_warning():
+    with ad.Loader(ad.items(range(1, 5)) | totals(1)) as loader:
+        batches, states = walk(loader)
+        loader.load_state_dict(states[1])
+        assert list(loader) == batches[1:]
+
+
 def test_a_generator_must_save_json():
     @ad.stage
     async def careless(items):

@@ -5,6 +5,7 @@ import logging
 import os
 import time
 import warnings
+from itertools import islice
 
 import pytest
 from resuming import walk
@@ -167,7 +168,7 @@ def test_warnings_meet_the_parents_filters(action):
             yield item
 
     with ad.Loader(ad.items(range(5)) | forgetful(), workers=1) as loader, warnings.catch_warnings():
-        next(iter(loader))
+        assert list(islice(loader, 2)) == [0, 1]
         loader.load_state_dict(loader.state_dict())
         warnings.simplefilter(action)
         with (pytest.raises if action == "error" else pytest.warns)(UserWarning, match="has not called save"):

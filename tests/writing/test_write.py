@@ -301,3 +301,9 @@ def test_bad_arguments_are_refused_before_anything_is_made(tmp_path, name, argum
     with pytest.raises((TypeError, ValueError), match=problem):
         write(**{"pipeline": samples(1), "url": f"{tmp_path}/out/{name}", **arguments})
     assert not os.listdir(tmp_path)
+
+
+def test_a_store_without_its_package_names_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "gcsfs", None)
+    with pytest.raises(ImportError, match=r"asyncdata\[gcs\]"):
+        ad.write(ad.items([1]), "gs://bucket/part-{:05}.jsonl")
