@@ -91,12 +91,20 @@ class Host:
 
     def _ask_to_close(self) -> None:
         self._closing = True
-        if self.is_local:
-            self._close_asked.notify()
+        if not self.is_local:
+            return
+        self._close_asked.notify()
+        if not self._thread and self._loop.is_closed() and not self.resources.closed:
+            # The caller's loop was closed with our tasks still on it, so they will never clean up.
+            self._thread = threading.Thread(target=self._release, name="asyncdata-loop", daemon=True)
+            self._thread.start()
+
+    def _release(self) -> None:
+        asyncio.run(self.resources.aclose())
 
     def _soon(self, fn: Callable[..., object], *args: Any) -> None:
         if self.is_local:
-            with contextlib.suppress(RuntimeError):  # A closed loop has nothing left to stop.
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
                 self._loop.call_soon_threadsafe(fn, *args)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

@@ -81,9 +81,9 @@ class Operator:
         """Look at the data, once for all lanes and epochs. `run` finds it as `ctx.surveys[self]`."""
         raise NotImplementedError
 
-    def remedy(self) -> str | None:
-        """What to change if it is the bottleneck, besides the number of workers."""
-        return None
+    def remedy(self, more_workers: str) -> str:
+        """What to do if it is the bottleneck. `more_workers` is the advice to use more."""
+        return more_workers
 
     @property
     def one_to_one(self) -> bool:

@@ -20,6 +20,7 @@ class Resources:
 
     def __init__(self, in_worker: bool = False) -> None:
         self.in_worker = in_worker
+        self.closed = False
         self.threads = Threads()
         self._shared: dict[object, Any] = {}
         self._closers: list[Callable[[], Awaitable[object]]] = []
@@ -45,3 +46,4 @@ class Resources:
                 log.debug("A resource did not close cleanly.", exc_info=True)
         self._shared.clear()
         await self.threads.aclose(patience=1.0)
+        self.closed = True

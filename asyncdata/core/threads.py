@@ -23,6 +23,18 @@ _Outcome = Future[Any] | asyncio.Future[Any]
 _Job = tuple[_Outcome, Callable[[], Any]]
 
 
+class Dismissed(BaseException):
+    """Ends a thread's wait for something that will never come, because its pool has closed."""
+
+
+class Member(threading.Thread):
+    """A thread of a pool."""
+
+    dismissed = False
+    wake: Callable[[], None] | None = None
+    """Interrupts its wait for a signal."""
+
+
 class Threads(Executor):
     """A pool that starts a thread whenever none is idle. Callers bound their own concurrency."""
 
@@ -30,7 +42,7 @@ class Threads(Executor):
         self.turns = Turns()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._idle: deque[None] = deque()  # One entry for each idle thread.
-        self._threads: list[threading.Thread] = []
+        self._threads: list[Member] = []
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
@@ -45,8 +57,11 @@ class Threads(Executor):
 
     async def aclose(self, patience: float) -> None:
         """End the threads. One that is still busy after `patience` seconds ends when its call does."""
-        for _ in self._threads:
+        for thread in self._threads:
             self._jobs.put(None)
+            thread.dismissed = True
+            if wake := thread.wake:
+                wake()
         deadline = time.monotonic() + patience
         while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
@@ -56,7 +71,7 @@ class Threads(Executor):
         try:
             self._idle.pop()
         except IndexError:
-            thread = threading.Thread(target=self._serve, name="asyncdata-thread", daemon=True)
+            thread = Member(target=self._serve, name="asyncdata-thread", daemon=True)
             self._threads.append(thread)
             thread.start()
 

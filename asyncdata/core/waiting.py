@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from asyncdata.core.resources import CLOSE_SECONDS
+from asyncdata.core.threads import Dismissed, Member
 from asyncdata.core.turns import aside
 
 
@@ -48,7 +49,7 @@ class Signal:
         """Like `until`, for a thread that may block."""
         deadline = None if timeout is None else time.monotonic() + timeout
         # A signal that another thread took only runs its handler once the main thread wakes.
-        nap = 0.25 if threading.current_thread() is threading.main_thread() else 3600.0
+        nap = 0.25 if (thread := threading.current_thread()) is threading.main_thread() else 3600.0
         while not condition():
             left = nap if deadline is None else min(nap, deadline - time.monotonic())
             if left <= 0:
@@ -56,6 +57,10 @@ class Signal:
             bell: SimpleQueue[None] = SimpleQueue()
             self._waiters[ring := partial(bell.put, None)] = None
             try:
+                if isinstance(thread, Member):
+                    thread.wake = ring
+                    if thread.dismissed:
+                        raise Dismissed
                 if not condition():
                     with aside():
                         bell.get(timeout=left)

@@ -143,7 +143,8 @@ def stats_of(root: Node, stopwatch: Stopwatch, workers: int) -> Stats:
     if not seconds:
         advice = "Nothing has run yet."
     elif bottleneck:
-        advice = f"The bottleneck is {_shortened(bottleneck)}: {_remedy(slowest.operator, workers)}."
+        remedy = slowest.operator.remedy(f"raise Loader(workers=) from {workers}")
+        advice = f"The bottleneck is {_shortened(bottleneck)}: {remedy}."
     else:
         advice = "The bottleneck is the training loop itself, so no option of the loader will help."
     titles = [wholes[node].title for node in nodes]
@@ -164,11 +165,6 @@ def _stage(operator: Operator, parts: list[Meter], seconds: float, lanes: int) -
     return StageStats(
         repr(operator), items, items / (seconds or 1), busy / lanes, parts[0].waiting / lanes, *counts
     )
-
-
-def _remedy(operator: Operator, workers: int) -> str:
-    more = f"raise Loader(workers=) from {workers}"
-    return f"{own}, or for pure Python {more}" if (own := operator.remedy()) else more
 
 
 def _shortened(text: str) -> str:

@@ -78,8 +78,8 @@ class _Items(Operator):
     def length(self, ctx: Scope) -> int:
         return len(range(ctx.lane, len(self.data), ctx.lanes))
 
-    def remedy(self) -> str:
-        return "raise its concurrency"
+    def remedy(self, more_workers: str) -> str:
+        return f"raise its concurrency, or for pure Python {more_workers}"
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return True

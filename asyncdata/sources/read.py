@@ -110,8 +110,9 @@ class _Read(Listed):
             done -= max(0, int(sizes[file]) - (mark - (part[0] if part else 0) if is_offset else 0))
         return done, int(sizes[spans.files].sum())
 
-    def remedy(self) -> str:
-        return "for a slow store raise Loader(memory=) or set Transfer(cache_dir=)"
+    def remedy(self, more_workers: str) -> str:
+        store = "for a slow store raise Loader(memory=) or set Transfer(cache_dir=)"
+        return f"{store}, and for slow parsing {more_workers}"
 
     def _share(self, ctx: Scope) -> Share:
         order = np.arange(len(listing := self.listing(ctx)))

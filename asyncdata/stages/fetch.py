@@ -97,7 +97,7 @@ class _Fetch(Caller):
                 "the number of lanes, and put take, skip and zip before fetch."
             )
         concurrency = self.concurrency or _MOST_REQUESTS
-        pace = _Downloads(4 * concurrency, ctx.memory // 2)  # Others go on while a late one is hedged.
+        pace = _Downloads(concurrency, ctx.memory // 2)
         call = Call(self, self._download(ctx), concurrency, self.ordered, self.on_error, pace=pace)
         return apply(call, ctx, own, source)
 
@@ -125,20 +125,23 @@ class _Fetch(Caller):
 
         return blob if field is None else row
 
-    def remedy(self) -> str:
+    def remedy(self, more_workers: str) -> str:
         return "raise its concurrency, or set Transfer(cache_dir=)"
 
 
 class _Downloads(Pace):
     """As many downloads as fit in `memory`, judging by the largest object of late."""
 
-    def __init__(self, most: int, memory: int) -> None:
-        super().__init__(min(most, _FIRST_WINDOW))
-        self._most, self._memory = most, memory
+    def __init__(self, concurrency: int, memory: int) -> None:
+        super().__init__(min(2 * concurrency, _FIRST_WINDOW))
+        self._concurrency, self._memory = concurrency, memory
+        self._most = 2 * concurrency
         self._largest = 0
 
     def expect(self, inputs: Sequence[Any]) -> None:
         if sizes := [item.size for item in inputs if type(item) is File and item.size is not None]:
+            # A wider window lets others go on while a late one is hedged. It is safe if every size is known.
+            self._most = (4 if len(sizes) == len(inputs) else 2) * self._concurrency
             self._fit(max(sizes))
 
     def record(self, outputs: Sequence[Any]) -> None:

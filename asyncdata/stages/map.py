@@ -160,8 +160,10 @@ class Map(Caller):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"seed_globals": True} if self.seed_globals else {}
 
-    def remedy(self) -> str:
-        return "raise its rate or its concurrency" if self.rate else "raise its concurrency"
+    def remedy(self, more_workers: str) -> str:
+        if self.rate:  # More workers would multiply it.
+            return "raise its rate or its concurrency"
+        return f"raise its concurrency, or for pure Python {more_workers}"
 
     @property
     def random(self) -> bool:

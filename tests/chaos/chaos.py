@@ -62,6 +62,7 @@ def main():
         OMP_NUM_THREADS="1",
         TORCH_CPP_LOG_LEVEL="ERROR",
     )
+    os.environ["PYTHONSAFEPATH"] = "1"  # Or the ranks would import whichever asyncdata is in this folder.
     logging.disable(logging.WARNING)
     warnings.filterwarnings("ignore", "asyncdata")
     if given.kind == "soak":

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import servers
 from chaos_corpus import fill
-from chaos_leaks import holdings, left_over
+from chaos_leaks import asyncio_complaints, holdings, left_over
 from chaos_model import NOTHING, Place, Shape, draw_job
 
 import asyncdata as ad
@@ -21,7 +21,7 @@ from asyncdata.storage.backends.local import Local
 def setting(folder):
     """The corpus on a disk that cuts reads into random pieces, and breaks off now and then."""
     fill(store := servers.Folder(folder / "corpus"))
-    plain, dice = Local.open, random.Random()
+    plain, dice, complaints = Local.open, random.Random(), asyncio_complaints()
 
     async def chopped(pieces):
         async for piece in pieces:
@@ -40,7 +40,10 @@ def setting(folder):
     def run(seed):
         dice.seed(seed)
         with patch("asyncdata.sources.read_ahead._LEAST_RANGE", dice.choice([97, 700, 1 << 16])):
-            return check(seed, store.url())
+            counts = check(seed, store.url())
+        said, complaints[:] = complaints.copy(), []
+        assert not said, f"asyncio complains, of this case or an earlier one: {said}"
+        return counts
 
     with patch.object(Local, "open", flaky), patch("asyncdata.storage.retry.FIRST_PAUSE", 0):
         yield run

@@ -1,5 +1,6 @@
 """What a process holds: threads, children, descriptors and shared memory."""
 
+import logging
 import os
 import threading
 import time
@@ -36,3 +37,11 @@ def left_over(before, thorough):
     while (extra := holdings(thorough) - before) and time.monotonic() < deadline:
         time.sleep(0.01)
     return sorted(extra.elements())
+
+
+def asyncio_complaints():
+    """A list that gains what asyncio logs from now on, such as a task that was destroyed while pending."""
+    found, handler = [], logging.Handler(logging.ERROR)
+    handler.emit = lambda record: found.append(record.getMessage())
+    logging.getLogger("asyncio").addHandler(handler)
+    return found

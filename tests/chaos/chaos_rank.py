@@ -6,6 +6,7 @@ import gc
 import json
 import logging
 import os
+import re
 import resource
 import signal
 import sys
@@ -19,13 +20,19 @@ from typing import NamedTuple
 
 import psutil
 import torch.distributed as dist
-from chaos_leaks import holdings, left_over
+from chaos_leaks import asyncio_complaints, holdings, left_over
 from chaos_model import Shape, draw_job, with_stage
 from chaos_payload import add_payload, strip_payload
 
 import asyncdata as ad
 
 HANG = 150
+_EXPECTED = {
+    "kill worker": "was killed by SIGKILL|has left its loop",
+    "kill rank": "has waited|No batch came|has left its loop",
+    "Ctrl-C": "has left its loop",
+}
+"""The only errors that an event may cause."""
 
 
 class Life(NamedTuple):
@@ -52,6 +59,7 @@ class _Rank:
         self.life, self.rank, self.pipe = life, rank, pipe
         self.struck = life.folder / "struck"
         self.count = 0
+        self.cleanup_cut = False
         self.pids = []
 
     def say(self, *message):
@@ -79,10 +87,15 @@ class _Rank:
             finally:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
             self.say("finished")
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
+            # asyncio.run turns Ctrl-C into a cancellation, unless it is cleaning up already.
+            self.cleanup_cut = life.asynchronous and not isinstance(
+                interrupt.__context__, asyncio.CancelledError
+            )
+            self.say("interrupted")
             self.save(loader)
-        except ad.Error:
-            if not self.struck.exists():
+        except ad.Error as error:
+            if not (self.struck.exists() and re.search(_EXPECTED.get(life.event, "$^"), str(error))):
                 raise
             self.save(loader)
         finally:
@@ -159,10 +172,11 @@ def live(life, rank, pipe):
     me = _Rank(life, rank, pipe)
 
     def complain(report):
-        if report.exc_type is not KeyboardInterrupt:
+        if report.exc_type is not KeyboardInterrupt and not me.cleanup_cut:
             me.say("fault", f"{report.exc_type.__name__} outside the loop: {report.exc_value}")
 
     sys.unraisablehook = threading.excepthook = complain
+    complaints = asyncio_complaints()
     me.pids = pipe.recv()
     before = holdings(True)
     store = dist.TCPStore("127.0.0.1", life.port, timeout=timedelta(seconds=HANG))
@@ -176,6 +190,8 @@ def live(life, rank, pipe):
     dist.destroy_process_group()  # Connections to its store last as long as it does.
     del store
     gc.collect()
+    if complaints and not me.cleanup_cut:
+        me.say("fault", f"asyncio complains: {complaints}")
     if extra := left_over(before, True):
         me.say(
             "fault",

@@ -176,5 +176,10 @@ def _compare(reports, course, struck):
         found = [line[1:] for line in lines if line[0] == "batch"]
         whole = ["finished"] in lines or not struck
         assert found == (wanted if whole else wanted[: len(found)]), f"Rank {rank}:\n{found}\n{wanted}"
+        # Ctrl-C may land after the loader has handed a batch over, and before the loop has reported it.
+        most = course[0].places[0].step + len(found) + (["interrupted"] in lines)
+        assert all(line[2] <= most for line in lines if line[0] == "state"), (
+            "A state is ahead of its batches."
+        )
         total += len(found)
     return total

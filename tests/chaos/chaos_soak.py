@@ -7,13 +7,14 @@ from statistics import median
 
 import psutil
 import servers
-from chaos_corpus import FAULTS, FOLDERS, fill, identify, shards
+from chaos_corpus import FAULTS, FOLDERS, LOOSE, fill, identify, shards
+from chaos_leaks import holdings, left_over
 
 import asyncdata as ad
 
 _STEP = 0.1
-_SLACK = {"resident MiB": 8, "descriptors": 8, "threads": 6, "state bytes": 100}
-"""What a reading may gain beyond a tenth. Pools grow to their peak, and counters gain digits."""
+_SLACK = {"resident MiB": 12, "descriptors": 8, "threads": 6, "state bytes": 150}
+"""What a reading may gain. Pools grow to their peak, requests come and go, and counters gain digits."""
 
 
 def _labelled(name):
@@ -48,7 +49,7 @@ def _is_flat(title, readings):
     print(f"{title}, by quarter:")
     for name, slack in _SLACK.items():
         medians = [median(each[name] for each in readings[n * quarter : (n + 1) * quarter]) for n in range(4)]
-        holds = medians[3] <= 1.1 * medians[1] + slack
+        holds = medians[3] <= medians[1] + slack
         print(f"  {name}: {', '.join(f'{value:,.0f}' for value in medians)}{'' if holds else '  GROWS'}")
         flat &= holds
     return flat
@@ -66,15 +67,18 @@ def stream(bucket, minutes):
             if time.monotonic() > end and len(readings) >= 4:
                 break
             time.sleep(_STEP)
+    assert time.monotonic() > end, "The stream has ended."
     # Each round gives every sample once. The shuffle holds back those of up to three rounds.
-    for folder in range(FOLDERS):
-        times = [seen[folder, id] for shard in shards(folder) for id in shard.ids]
-        assert max(times) - min(times) <= 4, f"The samples of folder {folder} came so often: {times}"
+    ids = {folder: [id for shard in shards(folder) for id in shard.ids] for folder in range(FOLDERS)}
+    for name, wanted in {**ids, "loose": range(LOOSE)}.items():
+        times = [seen[name, id] for id in wanted]
+        assert min(times) > max(0, max(times) - 5), f"The samples of {name} came so often: {times}"
     return _is_flat(f"{loader.step:,} steps with {seen['faults']:,} faults", readings)
 
 
 def churn(bucket, loaders):
     options, readings = bucket.using("auto", stall_timeout=1), []
+    before = holdings(True)
     for number in range(loaders):
         folder = number % FOLDERS
         pipeline = (
@@ -89,7 +93,7 @@ def churn(bucket, loaders):
         del loader
         readings.append(_reading(state))
         bucket.requests()
-    assert len(psutil.Process().children()) == 2, "Only the two servers may be left."
+    assert not (extra := left_over(before, True)), f"Left over: {extra}"
     return _is_flat(f"{loaders:,} loaders", readings)
 
 

@@ -117,6 +117,23 @@ def test_the_process_ends_quietly(command, ending):
     assert not done.stderr
 
 
+@pytest.mark.parametrize("store", ["s3-obstore"], indirect=True)
+@pytest.mark.parametrize("workers", [0, 1])
+def test_closing_releases_everything_after_the_callers_loop_has_closed(command, workers):
+    """asyncio complains of the tasks that were left on its loop, so this ending is not quiet."""
+    body = f"""
+        loader, loop = ad.Loader(pipeline, workers={workers}), asyncio.new_event_loop()
+        batches = aiter(loader)
+        loop.run_until_complete(anext(batches))
+        loop.close()
+        loader.close()
+        nothing_is_left()
+        assert not psutil.Process().children()
+    """
+    done = subprocess.run(command(body), capture_output=True, text=True, timeout=60)
+    assert done.returncode == 0, done.stderr
+
+
 @pytest.mark.parametrize(
     "loop", ["list(loader)", "async def main(): [batch async for batch in loader]\nasyncio.run(main())"]
 )

@@ -44,6 +44,7 @@ class Connections:
     def __init__(self, host: str, port: int, tls: ssl.SSLContext | None, access: Access) -> None:
         self._host, self._port, self._tls, self._access = host, port, tls, access
         self._addresses: deque[str] = deque()
+        self._fallbacks: list[str] = []
         self._resolving, self._resolve_at = asyncio.Lock(), 0.0
         self._open: set[_Connection] = set()
         self._idle: list[_Connection] = []
@@ -86,15 +87,20 @@ class Connections:
         raise Unusual
 
     async def _resolve(self) -> list[str]:
-        """The addresses, with another first each time. The loop would ask in threads that outlive us."""
+        """The addresses, with another of the preferred family first each time.
+
+        The loop itself would ask in threads that outlive the loader.
+        """
         async with self._resolving:
             if monotonic() >= self._resolve_at:
                 question = self._host, self._port, socket.AF_UNSPEC, socket.SOCK_STREAM
                 found = await self._access.threads.run(socket.getaddrinfo, *question)
-                self._addresses = deque(str(entry[4][0]) for entry in found)
+                self._addresses = deque(str(entry[4][0]) for entry in found if entry[0] == found[0][0])
+                self._fallbacks = [str(entry[4][0]) for entry in found if entry[0] != found[0][0]]
                 self._resolve_at = monotonic() + _RESOLVED_FOR
-        self._addresses.rotate()
-        return list(self._addresses)
+        addresses = [*self._addresses, *self._fallbacks]
+        self._addresses.rotate(-1)
+        return addresses
 
 
 class _Connection(asyncio.Protocol):
