@@ -14,7 +14,11 @@ import asyncdata
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It looks for leaks in /proc.")
 
 FAULTS = {
-    "shuffle position": ("stages/shuffle.py", "return [key, int(indexes[k - 1])],", "return [key, -1],"),
+    "shuffle position": (
+        "stages/shuffle_order.py",
+        "return [key, int(indexes[k - 1])],",
+        "return [key, -1],",
+    ),
     "retry offset": ("storage/storage.py", "wary = True\n", "wary, at = True, max(began, at - 1)\n"),
     "lane schedule": ("loader/schedule.py", "return self.rank // self.classes", "return 0"),
 }
@@ -42,5 +46,5 @@ def test_a_planted_fault_is_caught(tmp_path, fault, kind):
     assert text.count(sound) == 1
     path.write_text(text.replace(sound, broken))
     done = chaos(kind, 300, "--most-failures=1", PYTHONPATH=str(tmp_path))
-    print(done.stdout, done.stderr[-2000:])
+    print(done.stdout, done.stderr)
     assert done.returncode == 1 and "FAILED. Replay it" in done.stdout
