@@ -137,7 +137,7 @@ def minio(session: nox.Session) -> None:
             "micromamba", "create", "--yes", "--prefix", prefix, *channel, "minio-server", external=True
         )
     path = os.pathsep.join([os.environ["PATH"], str(prefix / "bin")])
-    env = {"PATH": path, "ASYNCDATA_TEST_STORES": "minio-obstore minio-fsspec"}
+    env = {"PATH": path, "ASYNCDATA_TEST_STORES": "minio-auto minio-obstore minio-fsspec"}
     tests = [*STORAGE_TESTS, "tests/slow/test_minio_access.py"]
     session.run(sys.executable, "-m", "pytest", *tests, *session.posargs, env=env)
 

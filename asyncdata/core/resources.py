@@ -39,11 +39,13 @@ class Resources:
 
     async def aclose(self) -> None:
         while self._closers:
+            closer = self._closers[-1]
             try:
                 async with asyncio.timeout(CLOSE_SECONDS):
-                    await self._closers.pop()()
+                    await closer()
             except Exception:
                 log.debug("A resource did not close cleanly.", exc_info=True)
+            self._closers.remove(closer)  # Only now, so that one that Ctrl-C cuts short is called again.
         self._shared.clear()
         await self.threads.aclose(patience=1.0)
         self.closed = True

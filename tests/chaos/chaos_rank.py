@@ -59,7 +59,7 @@ class _Rank:
         self.life, self.rank, self.pipe = life, rank, pipe
         self.struck = life.folder / "struck"
         self.count = 0
-        self.cleanup_cut = False
+        self.cancelled = self.cleanup_cut = False
         self.pids = []
 
     def say(self, *message):
@@ -87,11 +87,10 @@ class _Rank:
             finally:
                 signal.signal(signal.SIGINT, signal.SIG_IGN)
             self.say("finished")
-        except KeyboardInterrupt as interrupt:
-            # asyncio.run turns Ctrl-C into a cancellation, unless it is cleaning up already.
-            self.cleanup_cut = life.asynchronous and not isinstance(
-                interrupt.__context__, asyncio.CancelledError
-            )
+        except KeyboardInterrupt:
+            # asyncio.run turns Ctrl-C into a cancellation. But if it is cleaning up already, it stops that,
+            # and complains of the tasks. Nothing may be left over even then.
+            self.cleanup_cut = life.asynchronous and not self.cancelled
             self.say("interrupted")
             self.save(loader)
         except ad.Error as error:
@@ -123,6 +122,9 @@ class _Rank:
                     self.timed_out(error)
                 except StopAsyncIteration:
                     break
+                except asyncio.CancelledError:
+                    self.cancelled = True
+                    raise
             self.save(loader)
 
     def timed_out(self, error):
@@ -189,7 +191,8 @@ def live(life, rank, pipe):
     me.run()
     dist.destroy_process_group()  # Connections to its store last as long as it does.
     del store
-    gc.collect()
+    for _ in range(3):  # Tasks left on a closed loop refer to the group, and outlast one pass.
+        gc.collect()
     if complaints and not me.cleanup_cut:
         me.say("fault", f"asyncio complains: {complaints}")
     if extra := left_over(before, True):
