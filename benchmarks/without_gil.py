@@ -1,6 +1,6 @@
 """A pytest plugin for the nox session `freethreaded`, whose environment has no torch.
 
-A test fails if the GIL is on when it ends. One that needs torch is reported as skipped.
+A test fails if the GIL is on when it ends. One that needs an absent package is reported as skipped.
 """
 
 import sys
@@ -9,8 +9,8 @@ from typing import Any
 
 import pytest
 
-_ABSENT = ("torch", "tokenizers")
-"""The tests that use tokenizers need torch too."""
+_ABSENT = ("torch", "tokenizers", "lz4", "google_crc32c")
+"""The tests that use tokenizers need torch too. The last two have no wheel for this Python."""
 
 
 def _absent(error: BaseException | None) -> str | None:
