@@ -1,19 +1,25 @@
-"""Many tar shards for the price of one: they are links to the same file."""
+"""Tar shards of samples with a class number."""
 
 import random
 import tarfile
+from collections.abc import Iterable
 from pathlib import Path
 
 
+def tar_of(kind: str, samples: Iterable[tuple[int, bytes, int]]) -> bytes:
+    """Each sample is its number, the bytes for the extension `kind`, and its class."""
+    blocks = []
+    for number, content, label in samples:
+        for extension, data in {kind: content, "cls": b"%d" % label}.items():
+            member = tarfile.TarInfo(f"{number:08}.{extension}")
+            member.size = len(data)
+            blocks += [member.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
+    return b"".join([*blocks, bytes(2 * tarfile.BLOCKSIZE)])
+
+
 def write_alike(folder: Path, prefix: str, files: int, samples: int, size: int) -> None:
-    """Write `files` shards of `samples` each. A sample is a class number and `size` random bytes."""
-    rng = random.Random(0)
-    with (first := folder / f"{prefix}-{0:05}.tar").open("wb") as file:
-        for number in range(samples):
-            for kind, data in {"bin": rng.randbytes(size), "cls": b"%d" % rng.randrange(1000)}.items():
-                header = tarfile.TarInfo(f"{number:08}.{kind}")
-                header.size = len(data)
-                file.write(header.tobuf(tarfile.USTAR_FORMAT) + data + bytes(-len(data) % 512))
-        file.write(bytes(1024))
+    """Write `files` shards of `samples` with `size` random bytes each. They are links to the same file."""
+    rng, first = random.Random(0), folder / f"{prefix}-{0:05}.tar"
+    first.write_bytes(tar_of("bin", ((n, rng.randbytes(size), rng.randrange(1000)) for n in range(samples))))
     for shard in range(1, files):
         (folder / f"{prefix}-{shard:05}.tar").hardlink_to(first)

@@ -98,8 +98,9 @@ class _Store(Place):
         import fsspec
 
         super().__init__(names, options)
-        self._flat = scheme_of(names.folder) in _OBJECT_STORES
-        if needed := _EXTRAS.get(scheme := scheme_of(names.folder)):
+        scheme = scheme_of(names.folder)
+        self._flat = scheme in _OBJECT_STORES
+        if needed := _EXTRAS.get(scheme):
             require(*needed, f"Writing to {scheme}://")
         with self.explained("write to"):
             # fsspec's cache keeps it. Collected, s3fs would close its session on whatever loop is running.

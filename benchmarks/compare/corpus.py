@@ -6,11 +6,12 @@ import json
 import random
 import shutil
 import sysconfig
-import tarfile
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
+
+from benchmarks.shards import tar_of
 
 BUCKET = "compare"
 
@@ -97,12 +98,12 @@ def _loose(rng: random.Random) -> _Maker:
 
 
 def _small(rng: random.Random) -> _Maker:
-    return lambda numbers: _tar(numbers, "bin", lambda: rng.randbytes(700))
+    return lambda numbers: tar_of("bin", ((n, rng.randbytes(700), n % 1000) for n in numbers))
 
 
 def _images(rng: random.Random) -> _Maker:
     pictures = [_picture(rng) for _ in range(64)]
-    return lambda numbers: _tar(numbers, "jpg", lambda: rng.choice(pictures))
+    return lambda numbers: tar_of("jpg", ((n, rng.choice(pictures), n % 1000) for n in numbers))
 
 
 def _jsonl(rng: random.Random) -> _Maker:
@@ -130,19 +131,6 @@ def _parquet(rng: random.Random) -> _Maker:
 
 
 _MAKERS = {"loose": _loose, "small": _small, "images": _images, "jsonl": _jsonl, "parquet": _parquet}
-
-
-def _tar(numbers: range, kind: str, content: Callable[[], bytes]) -> bytes:
-    blocks = []
-    for number in numbers:
-        for name, data in {
-            f"{number:08}.{kind}": content(),
-            f"{number:08}.cls": b"%d" % (number % 1000),
-        }.items():
-            member = tarfile.TarInfo(name)
-            member.size = len(data)
-            blocks += [member.tobuf(tarfile.USTAR_FORMAT), data, bytes(-len(data) % tarfile.BLOCKSIZE)]
-    return b"".join([*blocks, bytes(2 * tarfile.BLOCKSIZE)])
 
 
 def _picture(rng: random.Random) -> bytes:
