@@ -77,7 +77,7 @@ def sockets(corpus: Corpus) -> Iterator[range]:
 
 
 def ranges(corpus: Corpus, name: str) -> Iterator[range]:
-    """obstore reads every shard in ranges. The pieces are neither joined nor parsed."""
+    """obstore reads every shard in ranges. Each comes in one piece, its cheapest way, and is not parsed."""
     store, each = work.store(), corpus.samples_each(name)
     sizes = {key: (corpus.folder / key).stat().st_size for key in corpus.keys(name)}
     todo = ((key, start) for key, size in sizes.items() for start in range(0, size, _RANGE_BYTES))
@@ -86,8 +86,7 @@ def ranges(corpus: Corpus, name: str) -> Iterator[range]:
         for key, start in todo:
             stop = min(start + _RANGE_BYTES, sizes[key])
             reply = await store.get_async(key, options={"range": (start, stop)})
-            async for _ in reply.stream(min_chunk_size=_RANGE_BYTES):
-                pass
+            await reply.bytes_async()
             report(each * stop // sizes[key] - each * start // sizes[key])
 
     return _in_tasks(read, _RANGES)
