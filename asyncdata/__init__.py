@@ -1,13 +1,13 @@
 """Stream training data from cloud buckets into torch, and resume on the exact next batch."""
 
-from asyncdata.core.context import Context
-from asyncdata.core.errors import Error, FormatError, StateError, StorageError, WorkerError
-from asyncdata.core.pipeline import Pipeline, Stage
-from asyncdata.core.skip import Skip
+from asyncdata.errors import Error, FormatError, StateError, StorageError, WorkerError
 from asyncdata.formats import Arrow, Csv, Json, Jsonl, Lines, Npy, Parquet, Parser, Tar, TFRecord, Tokens, Zip
 from asyncdata.integrations.dataset import as_dataset
 from asyncdata.loader import Loader, Stats, merge_states
-from asyncdata.loader.bar import progress
+from asyncdata.loader.progress_bar import progress
+from asyncdata.pipeline.context import Context
+from asyncdata.pipeline.pipeline import Pipeline, Stage
+from asyncdata.pipeline.skip import Skip
 from asyncdata.sources.files import files
 from asyncdata.sources.items import items
 from asyncdata.sources.read import read

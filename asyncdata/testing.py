@@ -11,13 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.errors import Error
-from asyncdata.core.node import Node
-from asyncdata.core.operator import operator
-from asyncdata.core.pipeline import Pipeline, node_of
+from asyncdata import checks
+from asyncdata.errors import Error
 from asyncdata.loader import Loader
-from asyncdata.stages.prefetch import Prefetch
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.operator import Kind, Operator, Part, operator
+from asyncdata.pipeline.pipeline import Pipeline, node_of
+from asyncdata.sources.stream import Stream
 
 __all__ = ["ResumeError", "check_resume"]
 
@@ -67,7 +69,9 @@ def check_resume(
             if problem := trial.split_fault(source, _DEEPER * steps):
                 raise _error(source, count, None, problem)
         if found := trial.resume_fault(node, steps, steps):
-            suspects = (each for each in node.nodes() if each is not node and not each.operator.hidden)
+            suspects = (
+                each for each in node.nodes() if each is not node and not isinstance(each.operator, Part)
+            )
             faulty = (
                 each
                 for each in suspects
@@ -85,10 +89,15 @@ def _error(culprit: Node, lanes: int, step: int | None, problem: str) -> ResumeE
 
 
 @operator
-class _InOrder(Prefetch):
+class _InOrder(Operator):
     """Earlier stages keep their order for one that replays."""
 
-    replays = True
+    name = "check_resume"
+    kind = Kind.BUFFERING
+
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        async for items in source:
+            yield source.output(items, at(range(source.count - len(items) + 1, source.count + 1)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -98,7 +107,7 @@ class _Trial:
     workers: int
 
     def split_fault(self, source: Node, most: int) -> str | None:
-        if self.lanes == 1 or not source.operator.foreign:
+        if self.lanes == 1 or not isinstance(source.operator, Stream):
             return None
         try:
             with self._loader(source, 1) as whole, self._loader(source, self.lanes) as split:
@@ -132,7 +141,7 @@ class _Trial:
         return None
 
     def _loader(self, node: Node, lanes: int) -> Loader[Any]:
-        pipeline = Pipeline[Any](Node(_InOrder(0), (node,)))
+        pipeline = Pipeline[Any](Node(_InOrder(), (node,)))
         return Loader(pipeline, seed=self.seed, workers=self.workers, lanes=lanes, world_size=1)
 
 

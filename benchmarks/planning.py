@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 import asyncdata as ad
-from asyncdata.core.randomness import permute
-from asyncdata.loader.schedule import Schedule
 from asyncdata.loader.state import decode, encode
-from asyncdata.sources.plan import share
+from asyncdata.order.dealer import Schedule
+from asyncdata.order.randomness import permute
+from asyncdata.order.shares import share
 from benchmarks.finding import Finding
 
 RANKS = 1024

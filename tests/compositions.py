@@ -10,7 +10,7 @@ import numpy as np
 from model import Case, Jitter, number
 
 import asyncdata as ad
-from asyncdata.core.randomness import derive, draw, uniform
+from asyncdata.order.randomness import derive, draw, uniform
 
 
 def roll(item, rng):

@@ -10,10 +10,10 @@ from functools import partial
 import numpy as np
 
 import asyncdata as ad
-from asyncdata.core.chunk import Chunk
-from asyncdata.core.context import Scope
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.randomness import draw, permute
+from asyncdata.order.randomness import draw, permute
+from asyncdata.pipeline.chunks import Chunk
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.operator import Kind, Operator, operator
 
 timing = random.Random(0)
 """Shared by all runs, so that no two of them see the same delays and chunks."""
@@ -24,7 +24,7 @@ class Jitter(Operator):
     """Cuts chunks anywhere and delays them, which must change nothing."""
 
     name = "jitter"
-    transparent = True
+    kind = Kind.TRANSPARENT
 
     async def run(self, ctx, own, source):
         while chunk := await source.read():
@@ -34,9 +34,6 @@ class Jitter(Operator):
                 yield Chunk(chunk.items[start:end], partial(shifted, chunk.after, start))
                 await asyncio.sleep(0.001 if timing.random() < 0.03 else 0)
                 start = end
-
-    def length(self, ctx, source):
-        return source.length(ctx)
 
 
 def shifted(after, start, k):
@@ -63,7 +60,7 @@ class Case:
         )
 
     def expected(self, seed=0, epoch=0, lane=0, lanes=1):
-        return self.model(Scope(seed, epoch, lane, lanes))
+        return self.model(RunContext(seed, epoch, lane, lanes))
 
 
 def number(item):

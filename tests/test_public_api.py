@@ -71,7 +71,7 @@ def describe(name, thing):
 def adapter(module, name):
     """It is built on an empty class, so that its trainer need not be installed."""
     trainer = SimpleNamespace(Callback=type("Callback", (), {}), Trainer=type("Trainer", (), {}))
-    with mock.patch("asyncdata.core.errors.require", return_value=trainer):
+    with mock.patch("asyncdata.errors.require", return_value=trainer):
         path = Path(ad.__file__).with_name("integrations") / f"{module}.py"
         return runpy.run_path(path, run_name=f"asyncdata.{module}_alone")[name]
 

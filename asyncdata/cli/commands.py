@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from asyncdata.cli.output import Output
-from asyncdata.core.chunk import Json
-from asyncdata.core.errors import Error, FormatError, StateError, redact
-from asyncdata.core.pipeline import Pipeline
-from asyncdata.core.skip import Skip
-from asyncdata.core.wording import brief, printable
+from asyncdata.errors import Error, FormatError, StateError, brief, printable, redact
 from asyncdata.loader import Loader
 from asyncdata.loader.state import KEY, MOST_TEXT, decode
+from asyncdata.pipeline.chunks import Json
+from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.skip import Skip
 from asyncdata.sources.files import files
 from asyncdata.sources.read import read
 from asyncdata.stages.batch import batch
@@ -129,5 +128,5 @@ def _code(fingerprint: Json) -> str:
     shown = [f"{key}={value!r}" for key, value in arguments.items() if key not in ours]
     if branched:
         return f"{name}({', '.join([*map(_code, inputs), *shown])})"
-    own = [] if name in ("prepare", "deal") else [f"{name}({', '.join(shown)})"]
-    return " | ".join([*map(_code, inputs), *own])
+    state = [] if name in ("prepare", "deal") else [f"{name}({', '.join(shown)})"]
+    return " | ".join([*map(_code, inputs), *state])

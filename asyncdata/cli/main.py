@@ -9,8 +9,7 @@ from typing import Any
 
 from asyncdata.cli import commands
 from asyncdata.cli.output import Output
-from asyncdata.core.errors import Error, redact
-from asyncdata.core.wording import printable
+from asyncdata.errors import Error, printable, redact
 
 _STATUSES = (
     "Exit status: 0 if all is well, 1 if `check` finds damage, 2 for any other error, 130 after Ctrl-C."

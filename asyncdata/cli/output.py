@@ -5,7 +5,7 @@ import sys
 import time
 from typing import Any
 
-from asyncdata.core.wording import brief, printable
+from asyncdata.errors import brief, printable
 
 
 class Output:

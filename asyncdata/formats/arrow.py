@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.arrow_rows import check_columns, choose, decoding, pyarrow, rows_of
 from asyncdata.formats.base import Format, Records, Source, check_limits, damage
 from asyncdata.formats.feed import Feed

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from asyncdata.core.errors import Error, Fatal, FormatError, require
+from asyncdata.errors import Error, Fatal, FormatError, require
 from asyncdata.formats.base import Records, Source, damage
 
 _STEP_BYTES = 3 << 20

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from asyncdata.core.errors import FormatError, redact
+from asyncdata.errors import FormatError, redact
 
 
 class Source(Protocol):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from typing import Any, cast
 
-from asyncdata.core.errors import FormatError, redact
+from asyncdata.errors import FormatError, redact
 from asyncdata.formats.arrow import Arrow
 from asyncdata.formats.base import Format
 from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from asyncdata.core.errors import require
+from asyncdata.errors import require
 from asyncdata.formats.base import Source, check_limits
 from asyncdata.formats.compressed import Compressed, skip_zeros
 from asyncdata.formats.feed import Feed

@@ -7,10 +7,10 @@ from contextlib import closing, nullcontext
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from asyncdata.core.errors import FormatError
-from asyncdata.core.turns import aside
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Format, Records, Source, damage
 from asyncdata.formats.feed import Feed
+from asyncdata.runtime.threads import aside
 
 # A decoder loses the output of a call that fails. So the size of each call depends only on the place in
 # the file, never on the pieces. Calls start small, since whatever follows a member's end gets copied.

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
 from asyncdata.formats.csv_layout import DELIMITERS, Layout, find_layout
 from asyncdata.formats.csv_rows import Unfinished, rows

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Source, damage
 from asyncdata.formats.encoding import Encoding, encoding_of, unreadable
 from asyncdata.formats.feed import Feed

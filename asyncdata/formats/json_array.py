@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Format, Ready, Records, Source, damage
 from asyncdata.formats.encoding import UTF8, Encoding
 from asyncdata.formats.feed import Feed

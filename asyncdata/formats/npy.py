@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Records, Source, check_limits, damage
 from asyncdata.formats.npy_header import Header
 from asyncdata.formats.strided import Layout, Strided

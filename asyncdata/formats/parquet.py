@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.arrow_rows import check_columns, choose, decoding, pyarrow, rows_of
 from asyncdata.formats.base import Records, Source, check_limits, damage
 from asyncdata.formats.parquet_groups import Group, groups_of

@@ -10,13 +10,12 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.closing import finishing
-from asyncdata.core.errors import Error, FormatError, redact
-from asyncdata.core.pace import Pace
-from asyncdata.core.wording import brief
+from asyncdata import checks
+from asyncdata.errors import Error, FormatError, brief, redact
 from asyncdata.formats.base import Format, Ready, Records, Source, damage
 from asyncdata.formats.feed import Feed
+from asyncdata.runtime.iterables import finishing
+from asyncdata.runtime.sizing import ChunkSizer
 
 _REUSABLE = (np.ndarray, bytearray, memoryview, list, dict)
 _BUFFER = 64 << 10
@@ -46,7 +45,7 @@ class Parser(Format):
         return 0
 
     def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
-        ready, pace, count = Ready(), Pace(), 0
+        ready, pace, count = Ready(), ChunkSizer(), 0
         raw = _File(source)
         with (
             closing(io.BufferedReader(raw, _BUFFER)) as file,

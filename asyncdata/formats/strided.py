@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Format, Records, Source, damage
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.npy_header import Header, read_header

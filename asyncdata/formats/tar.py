@@ -5,7 +5,7 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage, is_built_in
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.member_names import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 from enum import Enum, auto
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Source, damage
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.magic import hidden_compression

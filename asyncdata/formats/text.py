@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage, is_built_in
 from asyncdata.formats.encoding import BARE_CR, BOM, UTF8, Encoding, Offsets, encoding_of, unreadable
 from asyncdata.formats.feed import Feed, close_pieces

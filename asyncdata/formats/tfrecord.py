@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 
-from asyncdata.core.errors import FormatError, require
+from asyncdata.errors import FormatError, require
 from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.magic import hidden_compression

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncdata.core import checks
+from asyncdata import checks
 from asyncdata.formats.base import Records, Source, check_limits, damage
 from asyncdata.formats.npy_header import Header
 from asyncdata.formats.strided import Layout, Strided

@@ -7,7 +7,7 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import Ready, Records, Source, check_limits, damage
 from asyncdata.formats.feed import Feed
 from asyncdata.formats.member_names import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names

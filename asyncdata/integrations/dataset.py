@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from asyncdata.core.errors import require
-from asyncdata.core.pipeline import Pipeline
+from asyncdata.errors import require
+from asyncdata.pipeline.pipeline import Pipeline
 
 if TYPE_CHECKING:
     from asyncdata.integrations.torch_dataset import Dataset

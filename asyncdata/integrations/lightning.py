@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from asyncdata.core.errors import Error, StateError, require
+from asyncdata.errors import Error, StateError, require
 from asyncdata.integrations.trained import Trained
 from asyncdata.loader import Loader
 from asyncdata.loader.bookmarks import Bookmark

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from asyncdata.core.errors import Error
-from asyncdata.core.pipeline import Pipeline
+from asyncdata.errors import Error
 from asyncdata.loader import Loader
-from asyncdata.loader.ranks import Ranks, Told
+from asyncdata.loader.distributed.ranks import RankOptions, Ranks
+from asyncdata.pipeline.pipeline import Pipeline
 
 T = TypeVar("T")
 
@@ -79,7 +79,10 @@ class Dataset(IterableDataset[T]):
         self._finished = True
 
     def _find_ranks(self) -> Ranks:
-        return self._ranks or Told.checked(*map(self._options.get, ("rank", "world_size", "group"))).find()
+        return (
+            self._ranks
+            or RankOptions.checked(*map(self._options.get, ("rank", "world_size", "group"))).find()
+        )
 
     def _loader(self) -> Loader[T]:
         if not (self._made and self._made[0] == os.getpid()):

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief
 from asyncdata.loader import Loader
 from asyncdata.loader.bookmarks import Bookmark
 

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from asyncdata.core.errors import Error, StateError, require
+from asyncdata.errors import Error, StateError, require
 from asyncdata.integrations.trained import Trained
 
 _FILE = "asyncdata_state.json"

@@ -25,7 +25,7 @@ class Bookmark:
     def end_epoch(self) -> None:
         """Move on to the start of the next epoch, unless that is where it is."""
         if self._progress.delivered:
-            self._progress.data = self._engine.surveys.summaries(self._engine.surveys.whole)
+            self._progress.data = self._engine.infos.summaries(self._engine.infos.whole)
             self._progress.end()
 
     def return_to(self) -> None:

@@ -1,87 +1,74 @@
-"""A loader's workings: where it is, what it has running, and what it must release."""
+"""What lasts across a loader's epochs: where it is, what it has running, and what it must release."""
 
 import asyncio
 import logging
+import weakref
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from asyncdata.core.errors import Error, StateError
-from asyncdata.core.host import Host
-from asyncdata.core.meters import Meters
-from asyncdata.core.node import Node
-from asyncdata.core.surveys import Surveys
-from asyncdata.core.wording import warn
-from asyncdata.loader.delivery import Pass
-from asyncdata.loader.devices import Mover
-from asyncdata.loader.feed import Feed
+from asyncdata.errors import Error, StateError, warn
+from asyncdata.loader.distributed.peers import Peers
+from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.fingerprint import difference, fingerprint_of
-from asyncdata.loader.peers import Peers
+from asyncdata.loader.iterator import EpochIterator
 from asyncdata.loader.progress import Progress
 from asyncdata.loader.run import Run
 from asyncdata.loader.settings import Settings, cost
 from asyncdata.loader.state import State, encode
-from asyncdata.loader.stopwatch import Stopwatch
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.source_info import SourceInfos
+from asyncdata.runtime.loop import LoopThread
+from asyncdata.runtime.metrics import Meters, Stopwatch
 
 log = logging.getLogger("asyncdata")
 
 
-class Parting:
-    """What is left to do when a loader is dropped. It refers to no stage, and so not to the loader."""
-
-    def __init__(self) -> None:
-        self.host: Host | None = None
-        self.peers: Peers | None = None
-
-    def take(self) -> Host | None:
-        """Leave the other ranks, and hand over the host to be closed."""
-        host, peers, self.host, self.peers = self.host, self.peers, None, None
-        if peers and host and host.is_local:
-            peers.part()
-        return host
-
-    def __call__(self) -> None:
-        if host := self.take():
-            host.close()
-
-
 class Engine:
-    def __init__(self, node: Node, surveys: Surveys, settings: Settings, progress: Progress) -> None:
-        self.progress = progress
-        self.node, self.surveys, self.settings = node, surveys, settings
-        self.parting = Parting()
+    def __init__(self, node: Node, infos: SourceInfos, settings: Settings, progress: Progress) -> None:
+        self.node, self.infos, self.settings, self.progress = node, infos, settings, progress
         self.stopwatch = Stopwatch(Meters(node.nodes()))
-        self.current: Pass | None = None
+        self.repeated = False
+        """Whether the last batch only kept this rank in step."""
         self.bookmarked = False
-        """Places of a pass may be asked for after its end."""
+        """Positions of a pass may be asked for after its end."""
+        self._loop: LoopThread | None = None
+        self._run: Run | None = None
+        self._iterator: weakref.ref[EpochIterator[Any]] | None = None
+        self._finalizer: weakref.finalize[Any, Any] | None = None
         self._said: set[str] = set()
 
-    def begin(self, loop: asyncio.AbstractEventLoop | None) -> Pass:
-        if self.current:
-            self.current.cut("a newer iterator of the same loader has started")
-        self.progress.begin()
-        host = self.parting.host
-        if self._has_changed() or not (host and host.serves(loop)):
-            self.stop("it was replaced")
-            self.parting()
-            host = self.parting.host = Host(loop)
-        if self.current and self.current.feed.open:
-            feed = self.current.feed
-        else:
-            self.stop("it was replaced")
-            feed = Feed(self._plan(), host)
-        self.current = Pass(feed, self.progress, self.settings.steps_per_epoch, self.bookmarked)
-        return self.current
+    @property
+    def iterator(self) -> EpochIterator[Any] | None:
+        """That of the pass under way."""
+        iterator = self._iterator and self._iterator()
+        return iterator if iterator and iterator.live else None
 
-    def stop(self, reason: str) -> None:
-        current, self.current = self.current, None
-        if current and self.parting.host and self.parting.host.is_local:
-            current.cut(reason)
-            with suppress(Error):  # Whoever asks for the state hears of it then.
-                self.progress.settle()
-            current.feed.leave()
+    def begin(self, iterator: EpochIterator[Any], loop: asyncio.AbstractEventLoop | None) -> Run:
+        """Start a pass, on the caller's loop or else in a thread."""
+        if earlier := self.iterator:
+            earlier.cut("a newer iterator of the same loader has started")
+        self.progress.begin()
+        if self._has_changed() or not (self._loop and self._loop.serves(loop)):
+            self.close("it was replaced")
+            self._loop = LoopThread(loop)
+            self._release_when_dropped(self._loop, None)
+        if not (self._run and self._run.open):
+            self._stop("it was replaced")
+            self._run = self._plan(self._loop)
+            self._release_when_dropped(self._loop, self._run.peers)
+        self._iterator, self.repeated = weakref.ref(iterator), False
+        return self._run
+
+    def end_epoch(self) -> None:
+        infos = self.infos
+        self.progress.data = infos.summaries(infos.whole) if infos.complete else None
+        self.progress.end()
+        if self._run and not (self.settings.steps_per_epoch or self.bookmarked):
+            self._run.leave()
 
     def load(self, state: State, reason: str) -> None:
-        self.stop(reason)
+        self._stop(reason)
         self.progress = Progress(state, loaded=True)
 
     def save(self, progress: Progress, local: bool) -> dict[str, str]:
@@ -96,6 +83,38 @@ class Engine:
                 )
         return encode(state)
 
+    def close(self, reason: str) -> None:
+        if loop := self._detach(reason):
+            loop.close()
+
+    async def aclose(self, reason: str) -> None:
+        if loop := self._detach(reason):
+            await loop.aclose()
+
+    def _stop(self, reason: str) -> None:
+        run, self._run, self.repeated = self._run, None, False
+        if run and run.loop.is_local:
+            if iterator := self.iterator:
+                iterator.cut(reason)
+            with suppress(Error):  # Whoever asks for the state hears of it then.
+                self.progress.settle()
+            run.leave()
+        self._iterator = None
+
+    def _detach(self, reason: str) -> LoopThread | None:
+        """Stop, leave the other ranks, and hand over the loop to be closed."""
+        self._stop(reason)
+        loop, self._loop = self._loop, None
+        if self._finalizer and (pending := self._finalizer.detach()):
+            _part(*pending[2])
+        return loop
+
+    def _release_when_dropped(self, loop: LoopThread, peers: Peers | None) -> None:
+        """Neither refers to a stage, whose function may refer to the loader."""
+        earlier, self._finalizer = self._finalizer, weakref.finalize(self, _release, loop, peers)
+        if earlier:
+            earlier.detach()
+
     def _has_changed(self) -> bool:
         """The data of `items` may grow between epochs, and workers then need a new copy."""
         now, progress = fingerprint_of(self.node), self.progress
@@ -106,36 +125,36 @@ class Engine:
         progress.start = replace(progress.start, pipeline=now)
         return True
 
-    def _plan(self) -> Run:
-        state, settings = self.progress.state(), self.settings
-        ranks = settings.ranks.find()
+    def _plan(self, loop: LoopThread) -> Run:
+        state, ranks = self.progress.state(), self.settings.ranks.find()
+        self._report(state, ranks)
+        return Run(self.node, self.infos, self.settings, state, ranks, self.stopwatch, loop)
+
+    def _report(self, state: State, ranks: Ranks) -> None:
+        settings = self.settings
         schedule = settings.schedule(state.place, ranks)
         if ranks.origin and self._is_news(repr(schedule)):
-            log.info(
-                "Rank %d of %d, from %s, with %d lanes.",
-                ranks.rank,
-                ranks.world_size,
-                ranks.origin,
-                schedule.lanes,
-            )
+            text = "Rank %d of %d, from %s, with %d lanes."
+            log.info(text, ranks.rank, ranks.world_size, ranks.origin, schedule.lanes)
         if len(schedule.mine) < settings.workers and self._is_news("idle"):
             warn(f"This rank has {len(schedule.mine)} lanes, so only as many workers run.")
-        if (text := cost(schedule, state.place)) and self._is_news(text):
-            warn(text)
-        if (
-            ranks.world_size > 1
-            and settings.uneven not in (None, settings.ending(ranks))
-            and self._is_news("alone")
-        ):
+        if (costs := cost(schedule, state.place)) and self._is_news(costs):
+            warn(costs)
+        unmet = ranks.world_size > 1 and settings.uneven not in (None, settings.ending(ranks))
+        if unmet and self._is_news("alone"):
             warn(f"uneven={settings.uneven!r} needs a process group. Without one, each rank ends alone.")
-        mover = (
-            Mover(settings.device, settings.pin_memory) if settings.device or settings.pin_memory else None
-        )
-        self.stopwatch.lanes = len(schedule.mine)
-        peers = self.parting.peers = Peers(ranks.group) if ranks.group else None
-        return Run(self.node, self.surveys, settings, state, ranks, schedule, peers, self.stopwatch, mover)
 
     def _is_news(self, subject: str) -> bool:
         new = subject not in self._said
         self._said.add(subject)
         return new
+
+
+def _part(loop: LoopThread, peers: Peers | None) -> None:
+    if peers and loop.is_local:
+        peers.part()
+
+
+def _release(loop: LoopThread, peers: Peers | None) -> None:
+    _part(loop, peers)
+    loop.close()

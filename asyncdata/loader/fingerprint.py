@@ -2,9 +2,9 @@
 
 import json
 
-from asyncdata.core.chunk import Json
-from asyncdata.core.node import Node
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief
+from asyncdata.pipeline.chunks import Json
+from asyncdata.pipeline.node import Node
 
 
 def fingerprint_of(node: Node) -> Json:

@@ -3,17 +3,17 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from asyncdata.core.context import Scope, Survey
-from asyncdata.core.node import Node
-from asyncdata.core.operator import Operator
-from asyncdata.core.surveys import Surveys
-from asyncdata.loader.lockstep import UNEVEN
-from asyncdata.loader.schedule import Schedule
-from asyncdata.loader.state import Place, State
+from asyncdata.loader.distributed.step_sync import UNEVEN
+from asyncdata.loader.state import EpochPosition, State
+from asyncdata.order.dealer import Schedule
+from asyncdata.pipeline.context import RunContext, SourceInfo
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Operator
+from asyncdata.pipeline.source_info import SourceInfos
 
 
-def epoch_length(node: Node, surveys: Surveys, state: State, schedule: Schedule, uneven: str | None) -> int:
-    ctx = Scope(state.seed, state.epoch, lanes=schedule.lanes, surveys=_OnDemand(surveys, state))
+def epoch_length(node: Node, infos: SourceInfos, state: State, schedule: Schedule, uneven: str | None) -> int:
+    ctx = RunContext(state.seed, state.epoch, lanes=schedule.lanes, infos=_OnDemand(infos, state))
     if (lengths := _lane_lengths(node, ctx)) is None:
         why = "has no end" if node.endless else "has a length that only reading it could tell"
         raise TypeError(f"{node!r} {why}. For passes of a known length, pass steps_per_epoch.")
@@ -23,7 +23,7 @@ def epoch_length(node: Node, surveys: Surveys, state: State, schedule: Schedule,
     return steps[schedule.rank] if uneven == "allow" else max(steps) if uneven == "repeat" else min(steps)
 
 
-def ends_evenly(node: Node, ctx: Scope, schedule: Schedule, place: Place) -> bool:
+def ends_evenly(node: Node, ctx: RunContext, schedule: Schedule, place: EpochPosition) -> bool:
     """Whether it is certain that all ranks have equally many batches left."""
     if (lengths := _lane_lengths(node, ctx)) is None:
         return node.endless
@@ -33,7 +33,7 @@ def ends_evenly(node: Node, ctx: Scope, schedule: Schedule, place: Place) -> boo
     return len(set(schedule.steps(lengths))) == 1
 
 
-def _lane_lengths(node: Node, ctx: Scope) -> list[int] | None:
+def _lane_lengths(node: Node, ctx: RunContext) -> list[int] | None:
     lengths = []
     for lane in range(ctx.lanes):
         if (length := node.length(replace(ctx, lane=lane))) is None:
@@ -42,16 +42,16 @@ def _lane_lengths(node: Node, ctx: Scope) -> list[int] | None:
     return lengths
 
 
-class _OnDemand(dict[Operator, Survey]):
+class _OnDemand(dict[Operator, SourceInfo]):
     """Lists files only if the length turns out to depend on them."""
 
-    def __init__(self, surveys: Surveys, state: State) -> None:
-        self._surveys, self._state = surveys, state
+    def __init__(self, infos: SourceInfos, state: State) -> None:
+        self._infos, self._state = infos, state
 
-    def __missing__(self, operator: Operator) -> Survey:
+    def __missing__(self, operator: Operator) -> SourceInfo:
         self.update(self._made())
         return self[operator]
 
-    def _made(self) -> Mapping[Operator, Survey]:
-        self._surveys.make_now()
-        return self._surveys.matching(self._state.place.data)
+    def _made(self) -> Mapping[Operator, SourceInfo]:
+        self._infos.make_now()
+        return self._infos.matching(self._state.place.data)

@@ -1,33 +1,30 @@
 """The loader."""
 
-import asyncio
 import sys
-import weakref
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
-from asyncdata.core import checks
-from asyncdata.core.errors import StateError
-from asyncdata.core.node import Node
-from asyncdata.core.pipeline import Pipeline, node_of
-from asyncdata.core.surveys import Surveys
-from asyncdata.core.wording import warn
-from asyncdata.loader.carry import carry
-from asyncdata.loader.delivery import AsyncBatches, Pass, SyncBatches
-from asyncdata.loader.devices import check_device
+from asyncdata import checks
+from asyncdata.errors import StateError, warn
+from asyncdata.loader.adapt import adapt
+from asyncdata.loader.device import check_device
+from asyncdata.loader.distributed.ranks import RankOptions
 from asyncdata.loader.engine import Engine
 from asyncdata.loader.fingerprint import difference, fingerprint_of
+from asyncdata.loader.iterator import AsyncEpochIterator, SyncEpochIterator
 from asyncdata.loader.length import epoch_length
 from asyncdata.loader.progress import Progress
-from asyncdata.loader.ranks import Told
 from asyncdata.loader.settings import Settings, check_place
 from asyncdata.loader.state import State, decode
 from asyncdata.loader.stats import Stats, stats_of
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.pipeline import Pipeline, node_of
+from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.stages.repeat import Repeat
 
 T_co = TypeVar("T_co", covariant=True)
 
-_PICKLED = ("node", "surveys", "settings", "progress")
+_PICKLED = ("node", "infos", "settings", "progress")
 
 
 class Loader(Generic[T_co]):
@@ -88,7 +85,7 @@ class Loader(Generic[T_co]):
             else checks.whole("steps_per_epoch", steps_per_epoch),
             uneven=uneven,
             lanes=None if lanes is None else checks.whole("lanes", lanes),
-            ranks=Told.checked(rank, world_size, group),
+            ranks=RankOptions.checked(rank, world_size, group),
             memory=checks.byte_count("memory", memory),
             pin_memory=bool(pin_memory),
             device=check_device(device),
@@ -99,7 +96,7 @@ class Loader(Generic[T_co]):
         start = State(
             fingerprint_of(node), checks.whole("seed", seed, least=None), taken=0 if steps_per_epoch else None
         )
-        self._start(Engine(node, Surveys(node), settings, Progress(start)))
+        self._engine = Engine(node, SourceInfos(node), settings, Progress(start))
 
     @property
     def epoch(self) -> int:
@@ -114,12 +111,11 @@ class Loader(Generic[T_co]):
     @property
     def repeated(self) -> bool:
         """Whether the last batch was an earlier one again, under `uneven="repeat"`."""
-        return bool(self._engine.current and self._engine.current.repeated)
+        return self._engine.repeated
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. It never discards a state that has just been loaded."""
-        current = self._engine.current
-        self._engine.progress.choose(checks.whole("epoch", epoch, least=0), bool(current and current.live))
+        self._engine.progress.choose(checks.whole("epoch", epoch, least=0), bool(self._engine.iterator))
 
     def state_dict(self, *, local: bool = False) -> dict[str, str]:
         """The place after the last batch delivered, as JSON text under one key.
@@ -150,8 +146,8 @@ class Loader(Generic[T_co]):
             how = "without" if loaded.taken is None else "with"
             raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
         if not strict:
-            engine.surveys.make_now()
-            loaded = carry(loaded, engine.node, fingerprint, engine.surveys.whole)
+            engine.infos.make_now()
+            loaded = adapt(loaded, engine.node, fingerprint, engine.infos.whole)
         if found := difference(loaded.pipeline, fingerprint, "in the state"):
             raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
         if (ranks := engine.settings.ranks.find()).origin:  # Otherwise a group may yet be made.
@@ -168,10 +164,10 @@ class Loader(Generic[T_co]):
         return stats_of(self._engine.node, self._engine.stopwatch, self._engine.settings.workers)
 
     def __iter__(self) -> Iterator[T_co]:
-        return SyncBatches(self._begin)
+        return SyncEpochIterator(self._engine)
 
     def __aiter__(self) -> AsyncIterator[T_co]:
-        return AsyncBatches(self._begin)
+        return AsyncEpochIterator(self._engine)
 
     def __len__(self) -> int:
         """This rank's batches in a full epoch. It raises `TypeError` if only reading the data could tell."""
@@ -181,7 +177,7 @@ class Loader(Generic[T_co]):
             return settings.steps_per_epoch
         ranks = settings.ranks.find()
         schedule = settings.schedule(start.place, ranks)
-        return epoch_length(engine.node, engine.surveys, start, schedule, settings.ending(ranks))
+        return epoch_length(engine.node, engine.infos, start, schedule, settings.ending(ranks))
 
     def __getitem__(self, index: int) -> NoReturn:
         raise TypeError(
@@ -194,14 +190,11 @@ class Loader(Generic[T_co]):
 
     def close(self) -> None:
         """Release every thread, connection and worker. The state stays, and another pass may follow."""
-        self._engine.stop("its loader was closed")
-        self._engine.parting()
+        self._engine.close("its loader was closed")
 
     async def aclose(self) -> None:
         """Like `close`, for an event loop."""
-        self._engine.stop("its loader was closed")
-        if host := self._engine.parting.take():
-            await host.aclose()
+        await self._engine.aclose("its loader was closed")
 
     def __enter__(self) -> Self:
         return self
@@ -222,19 +215,11 @@ class Loader(Generic[T_co]):
         return fields | {f"_{name}": getattr(engine, name) for name in _PICKLED}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
-        self._start(Engine(*(fields.pop(f"_{name}") for name in _PICKLED)))
+        self._engine = Engine(*(fields.pop(f"_{name}") for name in _PICKLED))
         vars(self).update(fields)
 
     def __repr__(self) -> str:
         return f"<Loader at epoch {self.epoch}, step {self.step}: {self._engine.node!r}>"
-
-    def _start(self, engine: Engine) -> None:
-        self._engine = engine
-        weakref.finalize(self, engine.parting)
-
-    def _begin(self, loop: asyncio.AbstractEventLoop | None) -> Pass:
-        """An iterator holds this method, and so keeps the loader alive."""
-        return self._engine.begin(loop)
 
 
 def engine_of(loader: Loader[Any]) -> Engine:

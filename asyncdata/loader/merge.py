@@ -5,11 +5,11 @@ from dataclasses import replace
 from itertools import count
 from typing import Any
 
-from asyncdata.core.chunk import Json
-from asyncdata.core.errors import StateError
+from asyncdata.errors import StateError
 from asyncdata.loader.fingerprint import difference
-from asyncdata.loader.schedule import Schedule
 from asyncdata.loader.state import State, decode, encode
+from asyncdata.order.dealer import Schedule
+from asyncdata.pipeline.chunks import Json
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:

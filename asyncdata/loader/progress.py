@@ -5,11 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from asyncdata.core.chunk import Json
-from asyncdata.core.wording import warn
-from asyncdata.loader.state import Place, State
+from asyncdata.errors import warn
+from asyncdata.loader.state import EpochPosition, State
+from asyncdata.pipeline.chunks import Json
 
-Delivered: TypeAlias = tuple[Callable[[int], Place], int, int]
+Delivered: TypeAlias = tuple[Callable[[int], EpochPosition], int, int]
 """A chunk's `after`, the `k` of the last batch delivered from it, and the batches of this pass."""
 
 
@@ -66,7 +66,7 @@ class Progress:
         if self._continuous:
             place, last = start.place, last and (last[0], last[1], 0)
         else:
-            place, last = Place(data=self.data), None
+            place, last = EpochPosition(data=self.data), None
         self.start, self.last = (
             replace(start, epoch=epoch, step=self.step, taken=start.taken and 0, place=place),
             last,
@@ -84,5 +84,5 @@ class Progress:
             self.begin()
 
 
-def _given(whole: Place, local: Place) -> Place:
+def _given(whole: EpochPosition, local: EpochPosition) -> EpochPosition:
     return whole

@@ -1,48 +1,150 @@
-"""One run of a pipeline from a state: what happens on the event loop."""
+"""One run of a pipeline from a state: its batches are made on the event loop, and awaited by the iterator."""
 
 import asyncio
+import logging
+import math
+from collections.abc import Iterator
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
-from asyncdata.core.chunk import After, Chunk, Chunks, Json, Position
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import Error
-from asyncdata.core.node import Node
-from asyncdata.core.resources import Resources
-from asyncdata.core.surveys import Surveys
-from asyncdata.loader.devices import Mover
-from asyncdata.loader.draw import OpenLane, draw
-from asyncdata.loader.greeting import failure, greeting, judge
+from asyncdata.errors import Error, WorkerError
+from asyncdata.loader.device import Mover
+from asyncdata.loader.distributed.handshake import failure, handshake, judge
+from asyncdata.loader.distributed.peers import Peers
+from asyncdata.loader.distributed.ranks import Ranks
+from asyncdata.loader.distributed.step_sync import UNEVEN, synchronized
+from asyncdata.loader.lanes import OpenLane, draw
 from asyncdata.loader.length import ends_evenly
-from asyncdata.loader.lockstep import UNEVEN, lockstep
-from asyncdata.loader.peers import Peers
-from asyncdata.loader.ranks import Ranks
-from asyncdata.loader.schedule import Schedule
 from asyncdata.loader.settings import Settings, check_place
-from asyncdata.loader.state import Place, State
-from asyncdata.loader.stopwatch import Stopwatch
+from asyncdata.loader.state import EpochPosition, State
+from asyncdata.pipeline.chunk_queue import ChunkQueue
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.source_info import SourceInfos
+from asyncdata.runtime.loop import LoopThread
+from asyncdata.runtime.metrics import Stopwatch
+from asyncdata.runtime.resources import Resources
 
 _TELLING = 10.0
 """How long a rank that cannot start waits for the others, to tell them why."""
+_REPORT_EVERY = 60.0
+
+log = logging.getLogger("asyncdata")
 
 
-@dataclass(frozen=True)
+class Timeout(Error, TimeoutError):
+    """The next batch did not come in time. The iterator can be asked again."""
+
+
+class WorkerTimeout(Timeout, WorkerError):
+    pass
+
+
 class Run:
-    """It must not refer to the loader, or a dropped loader would live on in the loop's tasks."""
+    """It must not refer to the engine, or a dropped loader would live on in the loop's tasks."""
 
-    node: Node
-    surveys: Surveys
-    settings: Settings
-    state: State
-    ranks: Ranks
-    schedule: Schedule
-    peers: Peers | None
-    stopwatch: Stopwatch
-    mover: Mover | None
+    def __init__(
+        self,
+        node: Node,
+        infos: SourceInfos,
+        settings: Settings,
+        state: State,
+        ranks: Ranks,
+        stopwatch: Stopwatch,
+        loop: LoopThread,
+    ) -> None:
+        self.node, self.infos, self.settings, self.state, self.ranks = node, infos, settings, state, ranks
+        self.stopwatch, self.loop = stopwatch, loop
+        self.schedule = settings.schedule(state.place, ranks)
+        self.mover = (
+            Mover(settings.device, settings.pin_memory) if settings.device or settings.pin_memory else None
+        )
+        self.peers = Peers(ranks.group) if ranks.group else None
+        stopwatch.lanes = len(self.schedule.mine)
+        self.open = True
+        self.chunk: Chunk | None = None
+        self.items: list[Any] = []
+        self.used = 0
+        """How many of the chunk's items have been delivered."""
+        self._started: ChunkQueue | None = None
 
-    async def chunks(self, resources: Resources) -> Chunks:
-        """The rank's batches. Their `after` gives a `Place`."""
+    def block(self) -> bool:
+        """Wait for more items, and return False at the end."""
+        queue = self._queue()
+        queue.remove(self.chunk)
+        if not queue.ready():
+            with self.stopwatch.waiting(first=not self.chunk):
+                any(map(queue.block, self._waits()))
+        return self._take(queue)
+
+    async def wait(self) -> bool:
+        queue = self._queue()
+        queue.remove(self.chunk)
+        if not queue.ready():
+            with self.stopwatch.waiting(first=not self.chunk):
+                for seconds in self._waits():
+                    if await queue.wait(seconds):
+                        break
+        return self._take(queue)
+
+    def cancel(self) -> None:
+        """Stop the run. The positions of its batches can still be asked for."""
+        self.open, self.chunk, self.items, self.used = False, None, [], 0
+        if self._started:
+            self.loop.cancel(self._started.fill)
+            self._started.clear()
+        if self.peers:
+            self.peers.quit()
+
+    def leave(self) -> None:
+        self.cancel()
+        if self.peers:
+            self.peers.leave()
+
+    def _queue(self) -> ChunkQueue:
+        """The run starts when it is first waited for, so a pass with no steps left meets no other rank."""
+        if not self._started:
+            queue = ChunkQueue(self._chunks(self.loop.resources), self.settings.prefetch)
+            self.loop.start(queue.fill, queue.abort)
+            self._started = queue
+        return self._started
+
+    def _take(self, queue: ChunkQueue) -> bool:
+        self.open = False  # Unless a chunk comes.
+        if chunk := queue.peek():
+            self.chunk, self.items, self.used, self.open = chunk, chunk.items, 0, True
+            queue.remove(chunk)
+        return self.open
+
+    def _waits(self) -> Iterator[float]:
+        """How long to wait each time, until a deadline has passed."""
+        settings, peers = self.settings, self.peers
+        timeout = settings.timeout or math.inf
+        patience = settings.timeout or (peers.patience if peers else math.inf)
+        waited = 0.0
+        while True:
+            seconds = min(_REPORT_EVERY, patience - waited if waited < patience else math.inf)
+            yield seconds
+            waited += seconds
+            if missing := peers and peers.missing():
+                names = ", ".join(map(str, missing[:8])) + (", ..." if missing[8:] else "")
+                text = f"Rank {self.ranks.rank} has waited {waited:g} seconds for rank {names}."
+                if waited >= patience:
+                    raise Timeout(
+                        f"{text} All ranks of a group must iterate. To read alone, pass world_size=1."
+                    )
+                log.warning(text)
+            elif waited >= timeout:
+                kind = WorkerTimeout if settings.workers else Timeout
+                raise kind(f"No batch came within {timeout:g} seconds, from {self.node!r}.")
+            else:
+                log.warning("No batch has come for %g seconds, from %r.", waited, self.node)
+
+    async def _chunks(self, resources: Resources) -> Chunks:
+        """The rank's batches. Their `after` gives an `EpochPosition`."""
         schedule, peers, uneven = self.schedule, self.peers, self.settings.ending(self.ranks)
         try:
             ctx, place = await self._prepare(resources)
@@ -52,20 +154,22 @@ class Run:
             if peers:
                 reason = failure(schedule.rank, error)
                 with suppress(Error, TimeoutError):
-                    await asyncio.wait_for(self._greet(peers, resources, reason), _TELLING)
+                    await asyncio.wait_for(self._shake_hands(peers, resources, reason), _TELLING)
                 peers.quit(reason)
             raise
         try:
             if peers:
                 mine = replace(self.state, place=replace(place, rank=self.state.place.rank))
-                line = greeting(mine, uneven, self.settings.steps_per_epoch, self.settings.prefetch)
-                await self._greet(peers, resources, line)
+                line = handshake(mine, uneven, self.settings.steps_per_epoch, self.settings.prefetch)
+                await self._shake_hands(peers, resources, line)
                 if uneven is None and not ends_evenly(self.node, ctx, schedule, self.state.place):
                     raise Error(UNEVEN)
                 if uneven == "allow":
                     await resources.threads.run(peers.leave)
                 else:
-                    chunks = lockstep(chunks, open_lane, place, schedule, uneven, peers, resources.threads)
+                    chunks = synchronized(
+                        chunks, open_lane, place, schedule, uneven, peers, resources.threads
+                    )
             chunks = _placed(chunks, place) if uneven == "allow" else chunks
             async with aclosing(
                 self.mover.moved(chunks, resources.threads) if self.mover else chunks
@@ -77,12 +181,12 @@ class Run:
                 peers.quit(failure(schedule.rank, error) if isinstance(error, Exception) else None)
             raise
 
-    async def _prepare(self, resources: Resources) -> tuple[Scope, Place]:
+    async def _prepare(self, resources: Resources) -> tuple[RunContext, EpochPosition]:
         state, schedule = self.state, self.schedule
         check_place(state.place, self.ranks)
-        await self.surveys.make(resources)
-        surveys = self.surveys.matching(state.place.data)
-        ctx = Scope(
+        await self.infos.make(resources)
+        infos = self.infos.matching(state.place.data)
+        ctx = RunContext(
             state.seed,
             0 if self.settings.steps_per_epoch else state.epoch,
             lanes=schedule.lanes,
@@ -90,23 +194,23 @@ class Run:
             memory=self.node.share(self.settings.memory // len(schedule.mine)),
             resources=resources,
             meters=self.stopwatch.meters,
-            surveys=surveys,
+            infos=infos,
         )
         return ctx, replace(
             state.place,
             lanes=schedule.lanes,
-            data=self.surveys.summaries(surveys),
+            data=self.infos.summaries(infos),
             world_size=schedule.world_size,
             rank=schedule.rank if schedule.world_size > 1 else None,
         )
 
-    async def _greet(self, peers: Peers, resources: Resources, line: Json) -> None:
-        if isinstance(verdict := await peers.greet(resources.threads, line, judge), str):
+    async def _shake_hands(self, peers: Peers, resources: Resources, line: Json) -> None:
+        if isinstance(verdict := await peers.shake_hands(resources.threads, line, judge), str):
             raise Error(verdict)
         # Another rank's loop is at most this far behind, and a step takes up to two exchanges.
         peers.keep(2 * (verdict + 6))
 
-    def _opener(self, ctx: Scope) -> OpenLane:
+    def _opener(self, ctx: RunContext) -> OpenLane:
         node, settings, resources = self.node, self.settings, ctx.resources
         if not settings.workers:
             return lambda lane, position: node.open(replace(ctx, lane=lane), position)
@@ -121,11 +225,11 @@ class Run:
         return open_lane
 
 
-async def _placed(chunks: Chunks, place: Place) -> Chunks:
+async def _placed(chunks: Chunks, place: EpochPosition) -> Chunks:
     async with aclosing(chunks):
         async for chunk in chunks:
             yield Chunk(chunk.items, partial(_place, place, chunk.after))
 
 
-def _place(place: Place, after: After, k: int) -> Place:
+def _place(place: EpochPosition, after: After, k: int) -> EpochPosition:
     return replace(place, at=after(k), fillers={})

@@ -8,16 +8,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
-from asyncdata.core.chunk import Chunk, Position
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import WorkerError
-from asyncdata.core.meters import Meters, Reading
-from asyncdata.core.node import Node
-from asyncdata.core.operator import Operator
-from asyncdata.core.resources import Resources
-from asyncdata.core.waiting import stop
-from asyncdata.processes.packing import pack, portable, unpack
-from asyncdata.processes.wire import Wire
+from asyncdata.errors import WorkerError
+from asyncdata.pipeline.chunks import Chunk, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Operator
+from asyncdata.runtime.metrics import Meters, Reading
+from asyncdata.runtime.pickling import pack, portable, unpack
+from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.waiting import stop
+from asyncdata.runtime.wire import Wire
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class Job:
     init: Callable[[int], object] | None
 
     def listed(self) -> list[Operator]:
-        return [operator for operator in self.node.operators() if operator.listed]
+        return list(self.node.listers())
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Opening:
     position: Position
 
     @classmethod
-    def of(cls, ctx: Scope, position: Position) -> "Opening":
-        names = {field.name for field in fields(ctx)} - {"resources", "surveys", "meters", "meter"}
+    def of(cls, ctx: RunContext, position: Position) -> "Opening":
+        names = {field.name for field in fields(ctx)} - {"resources", "infos", "meters", "meter"}
         return cls({name: getattr(ctx, name) for name in names}, position)
 
 
@@ -69,7 +69,7 @@ class _Server:
         self._job, self._wire = job, wire
         self._resources = Resources(in_worker=True)
         self._meters = Meters(job.node.nodes())
-        self._surveys: dict[Operator, Any] = {}
+        self._infos: dict[Operator, Any] = {}
         self._lanes: dict[int, tuple[asyncio.Task[None], asyncio.Semaphore]] = {}
         self._closed: set[asyncio.Task[None]] = set()
 
@@ -86,10 +86,10 @@ class _Server:
 
     def _obey(self, order: str, subject: Any, opening: Opening | None = None) -> None:
         if order == "surveys":
-            self._surveys = dict(zip(self._job.listed(), subject, strict=True))
+            self._infos = dict(zip(self._job.listed(), subject, strict=True))
         elif opening:
-            ctx = Scope(
-                **opening.context, resources=self._resources, surveys=self._surveys, meters=self._meters
+            ctx = RunContext(
+                **opening.context, resources=self._resources, infos=self._infos, meters=self._meters
             )
             room = asyncio.Semaphore(1)
             self._lanes[subject] = asyncio.create_task(self._lane(subject, ctx, opening.position, room)), room
@@ -101,7 +101,7 @@ class _Server:
             task.add_done_callback(self._closed.discard)
             task.cancel()
 
-    async def _lane(self, number: int, ctx: Scope, position: Position, room: asyncio.Semaphore) -> None:
+    async def _lane(self, number: int, ctx: RunContext, position: Position, room: asyncio.Semaphore) -> None:
         threads, ending = self._resources.threads, None
         try:
             await stop(self._closed)  # As in the parent, an abandoned pass cleans up before the next begins.

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from asyncdata.core.errors import StateError
-from asyncdata.loader.ranks import Ranks, Told
-from asyncdata.loader.schedule import Schedule
-from asyncdata.loader.state import Place
+from asyncdata.errors import StateError
+from asyncdata.loader.distributed.ranks import RankOptions, Ranks
+from asyncdata.loader.state import EpochPosition
+from asyncdata.order.dealer import Schedule
 
 _MANY_MORE = 4
 
@@ -19,14 +19,14 @@ class Settings:
     steps_per_epoch: int | None
     uneven: str | None
     lanes: int | None
-    ranks: Told
+    ranks: RankOptions
     memory: int
     pin_memory: bool
     device: Any
     worker_init: Callable[[int], object] | None
     timeout: float | None
 
-    def schedule(self, place: Place, ranks: Ranks) -> Schedule:
+    def schedule(self, place: EpochPosition, ranks: Ranks) -> Schedule:
         lanes = place.lanes
         if lanes is None or (place.at is None and lanes % ranks.world_size):  # Nothing binds it yet.
             lanes = self.lanes or ranks.world_size * max(1, self.workers)
@@ -37,7 +37,7 @@ class Settings:
         return self.uneven if ranks.group else "allow"
 
 
-def check_place(place: Place, ranks: Ranks) -> None:
+def check_place(place: EpochPosition, ranks: Ranks) -> None:
     if (
         place.rank is None
         or place.at is None
@@ -51,7 +51,7 @@ def check_place(place: Place, ranks: Ranks) -> None:
     )
 
 
-def cost(schedule: Schedule, place: Place) -> str | None:
+def cost(schedule: Schedule, place: EpochPosition) -> str | None:
     """What this number of lanes costs on this world size, if it is worth saying."""
     lanes, size, now = schedule.lanes, schedule.world_size, len(schedule.mine)
     before = len(Schedule(lanes, place.world_size or size).mine)

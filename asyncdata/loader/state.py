@@ -6,10 +6,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
-from asyncdata.core.chunk import Json
-from asyncdata.core.errors import StateError
-from asyncdata.core.wording import brief
+from asyncdata.errors import StateError, brief
 from asyncdata.loader.state_shape import check_shape
+from asyncdata.pipeline.chunks import Json
 
 KEY = "asyncdata"
 VERSION = 1
@@ -20,7 +19,7 @@ LaneStates: TypeAlias = Mapping[int, Json]
 
 
 @dataclass(frozen=True)
-class Place:
+class EpochPosition:
     """How far an epoch has come."""
 
     lanes: int | None = None
@@ -35,10 +34,10 @@ class Place:
     """Of the job that came this far."""
     rank: int | None = None
     """Set if this knows of one rank among several only."""
-    join: Callable[["Place"], "Place"] | None = field(default=None, compare=False)
+    join: Callable[["EpochPosition"], "EpochPosition"] | None = field(default=None, compare=False)
     """Adds the other ranks' parts."""
 
-    def whole(self) -> "Place":
+    def whole(self) -> "EpochPosition":
         return self.join(self) if self.join else self
 
 
@@ -51,7 +50,7 @@ class State:
     step: int = 0
     taken: int | None = None
     """The steps of this pass, if `steps_per_epoch` counts them."""
-    place: Place = field(default_factory=Place)
+    place: EpochPosition = field(default_factory=EpochPosition)
 
     def placed(self, **changes: Any) -> "State":
         return replace(self, place=replace(self.place, **changes))
@@ -88,7 +87,7 @@ def decode(saved: Any) -> State:
         raise StateError(f"The state is damaged: it has no field {error}.") from None
     except (ValueError, RecursionError, TypeError) as error:
         raise StateError(f"The state is damaged or cut short: {type(error).__name__}: {error}.") from None
-    place = Place(
+    place = EpochPosition(
         fields["lanes"],
         fields["data"],
         None if fields["at"] is None else _by_number(fields["at"]),

@@ -5,17 +5,16 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from asyncdata.core.chunk import Json, Position
-from asyncdata.core.errors import StateError
-from asyncdata.core.wording import brief
-from asyncdata.loader.schedule import Schedule
+from asyncdata.errors import StateError, brief
+from asyncdata.order.dealer import Schedule
+from asyncdata.pipeline.chunks import Json, Position
 
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 _LISTING = {"hash": str, "count": int, "bytes": int, "newest": int, "place": str, "versions": str}
 
 
 def check_shape(fields: dict[str, Json]) -> None:
-    """A stage's own part of a position is not looked into, as only that stage knows it."""
+    """A stage's state is not looked into, as only that stage knows it."""
     _expect(type(fields["seed"]) is int, "seed", "a whole number", fields["seed"])
     _check_count("epoch", fields["epoch"])
     _check_count("step", fields["step"])

@@ -6,11 +6,12 @@ import os
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from asyncdata.core.meters import Meter, Span
-from asyncdata.core.node import Node
-from asyncdata.core.operator import Operator, Part
-from asyncdata.core.wording import printable
-from asyncdata.loader.stopwatch import Stopwatch
+from asyncdata.errors import printable
+from asyncdata.pipeline import display
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Operator, Part
+from asyncdata.pipeline.segment import Caller
+from asyncdata.runtime.metrics import Meter, Span, Stopwatch
 
 _NEGLIGIBLE = 0.05
 _WIDEST_NAME = 48
@@ -125,13 +126,13 @@ def stats_of(root: Node, stopwatch: Stopwatch, workers: int) -> Stats:
         node: node.operator.whole if isinstance(node.operator, Part) else node.operator for node in nodes
     }
     stages: dict[Node, StageStats] = {}
-    for node in (node for node in nodes if not node.operator.hidden):
+    for node in (node for node in nodes if not isinstance(node.operator, Part)):
         family = [
             each
             for each in nodes
             if each is node
             or (
-                each.operator.hidden
+                isinstance(each.operator, Part)
                 and wholes[each] is node.operator
                 and (node in each.inputs or each in node.inputs)
             )
@@ -143,11 +144,10 @@ def stats_of(root: Node, stopwatch: Stopwatch, workers: int) -> Stats:
     if not seconds:
         advice = "Nothing has run yet."
     elif bottleneck:
-        remedy = slowest.operator.remedy(f"raise Loader(workers=) from {workers}")
-        advice = f"The bottleneck is {_shortened(bottleneck)}: {remedy}."
+        advice = f"The bottleneck is {_shortened(bottleneck)}: {_advice(slowest.operator, workers)}."
     else:
         advice = "The bottleneck is the training loop itself, so no option of the loader will help."
-    titles = [wholes[node].title for node in nodes]
+    titles = [display.title(wholes[node]) for node in nodes]
     spans = [
         ("wait for a batch" if span.stage is None else titles[span.stage], span)
         for span in meters.spans.copy()
@@ -156,6 +156,22 @@ def stats_of(root: Node, stopwatch: Stopwatch, workers: int) -> Stats:
     return Stats(
         tuple(stages.values()), seconds, stopwatch.starting, waited, fetched, bottleneck, advice, tuple(spans)
     )
+
+
+def _advice(stage: Operator, workers: int) -> str:
+    """What to do if this stage is the bottleneck."""
+    more_workers = f"raise Loader(workers=) from {workers}"
+    more_lanes = "spread it over Loader(workers=) with as many lanes for each rank"
+    if stage.name == "read":
+        store = "for a slow store raise Loader(memory=) or set Transfer(cache_dir=)"
+        return f"{store}, and for slow parsing {more_lanes}"
+    if stage.name == "fetch":
+        return "raise its concurrency, or set Transfer(cache_dir=)"
+    if getattr(stage, "rate", None):  # More workers would multiply it.
+        return "raise its rate or its concurrency"
+    if isinstance(stage, Caller) or stage.name == "items":
+        return f"raise its concurrency, or for pure Python {more_workers}"
+    return more_lanes
 
 
 def _stage(operator: Operator, parts: list[Meter], seconds: float, lanes: int) -> StageStats:

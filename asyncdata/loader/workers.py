@@ -11,15 +11,15 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from asyncdata.core.chunk import Chunk, Chunks, Position
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import WorkerError
-from asyncdata.core.node import Node
-from asyncdata.core.resources import Resources
-from asyncdata.core.waiting import Signal
+from asyncdata.errors import WorkerError
 from asyncdata.loader.serving import Job, Opening, serve
-from asyncdata.processes.child import Child
-from asyncdata.processes.packing import pack
+from asyncdata.pipeline.chunks import Chunk, Chunks, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.runtime.pickling import pack
+from asyncdata.runtime.process import Child
+from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.waiting import Signal
 
 T = TypeVar("T")
 
@@ -39,7 +39,7 @@ class Workers:
         self._arrival = Signal()
         resources.on_close(self._aclose)
 
-    async def open(self, index: int, ctx: Scope, position: Position) -> Chunks:
+    async def open(self, index: int, ctx: RunContext, position: Position) -> Chunks:
         """A lane, run by the worker with this index."""
         job, number = Job(self._node(), self._init()), next(self._numbers)
         inbox = self._inboxes[number] = deque()
@@ -48,7 +48,7 @@ class Workers:
             worker = self._workers[index] = _Worker(index, job, self._resources, self._deliver)
             self._lives = [*(life for life in self._lives if not life.done()), worker.life]
         try:
-            worker.know([ctx.surveys[operator] for operator in job.listed()])
+            worker.know([ctx.infos[operator] for operator in job.listed()])
             worker.send("open", number, Opening.of(ctx, position))
             while await self._arrival.until(lambda: inbox):
                 if isinstance(message := inbox.popleft(), BaseException):  # The worker has failed.
@@ -88,7 +88,7 @@ class _Worker:
         self._unsent = [job]
         self._threads = resources.threads
         self._outbox: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
-        self._surveys: list[Any] = []
+        self._infos: list[Any] = []
         self._child: Child | None = None
         self._dismissed = False
         self.life = self._threads.submit(self._write)
@@ -96,11 +96,11 @@ class _Worker:
     def send(self, *message: Any) -> None:
         self._outbox.put(message)
 
-    def know(self, surveys: list[Any]) -> None:
+    def know(self, infos: list[Any]) -> None:
         """Pass on the listings, unless it has these already."""
-        if list(map(id, surveys)) != list(map(id, self._surveys)):
-            self._surveys = surveys
-            self.send("surveys", surveys)
+        if list(map(id, infos)) != list(map(id, self._infos)):
+            self._infos = infos
+            self.send("surveys", infos)
 
     def dismiss(self) -> None:
         self._dismissed = True

@@ -3,11 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from asyncdata.core.chunk import Chunk, Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Node
-from asyncdata.core.operator import operator
-from asyncdata.core.pipeline import Pipeline
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import operator
+from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.sources.items import deal
 from asyncdata.sources.listed import Listed, Origins, Urls, check_access
 from asyncdata.storage import File, Transfer, check_urls
@@ -39,9 +39,9 @@ class _Files(Listed):
     name = "files"
     shuffle: bool = False
 
-    async def run(self, ctx: Scope, own: Json) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json) -> Chunks:
         listing, origins = self.listing(ctx), Origins.of(ctx.resources)
-        async for indexes, after in deal(ctx, len(listing), self.shuffle, own, _STEP):
+        async for indexes, after in deal(ctx, len(listing), self.shuffle, state, _STEP):
             found = listing.take(indexes)
             if self.storage_options or self.transfer:
                 origins.add((file.url for file in found), self.storage(ctx.resources))
@@ -50,7 +50,7 @@ class _Files(Listed):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"shuffle": self.shuffle}
 
-    def length(self, ctx: Scope) -> int:
+    def length(self, ctx: RunContext) -> int:
         return len(range(ctx.lane, len(self.listing(ctx)), ctx.lanes))
 
     def dealt(self, inputs: Sequence[bool]) -> bool:

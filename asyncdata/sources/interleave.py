@@ -9,11 +9,10 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from asyncdata.core.chunk import Chunk, Chunks, Json, Position
-from asyncdata.core.errors import FormatError, redact
-from asyncdata.core.skip import Tally
-from asyncdata.core.threads import Threads
-from asyncdata.core.wording import blame
+from asyncdata.errors import FormatError, blame, redact
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Position
+from asyncdata.pipeline.skip import ErrorBudget
+from asyncdata.runtime.threads import Threads
 from asyncdata.sources.reader import Reader
 
 _UPCOMING = 48
@@ -42,18 +41,18 @@ class Interleave:
         self,
         spans: int,
         width: int,
-        own: Json,
+        state: Json,
         open: Callable[[int, Json], Reader],
         opened: Callable[[], None],
         threads: Threads,
-        tally: Tally,
+        budget: ErrorBudget,
     ) -> None:
         self._spans, self._open, self._on_opened = spans, open, opened
-        self._threads, self._tally = threads, tally
+        self._threads, self._budget = threads, budget
         first = min(width, spans)
-        own = own or (first, [(span, None) for span in range(first)])
-        self._opened: int = own[0]
-        self._first: list[tuple[int, Json]] = own[1]
+        state = state or (first, [(span, None) for span in range(first)])
+        self._opened: int = state[0]
+        self._first: list[tuple[int, Json]] = state[1]
         self._slots: deque[_Slot] = deque()
         self._upcoming: deque[Reader] = deque()
 
@@ -84,7 +83,7 @@ class Interleave:
             items[turn::width], track = slot.give(len(range(turn, total, width)))
             tracks.append(track)
         slots.rotate(-total)
-        self._tally.counts.seen += total
+        self._budget.counts.seen += total
         return Chunk(items, partial(_position, self._opened, tracks))
 
     async def _refill(self, slot: _Slot) -> None:
@@ -93,8 +92,8 @@ class Interleave:
         if isinstance(parsed, tuple):
             slot.items, slot.marks = parsed
         elif isinstance(parsed, FormatError):  # Only damage is skipped: unlike a network fault, it recurs.
-            self._tally.counts.seen += 1
-            await self._tally.excuse(parsed, f"a damaged part of {redact(slot.reader.url)}")
+            self._budget.counts.seen += 1
+            await self._budget.excuse(parsed, f"a damaged part of {redact(slot.reader.url)}")
         elif parsed:
             blame(parsed, f"read, on {redact(slot.reader.url)}")
             raise parsed

@@ -8,16 +8,16 @@ from typing import Any, Protocol, TypeVar
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.calls import apply
-from asyncdata.core.chunk import After, Chunk, Chunks, Json, Position
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pace import MOST_ITEMS
-from asyncdata.core.pipeline import Pipeline
-from asyncdata.core.randomness import permute
-from asyncdata.core.window import Call
+from asyncdata import checks
+from asyncdata.order.randomness import permute
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.segment import apply
+from asyncdata.pipeline.window import Call
+from asyncdata.runtime.sizing import MOST_ITEMS
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -50,36 +50,34 @@ class _Items(Operator):
     """A position is the number of items that the lane has given."""
 
     name = "items"
+    kind = Kind.SOURCE
     data: Any
     shuffle: bool = False
     concurrency: int = 1
 
-    def run(self, ctx: Scope, own: Json) -> Chunks:
-        return self._copy(ctx, own) if type(self.data) in _IN_MEMORY else self._look_up(ctx, own)
+    def run(self, ctx: RunContext, state: Json) -> Chunks:
+        return self._copy(ctx, state) if type(self.data) in _IN_MEMORY else self._look_up(ctx, state)
 
-    async def _copy(self, ctx: Scope, own: Json) -> Chunks:
+    async def _copy(self, ctx: RunContext, state: Json) -> Chunks:
         data = self.data
-        async for indexes, after in deal(ctx, len(data), self.shuffle, own):
+        async for indexes, after in deal(ctx, len(data), self.shuffle, state):
             if isinstance(indexes, range):
                 yield Chunk(list(data[indexes.start : indexes.stop : indexes.step]), after)
             else:
                 yield Chunk([data[index] for index in indexes], after)
 
-    async def _look_up(self, ctx: Scope, own: Json) -> Chunks:
-        indexes = Inlet(Node(_Items(range(len(self.data)), self.shuffle)), ctx, [own])
+    async def _look_up(self, ctx: RunContext, state: Json) -> Chunks:
+        indexes = Upstream(Node(_Items(range(len(self.data)), self.shuffle)), ctx, [state])
         call = Call(self, self.data.__getitem__, self.concurrency)
-        async with aclosing(indexes), aclosing(apply(call, ctx, own, indexes)) as chunks:
+        async with aclosing(indexes), aclosing(apply(call, ctx, state, indexes)) as chunks:
             async for chunk in chunks:
                 yield Chunk(chunk.items, partial(_own_part, chunk.after))
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"length": len(self.data), "shuffle": self.shuffle}
 
-    def length(self, ctx: Scope) -> int:
+    def length(self, ctx: RunContext) -> int:
         return len(range(ctx.lane, len(self.data), ctx.lanes))
-
-    def remedy(self, more_workers: str) -> str:
-        return f"raise its concurrency, or for pure Python {more_workers}"
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return True
@@ -90,7 +88,7 @@ class _Items(Operator):
 
 
 async def deal(
-    ctx: Scope, size: int, shuffle: bool, given: int | None, step: int = MOST_ITEMS
+    ctx: RunContext, size: int, shuffle: bool, given: int | None, step: int = MOST_ITEMS
 ) -> AsyncIterator[tuple[Sequence[int], After]]:
     """The lane's share of the indexes below `size`, after the first `given` of them."""
     share = range(ctx.lane, size, ctx.lanes)

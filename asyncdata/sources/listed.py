@@ -4,10 +4,11 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
-from asyncdata.core.context import Scope
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.resources import Resources
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief
+from asyncdata.pipeline import display
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.operator import Lister, operator
+from asyncdata.runtime.resources import Resources
 from asyncdata.storage import Listing, Storage, Transfer
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
@@ -23,24 +24,20 @@ def check_access(stage: str, options: Any, transfer: Any) -> dict[str, Any] | No
 
 
 @operator
-class Listed(Operator):
-    listed = True
+class Listed(Lister):
     urls: tuple[str, ...]
     storage_options: dict[str, Any] | None = None
     transfer: Transfer | None = None
 
-    async def survey(self, resources: Resources) -> Listing:
+    async def source_info(self, resources: Resources) -> Listing:
         return await self.storage(resources).list(self.urls)
 
     def storage(self, resources: Resources) -> Storage:
         return Storage.of(resources, self.storage_options, self.transfer)
 
-    def listing(self, ctx: Scope) -> Listing:
-        listing: Listing = ctx.surveys[self]
+    def listing(self, ctx: RunContext) -> Listing:
+        listing: Listing = ctx.infos[self]
         return listing
-
-    def arguments(self) -> dict[str, Any]:
-        return {**super().arguments(), "urls": self.urls[0] if len(self.urls) == 1 else list(self.urls)}
 
 
 class Origins:
@@ -62,3 +59,11 @@ class Origins:
 
 def _bucket(url: str) -> str:
     return url[: url.find("/", start + 3)] if (start := url.find("://")) >= 0 else ""
+
+
+@display.arguments.register
+def _arguments(stage: Listed) -> dict[str, Any]:
+    return {
+        **display.field_values(stage),
+        "urls": stage.urls[0] if len(stage.urls) == 1 else list(stage.urls),
+    }

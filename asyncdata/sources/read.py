@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Node
-from asyncdata.core.operator import operator
-from asyncdata.core.pipeline import Pipeline
-from asyncdata.core.randomness import permute
-from asyncdata.core.resources import Resources
-from asyncdata.core.skip import OnError, Tally, check_on_error
+from asyncdata import checks
 from asyncdata.formats import Format, check_format, format_for
+from asyncdata.order.randomness import permute
+from asyncdata.order.shares import Share, share
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Downloader, operator
+from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.skip import ErrorBudget, OnError, check_on_error
+from asyncdata.runtime.resources import Resources
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.listed import Listed, Urls, check_access
-from asyncdata.sources.plan import Share, share
 from asyncdata.sources.read_ahead import ReadAhead
 from asyncdata.sources.reader import Reader
 from asyncdata.storage import Listing, Transfer, check_urls
@@ -53,28 +53,27 @@ def read(
         interleave = checks.whole("read's interleave", interleave)
     check_on_error("read", on_error)
     options = check_access("read", storage_options, transfer)
-    source = _Read(
+    source = Read(
         check_urls(urls), options, transfer, check_format(format), bool(shuffle_files), interleave, on_error
     )
     return Pipeline(Node(source))
 
 
 @operator
-class _Read(Listed):
+class Read(Listed, Downloader):
     name = "read"
-    downloads = costly = True
     format: Format | None = None
     shuffle_files: bool = False
     interleave: int | None = None
     on_error: OnError = "raise"
 
-    async def survey(self, resources: Resources) -> Listing:
-        listing = await super().survey(resources)
+    async def source_info(self, resources: Resources) -> Listing:
+        listing = await super().source_info(resources)
         if self.format is None:  # A stray file must not stop the job hours later.
             await resources.threads.run(_check_formats, listing)
         return listing
 
-    async def run(self, ctx: Scope, own: Json) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json) -> Chunks:
         listing = self.listing(ctx)
         spans = self._share(ctx)
         # Half of the memory is left for the records that the bytes turn into.
@@ -85,8 +84,8 @@ class _Read(Listed):
             file = listing[index]
             return Reader(file, part, format_for(file.url, self.format), mark, ahead)
 
-        tally = Tally(ctx, self, self.on_error)
-        turns = Interleave(len(spans), self._width, own, open, ahead.top_up, ctx.resources.threads, tally)
+        budget = ErrorBudget(ctx, self, self.on_error)
+        turns = Interleave(len(spans), self._width, state, open, ahead.top_up, ctx.resources.threads, budget)
         async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
             async for chunk in chunks:
                 yield chunk
@@ -95,12 +94,13 @@ class _Read(Listed):
         format = self.format and self.format.describe()
         return {"format": format, "shuffle_files": self.shuffle_files, "interleave": self._width}
 
-    def extent(self, ctx: Scope, own: Json) -> tuple[int, int]:
+    def extent(self, ctx: RunContext, state: Json) -> tuple[int, int]:
+        """For a progress bar: about how many bytes of a lane's files it has passed, and their total."""
         listing, spans = self.listing(ctx), self._share(ctx)
         sizes = np.maximum(listing.sizes, 0)
         for file, (start, stop) in spans.parts.items():
             sizes[file] = stop - start
-        opened, slots = own or (0, [])
+        opened, slots = state or (0, [])
         done = int(sizes[spans.files[:opened]].sum())
         for place, mark in slots:
             file, part = spans[place]
@@ -110,11 +110,7 @@ class _Read(Listed):
             done -= max(0, int(sizes[file]) - (mark - (part[0] if part else 0) if is_offset else 0))
         return done, int(sizes[spans.files].sum())
 
-    def remedy(self, more_workers: str) -> str:
-        store = "for a slow store raise Loader(memory=) or set Transfer(cache_dir=)"
-        return f"{store}, and for slow parsing {more_workers}"
-
-    def _share(self, ctx: Scope) -> Share:
+    def _share(self, ctx: RunContext) -> Share:
         order = np.arange(len(listing := self.listing(ctx)))
         if self.shuffle_files:
             order = permute(ctx.key("order"), len(order), order)

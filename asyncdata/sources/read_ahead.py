@@ -8,8 +8,8 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import Any
 
-from asyncdata.core.meters import Meter, retrying
-from asyncdata.core.waiting import Signal, stop
+from asyncdata.runtime.metrics import Meter, retrying
+from asyncdata.runtime.waiting import Signal, stop
 from asyncdata.storage import File, Storage
 
 _FIRST_WINDOW = 16 << 20

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from asyncdata.core.chunk import Json
-from asyncdata.core.closing import finishing
-from asyncdata.core.errors import FormatError
-from asyncdata.core.threads import Threads
-from asyncdata.core.waiting import Signal
+from asyncdata.errors import FormatError
 from asyncdata.formats import Format, Records
-from asyncdata.sources.plan import dealt
+from asyncdata.order.shares import dealt
+from asyncdata.pipeline.chunks import Json
+from asyncdata.runtime.iterables import finishing
+from asyncdata.runtime.threads import Threads
+from asyncdata.runtime.waiting import Signal
 from asyncdata.sources.read_ahead import ReadAhead, Stream
 from asyncdata.storage import File
 

@@ -20,16 +20,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, TypeVar
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunk, Chunks, Json, Position
-from asyncdata.core.closing import afinishing, finishing
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import Error, StateError
-from asyncdata.core.node import Node
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Pipeline
-from asyncdata.core.pull import pull
-from asyncdata.core.wording import brief
+from asyncdata import checks
+from asyncdata.errors import Error, StateError, brief
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.runtime.iterables import afinishing, finishing, pull
 
 T = TypeVar("T")
 
@@ -60,7 +58,7 @@ def stream(
         raise TypeError("With split='self', stream needs a function of one argument, the Context.")
     if stateful and _is_iterable(source):
         _check_stateful(source)
-    return Pipeline(Node(_Stream(source, split, bool(stateful))))
+    return Pipeline(Node(Stream(source, split, bool(stateful))))
 
 
 @dataclass
@@ -77,26 +75,26 @@ class _Use:
 
 
 @operator
-class _Stream(Operator):
-    """Its own part of a position is `[items read from the source, its state as text or None]`."""
+class Stream(Operator):
+    """Its state is `[items read from the source, its state as text or None]`."""
 
     name = "stream"
-    foreign = True
+    kind = Kind.SOURCE
     source: Any
     split: str | None = None
     stateful: bool = False
     use: _Use = field(default_factory=_Use, repr=False)
 
-    async def run(self, ctx: Scope, own: Json) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json) -> Chunks:
         if ctx.lanes > 1 and self.split is None:
             raise Error(
                 f"stream does not know how to share its source among {ctx.lanes} lanes. Pass split='deal' if "
                 "it is the same everywhere, or split='self' with a function that picks a share."
             )
-        delivered, state = own or (0, None)
+        delivered, saved = state or (0, None)
         lane, lanes = (ctx.lane, ctx.lanes) if self.split == "deal" else (0, 1)
-        read = 0 if state is None else delivered
-        async with aclosing(pull(partial(self._open, ctx, state), ctx.resources.threads)) as lists:
+        read = 0 if saved is None else delivered
+        async with aclosing(pull(partial(self._open, ctx, saved), ctx.resources.threads)) as lists:
             async for items in lists:
                 first = max(read, delivered)
                 first += (lane - first) % lanes
@@ -111,14 +109,14 @@ class _Stream(Operator):
                 f"The source ended after {read:,} items, but the state is from item {delivered:,}."
             )
 
-    def _open(self, ctx: Scope, state: str | None) -> Any:
+    def _open(self, ctx: RunContext, saved: str | None) -> Any:
         use, source = self.use, self.source
         if _takes_context(source):
             source = source(ctx.public if self.split == "self" else replace(ctx.public, lane=0, lanes=1))
         elif not _is_iterable(source):
             source = source()
         elif (ctx.lanes > 1 or ctx.shared) and (self.stateful or _may_hold_a_cursor(source)):
-            source, state = _copy(source), state or use.first_state
+            source, saved = _copy(source), saved or use.first_state
         elif not self.stateful:
             _check_unread(source, use)
         _check_ordered(source)
@@ -126,7 +124,7 @@ class _Stream(Operator):
             return source
         _check_stateful(source)
         read = _with_states_async if isinstance(source, AsyncIterable) else _with_states
-        return read(source, state, use if source is self.source else _Use())
+        return read(source, saved, use if source is self.source else _Use())
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return self.split == "deal"
@@ -192,31 +190,31 @@ def _check_unread(source: Any, use: _Use) -> None:
 
 
 @contextmanager
-def _restored(source: Any, state: str | None, use: _Use, has_turn: bool) -> Iterator[None]:
+def _restored(source: Any, saved: str | None, use: _Use, has_turn: bool) -> Iterator[None]:
     if not has_turn:
         raise Error("Another pass is still reading this source. Give stream a function that makes a new one.")
     try:
-        state, use.first_state = state or use.first_state, use.first_state or _state_of(source)
-        if state:
-            source.load_state_dict(json.loads(state))
+        saved, use.first_state = saved or use.first_state, use.first_state or _state_of(source)
+        if saved:
+            source.load_state_dict(json.loads(saved))
         yield
     finally:
         use.turn.release()
 
 
-def _with_states(source: Any, state: str | None, use: _Use) -> Iterator[tuple[Any, str]]:
-    with _restored(source, state, use, use.turn.acquire(timeout=_PATIENCE)), finishing(items := iter(source)):
+def _with_states(source: Any, saved: str | None, use: _Use) -> Iterator[tuple[Any, str]]:
+    with _restored(source, saved, use, use.turn.acquire(timeout=_PATIENCE)), finishing(items := iter(source)):
         for item in items:
             yield item, _state_of(source)
 
 
 async def _with_states_async(
-    source: Any, state: str | None, use: _Use
+    source: Any, saved: str | None, use: _Use
 ) -> AsyncGenerator[tuple[Any, str], None]:
     deadline = time.monotonic() + _PATIENCE
     while not (has_turn := use.turn.acquire(blocking=False)) and time.monotonic() < deadline:
         await asyncio.sleep(0.01)
-    with _restored(source, state, use, has_turn):
+    with _restored(source, saved, use, has_turn):
         async with afinishing(items := aiter(source)):
             async for item in items:
                 yield item, _state_of(source)

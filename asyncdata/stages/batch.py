@@ -2,12 +2,12 @@
 
 from typing import Any, TypeVar
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, Node, at
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Pipeline, Stage
+from asyncdata import checks
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Pipeline, Stage
 
 T = TypeVar("T")
 
@@ -27,10 +27,11 @@ def batch(size: int, *, drop_last: bool = False) -> Gathering:
 @operator
 class _Batch(Operator):
     name = "batch"
+    kind = Kind.REGROUPING
     size: int
     drop_last: bool = False
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         size = self.size
         held: list[Any] = []
         async for items in source:
@@ -45,7 +46,7 @@ class _Batch(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"size": self.size, "drop_last": self.drop_last} if replayed else {}
 
-    def length(self, ctx: Scope, source: Node) -> int | None:
+    def length(self, ctx: RunContext, source: Node) -> int | None:
         if (count := source.length(ctx)) is None:
             return None
         return count // self.size if self.drop_last else -(-count // self.size)

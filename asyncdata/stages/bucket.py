@@ -5,15 +5,15 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunk, Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.functions import around
-from asyncdata.core.node import Inlet, at
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.rows import token_count
+from asyncdata import checks
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream, at
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.runtime.functions import around
 from asyncdata.stages.batch import Gathering
 from asyncdata.stages.prepare import Measure
+from asyncdata.stages.rows import token_count
 
 
 def bucket(
@@ -44,17 +44,17 @@ def _fitting(max_tokens: int, item: Any, length: Any) -> int:
 
 @operator
 class _Bucket(Operator):
-    """Its own part of a position is how many lists of the next window have been delivered."""
+    """Its state is how many lists of the next window have been delivered."""
 
     name = "bucket"
-    replays = True
+    kind = Kind.BUFFERING
     max_tokens: int
     length_: Callable[[Any], int] = len
     buffer: int = 1000
     padded: bool = True
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        delivered = own or 0
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        delivered = state or 0
         held: list[tuple[int, Any]] = []
 
         def release() -> Chunk:
@@ -62,9 +62,9 @@ class _Bucket(Operator):
             start, window = source.count - len(held), held[: self.buffer]
             del held[: self.buffer]
             lists, first, delivered = self._cut(window), delivered, 0
-            owns = [*range(first + 1, len(lists)), 0]
+            states = [*range(first + 1, len(lists)), 0]
             return source.output(
-                lists[first:], at([start if own else start + len(window) for own in owns], owns)
+                lists[first:], at([start if state else start + len(window) for state in states], states)
             )
 
         async for pairs in source:

@@ -6,12 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core.chunk import Chunk, Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.origin import Origin
-from asyncdata.core.pipeline import Keeping
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Keeping
 
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 
@@ -27,7 +26,7 @@ def cache() -> Keeping:
 
 @dataclass
 class _Kept:
-    surveys: list[Any]
+    infos: list[Any]
     origin: Origin
     chunks: list[Chunk] = field(default_factory=list)
 
@@ -37,7 +36,7 @@ class _Cache(Operator):
     """It keeps the input's positions with the items, so a state does not depend on what is cached."""
 
     name = "cache"
-    transparent = one_to_one = True
+    kind = Kind.TRANSPARENT
 
     def check(self, source: Node) -> None:
         if source.endless:
@@ -48,16 +47,16 @@ class _Cache(Operator):
                     f"cache cannot follow {earlier!r}, as every epoch would be the same. Shuffle later."
                 )
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         shares: dict[tuple[int, int], _Kept] = ctx.resources.shared((_Cache, id(source.node)), dict)
-        surveys = [ctx.surveys[earlier] for earlier in source.node.operators() if earlier.listed]
+        infos = [ctx.infos[earlier] for earlier in source.node.listers()]
         fresh, kept = source.origin.position is None, shares.get((ctx.lane, ctx.lanes))
-        if fresh and kept and all(a is b for a, b in zip(kept.surveys, surveys, strict=True)):
+        if fresh and kept and all(a is b for a, b in zip(kept.infos, infos, strict=True)):
             source.origin.follow(kept.origin)
             for stored in kept.chunks:
                 yield await ctx.resources.threads.run(_copy_chunk, stored)
             return
-        kept = _Kept(surveys, source.origin) if fresh else None
+        kept = _Kept(infos, source.origin) if fresh else None
         while chunk := await source.read():
             if kept:
                 kept.chunks.append(await ctx.resources.threads.run(_copy_chunk, chunk))

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from typing import Any, TypeVar, Unpack, overload
 
-from asyncdata.core.errors import require
-from asyncdata.core.operator import operator
-from asyncdata.core.pipeline import Stage
+from asyncdata.errors import require
+from asyncdata.pipeline import display
+from asyncdata.pipeline.operator import operator
+from asyncdata.pipeline.pipeline import Stage
 from asyncdata.stages.map import Map, Options
 
 T = TypeVar("T")
@@ -32,5 +33,9 @@ class _Collate(Map):
     name = "collate"
     fn: Callable[..., Any]
 
-    def arguments(self) -> dict[str, Any]:
-        return {name: value for name, value in super().arguments().items() if value is not default_collate}
+
+@display.arguments.register
+def _arguments(stage: _Collate) -> dict[str, Any]:
+    return {
+        name: value for name, value in display.field_values(stage).items() if value is not default_collate
+    }

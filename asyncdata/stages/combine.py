@@ -6,12 +6,13 @@ from dataclasses import field
 from functools import partial
 from typing import Any, TypeVar, overload
 
-from asyncdata.core.chunk import After, Chunk, Chunks, Json, Mark, Position
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Pipeline, node_of
-from asyncdata.core.wording import warn
+from asyncdata.errors import warn
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.stages.slicing import Deal
 
 T = TypeVar("T")
@@ -47,32 +48,35 @@ def _nodes(name: str, pipelines: Sequence[Pipeline[Any]]) -> tuple[Node, ...]:
 
 @operator
 class _Combine(Operator):
+    kind = Kind.COMBINING
     count: int = field(repr=False)
 
     @property
     def branches(self) -> tuple[str, ...]:
         return tuple(map(str, range(self.count)))
 
-    def show(self, inputs: Sequence[str] = ()) -> str:
-        return f"{self.name}({', '.join(inputs) or '...'})"
+
+@display.code.register
+def _code(stage: _Combine, inputs: Sequence[str]) -> str:
+    return f"{stage.name}({', '.join(inputs) or '...'})"
 
 
 @operator
 class _Concat(_Combine):
-    """Its own part of a position is the number of the input that it is at."""
+    """Its state is the number of the input that it is at."""
 
     name = "concat"
 
-    async def run(self, ctx: Scope, own: Json, *inputs: Inlet) -> Chunks:
-        for number in range(own or 0, len(inputs)):
-            later = [inlet.origin for inlet in inputs[number + 1 :]]
+    async def run(self, ctx: RunContext, state: Json, *inputs: Upstream) -> Chunks:
+        for number in range(state or 0, len(inputs)):
+            later = [upstream.origin for upstream in inputs[number + 1 :]]
             while chunk := await inputs[number].read():
                 yield Chunk(chunk.items, partial(_concat_position, number, chunk.after, later))
 
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return own and min(own, self.count - 1, [*before["branches"], None].index(None))
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        return state and min(state, self.count - 1, [*before["branches"], None].index(None))
 
-    def length(self, ctx: Scope, *inputs: Node) -> int | None:
+    def length(self, ctx: RunContext, *inputs: Node) -> int | None:
         lengths = [node.length(ctx) for node in inputs]
         return None if None in lengths else sum(filter(None, lengths))
 
@@ -85,27 +89,27 @@ def _concat_position(number: int, after: After, later: Sequence[Mark], k: int) -
 class _Zip(_Combine):
     name = "zip"
 
-    async def run(self, ctx: Scope, own: Json, *inputs: Inlet) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json, *inputs: Upstream) -> Chunks:
         held: list[list[Any]] = [[] for _ in inputs]
         done = 0
-        for inlet in inputs:
-            inlet.run_ahead(1)
+        for upstream in inputs:
+            upstream.run_ahead(1)
         while True:
-            for items, inlet in builtins.zip(held, inputs, strict=True):
-                items += [] if items else await anext(inlet, [])
+            for items, upstream in builtins.zip(held, inputs, strict=True):
+                items += [] if items else await anext(upstream, [])
             if not (count := min(map(len, held))):
                 break
-            spans = [inlet.span(done + 1, done + count) for inlet in inputs]
+            spans = [upstream.span(done + 1, done + count) for upstream in inputs]
             yield Chunk(list(builtins.zip(*held, strict=False)), partial(_zip_position, done, spans))
             done += count
-            for items, inlet in builtins.zip(held, inputs, strict=True):
+            for items, upstream in builtins.zip(held, inputs, strict=True):
                 del items[:count]
-                inlet.forget(done)
-        for items, inlet in builtins.zip(held, inputs, strict=True):
-            if items and not inlet.node.endless:
-                warn(f"zip has ended with its shortest input, and leaves out the rest of {inlet.node!r}.")
+                upstream.forget(done)
+        for items, upstream in builtins.zip(held, inputs, strict=True):
+            if items and not upstream.node.endless:
+                warn(f"zip has ended with its shortest input, and leaves out the rest of {upstream.node!r}.")
 
-    def length(self, ctx: Scope, *inputs: Node) -> int | None:
+    def length(self, ctx: RunContext, *inputs: Node) -> int | None:
         lengths = [node.length(ctx) for node in inputs if not node.endless]
         return None if None in lengths or not lengths else min(length or 0 for length in lengths)
 

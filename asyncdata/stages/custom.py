@@ -8,16 +8,16 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunk, Chunks, Json, Mark, Position
-from asyncdata.core.context import Context, Scope
-from asyncdata.core.errors import StateError
-from asyncdata.core.node import Inlet
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Stage
-from asyncdata.core.pull import pull
-from asyncdata.core.randomness import derive
-from asyncdata.core.wording import blame, brief, name_sample, warn
+from asyncdata import checks
+from asyncdata.errors import StateError, blame, brief, name_sample, warn
+from asyncdata.order.randomness import derive
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Mark, Position
+from asyncdata.pipeline.context import Context, RunContext
+from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Stage
+from asyncdata.runtime.iterables import pull
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -50,7 +50,7 @@ class Input(Generic[T_co]):
         context: The seed, epoch and lane.
     """
 
-    def __init__(self, source: Inlet, context: Context, saved: str | None) -> None:
+    def __init__(self, source: Upstream, context: Context, saved: str | None) -> None:
         self.saved: Any = None if saved is None else json.loads(saved)
         self.context = context
         self._source = source
@@ -106,17 +106,17 @@ def stage(fn: Callable[Concatenate[Input[T], P], AsyncIterator[U]]) -> Callable[
 
 @operator
 class _Custom(Operator):
-    """Its own part of a position is `[saved text, outputs delivered since, inputs read since]`."""
+    """Its state is `[saved text, outputs delivered since, inputs read since]`."""
 
     name = "stage"
-    replays = True
+    kind = Kind.BUFFERING
     maker: Any
     """The decorated function, since that is what pickle finds under the generator's name."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        saved, delivered, read = own or (None, 0, 0)
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        saved, delivered, read = state or (None, 0, 0)
         if saved is None and delivered and read > 1:  # A save follows the yields of the first input.
             warn(f"{self!r} has not called save() yet, so it is replayed from the start of the epoch.")
         outputs = self._outputs(Input(source, ctx.public, saved), delivered, read)
@@ -148,29 +148,13 @@ class _Custom(Operator):
         # Only numbers and flags: text may be a credential, or a path that has moved.
         numeric = {
             name: repr(value)
-            for name, value in self.arguments().items()
+            for name, value in display.arguments(self).items()
             if _is_numeric(value) and value != ()
         }
         return {name: text if len(text) < 40 else f"{derive(text):x}" for name, text in numeric.items()}
 
-    @property
-    def title(self) -> str:
-        return brief(self.maker)
-
-    def arguments(self) -> dict[str, Any]:
-        bound = inspect.signature(self.maker).bind(None, *self.args, **self.kwargs)
-        bound.apply_defaults()
-        return dict(list(bound.arguments.items())[1:])
-
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return [own[0], 0, 0] if own and changed else own
-
-    def show(self, inputs: Sequence[str] = ()) -> str:
-        def show(value: Any) -> str:  # Text may be a credential, and this goes into errors.
-            return brief(value) if value is None or callable(value) or type(value) in _NUMBERS else "..."
-
-        shown = [*map(show, self.args), *(f"{name}={show(value)}" for name, value in self.kwargs.items())]
-        return " | ".join([*inputs, f"{self.title}({', '.join(shown)})"])
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        return [state[0], 0, 0] if state and changed else state
 
 
 def _is_numeric(value: Any) -> bool:
@@ -182,3 +166,24 @@ def _position(
 ) -> Position:
     restart = restarts[k - 1]
     return [[restart.saved, outputs[k - 1], inputs[k - 1] - restart.count], restart.input()]
+
+
+@display.title.register
+def _title(stage: _Custom) -> str:
+    return brief(stage.maker)
+
+
+@display.arguments.register
+def _arguments(stage: _Custom) -> dict[str, Any]:
+    bound = inspect.signature(stage.maker).bind(None, *stage.args, **stage.kwargs)
+    bound.apply_defaults()
+    return dict(list(bound.arguments.items())[1:])
+
+
+@display.code.register
+def _code(stage: _Custom, inputs: Sequence[str]) -> str:
+    def show(value: Any) -> str:  # Text may be a credential, and this goes into errors.
+        return brief(value) if value is None or callable(value) or type(value) in _NUMBERS else "..."
+
+    shown = [*map(show, stage.args), *(f"{name}={show(value)}" for name, value in stage.kwargs.items())]
+    return " | ".join([*inputs, f"{display.title(stage)}({', '.join(shown)})"])

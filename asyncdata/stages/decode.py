@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.errors import FormatError, redact, require
-from asyncdata.core.operator import operator
-from asyncdata.core.pipeline import Stage
-from asyncdata.core.wording import brief
+from asyncdata import checks
+from asyncdata.errors import FormatError, brief, redact, require
+from asyncdata.pipeline import display
+from asyncdata.pipeline.operator import operator
+from asyncdata.pipeline.pipeline import Stage
 from asyncdata.stages.map import Map, Options
 from asyncdata.storage import Blob
 
@@ -95,8 +95,10 @@ class _Decode(Map):
     name = "decode"
     fn: _Decoders
 
-    def arguments(self) -> dict[str, Any]:
-        return {
-            **self.fn.given,
-            **{name: value for name, value in super().arguments().items() if name != "fn"},
-        }
+
+@display.arguments.register
+def _arguments(stage: _Decode) -> dict[str, Any]:
+    return {
+        **stage.fn.given,
+        **{name: value for name, value in display.field_values(stage).items() if name != "fn"},
+    }

@@ -2,11 +2,11 @@
 
 from typing import Any, TypeVar
 
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, at
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Pipeline, Stage
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream, at
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Pipeline, Stage
 
 T = TypeVar("T")
 
@@ -26,14 +26,14 @@ def enumerate() -> Numbering:
 @operator
 class Enumerate(Operator):
     name = "enumerate"
-    one_to_one = True
+    kind = Kind.ONE_TO_ONE
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        source.count_from(own or 0)
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        source.count_from(state or 0)
         async for items in source:
             counts = range(source.count - len(items) + 1, source.count + 1)
             numbers = range((counts[0] - 1) * ctx.lanes + ctx.lane, source.count * ctx.lanes, ctx.lanes)
             yield source.output(list(zip(numbers, items, strict=True)), at(counts, counts))
 
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return own
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        return state

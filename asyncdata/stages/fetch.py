@@ -4,21 +4,20 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, overload
 
-from asyncdata.core import checks
-from asyncdata.core.calls import Caller, apply
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import Error
-from asyncdata.core.meters import retrying
-from asyncdata.core.node import Inlet
-from asyncdata.core.operator import operator
-from asyncdata.core.pace import Pace, weigh
-from asyncdata.core.pipeline import Stage
-from asyncdata.core.rows import get_field, with_field
-from asyncdata.core.skip import OnError, Skip, check_on_error
-from asyncdata.core.window import Call
-from asyncdata.core.wording import brief
+from asyncdata import checks
+from asyncdata.errors import Error, brief
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.operator import Downloader, operator
+from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.segment import Caller, apply
+from asyncdata.pipeline.skip import OnError, Skip, check_on_error
+from asyncdata.pipeline.window import Call
+from asyncdata.runtime.metrics import retrying
+from asyncdata.runtime.sizing import ChunkSizer, weigh
 from asyncdata.sources.listed import Origins, check_access
+from asyncdata.stages.rows import get_field, with_field
 from asyncdata.storage import Blob, File, Storage, Transfer
 
 _MOST_REQUESTS = 256
@@ -78,9 +77,8 @@ def fetch(
 
 
 @operator
-class _Fetch(Caller):
+class _Fetch(Caller, Downloader):
     name = "fetch"
-    downloads = True
     field: str | None = None
     into: str = "data"
     concurrency: int | None = None
@@ -89,7 +87,7 @@ class _Fetch(Caller):
     storage_options: dict[str, Any] | None = None
     transfer: Transfer | None = None
 
-    def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         if ctx.shared and isinstance(self.on_error, Skip):
             raise Error(
                 "fetch cannot skip here: several ranks or lanes download the same items, and a download that "
@@ -97,11 +95,11 @@ class _Fetch(Caller):
                 "the number of lanes, and put take, skip and zip before fetch."
             )
         concurrency = self.concurrency or _MOST_REQUESTS
-        pace = _Downloads(concurrency, ctx.memory // 2)
-        call = Call(self, self._download(ctx), concurrency, self.ordered, self.on_error, pace=pace)
-        return apply(call, ctx, own, source)
+        sizer = _Downloads(concurrency, ctx.memory // 2)
+        call = Call(self, self._download(ctx), concurrency, self.ordered, self.on_error, sizer=sizer)
+        return apply(call, ctx, state, source)
 
-    def _download(self, ctx: Scope) -> Callable[[Any], Any]:
+    def _download(self, ctx: RunContext) -> Callable[[Any], Any]:
         storage = Storage.of(ctx.resources, self.storage_options, self.transfer)
         told = self.storage_options is not None or self.transfer is not None
         origins, field, into = Origins() if told else Origins.of(ctx.resources), self.field, self.into
@@ -125,11 +123,8 @@ class _Fetch(Caller):
 
         return blob if field is None else row
 
-    def remedy(self, more_workers: str) -> str:
-        return "raise its concurrency, or set Transfer(cache_dir=)"
 
-
-class _Downloads(Pace):
+class _Downloads(ChunkSizer):
     """As many downloads as fit in `memory`, judging by the largest object of late."""
 
     def __init__(self, concurrency: int, memory: int) -> None:

@@ -6,11 +6,11 @@ from functools import partial
 from itertools import chain
 from typing import Any, TypeVar, Unpack
 
-from asyncdata.core.closing import afinishing
-from asyncdata.core.functions import is_async
-from asyncdata.core.operator import Part, operator
-from asyncdata.core.pace import weigh
-from asyncdata.core.pipeline import Stage
+from asyncdata.pipeline.operator import Part, operator
+from asyncdata.pipeline.pipeline import Stage
+from asyncdata.runtime.functions import is_async
+from asyncdata.runtime.iterables import afinishing
+from asyncdata.runtime.sizing import weigh
 from asyncdata.stages.map import Map, Options
 from asyncdata.stages.unbatch import Unbatch, check_iterable, is_in_memory
 
@@ -36,7 +36,6 @@ def flat_map(
 @operator
 class _Expand(Map):
     name = "flat_map"
-    one_to_one = False
 
     def function(self) -> Callable[..., Any]:
         fn = self.fn

@@ -6,13 +6,13 @@ from functools import partial
 from itertools import accumulate, groupby, pairwise
 from typing import Any, TypeVar
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.functions import around
-from asyncdata.core.node import Inlet
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Stage
+from asyncdata import checks
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Stage
+from asyncdata.runtime.functions import around
 from asyncdata.stages.prepare import Measure
 
 T = TypeVar("T")
@@ -53,16 +53,16 @@ def _hashable(item: Any, key: Any) -> Any:
 
 @operator
 class _Group(Operator):
-    """Its own part of a position is `[inputs read, the first index of each waiting group]`."""
+    """Its state is `[inputs read, the first index of each waiting group]`."""
 
     name = "group"
-    replays = True
+    kind = Kind.BUFFERING
     key: Callable[[Any], Any]
     size: int | None = None
     buffer: int = 10_000
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        seen, firsts = (own[0], _expand(own[1])) if own else (0, [])
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        seen, firsts = (state[0], _expand(state[1])) if state else (0, [])
         source.count_from(firsts[0] if firsts else seen)
         waiting, reopened = _Waiting(), set(firsts)
         age = max(_AGE_IN_BUFFERS * self.buffer, _LEAST_AGE)

@@ -9,11 +9,11 @@ from concurrent.futures import Future
 from contextlib import asynccontextmanager
 from typing import Any, Protocol
 
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import Fatal, WorkerError
-from asyncdata.core.functions import is_async, is_awaitable
-from asyncdata.core.resources import Resources
-from asyncdata.core.waiting import Signal
+from asyncdata.errors import Fatal, WorkerError
+from asyncdata.pipeline.context import RunContext
+from asyncdata.runtime.functions import is_async, is_awaitable
+from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.waiting import Signal
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _STUCK_SECONDS = 60.0
@@ -35,7 +35,7 @@ class Guards(Protocol):
     def executor(self) -> str: ...
 
 
-def guarded(fn: Callable[..., Any], stage: Guards, ctx: Scope) -> Callable[..., Any]:
+def guarded(fn: Callable[..., Any], stage: Guards, ctx: RunContext) -> Callable[..., Any]:
     """`fn` itself, or an async function if the stage asks for any guard."""
     if not (stage.retries or stage.timeout or stage.rate or stage.executor == "process"):
         return fn
@@ -146,7 +146,7 @@ class _Threads(_Tasks):
 
 class _Processes(_Tasks):
     def __init__(self, resources: Resources) -> None:
-        from asyncdata.processes.pool import Pool
+        from asyncdata.runtime.pool import Pool
 
         self._pool = Pool(resources)
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from asyncdata.core.randomness import Ints
+from asyncdata.order.randomness import Ints
 
 _INT64 = np.dtype(np.int64)
 

@@ -6,20 +6,20 @@ from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar, Unpack, ove
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.calls import Caller, apply
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.crew import DROPPED
-from asyncdata.core.errors import Error
-from asyncdata.core.functions import around, is_async
-from asyncdata.core.node import Inlet
-from asyncdata.core.operator import operator
-from asyncdata.core.pipeline import Keeping, Stage
-from asyncdata.core.rows import get_field, with_field
-from asyncdata.core.skip import OnError, check_on_error
-from asyncdata.core.window import Call
+from asyncdata import checks
+from asyncdata.errors import Error
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.operator import operator
+from asyncdata.pipeline.pipeline import Keeping, Stage
+from asyncdata.pipeline.segment import Caller, apply
+from asyncdata.pipeline.skip import OnError, check_on_error
+from asyncdata.pipeline.window import Call
+from asyncdata.runtime.calls import DROPPED
+from asyncdata.runtime.functions import around, is_async
 from asyncdata.stages.guards import guarded
+from asyncdata.stages.rows import get_field, with_field
 from asyncdata.stages.seeding import Seeded
 
 T = TypeVar("T")
@@ -141,7 +141,7 @@ class Map(Caller):
         into = self.field if self.into is None else self.into
         return None if into is None else lambda row, result: with_field(row, into, result)
 
-    def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         if self.seed_globals and not (ctx.resources.in_worker or self.executor == "process"):
             raise Error(
                 "seed_globals would disturb the training loop's own random numbers. Use Loader(workers=...) "
@@ -155,15 +155,10 @@ class Map(Caller):
         fn, finish = guarded(fn, self, ctx), self.finish()
         if finish or self.field is not None:
             fn = around(fn, None if self.field is None else partial(get_field, field=self.field), finish)
-        return apply(Call(self, fn, self.concurrency, self.ordered, self.on_error, seed), ctx, own, source)
+        return apply(Call(self, fn, self.concurrency, self.ordered, self.on_error, seed), ctx, state, source)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"seed_globals": True} if self.seed_globals else {}
-
-    def remedy(self, more_workers: str) -> str:
-        if self.rate:  # More workers would multiply it.
-            return "raise its rate or its concurrency"
-        return f"raise its concurrency, or for pure Python {more_workers}"
 
     @property
     def random(self) -> bool:
@@ -189,7 +184,7 @@ class _RandomMap(Map):
 @operator
 class Filter(Map):
     name = "filter"
-    one_to_one = False
+    drops = True
 
     def finish(self) -> Callable[[Any, Any], Any]:
         return lambda item, keep: item if keep else DROPPED

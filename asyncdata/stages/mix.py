@@ -10,19 +10,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import After, Chunk, Chunks, Json, Position
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import Error
-from asyncdata.core.functions import around
-from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Pipeline, node_of
-from asyncdata.core.randomness import uniform
-from asyncdata.core.rounds import Rounds, in_round
-from asyncdata.core.rows import token_count
-from asyncdata.core.wording import brief
+from asyncdata import checks
+from asyncdata.errors import Error, brief
+from asyncdata.order.randomness import uniform
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Pipeline, node_of
+from asyncdata.runtime.functions import around
 from asyncdata.stages.prepare import Measure
+from asyncdata.stages.rounds import Rounds, in_round
+from asyncdata.stages.rows import token_count
 
 T = TypeVar("T")
 
@@ -101,7 +101,7 @@ class _Cursor(NamedTuple):
 
 @operator
 class _Mix(Operator):
-    """Its own part of a position has `[given, last size, ended, round]` for each source."""
+    """Its state has `[given, last size, ended, round]` for each source."""
 
     name = "mix"
     names: tuple[str, ...]
@@ -110,12 +110,12 @@ class _Mix(Operator):
     until: str
     size: Callable[[Any], int] | None
 
-    async def run(self, ctx: Scope, own: Json, *inputs: Inlet) -> Chunks:
-        own = own or [[0, 1, False, None]] * len(inputs)
-        rounds = [Rounds(inlet, mine[3]) for inlet, mine in zip(inputs, own, strict=True)]
+    async def run(self, ctx: RunContext, state: Json, *inputs: Upstream) -> Chunks:
+        state = state or [[0, 1, False, None]] * len(inputs)
+        rounds = [Rounds(upstream, mine[3]) for upstream, mine in zip(inputs, state, strict=True)]
         cursors = [
             _Cursor(mine[0], mine[1], mine[2], each.start(), 0)
-            for mine, each in zip(own, rounds, strict=True)
+            for mine, each in zip(state, rounds, strict=True)
         ]
         inputs[0].amend(partial(_own, list(cursors)))
         clock, drawn = self._clock(ctx), self._drawn
@@ -152,7 +152,7 @@ class _Mix(Operator):
                 await rounds[i].advance()
                 inputs[i].run_ahead(1)
 
-    def _clock(self, ctx: Scope) -> Callable[[int, _Cursor], float]:
+    def _clock(self, ctx: RunContext) -> Callable[[int, _Cursor], float]:
         if not (weights := self.weights):
             return lambda i, cursor: cursor.given
         keys = [ctx.key("mix", ctx.branch, name, ctx.lane) for name in self.names]
@@ -165,21 +165,25 @@ class _Mix(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"weights": self.weights and list(self.weights), "until": self.until, "sized": bool(self.size)}
 
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        if own is None or not changed:
-            return own
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        if state is None or not changed:
+            return state
         # The clocks start again, or a new source would be given alone until it had caught up.
-        known = dict(zip(before["branches"], own, strict=True))
+        known = dict(zip(before["branches"], state, strict=True))
         kept = [known.get(name, [0, 1, False, None])[2:] for name in self.names]
         return [[0, 1, ended, round[0] if isinstance(round, list) else round] for ended, round in kept]
 
-    def length(self, ctx: Scope, *inputs: Node) -> int | None:
+    def length(self, ctx: RunContext, *inputs: Node) -> int | None:
         lengths = [inputs[i].length(in_round(ctx, 0, ctx.lane)) for i in self._drawn]
         return None if self.until != "each_once" or None in lengths else sum(filter(None, lengths))
 
     def endless(self, inputs: Sequence[bool]) -> bool:
         drawn = [inputs[i] for i in self._drawn]
         return self.until == "forever" or (all(drawn) if self.until == "first_exhausted" else any(drawn))
+
+    @property
+    def kind(self) -> Kind:
+        return Kind.REPEATING if self.repeats else Kind.COMBINING
 
     @property
     def branches(self) -> tuple[str, ...]:
@@ -193,15 +197,6 @@ class _Mix(Operator):
     def repeats(self) -> bool:
         return self.until in ("all_exhausted", "forever")
 
-    def arguments(self) -> dict[str, Any]:
-        return {"weights": self.weights and list(self.weights), "until": self.until, "size": self.size}
-
-    def show(self, inputs: Sequence[str] = ()) -> str:
-        pairs = zip(self.names, inputs or ["..."] * len(self.names), strict=True)
-        listed = ", ".join(f"{name!r}: {text}" if self.named else text for name, text in pairs)
-        options = "".join(f", {name}={brief(value)}" for name, value in self.arguments().items() if value)
-        return f"mix({'{' + listed + '}' if self.named else f'[{listed}]'}{options})"
-
 
 def _own(cursors: Sequence[_Cursor]) -> Json:
     return [cursor.split()[0] for cursor in cursors]
@@ -209,5 +204,18 @@ def _own(cursors: Sequence[_Cursor]) -> Json:
 
 def _position(before: list[_Cursor], moves: list[tuple[int, _Cursor]], k: int) -> Position:
     moved = dict(moves[:k])
-    owns, positions = zip(*(moved.get(i, cursor).split() for i, cursor in enumerate(before)), strict=True)
-    return [list(owns), *positions]
+    states, positions = zip(*(moved.get(i, cursor).split() for i, cursor in enumerate(before)), strict=True)
+    return [list(states), *positions]
+
+
+@display.arguments.register
+def _arguments(stage: _Mix) -> dict[str, Any]:
+    return {"weights": stage.weights and list(stage.weights), "until": stage.until, "size": stage.size}
+
+
+@display.code.register
+def _code(stage: _Mix, inputs: Sequence[str]) -> str:
+    pairs = zip(stage.names, inputs or ["..."] * len(stage.names), strict=True)
+    listed = ", ".join(f"{name!r}: {text}" if stage.named else text for name, text in pairs)
+    options = "".join(f", {name}={brief(value)}" for name, value in display.arguments(stage).items() if value)
+    return f"mix({'{' + listed + '}' if stage.named else f'[{listed}]'}{options})"

@@ -5,18 +5,18 @@ from typing import Any, Literal
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunk, Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import require
-from asyncdata.core.node import Inlet, at
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Stage
-from asyncdata.core.randomness import Ints
-from asyncdata.core.rows import token_ids
+from asyncdata import checks
+from asyncdata.errors import require
+from asyncdata.order.randomness import Ints
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream, at
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Stage
 from asyncdata.stages.id_arrays import cut, joined
 from asyncdata.stages.padding import IGNORED, id_array
 from asyncdata.stages.prepare import Prepare
+from asyncdata.stages.rows import token_ids
 
 _CHUNK_TOKENS = 1 << 19
 
@@ -61,19 +61,19 @@ def _document(item: Any) -> Ints:
 
 @operator
 class _Pack(Operator):
-    """Its own part of a position is how many tokens of the next document have been delivered."""
+    """Its state is how many tokens of the next document have been delivered."""
 
     name = "pack"
-    replays = True
+    kind = Kind.BUFFERING
     length_: int
     eos: int | None = None
     tail: str = "pad"
     pad: int | None = None
     position_ids: bool = False
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         torch = await ctx.resources.threads.run(require, "torch", "torch", "pack()")
-        text = _Text(own or 0, self.eos)
+        text = _Text(state or 0, self.eos)
         async for documents in source:
             text.add(documents)
             for chunk in self._blocks(text, source, torch):
@@ -88,7 +88,7 @@ class _Pack(Operator):
             block["labels"][left:] = IGNORED
             yield source.output([block], at([source.count]))
 
-    def _blocks(self, text: "_Text", source: Inlet, torch: Any) -> Iterator[Chunk]:
+    def _blocks(self, text: "_Text", source: Upstream, torch: Any) -> Iterator[Chunk]:
         while count := min((text.end - text.start) // self.length_, max(1, _CHUNK_TOKENS // self.length_)):
             blocks, starts, documents, offsets = text.take(count, self.length_)
             yield source.output(self._rows(blocks, starts, torch), at(documents, offsets))

@@ -5,11 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core.errors import require
-from asyncdata.core.randomness import Ints
-from asyncdata.core.rows import get_field, token_ids
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief, require
+from asyncdata.order.randomness import Ints
 from asyncdata.stages.collate import default_collate
+from asyncdata.stages.rows import get_field, token_ids
 
 IGNORED = -100
 """The label that torch's and transformers' losses leave out."""

@@ -1,11 +1,11 @@
 """Running ahead of the consumer."""
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Keeping
+from asyncdata import checks
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Keeping
 
 
 def prefetch(count: int) -> Keeping:
@@ -16,10 +16,10 @@ def prefetch(count: int) -> Keeping:
 @operator
 class Prefetch(Operator):
     name = "prefetch"
-    transparent = one_to_one = True
+    kind = Kind.TRANSPARENT
     count: int
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         source.run_ahead(self.count)
         while chunk := await source.read():
             yield chunk

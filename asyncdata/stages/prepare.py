@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from asyncdata.core.operator import Part, operator
+from asyncdata.pipeline.operator import Part, operator
 from asyncdata.stages.map import Map
 
 
@@ -12,7 +12,6 @@ class Prepare(Part, Map):
     """Calls a function for the stage that follows, off the loop and with a `map`'s errors."""
 
     name = "prepare"
-    costly = False
 
 
 @operator

@@ -2,14 +2,14 @@
 
 from collections.abc import Sequence
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import Error
-from asyncdata.core.node import Inlet, Node
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Keeping
-from asyncdata.core.rounds import Rounds, in_round
+from asyncdata import checks
+from asyncdata.errors import Error
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.stages.rounds import Rounds, in_round
 
 
 def repeat(times: int | None = None) -> Keeping:
@@ -22,13 +22,13 @@ def repeat(times: int | None = None) -> Keeping:
 
 @operator
 class Repeat(Operator):
-    """Its own part of a position is the round."""
+    """Its state is the round."""
 
     name = "repeat"
     times: int | None = None
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        rounds = Rounds(source, own)
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        rounds = Rounds(source, state)
         source.amend(rounds.mark())
         while self.times is None or rounds.number < self.times:
             while chunk := await rounds.read():
@@ -40,14 +40,14 @@ class Repeat(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"times": self.times}
 
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return own[0] if changed and isinstance(own, list) else own
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        return state[0] if changed and isinstance(state, list) else state
 
     @property
-    def repeats(self) -> bool:
-        return self.times != 1
+    def kind(self) -> Kind:
+        return Kind.COMBINING if self.times == 1 else Kind.REPEATING
 
-    def length(self, ctx: Scope, source: Node) -> int | None:
+    def length(self, ctx: RunContext, source: Node) -> int | None:
         if self.times is None:
             return None
         total = 0

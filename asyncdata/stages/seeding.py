@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core.functions import is_async
-from asyncdata.core.randomness import derive
+from asyncdata.order.randomness import derive
+from asyncdata.runtime.functions import is_async
 
 Seed = tuple[int, int]
 

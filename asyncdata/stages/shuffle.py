@@ -1,18 +1,18 @@
-"""A sliding shuffle that resumes from two numbers. `shuffle_order` says which item leaves when."""
+"""A sliding shuffle that resumes from two numbers. `order.shuffle` says which item leaves when."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunk, Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, Node, at
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Keeping
-from asyncdata.core.randomness import Ints
-from asyncdata.core.ring import Ring
-from asyncdata.stages.shuffle_order import Plan, locate, reopen_at
+from asyncdata import checks
+from asyncdata.order.randomness import Ints
+from asyncdata.order.shuffle import Plan, locate, reopen_at
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Keeping
 
 _MOST_BUFFER = 1 << 60  # Keys are 64-bit integers.
 
@@ -30,14 +30,14 @@ class _Shuffle(Operator):
     name = "shuffle"
     buffer: int
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         if not self.buffer:
             async for items in source:
                 yield source.output(items, at(range(source.count - len(items) + 1, source.count + 1)))
             return
-        plan = Plan(ctx.key("shuffle", source.node.draws, ctx.lane), self.buffer, *(own or (0, -1)))
+        plan = Plan(ctx.key("shuffle", source.node.draws, ctx.lane), self.buffer, *(state or (0, -1)))
         source.count_from(reopen_at(self.buffer, plan.last_key))
-        held = Ring(source.count, 2 * self.buffer)
+        held = _Ring(source.count, 2 * self.buffer)
 
         def release(keys: Ints, indexes: Ints) -> Chunk:
             return source.output(held.take(indexes), partial(locate, self.buffer, keys, indexes))
@@ -58,13 +58,38 @@ class _Shuffle(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"buffer": self.buffer}
 
-    def length(self, ctx: Scope, source: Node) -> int | None:
+    def length(self, ctx: RunContext, source: Node) -> int | None:
         return source.length(ctx)
 
     @property
-    def replays(self) -> bool:
-        return self.buffer > 0
+    def kind(self) -> Kind:
+        return Kind.BUFFERING if self.buffer else Kind.SELECTING
 
     @property
     def random(self) -> bool:
         return self.buffer > 0
+
+
+class _Ring:
+    """Items by index, of which only the last `span` are still wanted when more are added."""
+
+    def __init__(self, first: int, span: int) -> None:
+        self._first, self._end, self._span = first, first, span
+        self._slots = np.empty(1, object)
+
+    def add(self, items: list[Any]) -> None:
+        low, end = max(self._first, self._end - self._span), self._end + len(items)
+        if end - low > len(self._slots):
+            old, kept = self._slots, np.arange(low, self._end)
+            self._slots = np.empty(1 << (end - low).bit_length(), object)  # A power of two, for masking.
+            self._slots[kept & len(self._slots) - 1] = old[kept & len(old) - 1]
+        new, start = np.fromiter(items, object, len(items)), self._end % len(self._slots)
+        fitting = min(len(new), len(self._slots) - start)
+        self._slots[start : start + fitting], self._slots[: len(new) - fitting] = new[:fitting], new[fitting:]
+        self._end = end
+
+    def take(self, indexes: Ints) -> list[Any]:
+        places = indexes & len(self._slots) - 1
+        items: list[Any] = self._slots.take(places).tolist()
+        self._slots[places] = None
+        return items

@@ -3,14 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.errors import StateError
-from asyncdata.core.node import Inlet, Node, at
-from asyncdata.core.operator import Operator, Part, operator
-from asyncdata.core.pipeline import Keeping
-from asyncdata.core.unsplit import open_unsplit, unsplit
+from asyncdata import checks
+from asyncdata.errors import StateError, warn
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
+from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.pipeline.segment import Caller
 
 _ENDLESS = 1 << 62
 
@@ -28,27 +29,27 @@ def skip(n: int) -> Keeping:
 
 @operator
 class _Slice(Operator):
-    """Its own part of a position is `[inputs read, whether the input is split]`."""
+    """Its state is `[inputs read, whether the input is split]`."""
 
-    replays = True
+    kind = Kind.BUFFERING
 
     @property
     def numbers(self) -> range:
         """The items of the unsplit input that are kept."""
         raise NotImplementedError
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         wanted = self.numbers[ctx.lane :: ctx.lanes]
         split = ctx.lanes == 1 or (self.numbers.step == 1 and source.node.dealt)
-        if own and own[1] != split:
+        if state and state[1] != split:
             raise StateError("The state was saved with another on_error in a stage before this one.")
         if split:  # All that this lane wants lies in one lane of the input.
             first, lane = divmod(wanted.start, ctx.lanes)
             source.ctx = replace(source.ctx, lane=lane)
             wanted = range(first, first + len(wanted) * self.numbers.step, self.numbers.step)
         else:
-            open_unsplit(self, source)
-        source.count_from(own[0] if own else 0)
+            _open_unsplit(self, source)
+        source.count_from(state[0] if state else 0)
         while wanted := wanted[_below(wanted, source.count) :]:
             if (items := await anext(source, None)) is None:
                 return
@@ -60,16 +61,16 @@ class _Slice(Operator):
             source.forget(source.count)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
-        return self.arguments()
+        return display.arguments(self)
 
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return own
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        return state
 
-    def length(self, ctx: Scope, source: Node) -> int | None:
+    def length(self, ctx: RunContext, source: Node) -> int | None:
         wanted = self.numbers[ctx.lane :: ctx.lanes]
         if source.endless:
             return None if self.endless([True]) else len(wanted)
-        total = source.length(unsplit(ctx))
+        total = source.length(_unsplit(ctx))
         return None if total is None else _below(wanted, total)
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
@@ -117,3 +118,22 @@ class Deal(Part, _Slice):
 def _below(numbers: range, limit: int) -> int:
     """How many of `numbers` are below `limit`."""
     return len(range(numbers.start, min(numbers.stop, limit), numbers.step))
+
+
+def _unsplit(ctx: RunContext) -> RunContext:
+    return replace(ctx, lane=0, lanes=1, shared=ctx.shared or ctx.lanes > 1)
+
+
+def _open_unsplit(stage: Operator, source: Upstream) -> None:
+    lanes = source.ctx.lanes
+    costly = [
+        each
+        for each in source.node.operators()
+        if isinstance(each, Caller | Downloader) and not isinstance(each, Part)
+    ]
+    if lanes > 1 and costly:
+        warn(
+            f"{stage!r} counts over the whole job, so each of the {lanes} lanes repeats the work of "
+            f"{costly[-1]!r}. Where you can, put it earlier in the pipeline."
+        )
+    source.ctx = _unsplit(source.ctx)

@@ -10,15 +10,18 @@ from typing import Any, TypeVar, overload
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.functions import around
-from asyncdata.core.node import Inlet, Node, at
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Keeping
-from asyncdata.core.randomness import derive, draw
-from asyncdata.core.wording import brief, warn
+from asyncdata import checks
+from asyncdata.errors import brief, warn
+from asyncdata.order.randomness import derive, draw
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.pipeline.skip import skips
+from asyncdata.runtime.functions import around
+from asyncdata.sources.stream import Stream
 from asyncdata.stages.prepare import Measure
 from asyncdata.stages.slicing import Deal
 
@@ -65,6 +68,7 @@ def split(weights: Any, *, key: Callable[[Any], Any] | None = None, seed: int = 
 @operator
 class _Split(Operator):
     name = "split"
+    kind = Kind.SELECTING
     weights: tuple[float, ...]
     part: int
     key: Callable[[Any], Any] | None = None
@@ -72,18 +76,18 @@ class _Split(Operator):
 
     def check(self, source: Node) -> None:
         for earlier in source.operators() if self.key is None else ():
-            if earlier.random or earlier.repeats or earlier.skips:
+            if earlier.random or earlier.kind is Kind.REPEATING or skips(earlier):
                 raise ValueError(
                     f"split by place cannot follow {earlier!r}, which changes places: an item would fall "
                     "in several parts. Pass key=, or split first."
                 )
-            if earlier.foreign:
+            if isinstance(earlier, Stream):
                 warn("split by place needs a stream with the same order in every pass. Otherwise pass key=.")
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         edges = [0, *(round(edge / math.fsum(self.weights) * _RANGE) for edge in accumulate(self.weights))]
         edges = [_RANGE if edge == edges[-1] else edge for edge in edges]
-        source.count_from(own or 0)
+        source.count_from(state or 0)
         async for items in source:
             first = source.count - len(items)
             if self.key is None:
@@ -101,14 +105,8 @@ class _Split(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"weights": list(self.weights), "part": self.part, "seed": self.seed}
 
-    def carry(self, own: Json, before: Json, changed: bool) -> Json:
-        return own
-
-    def show(self, inputs: Sequence[str] = ()) -> str:
-        extra = ([f"key={brief(self.key)}"] if self.key else []) + (
-            [f"seed={self.seed}"] if self.seed else []
-        )
-        return " | ".join([*inputs, f"split({', '.join([brief(list(self.weights)), *extra])})[{self.part}]"])
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        return state
 
 
 def _hash(seed: int, item: Any, key: Any) -> int:
@@ -130,3 +128,11 @@ def _spell(key: Any) -> bytes:
     if isinstance(key, float):
         return key.hex().encode()
     raise TypeError(f"split's key must give text, bytes, a number or a tuple of them, not {brief(key)}.")
+
+
+@display.code.register
+def _code(stage: _Split, inputs: Sequence[str]) -> str:
+    extra = ([f"key={brief(stage.key)}"] if stage.key else []) + (
+        [f"seed={stage.seed}"] if stage.seed else []
+    )
+    return " | ".join([*inputs, f"split({', '.join([brief(list(stage.weights)), *extra])})[{stage.part}]"])

@@ -10,22 +10,23 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core import checks
-from asyncdata.core.calls import apply
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.functions import is_async
-from asyncdata.core.node import Inlet
-from asyncdata.core.operator import operator
-from asyncdata.core.pipeline import Stage
-from asyncdata.core.randomness import Ints
-from asyncdata.core.rows import get_field, token_ids, with_field
-from asyncdata.core.skip import OnError
-from asyncdata.core.window import Call
-from asyncdata.core.wording import brief
+from asyncdata import checks
+from asyncdata.errors import brief
+from asyncdata.order.randomness import Ints
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.operator import operator
+from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.segment import apply
+from asyncdata.pipeline.skip import OnError
+from asyncdata.pipeline.window import Call
+from asyncdata.runtime.functions import is_async
 from asyncdata.stages.id_arrays import cut, joined
 from asyncdata.stages.map import Map
 from asyncdata.stages.padding import id_array
+from asyncdata.stages.rows import get_field, token_ids, with_field
 
 _ROWS = (dict, tuple, list, Mapping)
 _PROBE = " The QUICK, naïve fox's 1234567 words:\n\t東京  ﬁn."
@@ -144,12 +145,12 @@ class _Tokenize(Map):
     fn: _Function
     field: Hashable = "text"
 
-    def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
+    def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         bulk = None if type(self.fn) is _Function else self._many
         call = Call(
             self, lambda item: self._many([item])[0], self.concurrency, True, self.on_error, bulk=bulk
         )
-        return apply(call, ctx, own, source)
+        return apply(call, ctx, state, source)
 
     def _many(self, items: list[Any]) -> list[Any]:
         found = self.fn([self._text(item) for item in items])
@@ -172,8 +173,10 @@ class _Tokenize(Map):
             "field": str(self.field),
         }
 
-    def arguments(self) -> dict[str, Any]:
-        values = {**super().arguments(), "fn": self.fn.tokenizer}
-        if self.concurrency == self.fn.concurrency:
-            del values["concurrency"]
-        return values if self.fn.special_tokens else {**values, "special_tokens": False}
+
+@display.arguments.register
+def _arguments(stage: _Tokenize) -> dict[str, Any]:
+    values = {**display.field_values(stage), "fn": stage.fn.tokenizer}
+    if stage.concurrency == stage.fn.concurrency:
+        del values["concurrency"]
+    return values if stage.fn.special_tokens else {**values, "special_tokens": False}

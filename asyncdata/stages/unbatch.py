@@ -9,13 +9,13 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from asyncdata.core.chunk import Chunks, Json
-from asyncdata.core.context import Scope
-from asyncdata.core.node import Inlet, at
-from asyncdata.core.operator import Operator, operator
-from asyncdata.core.pipeline import Pipeline, Stage
-from asyncdata.core.pull import pull
-from asyncdata.core.wording import name_sample
+from asyncdata.errors import name_sample
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Upstream, at
+from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.pipeline import Pipeline, Stage
+from asyncdata.runtime.iterables import pull
 
 T = TypeVar("T")
 
@@ -34,13 +34,13 @@ def unbatch() -> Flattening:
 
 @operator
 class Unbatch(Operator):
-    """Its own part of a position is how many items of the next list have been delivered."""
+    """Its state is how many items of the next list have been delivered."""
 
     name = "unbatch"
-    replays = True
+    kind = Kind.BUFFERING
 
-    async def run(self, ctx: Scope, own: Json, source: Inlet) -> Chunks:
-        delivered, count = own or 0, 0
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        delivered, count = state or 0, 0
         async for items in source:
             for in_memory, run in groupby(items, is_in_memory):
                 if in_memory:
@@ -77,7 +77,7 @@ def _locate(count: int, ends: list[int], delivered: int, k: int) -> tuple[Json, 
     return delivered + k - ends[index - 1], count + index - 1
 
 
-async def _stream(ctx: Scope, source: Inlet, group: Any, count: int, delivered: int) -> Chunks:
+async def _stream(ctx: RunContext, source: Upstream, group: Any, count: int, delivered: int) -> Chunks:
     """The items of one iterable, which may be slow or endless."""
     check_iterable(group)
     seen = 0

@@ -12,9 +12,9 @@ from contextlib import aclosing
 from functools import partial
 from itertools import count, groupby
 
-from asyncdata.core.errors import Fatal, StorageError, redact
-from asyncdata.core.resources import Resources
-from asyncdata.core.threads import Threads
+from asyncdata.errors import Fatal, StorageError, redact
+from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.threads import Threads
 from asyncdata.storage.cache_claims import Claims, Holder
 from asyncdata.storage.cache_folder import Folder
 from asyncdata.storage.file import File

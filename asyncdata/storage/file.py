@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from asyncdata.core.errors import redact
+from asyncdata.errors import redact
 
 
 @dataclass(slots=True, unsafe_hash=True, repr=False)  # Not frozen, which would triple the cost of making one.

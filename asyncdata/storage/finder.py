@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from asyncdata.core.errors import StorageError, redact
-from asyncdata.core.waiting import stop
+from asyncdata.errors import StorageError, redact
+from asyncdata.runtime.waiting import stop
 from asyncdata.storage.backends.base import Entry, Query
 from asyncdata.storage.listing import Listing
 from asyncdata.storage.patterns import expand, is_glob, is_hidden, readings

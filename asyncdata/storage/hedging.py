@@ -7,7 +7,7 @@ from functools import partial
 from time import monotonic
 from typing import Any, TypeVar
 
-from asyncdata.core.waiting import stop
+from asyncdata.runtime.waiting import stop
 
 T = TypeVar("T")
 

@@ -6,8 +6,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from asyncdata.core.errors import StateError, redact
-from asyncdata.core.wording import warn
+from asyncdata.errors import StateError, redact, warn
 from asyncdata.storage.backends.base import Entry
 from asyncdata.storage.file import File
 from asyncdata.storage.table import STEP, Rows, Table, steps

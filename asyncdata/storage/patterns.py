@@ -6,7 +6,7 @@ import re
 from glob import escape
 from itertools import product
 
-from asyncdata.core.errors import StorageError, redact
+from asyncdata.errors import StorageError, redact
 from asyncdata.storage.urls import absolute, as_folder, folder_of, origin_of, scheme_of
 
 _MOST_NAMES = 10_000_000

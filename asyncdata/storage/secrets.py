@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from asyncdata.core.errors import redact
+from asyncdata.errors import redact
 
 _SECRET_NAME = re.compile(r"key|secret|token|passw|credential|auth|cookie|connection_string", re.IGNORECASE)
 _VARIABLES = (

@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from itertools import pairwise
 
-from asyncdata.core.waiting import stop
+from asyncdata.runtime.waiting import stop
 from asyncdata.storage.backends.base import Entry, Query
 from asyncdata.storage.urls import common_start, origin_of, scheme_of
 

@@ -8,9 +8,9 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from asyncdata.core.errors import StorageError, redact
-from asyncdata.core.meters import retrying
-from asyncdata.core.resources import Resources
+from asyncdata.errors import StorageError, redact
+from asyncdata.runtime.metrics import retrying
+from asyncdata.runtime.resources import Resources
 from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
 from asyncdata.storage.backends.choice import Backends
 from asyncdata.storage.cache import Cache

@@ -4,8 +4,8 @@ import os
 from dataclasses import dataclass
 from typing import Literal
 
-from asyncdata.core import checks
-from asyncdata.core.wording import brief
+from asyncdata import checks
+from asyncdata.errors import brief
 from asyncdata.storage.urls import absolute, is_local
 
 _LEAST_CACHE = 2 << 20

@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief
 
 
 def check_urls(urls: Any) -> tuple[str, ...]:

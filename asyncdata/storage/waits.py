@@ -4,7 +4,7 @@ import asyncio
 import logging
 from time import monotonic
 
-from asyncdata.core.errors import redact
+from asyncdata.errors import redact
 
 _WARN_EVERY = 60.0
 

@@ -6,8 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from asyncdata.core.errors import require
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief, require
 from asyncdata.writing.encoder import Encoder
 from asyncdata.writing.jsonl import JsonlEncoder
 from asyncdata.writing.parquet import ParquetEncoder

@@ -4,8 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import IO, Any
 
-from asyncdata.core.errors import FormatError
-from asyncdata.core.wording import name_sample
+from asyncdata.errors import FormatError, name_sample
 
 
 class Encoder(ABC):

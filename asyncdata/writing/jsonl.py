@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief
 from asyncdata.writing.encoder import BytesEncoder
 
 _NESTING = (dict, list, tuple)

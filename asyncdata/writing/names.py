@@ -4,7 +4,7 @@ import os
 import re
 from typing import Any
 
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief
 from asyncdata.storage.urls import absolute, folder_of, origin_of
 
 _NUMBER = re.compile(r"\{0?(?::(0\d{1,2})?d?)?\}")

@@ -7,8 +7,7 @@ from typing import IO, Any
 
 import numpy as np
 
-from asyncdata.core.errors import require
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief, require
 from asyncdata.writing.encoder import Encoder, Unwritable
 
 _GROUP_BYTES = 32 << 20

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from asyncdata.core.errors import FormatError, StorageError, redact, require
+from asyncdata.errors import FormatError, StorageError, redact, require
 from asyncdata.storage.secrets import scrub
 from asyncdata.storage.urls import is_local, scheme_of
 from asyncdata.writing.names import Names

@@ -6,10 +6,9 @@ import os
 from collections.abc import Generator, Iterable, Mapping
 from typing import IO, Any
 
-from asyncdata.core import checks
-from asyncdata.core.errors import redact
-from asyncdata.core.pipeline import Pipeline, node_of
-from asyncdata.core.wording import brief, warn
+from asyncdata import checks
+from asyncdata.errors import brief, redact, warn
+from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.sources.listed import check_access
 from asyncdata.writing.choice import encoder_for
 from asyncdata.writing.encoder import Encoder, Unwritable

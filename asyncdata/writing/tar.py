@@ -9,8 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.core.errors import require
-from asyncdata.core.wording import brief
+from asyncdata.errors import brief, require
 from asyncdata.writing.encoder import BytesEncoder
 from asyncdata.writing.jsonl import json_bytes
 

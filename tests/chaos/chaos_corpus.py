@@ -16,7 +16,7 @@ from model import Case
 from samples import jsonl_of, tar_of, tfrecord_of
 
 import asyncdata as ad
-from asyncdata.core.randomness import permute
+from asyncdata.order.randomness import permute
 
 FOLDERS, LOOSE = 12, 11
 FAULTS = {503: 0.04, 500: 0.01, "cut": 0.2, "short": 0.02, "stall": 0.003}

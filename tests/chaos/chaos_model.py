@@ -12,7 +12,7 @@ import model
 from chaos_corpus import fetch_source, read_source
 
 import asyncdata as ad
-from asyncdata.core.context import Scope
+from asyncdata.pipeline.context import RunContext
 
 NOTHING = "the rank has run out"
 
@@ -98,7 +98,7 @@ class Job:
 
     def _lane(self, epoch, lane, lanes, most):
         if self.steps_per_epoch:
-            rounds = (Scope(self.seed, 0, (lane + r) % lanes, lanes, (r,)) for r in count())
+            rounds = (RunContext(self.seed, 0, (lane + r) % lanes, lanes, (r,)) for r in count())
             return list(islice((batch for ctx in rounds for batch in self.case.model(ctx)), most))
         if (key := (epoch, lane, lanes)) not in self._made:
             self._made[key] = self.case.expected(self.seed, *key)

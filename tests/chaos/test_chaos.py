@@ -15,12 +15,12 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="It looks for le
 
 FAULTS = {
     "shuffle position": (
-        "stages/shuffle_order.py",
+        "order/shuffle.py",
         "return [key, int(indexes[k - 1])],",
         "return [key, -1],",
     ),
     "retry offset": ("storage/storage.py", "wary = True\n", "wary, at = True, max(began, at - 1)\n"),
-    "lane schedule": ("loader/schedule.py", "return self.rank // self.classes", "return 0"),
+    "lane schedule": ("order/dealer.py", "return self.rank // self.classes", "return 0"),
 }
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats import Format, Records
 
 URL = "s3://bucket/file"

@@ -4,7 +4,7 @@ import pickle
 import pytest
 from format_harness import Memory, archive, drain, entry
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats import Gzipped, Jsonl, Lines, Tar, check_format, format_for
 from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd
 from asyncdata.formats.csv import Csv, Tsv

@@ -12,7 +12,7 @@ from format_harness import clean, read
 from resuming import walk
 
 import asyncdata as ad
-from asyncdata.core.errors import redact
+from asyncdata.errors import redact
 
 
 @pytest.mark.parametrize("text", [b"tags\nred|blue\ncat|dog\nup|down\n", b"name,\nalice,x\nbob,y\ncarl,z\n"])

@@ -16,7 +16,7 @@ from format_harness import (
     tar_model,
 )
 
-from asyncdata.core.errors import FormatError
+from asyncdata.errors import FormatError
 from asyncdata.formats import Tar, tar_members
 
 USTAR, GNU, PAX = tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT

@@ -14,8 +14,8 @@ from resuming import check_every_save_point, on_ranks, walk
 from samples import jsonl_of, tar_of
 
 import asyncdata as ad
-from asyncdata.loader.schedule import Schedule
-from asyncdata.sources.plan import share
+from asyncdata.order.dealer import Schedule
+from asyncdata.order.shares import share
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:asyncdata. (With . lanes|.*replayed from|.*counts over|zip has|split by|.*always succeeds)"

@@ -16,7 +16,7 @@ from subprocess import PIPE
 import pytest
 
 import asyncdata as ad
-from asyncdata.core.resources import Resources
+from asyncdata.runtime.resources import Resources
 from asyncdata.storage.cache import BLOCK, Cache
 
 pytestmark = pytest.mark.anyio
@@ -27,7 +27,7 @@ FILE = ad.File("s3://bucket/a", size=len(DATA), version="1")
 PROGRAM = """
 import asyncio, random, sys
 import asyncdata as ad
-from asyncdata.core.resources import Resources
+from asyncdata.runtime.resources import Resources
 from asyncdata.storage.cache import BLOCK, Cache
 
 data = random.Random(0).randbytes(3 * BLOCK + 1000)

@@ -12,9 +12,9 @@ import psutil
 import pytest
 from storage_harness import DATA, listed, opened, read
 
-from asyncdata.core.errors import StorageError
-from asyncdata.core.resources import Resources
-from asyncdata.core.waiting import stop
+from asyncdata.errors import StorageError
+from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.waiting import stop
 from asyncdata.storage import Storage, Transfer
 from asyncdata.storage.backends.s3_settings import Settings
 from asyncdata.storage.faults import Fault
@@ -111,7 +111,7 @@ def test_a_light_start_a_fork_and_a_quiet_exit(faulty_s3):
     faulty_s3.put("a", DATA)
     script = """if True:
     import asyncio, os, sys
-    from asyncdata.core.resources import Resources
+    from asyncdata.runtime.resources import Resources
     from asyncdata.storage import Storage
 
     async def main():

@@ -10,7 +10,7 @@ import pytest
 import servers
 from storage_harness import DATA, listed, opened, read
 
-from asyncdata.core.errors import StorageError
+from asyncdata.errors import StorageError
 from asyncdata.storage import File, Transfer, retry
 from asyncdata.storage import storage as storage_module
 

@@ -14,7 +14,7 @@ import pytest
 import servers
 from storage_harness import listed, names, opened
 
-from asyncdata.core.errors import StorageError
+from asyncdata.errors import StorageError
 from asyncdata.storage import Listing, spans, table
 from asyncdata.storage import storage as storage_module
 from asyncdata.storage.backends.base import Entry

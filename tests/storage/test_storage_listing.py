@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 
-from asyncdata.core.errors import StateError
+from asyncdata.errors import StateError
 from asyncdata.storage import File, Listing
 from asyncdata.storage.backends.base import Entry
 

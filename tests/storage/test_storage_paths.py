@@ -8,7 +8,7 @@ import pytest
 import servers
 from storage_harness import DATA, listed, names, opened, read
 
-from asyncdata.core.errors import StorageError
+from asyncdata.errors import StorageError
 from asyncdata.storage import Transfer, check_urls
 from asyncdata.storage.backends.blocking import Blocking
 from asyncdata.storage.patterns import expand

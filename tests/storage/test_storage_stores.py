@@ -3,7 +3,7 @@
 import pytest
 from storage_harness import DATA, names, opened, read
 
-from asyncdata.core.errors import StorageError
+from asyncdata.errors import StorageError
 from asyncdata.storage import File
 
 pytestmark = pytest.mark.anyio

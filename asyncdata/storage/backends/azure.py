@@ -7,7 +7,7 @@ from typing import Any
 
 import aiohttp
 
-from asyncdata.core.errors import require
+from asyncdata.errors import require
 from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
 from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
 from asyncdata.storage.file import File

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from asyncdata.core.threads import Threads
+from asyncdata.runtime.threads import Threads
 from asyncdata.storage.faults import Fault, Kind, from_builtin
 from asyncdata.storage.file import File
 from asyncdata.storage.transfer import Transfer

@@ -7,7 +7,7 @@ import os
 import sys
 import time
 
-from asyncdata.core.errors import redact
+from asyncdata.errors import redact
 from asyncdata.storage.backends.base import Access, Backend
 from asyncdata.storage.faults import Fault, Kind
 from asyncdata.storage.urls import is_local, origin_of, scheme_of

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 import aiohttp
 
-from asyncdata.core.errors import require
+from asyncdata.errors import require
 from asyncdata.storage.backends.base import Access, Entry, Query, Reply
 from asyncdata.storage.backends.web import Web, json_of, range_header, reply_of
 from asyncdata.storage.faults import Fault, Kind, describe, from_status

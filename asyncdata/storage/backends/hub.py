@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote, urljoin
 
 from aiohttp import ClientResponse
 
-from asyncdata.core.errors import require
+from asyncdata.errors import require
 from asyncdata.storage.backends.base import Access, Entry, Query
 from asyncdata.storage.backends.http import Http
 from asyncdata.storage.backends.web import json_of

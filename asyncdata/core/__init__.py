@@ -1,1 +1,0 @@
-"""The stage contract, and the plumbing that stages share."""

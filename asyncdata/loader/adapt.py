@@ -1,0 +1,147 @@
+"""Adapts what still fits of a state to a pipeline that has changed."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+
+from asyncdata.errors import StateError
+from asyncdata.loader.state import State
+from asyncdata.pipeline.chunks import Json, Position
+from asyncdata.pipeline.context import SourceInfo
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Operator, Part
+
+_REFRAMING = frozenset({"repeat", "take", "skip", "deal"})
+"""These choose their input's round or lane, so a position from below means nothing without them."""
+
+log = logging.getLogger("asyncdata")
+
+Move = Callable[[Position], Position]
+
+
+def _restart(position: Position) -> Position:
+    return None
+
+
+@dataclass(frozen=True)
+class _Old:
+    """A stage of the pipeline that saved the state."""
+
+    name: str
+    arguments: dict[str, Json]
+    inputs: list["_Old"]
+    data: Json
+
+    @classmethod
+    def of(cls, fingerprint: Json, summaries: Iterator[Json]) -> "_Old":
+        name, arguments, *rest = fingerprint
+        inputs = [cls.of(each, summaries) for each in rest]
+        return cls(
+            name, arguments, inputs, next(summaries, None) if arguments.get("listed") and not inputs else None
+        )
+
+    def chain(self) -> list[str]:
+        return [self.name, *(self.inputs[0].chain() if self.is_stage else ())]
+
+    @property
+    def is_stage(self) -> bool:
+        return len(self.inputs) == 1 and self.branches == [""]
+
+    @property
+    def branches(self) -> list[str]:
+        """A user's stage may have a number under the same name."""
+        names = self.arguments.get("branches")
+        return names if isinstance(names, list) else [""]
+
+
+def adapt(state: State, node: Node, fingerprint: Json, infos: Mapping[Operator, SourceInfo]) -> State:
+    place, walk = state.place, _Walk(infos)
+    move, changed = walk.match(
+        _Old.of(state.pipeline, iter(place.data or ())), _Old.of(fingerprint, iter(())), node
+    )
+    if changed and (ended := sum(reached is None for reached in (place.at or {}).values())):
+        walk.notes.append(
+            f"{ended} lanes have ended, and read no share of anything new until the next epoch."
+        )
+    for note in walk.notes:
+        log.warning("Loading a state with strict=False: %s", note)
+    try:
+        at = place.at and {lane: got and [got[0], move(got[1])] for lane, got in place.at.items()}
+    except (LookupError, TypeError, ValueError) as error:
+        raise StateError(
+            f"The state is damaged: a position is not what its stage saves ({error!r})."
+        ) from None
+    data = [walk.data.get(operator) or infos[operator].summary() for operator in node.listers()]
+    return replace(state, pipeline=fingerprint).placed(
+        at=at, data=data, fillers={} if changed else place.fillers
+    )
+
+
+class _Walk:
+    def __init__(self, infos: Mapping[Operator, SourceInfo]) -> None:
+        self._infos = infos
+        self.notes: list[str] = []
+        self.data: dict[Operator, Json] = {}
+
+    def match(self, old: _Old, new: _Old, node: Node) -> tuple[Move, bool]:
+        """How to turn a position of `old` into one of `new`, and whether anything differs."""
+        while node.transparent:
+            [node] = node.inputs
+        if old.name == new.name and old.inputs and new.inputs:
+            return self._same_stage(old, new, node)
+        if (
+            old.name == new.name
+            and old.arguments == new.arguments
+            and self._has_same_data(old, node.operator)
+        ):
+            return (lambda position: position), False
+        was, now = old.chain(), new.chain()
+        if new.is_stage and new.name not in _REFRAMING and (len(now) >= len(was) or new.name not in was):
+            self.notes.append(f"{node.operator!r} is new.")
+            move, _ = self.match(old, new.inputs[0], node.inputs[0])
+            return _restart if move is _restart else lambda position: [None, move(position)], True
+        if old.is_stage and old.name not in _REFRAMING:
+            self.notes.append(f"{old.name} is gone.")
+            move, _ = self.match(old.inputs[0], new, node)
+            return _restart if move is _restart else lambda position: move(position and position[1]), True
+        self.notes.append(f"{node!r} has changed, and starts from its beginning.")
+        return _restart, True
+
+    def _same_stage(self, old: _Old, new: _Old, node: Node) -> tuple[Move, bool]:
+        was, now = old.branches, new.branches
+        moves: list[tuple[int, Move] | None] = []
+        changed = old.arguments != new.arguments
+        for name, new_input, node_input in zip(now, new.inputs, node.inputs, strict=True):
+            if name in was:
+                move, differs = self.match(old.inputs[was.index(name)], new_input, node_input)
+                moves.append(None if move is _restart else (1 + was.index(name), move))
+                changed |= differs
+            else:
+                self.notes.append(f"the source {name!r} of {new.name} is new, and starts from its beginning.")
+                moves.append(None)
+        self.notes += [f"the source {name!r} of {old.name} is gone." for name in was if name not in now]
+        if old.arguments != new.arguments:
+            self.notes.append(f"{node.operator!r} has other arguments.")
+        if changed and new.name == "deal" and any(moves):  # Items are paired or parted by their places.
+            self.notes.append(f"{node!r} starts from its beginning, as places in it have moved.")
+        if not any(moves) or (changed and new.name == "deal"):
+            return _restart, True
+        if changed and node.operator.kind.replays and not isinstance(node.operator, Part):
+            self.notes.append(f"{node.operator!r} may repeat or lose some of the items that it held.")
+        kept = {name for name, move in zip(now, moves, strict=True) if move}
+        before = {**old.arguments, "branches": [name if name in kept else None for name in was]}
+        return partial(_moved, partial(node.operator.adapt, before=before, changed=changed), moves), changed
+
+    def _has_same_data(self, old: _Old, operator: Operator) -> bool:
+        if old.data is not None:
+            try:
+                self._infos[operator].matching(old.data)
+            except StateError:
+                return False
+            self.data[operator] = old.data
+        return True
+
+
+def _moved(own: Callable[[Json], Json], moves: list[tuple[int, Move] | None], position: Position) -> Position:
+    return position and [own(position[0]), *(move and move[1](position[move[0]]) for move in moves)]

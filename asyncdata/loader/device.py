@@ -1,0 +1,104 @@
+"""Pins batches and copies them to a device, off the training thread."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Mapping, MutableMapping
+from contextlib import aclosing
+from typing import Any
+
+from asyncdata.errors import Error, require, warn
+from asyncdata.pipeline.chunks import Chunks
+from asyncdata.runtime.threads import Threads
+
+
+def check_device(device: Any) -> Any:
+    if device is None:
+        return None
+    torch = require("torch", "torch", "Loader(device=...)")
+    try:
+        device = torch.device(device)
+    except (RuntimeError, TypeError) as error:
+        raise ValueError(f"device must name a torch device, such as 'cuda:0': {error}") from None
+    if device.type not in ("cpu", "meta"):
+        module = getattr(torch, device.type, None)
+        count = module.device_count() if module and module.is_available() else 0
+        if (device.index or 0) >= count:
+            raise Error(
+                f"Loader(device={str(device)!r}) cannot be used: "
+                f"torch {torch.__version__} finds {count} such devices."
+            )
+    return device
+
+
+class Mover:
+    """Make it in the training thread, whose current device and stream it notes."""
+
+    def __init__(self, device: Any, pin: bool) -> None:
+        torch = self._torch = require("torch", "torch", "Loader(pin_memory=True)")
+        self._device, self._stream, self._consumer = device, None, None
+        self._pin = pin and torch.accelerator.is_available()
+        if pin and not self._pin:
+            warn("pin_memory does nothing, as torch finds no accelerator.")
+        self._index = torch.cuda.current_device() if self._pin and torch.cuda.is_available() else None
+        if device is not None and device.type == "cuda":
+            self._index = torch.cuda.current_device() if device.index is None else device.index
+            self._device, self._pin = torch.device("cuda", self._index), True
+            self._stream, self._consumer = (
+                torch.cuda.Stream(self._device),
+                torch.cuda.current_stream(self._device),
+            )
+
+    async def moved(self, chunks: Chunks, threads: Threads) -> Chunks:
+        """One batch to a chunk, so that no more than `prefetch` of them wait on the device."""
+        async with aclosing(chunks):
+            async for chunk in chunks:
+                for k, batch in enumerate(chunk.items, 1):
+                    after = _at(chunk.after, k)
+                    yield type(chunk)([await threads.run(self._move, batch)], after)
+
+    def _move(self, batch: Any) -> Any:
+        if self._index is not None:  # Each thread starts on device 0, and would make a context there.
+            self._torch.cuda.set_device(self._index)
+        if self._stream is None:
+            return _each_tensor(batch, self._torch.Tensor, self._tensor)
+        with self._torch.cuda.stream(self._stream):
+            batch = _each_tensor(batch, self._torch.Tensor, self._tensor)
+        self._stream.synchronize()  # Here, so that the batch is ready for any stream.
+        return batch
+
+    def _tensor(self, tensor: Any) -> Any:
+        if self._stream is not None and tensor.is_cuda:  # A stage made it, in that device's default stream.
+            self._stream.wait_stream(self._torch.cuda.default_stream(tensor.device))
+        if self._pin and tensor.is_cpu:
+            tensor = tensor.pin_memory()
+        if self._device is not None:
+            tensor = tensor.to(self._device, non_blocking=self._stream is not None)
+        if self._consumer is not None:  # Or its memory could be reused while a step still reads it.
+            tensor.record_stream(self._consumer)
+        return tensor
+
+
+def _at(after: Callable[[int], Any], k: int) -> Callable[[int], Any]:
+    return lambda _: after(k)
+
+
+def _each_tensor(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
+    """A copy of the batch, with the same containers."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, Mapping):
+        parts = {name: _each_tensor(part, kind, change) for name, part in value.items()}
+        if not isinstance(value, MutableMapping):
+            return parts
+        mapping = copy.copy(value)
+        for name, part in parts.items():
+            mapping[name] = part
+        return mapping
+    if isinstance(value, list | tuple):
+        return getattr(value, "_make", type(value))([_each_tensor(part, kind, change) for part in value])
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        record = copy.copy(value)
+        for field in dataclasses.fields(value):
+            object.__setattr__(record, field.name, _each_tensor(getattr(value, field.name), kind, change))
+        return record
+    return value

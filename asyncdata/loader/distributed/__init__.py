@@ -1,0 +1,1 @@
+"""Which rank this is, and how ranks keep in step."""

@@ -1,0 +1,248 @@
+"""Talking to the other ranks through their process group's key-value store, never by a collective call.
+
+A run opens with a handshake, and goes on in numbered exchanges. In each, every rank adds a line to one key
+and casts a vote, and the last to vote publishes the count. Methods block, unless they are async.
+"""
+
+import asyncio
+import contextlib
+import json
+import os
+import secrets
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from datetime import timedelta
+from itertools import count
+from typing import Any
+
+from asyncdata.errors import Error
+from asyncdata.pipeline.chunks import Json
+from asyncdata.runtime.threads import Threads
+
+_YES = 1 << 32
+"""A counter holds the votes below this, and the votes for yes above."""
+_FOREVER = timedelta(days=7)
+"""The deadline is kept by whoever waits for a batch, as running ahead may wait for as long as it likes."""
+_PARTING = 3.0
+
+
+class _Connections:
+    """Kept for all runs of a group: torch looks up a host name for each new one, which can take seconds."""
+
+    def __init__(self, origin: Any) -> None:
+        self.origin = origin  # If the store's server is in this process, this keeps it.
+        self.runs = count()
+        self._shared: Any = None
+        self._idle: list[Any] = []
+
+    def shared(self) -> Any:
+        """For short calls, from any thread."""
+        self._shared = self._shared or self.origin.clone()
+        return self._shared
+
+    @contextlib.contextmanager
+    def own(self) -> Iterator[Any]:
+        """For a call that waits."""
+        try:
+            store = self._idle.pop()
+        except IndexError:
+            store = self.origin.clone()
+        yield store
+        self._idle.append(store)
+
+
+_groups: weakref.WeakKeyDictionary[Any, _Connections] = weakref.WeakKeyDictionary()
+
+
+class Peers:
+    """One run's channel. Ranks must make theirs in the same order, as they must call collectives."""
+
+    def __init__(self, group: Any) -> None:
+        self.rank: int = group.rank()
+        self._size: int = group.size()
+        self._connections = _groups.setdefault(group, _Connections(group.get_group_store()))
+        self.patience: float = self._connections.origin.timeout.total_seconds()
+        self._door = f"asyncdata/{next(self._connections.runs)}"
+        self._store: Any = None
+        self._name: str | None = None
+        self._window = 0
+        self._pid = os.getpid()
+        self._turn = 0  # The exchange that has not been settled. 0 is the handshake.
+        self._busy = threading.Lock()
+        self._quitting = threading.RLock()  # A garbage collection may quit within a quit.
+        self._reason: str | None = None
+        self._waiting = self._quit = self._left = False
+
+    async def shake_hands(
+        self, threads: Threads, line: Json, judge: Callable[[dict[int, Json]], Json]
+    ) -> Json:
+        """Return what `judge`, on rank 0, makes of every rank's line."""
+        self._waiting, pause = True, 0.0005
+        try:
+            while not (verdict := await threads.run(self._knock, line, judge)):
+                await asyncio.sleep(pause := min(1.5 * pause, 0.1))
+        finally:
+            self._waiting = False
+        return verdict[0]
+
+    def keep(self, exchanges: int) -> None:
+        """Keep the lines of so many exchanges. All ranks must say the same."""
+        self._window = exchanges
+
+    async def exchange(self, threads: Threads, line: Json, yes: bool) -> tuple[int, int]:
+        """Return this exchange's number, and how many ranks voted yes."""
+        self._waiting, turn = True, self._turn
+        try:
+            verdict = await threads.run(self._vote, turn, line, yes)
+        finally:
+            self._waiting = False
+        if isinstance(verdict, str):
+            raise Error(verdict)
+        self._turn += 1
+        return turn, verdict
+
+    def lines(self, turn: int) -> dict[int, Json]:
+        """What each rank has said in an exchange."""
+        with _talking():
+            key = self._key("lines", turn)
+            text = self._store.get(key) if self._store.check([key]) else b""
+        return dict(json.loads(b"[" + text[:-1] + b"]"))
+
+    def missing(self) -> list[int]:
+        """The ranks that this one is waiting for."""
+        if not (self._waiting and self._store):
+            return []
+        if not self._name:
+            return [0]
+        silent = set(range(self._size)) - self.lines(self._turn).keys() - {self.rank}
+        return sorted(silent) or ([0] if self.rank and not self._turn else [])  # Rank 0 ends a handshake.
+
+    def quit(self, reason: str | None = None) -> None:
+        """Take no further part, and let nobody wait for this rank."""
+        if self._pid != os.getpid():  # A forked child shares its parent's connections.
+            return
+        with self._quitting:
+            if not self._quit:
+                gone = f"Rank {self.rank} has left its loop or closed its loader, while this rank goes on."
+                self._reason, self._quit = reason or gone, True
+                self._tell()
+
+    def finish(self) -> None:
+        """All ranks know that there will be no more exchanges."""
+        self._quit = True
+
+    def leave(self) -> None:
+        """Give up the right to ask for lines. The last rank to leave removes the keys."""
+        self.quit()
+        if self._left or not self._busy.acquire(timeout=_PARTING):
+            return
+        try:
+            first, self._left = not self._left, True
+            with contextlib.suppress(RuntimeError):
+                if first and self._name and self._store.add(self._key("left", 0), 1) == self._size:
+                    turns = {0, 1, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
+                    keys = [self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns]
+                    _delete(self._store, [*keys, self._key("left", 0), self._door])
+        finally:
+            self._busy.release()
+
+    def part(self) -> None:
+        """Leave. Rank 0, whose process may hold the store, gives the others a moment to leave too."""
+        self.leave()
+        deadline = time.monotonic() + _PARTING
+        with contextlib.suppress(RuntimeError):
+            while (
+                self._turn
+                and not self.rank
+                and self._store.check([self._door])
+                and time.monotonic() < deadline
+            ):
+                time.sleep(0.005)
+
+    def _knock(self, line: Json, judge: Callable[[dict[int, Json]], Json]) -> list[Json]:
+        """One look at the handshake, which gives the verdict in a list once there is one.
+
+        A store outlives an elastic restart. So rank 0 names each run at random, and the others trust only a
+        verdict that they did not find already there.
+        """
+        with self._busy, _talking():
+            if self._quit:
+                return []
+            if not self._store:
+                self._store = self._connections.shared()
+                if not self.rank:
+                    self._store.set(self._door, json.dumps([secrets.token_hex(8)]))
+            if not self._store.check([self._door]):
+                return []
+            name, *verdict = json.loads(self._store.get(self._door))
+            if name != self._name:
+                if verdict:
+                    return []
+                self._name = name
+                self._say(self._store, 0, line, 1)
+            if not self.rank and self._store.add(self._key("votes", 0), 0) == self._size:
+                verdict = [judge(self.lines(0))]
+                self._store.set(self._door, json.dumps([name, *verdict]))
+            self._turn = 1 if verdict else 0
+            if self._quit:  # It came during this look, perhaps before there was a name to tell it under.
+                self._tell()
+            return list(verdict)
+
+    def _vote(self, turn: int, line: Json, yes: bool) -> int | str:
+        with self._busy, _talking(), self._connections.own() as store:
+            if self._quit:
+                return "The loader was closed."
+            key = self._key("verdict", turn)
+            ayes, votes = divmod(self._say(store, turn, line, 1 + yes * _YES), _YES)
+            if votes < self._size:
+                store.wait([key], _FOREVER)
+                text = store.get(key)
+            else:
+                store.set(self._key("votes", 1), "0")  # Unlike a deletion, this waits for no answer.
+                text = _settle(store, key, ayes)
+                stale = [("verdict", turn - 1), ("lines", turn - self._window)]
+                _delete(store, (self._key(kind, old) for kind, old in stale if old >= 0))
+            verdict: int | str = json.loads(text)
+            return verdict
+
+    def _say(self, store: Any, turn: int, line: Json, vote: int) -> int:
+        store.append(self._key("lines", turn), json.dumps([self.rank, line], separators=(",", ":")) + ",")
+        return int(store.add(self._key("votes", min(turn, 1)), vote))
+
+    def _tell(self) -> None:
+        """Leave the reason for quitting wherever another rank may wait."""
+        if not self._name:
+            return
+        turn = self._turn
+        with contextlib.suppress(RuntimeError):  # Without the store, the others fail by themselves.
+            if not (turn or self.rank):
+                self._store.set(self._door, json.dumps([self._name, self._reason]))
+            for late in (turn, turn + 1):  # The first may have been settled meanwhile.
+                _settle(self._store, self._key("verdict", late), self._reason)
+
+    def _key(self, kind: str, turn: int) -> str:
+        return f"{self._door}/{self._name}/{kind}/{turn}"
+
+
+def _settle(store: Any, key: str, verdict: Json) -> bytes:
+    """Publish a verdict unless there is one, and return the one that holds."""
+    text: bytes = store.compare_set(key, "", json.dumps(verdict))
+    store.set(key, text)  # A TCPStore without libuv wakes those who wait only for this.
+    return text
+
+
+def _delete(store: Any, keys: Iterable[str]) -> None:
+    for key in keys:
+        store.delete_key(key)
+
+
+@contextlib.contextmanager
+def _talking() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:  # torch's errors for a store derive from it.
+        raise Error(
+            "The process group's store does not answer. The process that holds it may have ended."
+        ) from error

@@ -1,0 +1,84 @@
+"""A progress bar for one pass."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from asyncdata.errors import require
+from asyncdata.loader.loader import Loader, engine_of
+from asyncdata.pipeline.chunks import Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Kind
+from asyncdata.sources.read import Read
+
+T = TypeVar("T")
+
+_EVERY = 0.2
+
+
+def progress(loader: Loader[T], **tqdm_options: Any) -> Iterator[T]:
+    """Iterate one pass under a tqdm bar, which starts from the right place after a resume.
+
+    It counts batches where `len(loader)` is known, and otherwise the bytes that `read` has passed.
+    """
+    tqdm = require("tqdm.auto", "progress", "progress()").tqdm
+    bar, measured, in_bytes = None, 0.0, False
+    try:
+        for batch in loader:
+            if bar is None:
+                done, total, in_bytes = _extent(loader)
+                units = {"unit": "B", "unit_scale": True} if in_bytes else {"unit": "batch"}
+                bar = tqdm(
+                    **{
+                        "desc": f"epoch {loader.epoch}",
+                        "initial": done,
+                        "total": total,
+                        **units,
+                        **tqdm_options,
+                    }
+                )
+            elif not in_bytes:
+                bar.update()
+            elif time.monotonic() - measured > _EVERY:
+                bar.update(_extent(loader)[0] - bar.n)
+                measured = time.monotonic()
+            yield batch
+        if bar is not None and in_bytes:
+            bar.update(bar.total - bar.n)
+    finally:
+        if bar is not None:
+            bar.close()
+
+
+def _extent(loader: Loader[Any]) -> tuple[int, int | None, bool]:
+    """How much of this rank's pass is done, of how much, and whether those are bytes."""
+    engine = engine_of(loader)
+    node, state = engine.node, engine.progress.state(local=True)
+    if state.taken is not None:
+        return state.taken, len(loader), False
+    schedule = engine.settings.schedule(state.place, engine.settings.ranks.find())
+    ctx = RunContext(
+        state.seed, state.epoch, lanes=schedule.lanes, infos=engine.infos.matching(state.place.data)
+    )
+    lanes = [(replace(ctx, lane=lane), (state.place.at or {})[lane]) for lane in schedule.mine]
+    lengths = [node.length(lane) for lane, _ in lanes]
+    given = sum(
+        reached[0] if reached else length or 0 for (_, reached), length in zip(lanes, lengths, strict=True)
+    )
+    if None not in lengths:
+        return -(-given // schedule.draws), len(loader), False
+    done = total = 0
+    for lane, reached in () if any(each.kind is Kind.REPEATING for each in node.operators()) else lanes:
+        for passed, size in _bytes(node, lane, reached and reached[1]):
+            done, total = done + (passed if reached else size), total + size
+    return (done, total, True) if total else (given // schedule.draws, None, False)
+
+
+def _bytes(node: Node, ctx: RunContext, position: Position) -> Iterator[tuple[int, int]]:
+    state, *inputs = node.parts(position)
+    if isinstance(node.operator, Read):
+        yield node.operator.extent(ctx, state)
+    for each, reached in zip(node.inputs, inputs, strict=True):
+        yield from _bytes(each, ctx, reached)

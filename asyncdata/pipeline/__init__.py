@@ -1,0 +1,1 @@
+"""The stage contract, and how a tree of stages runs as one lane."""

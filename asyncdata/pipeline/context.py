@@ -1,0 +1,67 @@
+"""What a stage knows of the run that it is part of."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol, Self
+
+from asyncdata.order.randomness import derive
+from asyncdata.pipeline.chunks import Json
+from asyncdata.runtime.metrics import Meter, Meters
+from asyncdata.runtime.resources import Resources
+
+DEFAULT_MEMORY = 1 << 30
+
+
+class SourceInfo(Protocol):
+    """Facts about the data that positions depend on, such as a listing. It can be pickled."""
+
+    def summary(self) -> Json: ...
+
+    def matching(self, summary: Json) -> Self:
+        """The part of the data that `summary` was made from, or a `StateError`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Context:
+    """Where in the job a stage runs.
+
+    Attributes:
+        seed: The loader's seed.
+        epoch: The epoch of this pass.
+        lane: The share of the sources that this run of the stage reads, from 0.
+        lanes: The number of shares.
+        rounds: The round of each `repeat` that follows the stage, outermost first.
+    """
+
+    seed: int = 0
+    epoch: int = 0
+    lane: int = 0
+    lanes: int = 1
+    rounds: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class RunContext(Context):
+    """The context with the parts that only the library's own stages see. It travels upstream."""
+
+    branch: tuple[str, ...] = ()
+    """Which input was taken at each stage with several."""
+    replayed: bool = False
+    """A later stage reads these items again on a resume, and needs the same ones."""
+    shared: bool = False
+    """Another lane or rank computes these items too, and needs the same ones."""
+    memory: int = DEFAULT_MEMORY
+    """The bytes that one stage may read ahead in this lane."""
+    resources: Resources = field(default_factory=Resources)
+    meters: Meters = field(default_factory=Meters)
+    meter: Meter = field(default_factory=Meter)
+    """The running stage's."""
+    infos: Mapping[Any, Any] = field(default_factory=dict)
+
+    @property
+    def public(self) -> Context:
+        return Context(self.seed, self.epoch, self.lane, self.lanes, self.rounds)
+
+    def key(self, *labels: Json) -> int:
+        """A random key that is new in each epoch and round, and the same in all lanes."""
+        return derive(self.seed, self.epoch, self.rounds, *labels)

@@ -1,0 +1,228 @@
+"""Runs a tree of operators as one lane, and does the bookkeeping that they all need."""
+
+from __future__ import annotations
+
+import asyncio
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AsyncExitStack, aclosing
+from dataclasses import dataclass, replace
+from functools import partial
+from time import perf_counter
+from typing import Any, Self, TypeAlias
+
+from asyncdata.errors import blame
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunk_queue import ChunkQueue
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Origin, Position, PositionLog
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.operator import Downloader, Kind, Lister, Operator
+from asyncdata.runtime.waiting import Signal, stop
+
+Locate: TypeAlias = Callable[[int], tuple[Json, int]]
+"""For the k-th output, from 1: the state or a function for it, and the count to reopen the input at."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Node:
+    operator: Operator
+    inputs: tuple[Node, ...] = ()
+
+    def open(self, ctx: RunContext, position: Position = None) -> Chunks:
+        return self.open_at(ctx, Origin(position))
+
+    def open_at(self, ctx: RunContext, origin: Origin) -> Chunks:
+        ctx = replace(ctx, meter=ctx.meters.of(self))
+        origin.transparent = self.transparent
+        state, *starts = self.parts(origin.position)
+        inner = replace(ctx, replayed=True) if self.operator.kind.replays else ctx
+        inputs = [Upstream(node, inner, at, origin) for node, at in zip(self.inputs, starts, strict=True)]
+        for upstream, name in zip(inputs, self.operator.branches, strict=False):
+            upstream.ctx = replace(inner, branch=(*ctx.branch, name))
+        origin.inputs = [upstream.origin for upstream in inputs]
+        return self._run(ctx, state, inputs)
+
+    @property
+    def transparent(self) -> bool:
+        return self.operator.kind is Kind.TRANSPARENT
+
+    def parts(self, position: Position) -> list[Json]:
+        """The state of a position, and then the position of each input."""
+        return [None, position] if self.transparent else position or [None] * (1 + len(self.inputs))
+
+    async def _run(self, ctx: RunContext, state: Json, inputs: list[Upstream]) -> Chunks:
+        operator = self.operator
+        try:
+            async with AsyncExitStack() as stack:
+                for upstream in inputs:
+                    stack.push_async_callback(upstream.aclose)
+                chunks = await stack.enter_async_context(aclosing(operator.run(ctx, state, *inputs)))
+                while True:
+                    start, chunk = perf_counter(), await anext(chunks, None)
+                    ctx.meters.made(self, ctx.lane, start, len(chunk.items) if chunk else 0)
+                    if not chunk:
+                        return
+                    yield chunk
+        except Exception as error:
+            blame(error, repr(operator))
+            raise
+
+    def describe(self, replayed: bool = False) -> Json:
+        """The fingerprint: `[name, arguments, *inputs]`, the same shape as a position."""
+        inputs = [node.describe(replayed or self.operator.kind.replays) for node in self.inputs]
+        if self.transparent:
+            return inputs[0]
+        arguments = self.operator.describe(replayed)
+        if isinstance(self.operator, Lister):
+            arguments["listed"] = True
+        if self.operator.branches:
+            arguments["branches"] = list(self.operator.branches)
+        return [self.operator.name, arguments, *inputs]
+
+    def length(self, ctx: RunContext) -> int | None:
+        return self.operator.length(ctx, *self.inputs)
+
+    @property
+    def endless(self) -> bool:
+        return self.operator.endless([node.endless for node in self.inputs])
+
+    @property
+    def dealt(self) -> bool:
+        return self.operator.dealt([node.dealt for node in self.inputs])
+
+    @property
+    def draws(self) -> int:
+        """The number of random operators so far, which gives the next one a stream of its own."""
+        return sum(operator.random for operator in self.operators())
+
+    def share(self, memory: int) -> int:
+        """Each stage's part of a lane's read-ahead."""
+        return memory // max(1, sum(isinstance(each, Downloader) for each in self.operators()))
+
+    def listers(self) -> list[Lister]:
+        return [operator for operator in self.operators() if isinstance(operator, Lister)]
+
+    def nodes(self) -> Iterator[Node]:
+        """Every node, each after its inputs."""
+        for node in self.inputs:
+            yield from node.nodes()
+        yield self
+
+    def operators(self) -> Iterator[Operator]:
+        return (node.operator for node in self.nodes())
+
+    def __repr__(self) -> str:
+        return display.code(self.operator, [repr(node) for node in self.inputs])
+
+
+class Upstream:
+    """A stage's input: lists of items to iterate over, and the positions that they have passed."""
+
+    def __init__(self, node: Node, ctx: RunContext, position: Position, reader: Origin | None = None) -> None:
+        self.node = node
+        self.ctx = ctx
+        """What the input is opened with, at the first read."""
+        self._reader = reader and weakref.ref(reader)
+        self._begin(position)
+
+    def _begin(self, position: Position) -> None:
+        self._origin: Origin | None = Origin(position)
+        self._log = PositionLog(0, self._origin)
+        self._chunks: Chunks | None = None
+        self._queue: ChunkQueue | None = None
+        self._task: asyncio.Task[None] | None = None
+
+    @property
+    def origin(self) -> Origin:
+        """Where the input opens. Ask before reading."""
+        assert self._origin
+        return self._origin
+
+    @property
+    def count(self) -> int:
+        """The number of items read."""
+        return self._log.count
+
+    def count_from(self, count: int) -> None:
+        """Say, before reading, how many items came before the position at which the input opens."""
+        self._log = PositionLog(count, self.origin)
+
+    def amend(self, state: Callable[[], Json]) -> None:
+        """Say how to bring up to date the state with which the reading stage was opened."""
+        if self._reader and (origin := self._reader()):
+            origin.state = state
+
+    def run_ahead(self, count: int, arrival: Signal | None = None) -> ChunkQueue:
+        """Let the input run in a task of its own, until `count` items wait."""
+        self._queue = ChunkQueue(self._open(), count, arrival)
+        self._task = asyncio.create_task(self._queue.fill())
+        return self._queue
+
+    async def read(self) -> Chunk | None:
+        """The next chunk as it is, for a stage that keeps track of positions itself."""
+        self._log.clear()
+        return await self._next()
+
+    def _open(self) -> Chunks:
+        origin, self._origin = self.origin, None
+        return self.node.open_at(self.ctx, origin)
+
+    async def _next(self) -> Chunk | None:
+        start = perf_counter()
+        try:
+            if self._queue:
+                await self._queue.wait()
+                return self._queue.take()
+            self._chunks = self._chunks or self._open()
+            return await anext(self._chunks, None)
+        finally:
+            self.ctx.meter.waiting += perf_counter() - start
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Any]:
+        if (chunk := await self._next()) is None:
+            raise StopAsyncIteration
+        self._log.add(chunk)
+        return chunk.items
+
+    def output(self, items: list[Any], locate: Locate) -> Chunk:
+        """A chunk of the stage's own. Counts must never fall, within it or from one chunk to the next."""
+        high = locate(len(items))[1]
+        chunk = Chunk(items, partial(_position, locate, self._log.span(locate(1)[1], high)))
+        self.forget(high)
+        return chunk
+
+    def mark(self, count: int) -> Mark:
+        """The input's position after `count` items, for later."""
+        return partial(self.span(count, count), count)
+
+    def span(self, low: int, high: int) -> After:
+        """The input's position by count, from `low` to `high`, for later."""
+        return self._log.span(low, high)
+
+    def forget(self, before: int) -> None:
+        """Promise never to reopen the input before this count."""
+        self._log.forget(before)
+
+    async def rewind(self, position: Position = None) -> None:
+        """Close the input. The next read opens it anew."""
+        await self.aclose()
+        self._begin(position)
+
+    async def aclose(self) -> None:
+        if self._task:
+            await stop([self._task])
+        if self._chunks:
+            await self._chunks.aclose()
+
+
+def _position(locate: Locate, upstream: After, k: int) -> Position:
+    state, count = locate(k)
+    return [state() if callable(state) else state, upstream(count)]
+
+
+def at(counts: Sequence[int], states: Sequence[Json] | None = None) -> Locate:
+    """Locates each output by the matching entries of two sequences."""
+    return lambda k: (None if states is None else states[k - 1], counts[k - 1])

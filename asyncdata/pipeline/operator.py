@@ -1,0 +1,142 @@
+"""The stage contract: what every source and stage implements."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext, SourceInfo
+from asyncdata.runtime.resources import Resources
+
+if TYPE_CHECKING:
+    from asyncdata.pipeline.node import Node
+
+_Class = TypeVar("_Class", bound=type)
+
+
+class Kind(Enum):
+    """What an operator does to its input. Lengths, segments, dealing and replay follow from it."""
+
+    SOURCE = auto()
+    """It has no input."""
+    TRANSPARENT = auto()
+    """One-to-one, and has no part in positions or the fingerprint, as `prefetch`."""
+    ONE_TO_ONE = auto()
+    """One output for each input, in order."""
+    UNORDERED = auto()
+    """One output for each input, in any order."""
+    SELECTING = auto()
+    """Keeps some of its inputs, in order."""
+    REGROUPING = auto()
+    """Each output is made of whole, consecutive inputs, as in `batch`."""
+    BUFFERING = auto()
+    """A resume reads some of its input again, and needs the same items, as in `shuffle` and `pack`."""
+    COMBINING = auto()
+    """Reads each of its inputs once."""
+    REPEATING = auto()
+    """May read an input again and again."""
+
+    @property
+    def one_to_one(self) -> bool:
+        return self in (Kind.TRANSPARENT, Kind.ONE_TO_ONE, Kind.UNORDERED)
+
+    @property
+    def replays(self) -> bool:
+        return self in (Kind.UNORDERED, Kind.BUFFERING)
+
+
+@dataclass_transform(frozen_default=True, eq_default=False, field_specifiers=(field,))
+def operator(cls: _Class) -> _Class:
+    """Make an `Operator` class immutable, with its arguments as fields. Instances compare by identity."""
+    dataclass(frozen=True, eq=False, repr=False)(cls)
+    return cls
+
+
+@operator
+class Operator:
+    """One step of a pipeline. `name`, `kind` and `run` are required."""
+
+    name: ClassVar[str]
+
+    @property
+    def kind(self) -> Kind:
+        raise NotImplementedError(f"{type(self).__name__} must declare its kind.")
+
+    def run(self, ctx: RunContext, state: Json, *inputs: Any, **never: Any) -> Chunks:
+        """The output of one lane, from the stage's `state` in a position (None at the start).
+
+        Each input is an `Upstream`, open at its part of that position and closed afterwards. The loose
+        signature lets a subclass name as many as it has.
+        """
+        raise NotImplementedError
+
+    def describe(self, replayed: bool) -> dict[str, Json]:
+        """The arguments that positions depend on. `replayed` says that a later stage counts the output."""
+        return {}
+
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        """What is left of its state under `strict=False`. `before` is what `describe` said then.
+
+        `changed` says that this stage or an earlier one has changed since. Among the `branches` of
+        `before`, None stands for one that is gone or begins again.
+        """
+        return None if changed else state
+
+    def check(self, source: Node) -> None:
+        """Raise if it cannot follow `source`."""
+
+    def length(self, ctx: RunContext, *inputs: Any, **never: Any) -> int | None:
+        """The exact number of items in a lane, where its input `Node`s tell it without reading."""
+        return inputs[0].length(ctx) if self.kind.one_to_one else None
+
+    def endless(self, inputs: Sequence[bool]) -> bool:
+        return any(inputs)
+
+    def dealt(self, inputs: Sequence[bool]) -> bool:
+        """Whether lane l of L gives exactly every L-th item of the unsplit stream, from item l."""
+        return self.kind.one_to_one and inputs[0]
+
+    @property
+    def random(self) -> bool:
+        """Whether the output differs between epochs."""
+        return False
+
+    @property
+    def branches(self) -> tuple[str, ...]:
+        """The names of its inputs, if it combines pipelines."""
+        return ()
+
+    def __repr__(self) -> str:
+        return display.code(self, ())
+
+
+@operator
+class Lister(Operator):
+    """A source whose positions depend on what it finds, such as a listing of files."""
+
+    kind = Kind.SOURCE
+
+    async def source_info(self, resources: Resources) -> SourceInfo:
+        """Look at the data, once for all lanes and epochs. `run` finds it as `ctx.infos[self]`."""
+        raise NotImplementedError
+
+
+@operator
+class Downloader(Operator):
+    """It reads ahead, and so takes a part of the loader's `memory`."""
+
+
+@operator
+class Part(Operator):
+    """Does some of the work of the `whole` beside it. Users see only that one."""
+
+    whole: Operator = field(kw_only=True)
+
+
+@display.code.register
+def _code_of_part(part: Part, inputs: Sequence[str]) -> str:
+    return inputs[0] if inputs else repr(part.whole)

@@ -1,0 +1,144 @@
+"""The `|` language."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Callable, Generator, Iterator
+from contextlib import aclosing, closing
+from itertools import islice
+from typing import Any, Generic, NamedTuple, TypeVar
+
+from asyncdata import checks
+from asyncdata.errors import brief
+from asyncdata.pipeline import display
+from asyncdata.pipeline.chunk_queue import ChunkQueue
+from asyncdata.pipeline.chunks import Chunks
+from asyncdata.pipeline.context import DEFAULT_MEMORY, RunContext
+from asyncdata.pipeline.diagram import diagram
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Operator, Part
+from asyncdata.pipeline.source_info import SourceInfos
+from asyncdata.runtime.loop import LoopThread
+from asyncdata.runtime.resources import Resources
+
+T = TypeVar("T")
+U = TypeVar("U")
+T_co = TypeVar("T_co", covariant=True)
+T_contra = TypeVar("T_contra", contravariant=True)
+
+
+class Step(NamedTuple):
+    """A source or stage. The values of `storage_options` are left out of its arguments."""
+
+    name: str
+    arguments: dict[str, Any]
+
+
+class Pipeline(Generic[T_co]):
+    """An immutable description of a stream of items. Building one does no I/O.
+
+    Iterating it, with `for` or `async for`, gives one unsplit epoch with seed 0. A `Loader` adds epochs,
+    ranks and saved states.
+    """
+
+    def __init__(self, node: Node) -> None:
+        self._node = node
+
+    def __or__(self, stage: Callable[[Pipeline[T_co]], Pipeline[U]]) -> Pipeline[U]:
+        if not isinstance(stage, Stage):
+            raise _not_a_stage(stage)
+        return stage(self)
+
+    def __iter__(self) -> Generator[T_co, None, None]:
+        loop = LoopThread()
+        try:
+            queue = self._start(loop)
+            while queue.block() and (chunk := queue.take()):
+                yield from chunk.items
+        finally:
+            loop.close()
+
+    async def __aiter__(self) -> AsyncGenerator[T_co, None]:
+        loop = LoopThread(asyncio.get_running_loop())
+        try:
+            queue = self._start(loop)
+            while await queue.wait() and (chunk := queue.take()):
+                for item in chunk.items:
+                    yield item
+        finally:
+            await loop.aclose()
+
+    def peek(self, n: int = 1) -> list[T_co]:
+        """The first `n` items."""
+        with closing(self.__iter__()) as items:
+            return list(islice(items, checks.whole("peek's n", n, least=0)))
+
+    def walk(self) -> Iterator[Step]:
+        """Each source and stage, after its inputs."""
+        visible = (each for each in self._node.operators() if not isinstance(each, Part))
+        return (Step(display.title(each), display.arguments(each)) for each in visible)
+
+    def __repr__(self) -> str:
+        return repr(self._node)
+
+    def _repr_html_(self) -> str:
+        return diagram(self._node)
+
+    def _start(self, loop: LoopThread) -> ChunkQueue:
+        queue = ChunkQueue(self._epoch(loop.resources), 1)
+        loop.start(queue.fill, queue.abort)
+        return queue
+
+    async def _epoch(self, resources: Resources) -> Chunks:
+        infos = SourceInfos(self._node)
+        await infos.make(resources)
+        ctx = RunContext(memory=self._node.share(DEFAULT_MEMORY), resources=resources, infos=infos.whole)
+        async with aclosing(self._node.open(ctx)) as chunks:
+            async for chunk in chunks:
+                yield chunk
+
+
+class Stage(Generic[T_contra, T_co]):
+    """Turns a pipeline into another: `pipeline | stage`. Two stages joined with `|` are a stage."""
+
+    def __init__(self, *operators: Operator) -> None:
+        self._operators = operators
+
+    def __call__(self, source: Pipeline[T_contra], /) -> Pipeline[T_co]:
+        node = node_of(source)
+        for operator in self._operators:
+            operator.check(node)
+            node = Node(operator, (node,))
+        return Pipeline(node)
+
+    def __or__(self, stage: Callable[[Pipeline[T_co]], Pipeline[U]]) -> Stage[T_contra, U]:
+        if not isinstance(stage, Stage):
+            raise _not_a_stage(stage)
+        return Stage(*self._operators, *stage._operators)
+
+    def __ror__(self, source: Pipeline[T_contra]) -> Pipeline[T_co]:
+        return self(source)  # Only reached without a pipeline on the left, which this reports.
+
+    def __repr__(self) -> str:
+        return " | ".join(repr(operator) for operator in self._operators if not isinstance(operator, Part))
+
+
+class Keeping(Stage[Any, Any]):
+    """A stage whose items have the type of its input's. It exists for type checkers."""
+
+    def __call__(self, source: Pipeline[T], /) -> Pipeline[T]:
+        return super().__call__(source)
+
+
+def node_of(pipeline: Pipeline[Any]) -> Node:
+    if not isinstance(pipeline, Pipeline):
+        raise TypeError(
+            f"Expected a pipeline, not {brief(pipeline)}. "
+            "Start one with a source: asyncdata.read, files, items or stream."
+        )
+    return pipeline._node
+
+
+def _not_a_stage(value: Any) -> TypeError:
+    hint = " Call it if it makes a stage, or wrap it in asyncdata.map(...)." if callable(value) else ""
+    return TypeError(f"Only a stage can follow |, not {brief(value)}.{hint}")

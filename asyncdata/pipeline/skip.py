@@ -1,0 +1,90 @@
+"""Going on after a failed sample."""
+
+import logging
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Literal, TypeAlias
+
+from asyncdata import checks
+from asyncdata.errors import Fatal, WorkerError, brief, redact
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.operator import Operator
+
+_ALWAYS_ALLOWED = 100
+
+log = logging.getLogger("asyncdata")
+
+
+@dataclass(frozen=True)
+class Skip:
+    """For `on_error`: leave out a sample that fails, log it and count it.
+
+    Attributes:
+        max_fraction: The error is raised after all once a stage has skipped over 100 samples in this
+            process, and they are more than this share of its input.
+        errors: The exception class, or a tuple of them, to skip.
+        callback: Called with each skipped exception, in a thread.
+    """
+
+    max_fraction: float = 0.05
+    errors: type[Exception] | tuple[type[Exception], ...] = Exception
+    callback: Callable[[Exception], object] | None = None
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.max_fraction, int | float) and 0 <= self.max_fraction <= 1):
+            raise ValueError(f"Skip's max_fraction must be from 0 to 1, not {brief(self.max_fraction)}.")
+        classes = self.errors if isinstance(self.errors, tuple) else (self.errors,)
+        if not all(isinstance(cls, type) and issubclass(cls, Exception) for cls in classes):
+            raise TypeError(f"Skip's errors must be exception classes, not {brief(self.errors)}.")
+        if self.callback is not None:
+            checks.function("Skip's callback", self.callback)
+
+
+OnError: TypeAlias = Literal["raise"] | Skip
+
+
+def check_on_error(stage: str, value: Any) -> None:
+    if not (isinstance(value, Skip) or (isinstance(value, str) and value == "raise")):
+        raise ValueError(f"{stage}'s on_error must be 'raise' or asyncdata.Skip(), not {brief(value)}.")
+
+
+@dataclass
+class Counts:
+    """One stage's inputs and skips, over all the lanes and epochs of a loader in this process."""
+
+    seen: int = 0
+    skipped: int = 0
+
+
+class ErrorBudget:
+    def __init__(self, ctx: RunContext, stage: Operator, on_error: OnError) -> None:
+        self.counts = ctx.resources.shared((Counts, id(stage)), Counts)
+        self._threads = ctx.resources.threads
+        self._stage, self._meter = stage, ctx.meter
+        self._skip = on_error if isinstance(on_error, Skip) else None
+
+    def covers(self, error: BaseException) -> bool:
+        general = isinstance(error, Fatal | WorkerError | ImportError)  # Every sample would meet these.
+        return self._skip is not None and isinstance(error, self._skip.errors) and not general
+
+    async def excuse(self, error: BaseException, what: str) -> None:
+        """Count a skip, or raise `error` if it may not be skipped."""
+        if not (self._skip and self.covers(error)):
+            raise error
+        counts = self.counts
+        counts.skipped += 1
+        if counts.skipped > max(_ALWAYS_ALLOWED, self._skip.max_fraction * counts.seen):
+            error.add_note(
+                f"Not skipped: {counts.skipped:,} of {counts.seen:,} inputs have failed, "
+                f"which is more than Skip(max_fraction={self._skip.max_fraction})."
+            )
+            raise error
+        self._meter.skips += 1
+        reason = redact(f"{type(error).__name__}: {error}")
+        log.warning("%r skipped %s (%d so far). %s", self._stage, what, counts.skipped, reason)
+        if self._skip.callback:
+            await self._threads.run(self._skip.callback, error)
+
+
+def skips(stage: Operator) -> bool:
+    return isinstance(getattr(stage, "on_error", None), Skip)

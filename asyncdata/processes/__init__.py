@@ -1,1 +1,0 @@
-"""Fresh interpreters that work for this one, and the messages between them."""

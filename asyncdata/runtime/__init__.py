@@ -1,0 +1,1 @@
+"""Loops, threads, processes and buffers. Nothing here knows what a pipeline is."""

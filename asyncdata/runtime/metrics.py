@@ -1,0 +1,126 @@
+"""Counting what each stage does. It costs a few clock readings for each chunk."""
+
+import os
+import sys
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextvars import ContextVar
+from dataclasses import dataclass, fields
+from time import perf_counter
+from typing import NamedTuple
+
+_MOST_SPANS = 20_000
+
+
+@dataclass(slots=True)
+class Meter:
+    """One stage's totals over the lanes of a process. Only its event loop changes them."""
+
+    items: int = 0
+    asked: float = 0.0
+    """The seconds for which the next stage has waited for this one."""
+    waiting: float = 0.0
+    """The seconds for which this one has waited for its input."""
+    skips: int = 0
+    retries: int = 0
+    bytes: int = 0
+
+
+_COUNTS = [field.name for field in fields(Meter)]
+
+
+class Span(NamedTuple):
+    """The making of one chunk, or with `stage` None a wait of the training loop."""
+
+    stage: int | None
+    lane: int
+    start: float
+    end: float
+    process: int
+
+
+Reading = tuple[list[list[float]], list[Span]]
+
+retrying: ContextVar[Meter | None] = ContextVar("retrying", default=None)
+"""Where the storage counts the retries of the current task."""
+
+
+class Meters:
+    """The meters of one pipeline, by the identity of its nodes, which it does not keep alive."""
+
+    def __init__(self, nodes: Iterable[object] = ()) -> None:
+        self._numbers = {key: number for number, key in enumerate(dict.fromkeys(map(id, nodes)))}
+        self._meters = [Meter() for _ in self._numbers]
+        self.spans: deque[Span] = deque(maxlen=_MOST_SPANS)
+
+    def of(self, node: object) -> Meter:
+        return self._meters[self._numbers[id(node)]] if id(node) in self._numbers else Meter()
+
+    def number(self, node: object) -> int:
+        return self._numbers[id(node)]
+
+    def made(self, node: object, lane: int, start: float, items: int) -> None:
+        if (number := self._numbers.get(id(node))) is not None:
+            meter, end = self._meters[number], perf_counter()
+            meter.items += items
+            meter.asked += end - start
+            self.spans.append(Span(number, lane, start, end, os.getpid()))
+
+    def take(self) -> Reading:
+        """What has been counted since the last call, for a worker to send."""
+        reading = [[getattr(meter, name) for name in _COUNTS] for meter in self._meters], list(self.spans)
+        for meter in self._meters:
+            Meter.__init__(meter)
+        self.spans.clear()
+        return reading
+
+    def add(self, reading: Reading) -> None:
+        for meter, counts in zip(self._meters, reading[0], strict=True):
+            for name, count in zip(_COUNTS, counts, strict=True):
+                setattr(meter, name, getattr(meter, name) + count)
+        self.spans.extend(reading[1])
+
+
+def profiled(name: str) -> AbstractContextManager[object]:
+    """A named range in torch's profiler, if that is running."""
+    profiler = sys.modules.get("torch.autograd.profiler")
+    if profiler and getattr(profiler, "_is_profiler_enabled", False):
+        named: AbstractContextManager[object] = profiler.record_function(f"asyncdata: {name}")
+        return named
+    return nullcontext()
+
+
+class Stopwatch:
+    def __init__(self, meters: Meters) -> None:
+        self.meters = meters
+        self.lanes = 1
+        self.starting = 0.0
+        """The waits for the first batch of each run."""
+        self.waited = 0.0
+        """All other waits."""
+        self._finished = 0.0
+        self._since: float | None = None
+
+    @property
+    def seconds(self) -> float:
+        """The time spent within passes."""
+        return self._finished + (0.0 if self._since is None else perf_counter() - self._since)
+
+    def start(self) -> None:
+        self._finished, self._since = self.seconds, perf_counter()
+
+    def stop(self) -> None:
+        self._finished, self._since = self.seconds, None
+
+    @contextmanager
+    def waiting(self, first: bool) -> Iterator[None]:
+        start = perf_counter()
+        try:
+            with profiled("wait for a batch"):
+                yield
+        finally:
+            end = perf_counter()
+            self.starting += (end - start) * first
+            self.waited += (end - start) * (not first)
+            self.meters.spans.append(Span(None, 0, start, end, os.getpid()))

@@ -1,0 +1,57 @@
+"""How many items to work on at once: many when they are quick and small, few otherwise."""
+
+import time
+from collections.abc import Sequence
+from itertools import islice
+from typing import Any
+
+MOST_ITEMS = 4096
+MOST_BYTES = 16 << 20
+LINGER = 0.01
+"""How long a finished item may wait for company, so that a thread hop serves many."""
+
+
+class ChunkSizer:
+    """Keeps `size` near a few lingers' worth of items, within the bounds above.
+
+    It starts small and grows with what has been used, so that a short look at a pipeline costs little.
+    """
+
+    def __init__(self, least: int = 1) -> None:
+        self.size = self._least = least
+        self._seen = 0
+        self._last = time.monotonic()
+
+    def expect(self, inputs: Sequence[Any]) -> None:
+        """Hear of inputs before they are worked on."""
+
+    def record(self, outputs: Sequence[Any]) -> None:
+        now = time.monotonic()
+        timely = len(outputs) * 4 * LINGER / max(now - self._last, 1e-6)
+        self._last = now
+        self._seen += len(outputs)
+        light = MOST_BYTES // max(weigh(outputs[0]), weigh(outputs[-1]))
+        self.size = max(self._least, int(min(timely, light, self._seen // 4, MOST_ITEMS)))
+
+
+def weigh(item: Any, depth: int = 4) -> int:
+    """A quick guess at the bytes that an item holds, from a few of its parts."""
+    if isinstance(item, bytes | str | bytearray):
+        return 64 + len(item)
+    if isinstance(item, list | tuple | dict):
+        if not (item and depth):
+            return 64
+        alike = isinstance(item, list) and len(item) > 8  # The fields of a row are not.
+        parts = list(islice(item.values() if isinstance(item, dict) else item, 4 if alike else 64))
+        return 64 + sum(weigh(part, depth - 1) for part in parts) * len(item) // len(parts)
+    if item is None or isinstance(item, int | float):
+        return 32
+    try:
+        if isinstance(size := getattr(item, "nbytes", None), int):  # Arrays and tensors.
+            return 64 + size
+        if hasattr(item, "getbands"):  # PIL images.
+            return 64 + int(item.width * item.height * 4)
+        names = getattr(item, "__dict__", None) or getattr(item, "__slots__", ())
+        return weigh(tuple(getattr(item, name, None) for name in islice(names, 64)), depth)
+    except Exception:  # A user's property may do anything, and a guess is not worth an error.
+        return 64

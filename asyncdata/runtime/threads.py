@@ -1,0 +1,150 @@
+"""Daemon threads for blocking work.
+
+The standard pool joins its threads when the interpreter exits, so one stuck call would hang the exit.
+"""
+
+import asyncio
+import contextlib
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import contextmanager
+from functools import partial
+from queue import SimpleQueue
+from typing import Any, ParamSpec, TypeVar
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+_Outcome = Future[Any] | asyncio.Future[Any]
+_Job = tuple[_Outcome, Callable[[], Any]]
+
+
+class PoolClosed(BaseException):
+    """Ends a thread's wait for something that will never come, because its pool has closed."""
+
+
+class PoolThread(threading.Thread):
+    """A thread of a pool."""
+
+    pool_closed = False
+    wake: Callable[[], None] | None = None
+    """Interrupts its wait for a signal."""
+
+
+class Threads(Executor):
+    """A pool that starts a thread whenever none is idle. Callers bound their own concurrency."""
+
+    def __init__(self) -> None:
+        self.turns = Turns()
+        self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
+        self._idle: deque[None] = deque()  # One entry for each idle thread.
+        self._threads: list[PoolThread] = []
+
+    def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
+        self._start(future, partial(fn, *args, **kwargs))
+        return future
+
+    async def run(self, fn: Callable[..., T], *args: Any) -> T:
+        """Call `fn` in a thread. If the caller is cancelled, a call that has begun runs on alone."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._start(future, partial(fn, *args))
+        return await future
+
+    async def aclose(self, patience: float) -> None:
+        """End the threads. One that is still busy after `patience` seconds ends when its call does."""
+        for thread in self._threads:
+            self._jobs.put(None)
+            thread.pool_closed = True
+            if wake := thread.wake:
+                wake()
+        deadline = time.monotonic() + patience
+        while any(thread.is_alive() for thread in self._threads) and time.monotonic() < deadline:
+            await asyncio.sleep(0.001)
+
+    def _start(self, future: _Outcome, call: Callable[[], Any]) -> None:
+        self._jobs.put((future, call))
+        try:
+            self._idle.pop()
+        except IndexError:
+            thread = PoolThread(target=self._serve, name="asyncdata-thread", daemon=True)
+            self._threads.append(thread)
+            thread.start()
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            self._perform(*job)
+            del job  # An idle thread must not keep samples alive.
+
+    def _perform(self, future: _Outcome, call: Callable[[], Any]) -> None:
+        if not (future.set_running_or_notify_cancel() if isinstance(future, Future) else not future.done()):
+            self._idle.append(None)
+            return
+        try:
+            settle = partial(future.set_result, call())
+        except StopIteration as error:  # asyncio refuses to deliver it, which would strand the waiter.
+            substitute = RuntimeError("the function raised StopIteration")
+            substitute.__cause__ = error
+            settle = partial(future.set_exception, substitute)
+        except BaseException as error:
+            settle = partial(future.set_exception, error)
+        self._idle.append(None)
+        with contextlib.suppress(RuntimeError):  # The waiter's loop may have closed meanwhile.
+            if isinstance(future, Future):
+                settle()
+            else:
+                future.get_loop().call_soon_threadsafe(_unless_cancelled, future, settle)
+
+
+def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[], None]) -> None:
+    if not future.done():
+        settle()
+
+
+class _Mine(threading.local):
+    lock: "threading.Lock | None" = None
+
+
+_mine = _Mine()
+
+
+class Turns:
+    """Threads that need the GIL anyway take turns, instead of competing for it.
+
+    Each NumPy call lets go of the GIL for a moment, and that wakes a thread which is waiting for it. Among
+    eight parsers, such wake-ups cost a quarter of the time. A thread that waits for its turn sleeps on.
+    """
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock() if getattr(sys, "_is_gil_enabled", lambda: True)() else None
+
+    @contextmanager
+    def taken(self) -> Iterator[None]:
+        """Hold the turn. The code within must step `aside` before it waits for anything."""
+        if self._lock is None:
+            yield
+            return
+        with self._lock:
+            _mine.lock = self._lock
+            try:
+                yield
+            finally:
+                _mine.lock = None
+
+
+@contextmanager
+def aside() -> Iterator[None]:
+    """Give up this thread's turn, if it has one, for a wait or for long work without the GIL."""
+    lock, _mine.lock = _mine.lock, None
+    if lock:
+        lock.release()
+    try:
+        yield
+    finally:
+        if lock:
+            lock.acquire()
+        _mine.lock = lock
