@@ -13,7 +13,7 @@ import numpy as np
 
 import asyncdata as ad
 from asyncdata.loader.state import decode, encode
-from asyncdata.order.dealer import Schedule
+from asyncdata.order.dealer import Dealer
 from asyncdata.order.randomness import permute
 from asyncdata.order.shares import share
 from benchmarks.finding import Finding
@@ -38,7 +38,7 @@ def measure(scale: float) -> Iterator[Finding]:
 
 def _plan(sizes: np.ndarray, ranks: int, rank: int) -> float:
     began = time.perf_counter()
-    for lane in Schedule(ranks, ranks, rank).mine:
+    for lane in Dealer(ranks, ranks, rank).mine:
         share(sizes, permute(0, len(sizes), np.arange(len(sizes))), lane, ranks)
     return time.perf_counter() - began
 

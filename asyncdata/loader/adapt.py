@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from asyncdata.errors import StateError
+from asyncdata.loader.fingerprint import batch_sizes
 from asyncdata.loader.state import State
 from asyncdata.pipeline.chunks import Json, Position
 from asyncdata.pipeline.context import SourceInfo
@@ -64,10 +65,18 @@ def adapt(state: State, node: Node, fingerprint: Json, infos: Mapping[Operator, 
         walk.notes.append(
             f"{ended} lanes have ended, and read no share of anything new until the next epoch."
         )
+    recounted = place.counts_batches and (changed or state.batch_sizes != batch_sizes(node))
+    if recounted:
+        walk.notes.append(
+            "ranks had come unequally far in a lane that they shared, so some samples may repeat."
+        )
     for note in walk.notes:
         log.warning("Loading a state with strict=False: %s", note)
     try:
-        at = place.at and {lane: got and [got[0], move(got[1])] for lane, got in place.at.items()}
+        at = place.at and {
+            lane: got and [got[0], move(got[1]), *([] if recounted else got[2:])]
+            for lane, got in place.at.items()
+        }
     except (LookupError, TypeError, ValueError) as error:
         raise StateError(
             f"The state is damaged: a position is not what its stage saves ({error!r})."

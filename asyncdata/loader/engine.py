@@ -17,6 +17,7 @@ from asyncdata.loader.run import Run
 from asyncdata.loader.settings import Settings, cost
 from asyncdata.loader.state import State, encode
 from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.segment import uses_helpers
 from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.runtime.loop import LoopThread
 from asyncdata.runtime.metrics import Meters, Stopwatch
@@ -77,10 +78,8 @@ class Engine:
             ranks = self.settings.ranks.find()
             alone = ranks.world_size > 1 and (local or self.settings.ending(ranks) == "allow")
             if alone or state.place.lanes is None:
-                lanes = self.settings.schedule(state.place, ranks).lanes
-                state = state.placed(
-                    lanes=lanes, world_size=ranks.world_size, rank=ranks.rank if alone else None
-                )
+                place = state.place.dealt_by(self.settings.dealer(state.place, ranks))
+                state = replace(state, place=replace(place, rank=ranks.rank if alone else None))
         return encode(state)
 
     def close(self, reason: str) -> None:
@@ -132,13 +131,16 @@ class Engine:
 
     def _report(self, state: State, ranks: Ranks) -> None:
         settings = self.settings
-        schedule = settings.schedule(state.place, ranks)
-        if ranks.origin and self._is_news(repr(schedule)):
+        dealer = settings.dealer(state.place, ranks)
+        if ranks.origin and self._is_news(repr(dealer)):
             text = "Rank %d of %d, from %s, with %d lanes."
-            log.info(text, ranks.rank, ranks.world_size, ranks.origin, schedule.lanes)
-        if len(schedule.mine) < settings.workers and self._is_news("idle"):
-            warn(f"This rank has {len(schedule.mine)} lanes, so only as many workers run.")
-        if (costs := cost(schedule, state.place)) and self._is_news(costs):
+            log.info(text, ranks.rank, ranks.world_size, ranks.origin, dealer.lanes)
+        if len(dealer.mine) < settings.workers and not uses_helpers(self.node) and self._is_news("idle"):
+            warn(
+                f"This rank has {len(dealer.mine)} lanes, so only as many workers run. Others would share "
+                "the calls of plain functions, and this pipeline has none. More lanes spread the rest."
+            )
+        if (costs := cost(dealer, state.place)) and self._is_news(costs):
             warn(costs)
         unmet = ranks.world_size > 1 and settings.uneven not in (None, settings.ending(ranks))
         if unmet and self._is_news("alone"):

@@ -5,10 +5,15 @@ import json
 from asyncdata.errors import brief
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.segment import Batcher
 
 
 def fingerprint_of(node: Node) -> Json:
     return json.loads(json.dumps(node.describe()))
+
+
+def batch_sizes(node: Node) -> list[int]:
+    return [stage.size for stage in node.operators() if isinstance(stage, Batcher)]
 
 
 def difference(there: Json, here: Json, where: str, this: str = "here") -> str | None:

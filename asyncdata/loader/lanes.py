@@ -1,4 +1,4 @@
-"""Draws a rank's batches from its lanes, as the schedule says."""
+"""Runs a rank's lanes, and takes their batches in the order that the dealer gives."""
 
 import asyncio
 import heapq
@@ -8,30 +8,54 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from asyncdata.loader.state import LaneStates
-from asyncdata.order.dealer import Schedule
+from asyncdata.order.dealer import Dealer, Hand, LaneState
 from asyncdata.pipeline.chunk_queue import ChunkQueue
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
 from asyncdata.runtime.waiting import stop
 
-OpenLane: TypeAlias = Callable[[int, Position], Chunks]
+OpenLane: TypeAlias = Callable[[int, Position, Hand | None], Chunks]
+"""The batches of a lane from a position: those of a hand, or else all."""
 
-_Mark: TypeAlias = tuple[int, After, int] | None
-"""The batches that a lane has given, and the last one's `after` and `k`. None once it has ended."""
+_Mark: TypeAlias = Callable[[], LaneState]
 
 
-def draw(schedule: Schedule, at: LaneStates | None, open_lane: OpenLane) -> Chunks:
+def run_lane(node: Node, ctx: RunContext, position: Position) -> Chunks:
+    """The batches that `ctx.demand` wants. The stages of the work have made no calls for the others."""
+    chunks = node.open(ctx, position)
+    return chunks if ctx.demand.kept is None else _wanted(chunks, ctx.demand.wants)
+
+
+async def _wanted(chunks: Chunks, wants: Callable[[int], bool]) -> Chunks:
+    count = 0
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            if kept := [k for k in range(len(chunk.items)) if wants(count + k)]:
+                yield Chunk([chunk.items[k] for k in kept], partial(_after_kept, chunk.after, kept))
+            count += len(chunk.items)
+
+
+def _after_kept(after: After, kept: list[int], k: int) -> Position:
+    return after(kept[k - 1] + 1)
+
+
+def deal(dealer: Dealer, at: LaneStates | None, open_lane: OpenLane) -> Chunks:
     """The rank's batches. Their `after` gives the `LaneStates` of its lanes."""
-    starts: LaneStates = {lane: [0, None] if at is None else at[lane] for lane in schedule.mine}
-    if len(starts) == 1 and schedule.draws == 1 and (start := starts[schedule.rank]):
-        return _alone(schedule.rank, start[0], open_lane(schedule.rank, start[1]))
-    return _in_turn(schedule, starts, open_lane)
+    starts: LaneStates = {lane: [0, None] if at is None else at[lane] for lane in dealer.mine}
+    [(lane, start), *others] = starts.items()
+    if start and not others and dealer.class_size == 1 and not start[2:]:
+        return _alone(lane, start[0], open_lane(lane, start[1], None))
+    return _in_turn(dealer, starts, open_lane)
 
 
 async def _alone(lane: int, given: int, chunks: Chunks) -> Chunks:
+    """The usual case, at no cost for each batch."""
     async with aclosing(chunks):
         async for chunk in chunks:
             yield Chunk(chunk.items, partial(_one_state, lane, given, chunk.after))
             given += len(chunk.items)
+            del chunk
 
 
 def _one_state(lane: int, given: int, after: After, k: int) -> LaneStates:
@@ -39,41 +63,46 @@ def _one_state(lane: int, given: int, after: After, k: int) -> LaneStates:
 
 
 class _Lane:
-    def __init__(self, chunks: Chunks) -> None:
-        self.ahead = ChunkQueue(chunks, 1)
-        self.task = asyncio.create_task(self.ahead.fill())
+    def __init__(self, hand: Hand, chunks: Chunks) -> None:
+        self.hand = hand
+        self.due = hand.following(hand.given)
+        """The number of its next batch, unless that is `ahead`."""
+        self.queue = ChunkQueue(chunks, 1)
+        self.task = asyncio.create_task(self.queue.fill())
         self.chunk: Chunk | None = None
         self.used = 0
 
 
-async def _in_turn(schedule: Schedule, starts: LaneStates, open_lane: OpenLane) -> Chunks:
-    marks: dict[int, _Mark] = {
-        lane: start and (start[0], {0: start[1]}.__getitem__, 0) for lane, start in starts.items()
-    }
-    lanes = {lane: _Lane(open_lane(lane, start[1])) for lane, start in starts.items() if start}
-    turns = sorted((start[0], lane) for lane, start in starts.items() if start)
-    draws, kept = schedule.draws, schedule.kept
+async def _in_turn(dealer: Dealer, starts: LaneStates, open_lane: OpenLane) -> Chunks:
+    marks: dict[int, _Mark] = {number: partial(_given, start) for number, start in starts.items()}
+    hands = {number: (dealer.hand(number, start), start[1]) for number, start in starts.items() if start}
+    lanes = {number: _Lane(hand, open_lane(number, at, hand)) for number, (hand, at) in hands.items()}
+    turns = sorted((lane.hand.turn(lane.due), number) for number, lane in lanes.items())
+    draws, kept = (dealer.class_size, dealer.rank // dealer.classes) if dealer.pooled else (1, 0)
     items: list[Any] = []
     steps: list[dict[int, _Mark]] = []
     drawn, item = 0, None
     try:
         while turns:
-            given, number = turns[0]
-            lane = lanes[number]
+            lane = lanes[number := turns[0][1]]
             if not lane.chunk or lane.used == len(lane.chunk.items):
+                lane.chunk = None
                 if items:  # The next chunk may be slow, or an error.
                     yield Chunk(items, partial(_states, steps))
                     items, steps = [], []
-                await lane.ahead.wait()
-                lane.chunk, lane.used = lane.ahead.take(), 0
+                await lane.queue.wait()
+                lane.chunk, lane.used = lane.queue.take(), 0
                 if not lane.chunk:
-                    marks[heapq.heappop(turns)[1]] = None
+                    marks[heapq.heappop(turns)[1]] = partial(_given, None)
                     continue
+            batch, lane.due = lane.due, lane.hand.following(lane.due + 1)
+            heapq.heapreplace(turns, (lane.hand.turn(lane.due), number))
+            if lane.hand.ahead and lane.hand.is_ahead(batch):
+                continue
             if drawn == kept:
                 item = lane.chunk.items[lane.used]
             lane.used += 1
-            marks[number] = given + 1, lane.chunk.after, lane.used
-            heapq.heapreplace(turns, (given + 1, number))
+            marks[number] = partial(_reached, lane.hand, batch + 1, lane.chunk.after, lane.used)
             drawn = (drawn + 1) % draws
             if not drawn:
                 items.append(item)
@@ -84,5 +113,13 @@ async def _in_turn(schedule: Schedule, starts: LaneStates, open_lane: OpenLane) 
         await stop(lane.task for lane in lanes.values())
 
 
+def _given(state: LaneState) -> LaneState:
+    return state
+
+
+def _reached(hand: Hand, given: int, after: After, k: int) -> LaneState:
+    return hand.state(given, after(k))
+
+
 def _states(steps: list[dict[int, _Mark]], k: int) -> LaneStates:
-    return {lane: mark and [mark[0], mark[1](mark[2])] for lane, mark in steps[k - 1].items()}
+    return {lane: mark() for lane, mark in steps[k - 1].items()}

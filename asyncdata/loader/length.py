@@ -5,32 +5,29 @@ from dataclasses import replace
 
 from asyncdata.loader.distributed.step_sync import UNEVEN
 from asyncdata.loader.state import EpochPosition, State
-from asyncdata.order.dealer import Schedule
+from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.context import RunContext, SourceInfo
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator
 from asyncdata.pipeline.source_info import SourceInfos
 
 
-def epoch_length(node: Node, infos: SourceInfos, state: State, schedule: Schedule, uneven: str | None) -> int:
-    ctx = RunContext(state.seed, state.epoch, lanes=schedule.lanes, infos=_OnDemand(infos, state))
+def epoch_length(node: Node, infos: SourceInfos, state: State, dealer: Dealer, uneven: str | None) -> int:
+    ctx = RunContext(state.seed, state.epoch, lanes=dealer.lanes, infos=_OnDemand(infos, state))
     if (lengths := _lane_lengths(node, ctx)) is None:
         why = "has no end" if node.endless else "has a length that only reading it could tell"
         raise TypeError(f"{node!r} {why}. For passes of a known length, pass steps_per_epoch.")
-    steps = schedule.steps(lengths)
+    steps = dealer.steps(lengths)
     if uneven is None and min(steps) < max(steps):
         raise TypeError(UNEVEN)
-    return steps[schedule.rank] if uneven == "allow" else max(steps) if uneven == "repeat" else min(steps)
+    return steps[dealer.rank] if uneven == "allow" else max(steps) if uneven == "repeat" else min(steps)
 
 
-def ends_evenly(node: Node, ctx: RunContext, schedule: Schedule, place: EpochPosition) -> bool:
+def ends_evenly(node: Node, ctx: RunContext, dealer: Dealer, place: EpochPosition) -> bool:
     """Whether it is certain that all ranks have equally many batches left."""
     if (lengths := _lane_lengths(node, ctx)) is None:
         return node.endless
-    if place.at is not None and place.rank is None:
-        left = ((length, place.at[lane]) for lane, length in enumerate(lengths))
-        lengths = [length - reached[0] if reached else 0 for length, reached in left]
-    return len(set(schedule.steps(lengths))) == 1
+    return len(set(dealer.steps(lengths, place.at if place.rank is None else None))) == 1
 
 
 def _lane_lengths(node: Node, ctx: RunContext) -> list[int] | None:

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from asyncdata import checks
@@ -10,7 +11,7 @@ from asyncdata.loader.adapt import adapt
 from asyncdata.loader.device import check_device
 from asyncdata.loader.distributed.ranks import RankOptions
 from asyncdata.loader.engine import Engine
-from asyncdata.loader.fingerprint import difference, fingerprint_of
+from asyncdata.loader.fingerprint import batch_sizes, difference, fingerprint_of
 from asyncdata.loader.iterator import AsyncEpochIterator, SyncEpochIterator
 from asyncdata.loader.length import epoch_length
 from asyncdata.loader.progress import Progress
@@ -36,13 +37,13 @@ class Loader(Generic[T_co]):
     Args:
         pipeline: What to run.
         seed: With the epoch, it decides every shuffle.
-        workers: Run the lanes in so many fresh interpreters, instead of in this process.
+        workers: Run the pipeline in so many fresh interpreters, which changes no batch.
         prefetch: How many batches are made ahead of the loop.
         steps_per_epoch: Repeat the data without end, and make each pass the next so many batches.
         uneven: What a rank of a process group does when it runs out before the others: "repeat" earlier
             batches, "stop" them all, or "allow" it to end alone.
         lanes: Into how many shares an epoch is cut. Each is a whole run of the pipeline. The default is
-            one for each worker of each rank.
+            one for each rank.
         rank: With `world_size`, this process's share. Given without `group`, ranks do not talk.
         world_size: The number of ranks. 1 reads everything here.
         group: The data-parallel process group or one-dimensional `DeviceMesh`. The default is torch's
@@ -93,9 +94,8 @@ class Loader(Generic[T_co]):
             timeout=None if timeout is None else checks.positive("timeout", timeout),
         )
         node = Node(Repeat(), (node,)) if steps_per_epoch and not node.endless else node
-        start = State(
-            fingerprint_of(node), checks.whole("seed", seed, least=None), taken=0 if steps_per_epoch else None
-        )
+        seed, taken = checks.whole("seed", seed, least=None), 0 if steps_per_epoch else None
+        start = State(fingerprint_of(node), seed, taken=taken, batch_sizes=batch_sizes(node))
         self._engine = Engine(node, SourceInfos(node), settings, Progress(start))
 
     @property
@@ -150,6 +150,13 @@ class Loader(Generic[T_co]):
             loaded = adapt(loaded, engine.node, fingerprint, engine.infos.whole)
         if found := difference(loaded.pipeline, fingerprint, "in the state"):
             raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
+        sizes = batch_sizes(engine.node)
+        if strict and loaded.place.counts_batches and loaded.batch_sizes != sizes:
+            raise StateError(
+                f"The state was saved with batches of {loaded.batch_sizes}, and these are of {sizes}. Its "
+                "ranks had come unequally far in a lane that they shared, so only the same batches can go on "
+                "exactly. Change the size at the next epoch, or let strict=False repeat some samples."
+            )
         if (ranks := engine.settings.ranks.find()).origin:  # Otherwise a group may yet be made.
             check_place(loaded.place, ranks)
             if loaded.step and loaded.place.rank not in (None, ranks.rank):
@@ -157,7 +164,7 @@ class Loader(Generic[T_co]):
                     f"This is the local state of rank {loaded.place.rank}, from the end of an epoch. "
                     "It is right here only if every rank had finished that epoch. merge_states makes sure."
                 )
-        engine.load(loaded, "a state was loaded")
+        engine.load(replace(loaded, batch_sizes=sizes), "a state was loaded")
 
     def stats(self) -> Stats:
         """Where this rank's time has gone since the loader was made, workers included."""
@@ -176,8 +183,8 @@ class Loader(Generic[T_co]):
         if settings.steps_per_epoch:
             return settings.steps_per_epoch
         ranks = settings.ranks.find()
-        schedule = settings.schedule(start.place, ranks)
-        return epoch_length(engine.node, engine.infos, start, schedule, settings.ending(ranks))
+        dealer = settings.dealer(start.place, ranks)
+        return epoch_length(engine.node, engine.infos, start, dealer, settings.ending(ranks))
 
     def __getitem__(self, index: int) -> NoReturn:
         raise TypeError(

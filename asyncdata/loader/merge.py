@@ -1,5 +1,6 @@
 """Joins the states of single ranks."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from itertools import count
@@ -7,8 +8,8 @@ from typing import Any
 
 from asyncdata.errors import StateError
 from asyncdata.loader.fingerprint import difference
-from asyncdata.loader.state import State, decode, encode
-from asyncdata.order.dealer import Schedule
+from asyncdata.loader.state import LaneStates, State, decode, encode
+from asyncdata.order.dealer import Dealer, LaneState
 from asyncdata.pipeline.chunks import Json
 
 
@@ -28,16 +29,13 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     first = min(parts, key=lambda part: (part.epoch, part.place.at is None))
     for rank, part in enumerate(parts):
         _check_alike(first, part, rank)
-    at: dict[int, Json] = {}
+    dealer = Dealer(first.place.lanes or 1, len(parts), pooled=first.place.pooled)
+    ranks = {}
     for rank, part in enumerate(parts):
-        for lane in Schedule(first.place.lanes or 1, len(parts), rank).mine:
-            unbegun = [0, None] if part.epoch == first.epoch else None
-            reached = unbegun if part.place.at is None else part.place.at[lane]
-            # Positions may differ in how far each rank had run ahead. Any of them will do.
-            if _given(at.setdefault(lane, reached)) != _given(reached):
-                raise StateError(
-                    f"The ranks that share lane {lane} saved on different steps, rank {rank} among them."
-                )
+        unbegun = [0, None] if part.epoch == first.epoch else None
+        mine = replace(dealer, rank=rank).mine
+        ranks[rank] = {lane: unbegun if part.place.at is None else part.place.at[lane] for lane in mine}
+    at = join_lanes(dealer, ranks)
     fillers = {rank: filler for part in parts for rank, filler in part.place.fillers.items()}
     begun = first.place.at is not None or any(part.epoch > first.epoch for part in parts)
     taken = None if first.taken is None else max(part.taken or 0 for part in parts)
@@ -45,8 +43,16 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     return encode(merged.placed(at=at if begun else None, fillers=fillers, rank=None))
 
 
-def _given(reached: Json) -> int | None:
-    return None if reached is None else int(reached[0])
+def join_lanes(dealer: Dealer, ranks: Mapping[int, LaneStates]) -> LaneStates:
+    """The states of all lanes, from those of each rank's."""
+    by_lane: defaultdict[int, dict[int, LaneState]] = defaultdict(dict)
+    for rank, states in sorted(ranks.items()):
+        for lane, state in states.items():
+            by_lane[lane][rank] = state
+    try:
+        return {lane: dealer.join(lane, states) for lane, states in by_lane.items()}
+    except ValueError as error:
+        raise StateError(f"The ranks that share lane {error} saved on different steps.") from None
 
 
 def _by_rank(states: list[State]) -> list[State]:
@@ -68,11 +74,12 @@ def _check_alike(first: State, part: State, rank: int) -> None:
     if found := difference(part.pipeline, first.pipeline, f"on rank {rank}", "on another"):
         raise StateError(f"The states are from different pipelines: {found}.")
     finished = part.epoch == first.epoch + 1 and part.place.at is None
-    pairs = {"seed": (part.seed, first.seed)}
+    pairs: dict[str, tuple[Json, Json]] = {"seed": (part.seed, first.seed)}
     if not finished:
         pairs |= {
             "epoch": (part.epoch, first.epoch),
             "lanes": (part.place.lanes or 0, first.place.lanes or 0),
+            "dealing": (part.place.pooled, first.place.pooled),
         }
     for name, (theirs, ours) in pairs.items():
         if theirs != ours:

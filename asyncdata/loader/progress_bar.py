@@ -58,22 +58,24 @@ def _extent(loader: Loader[Any]) -> tuple[int, int | None, bool]:
     node, state = engine.node, engine.progress.state(local=True)
     if state.taken is not None:
         return state.taken, len(loader), False
-    schedule = engine.settings.schedule(state.place, engine.settings.ranks.find())
+    dealer = engine.settings.dealer(state.place, engine.settings.ranks.find())
     ctx = RunContext(
-        state.seed, state.epoch, lanes=schedule.lanes, infos=engine.infos.matching(state.place.data)
+        state.seed, state.epoch, lanes=dealer.lanes, infos=engine.infos.matching(state.place.data)
     )
-    lanes = [(replace(ctx, lane=lane), (state.place.at or {})[lane]) for lane in schedule.mine]
+    lanes = [(replace(ctx, lane=lane), (state.place.at or {})[lane]) for lane in dealer.mine]
     lengths = [node.length(lane) for lane, _ in lanes]
-    given = sum(
-        reached[0] if reached else length or 0 for (_, reached), length in zip(lanes, lengths, strict=True)
-    )
+    passed = {
+        lane.lane: reached[0] if reached else length or 0
+        for (lane, reached), length in zip(lanes, lengths, strict=True)
+    }
+    given = dealer.steps([passed.get(lane, 0) for lane in range(dealer.lanes)])[dealer.rank]
     if None not in lengths:
-        return -(-given // schedule.draws), len(loader), False
+        return given, len(loader), False
     done = total = 0
     for lane, reached in () if any(each.kind is Kind.REPEATING for each in node.operators()) else lanes:
-        for passed, size in _bytes(node, lane, reached and reached[1]):
-            done, total = done + (passed if reached else size), total + size
-    return (done, total, True) if total else (given // schedule.draws, None, False)
+        for read, size in _bytes(node, lane, reached and reached[1]):
+            done, total = done + (read if reached else size), total + size
+    return (done, total, True) if total else (given, None, False)
 
 
 def _bytes(node: Node, ctx: RunContext, position: Position) -> Iterator[tuple[int, int]]:

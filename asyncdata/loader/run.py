@@ -15,13 +15,16 @@ from asyncdata.loader.distributed.handshake import failure, handshake, judge
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.distributed.step_sync import UNEVEN, synchronized
-from asyncdata.loader.lanes import OpenLane, draw
+from asyncdata.loader.lanes import OpenLane, deal, run_lane
 from asyncdata.loader.length import ends_evenly
+from asyncdata.loader.serving import Setup
 from asyncdata.loader.settings import Settings, check_place
 from asyncdata.loader.state import EpochPosition, State
+from asyncdata.loader.workers import Workers, processes
+from asyncdata.order.dealer import Hand
 from asyncdata.pipeline.chunk_queue import ChunkQueue
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.runtime.loop import LoopThread
@@ -58,12 +61,12 @@ class Run:
     ) -> None:
         self.node, self.infos, self.settings, self.state, self.ranks = node, infos, settings, state, ranks
         self.stopwatch, self.loop = stopwatch, loop
-        self.schedule = settings.schedule(state.place, ranks)
+        self.dealer = settings.dealer(state.place, ranks)
         self.mover = (
             Mover(settings.device, settings.pin_memory) if settings.device or settings.pin_memory else None
         )
         self.peers = Peers(ranks.group) if ranks.group else None
-        stopwatch.lanes = len(self.schedule.mine)
+        stopwatch.lanes = len(self.dealer.mine)
         self.open = True
         self.chunk: Chunk | None = None
         self.items: list[Any] = []
@@ -145,14 +148,14 @@ class Run:
 
     async def _chunks(self, resources: Resources) -> Chunks:
         """The rank's batches. Their `after` gives an `EpochPosition`."""
-        schedule, peers, uneven = self.schedule, self.peers, self.settings.ending(self.ranks)
+        dealer, peers, uneven = self.dealer, self.peers, self.settings.ending(self.ranks)
         try:
             ctx, place = await self._prepare(resources)
             open_lane = self._opener(ctx)
-            chunks = draw(schedule, place.at, open_lane)
+            chunks = deal(dealer, place.at, open_lane)
         except Exception as error:
             if peers:
-                reason = failure(schedule.rank, error)
+                reason = failure(dealer.rank, error)
                 with suppress(Error, TimeoutError):
                     await asyncio.wait_for(self._shake_hands(peers, resources, reason), _TELLING)
                 peers.quit(reason)
@@ -162,14 +165,14 @@ class Run:
                 mine = replace(self.state, place=replace(place, rank=self.state.place.rank))
                 line = handshake(mine, uneven, self.settings.steps_per_epoch, self.settings.prefetch)
                 await self._shake_hands(peers, resources, line)
-                if uneven is None and not ends_evenly(self.node, ctx, schedule, self.state.place):
+                if uneven is None and not ends_evenly(
+                    self.node, ctx, dealer, self.state.place.dealt_by(dealer)
+                ):
                     raise Error(UNEVEN)
                 if uneven == "allow":
                     await resources.threads.run(peers.leave)
                 else:
-                    chunks = synchronized(
-                        chunks, open_lane, place, schedule, uneven, peers, resources.threads
-                    )
+                    chunks = synchronized(chunks, open_lane, place, dealer, uneven, peers, resources.threads)
             chunks = _placed(chunks, place) if uneven == "allow" else chunks
             async with aclosing(
                 self.mover.moved(chunks, resources.threads) if self.mover else chunks
@@ -178,30 +181,29 @@ class Run:
                     yield chunk
         except BaseException as error:
             if peers:
-                peers.quit(failure(schedule.rank, error) if isinstance(error, Exception) else None)
+                peers.quit(failure(dealer.rank, error) if isinstance(error, Exception) else None)
             raise
 
     async def _prepare(self, resources: Resources) -> tuple[RunContext, EpochPosition]:
-        state, schedule = self.state, self.schedule
+        state, dealer = self.state, self.dealer
         check_place(state.place, self.ranks)
         await self.infos.make(resources)
         infos = self.infos.matching(state.place.data)
         ctx = RunContext(
             state.seed,
             0 if self.settings.steps_per_epoch else state.epoch,
-            lanes=schedule.lanes,
-            shared=schedule.draws > 1 or self.ranks.copied,
-            memory=self.node.share(self.settings.memory // len(schedule.mine)),
+            lanes=dealer.lanes,
+            shared=dealer.pooled or self.ranks.copied,
+            memory=self.node.share(self.settings.memory // len(dealer.mine)),
+            processes=max(1, processes(self.node, self.settings.workers, len(dealer.mine))),
             resources=resources,
             meters=self.stopwatch.meters,
             infos=infos,
         )
         return ctx, replace(
-            state.place,
-            lanes=schedule.lanes,
+            state.place.dealt_by(dealer),
             data=self.infos.summaries(infos),
-            world_size=schedule.world_size,
-            rank=schedule.rank if schedule.world_size > 1 else None,
+            rank=dealer.rank if dealer.world_size > 1 else None,
         )
 
     async def _shake_hands(self, peers: Peers, resources: Resources, line: Json) -> None:
@@ -211,16 +213,16 @@ class Run:
         peers.keep(2 * (verdict + 6))
 
     def _opener(self, ctx: RunContext) -> OpenLane:
-        node, settings, resources = self.node, self.settings, ctx.resources
-        if not settings.workers:
-            return lambda lane, position: node.open(replace(ctx, lane=lane), position)
-        from asyncdata.loader.workers import Workers
+        node, settings, resources, run = self.node, self.settings, ctx.resources, run_lane
+        if settings.workers:
+            workers = resources.shared(Workers, lambda: Workers(resources))
+            workers.prepare(Setup(node, settings.worker_init), ctx, self.dealer.mine)
+            run = workers.run_lane
 
-        workers = resources.shared(Workers, lambda: Workers(node, settings.worker_init, resources))
-
-        def open_lane(lane: int, position: Position) -> Chunks:
-            index = lane // self.schedule.classes % settings.workers
-            return workers.open(index, replace(ctx, lane=lane), position)
+        def open_lane(lane: int, position: Position, hand: Hand | None) -> Chunks:
+            if hand is None or hand.is_whole:
+                return run(node, replace(ctx, lane=lane), position)
+            return run(node, replace(ctx, lane=lane, shared=True, demand=Demand(hand)), position)
 
         return open_lane
 

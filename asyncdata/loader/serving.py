@@ -1,155 +1,126 @@
-"""What a worker process does: it runs the lanes that its parent opens."""
+"""What a worker process does: it runs the lanes that its parent opens, or the tasks of those that do."""
 
 import asyncio
-import contextlib
-import logging
-import warnings
+import socket
 from collections.abc import Callable
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, replace
 from typing import Any
 
 from asyncdata.errors import WorkerError
-from asyncdata.pipeline.chunks import Chunk, Position
-from asyncdata.pipeline.context import RunContext
+from asyncdata.loader.lanes import run_lane
+from asyncdata.pipeline.chunk_queue import ChunkQueue
+from asyncdata.pipeline.chunks import Json
+from asyncdata.pipeline.context import RunContext, SourceInfo
 from asyncdata.pipeline.node import Node
-from asyncdata.pipeline.operator import Operator
+from asyncdata.pipeline.segment import OpenStage, Segment
+from asyncdata.runtime.connection import Connection
+from asyncdata.runtime.dispatch import Dispatcher
 from asyncdata.runtime.metrics import Meters, Reading
-from asyncdata.runtime.pickling import pack, portable, unpack
+from asyncdata.runtime.pickling import portable
+from asyncdata.runtime.pool import receive_setup, report_failure
 from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.tasks import Absent
 from asyncdata.runtime.waiting import stop
 from asyncdata.runtime.wire import Wire
 
 
 @dataclass(frozen=True)
-class Job:
+class Setup:
     node: Node
     init: Callable[[int], object] | None
 
-    def listed(self) -> list[Operator]:
-        return list(self.node.listers())
 
-
-@dataclass(frozen=True)
-class Opening:
-    """Where a lane starts. `context` has the fields of its scope that are not bound to a process."""
-
-    context: dict[str, Any]
-    position: Position
-
-    @classmethod
-    def of(cls, ctx: RunContext, position: Position) -> "Opening":
-        names = {field.name for field in fields(ctx)} - {"resources", "infos", "meters", "meter"}
-        return cls({name: getattr(ctx, name) for name in names}, position)
-
-
-def serve(wire: Wire) -> None:
-    index, packed = wire.receive(), wire.receive_packed()
-    _forward_reports(wire)
+def serve(index: int, wire: Wire) -> None:
     try:
-        job = _unpacked(packed, index)
-        if job.init:
-            job.init(index)
+        setup: Setup = receive_setup(wire, f"Worker {index} cannot load the pipeline")
+        if setup.init:
+            setup.init(index)
     except Exception as error:
-        wire.send(("failed", portable(error)))
+        report_failure(wire, error)
         return
-    del packed
-    asyncio.run(_Server(job, wire).run())
+    asyncio.run(LaneServer(setup.node).run(wire))
 
 
-def _unpacked(packed: list[memoryview], index: int) -> Job:
-    try:
-        job: Job = unpack(packed)
-    except Exception as error:
-        raise WorkerError(f"Worker {index} cannot load the pipeline: {error!r}") from error
-    return job
+class LaneServer:
+    """The service of a worker, for its parent and for the other workers."""
 
-
-class _Server:
-    def __init__(self, job: Job, wire: Wire) -> None:
-        self._job, self._wire = job, wire
+    def __init__(self, node: Node) -> None:
+        self._node = node
         self._resources = Resources(in_worker=True)
-        self._meters = Meters(job.node.nodes())
-        self._infos: dict[Operator, Any] = {}
-        self._lanes: dict[int, tuple[asyncio.Task[None], asyncio.Semaphore]] = {}
-        self._closed: set[asyncio.Task[None]] = set()
+        self._meters = Meters(node.nodes())
+        self._nodes = {self._meters.number(each): each for each in node.nodes()}
+        self._infos: dict[Any, SourceInfo] = {}
+        self._lanes: dict[int, tuple[ChunkQueue, asyncio.Task[None]]] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        self._peers: dict[int, Connection] = {}
 
-    async def run(self) -> None:
+    async def run(self, wire: Wire) -> None:
+        resources, parent = self._resources, Connection(self, asyncio.get_running_loop())
+        wire.buffers = resources.buffers
         try:
-            await self._resources.threads.run(self._listen, asyncio.get_running_loop())
+            await resources.threads.run(parent.converse, wire, resources.threads)
         finally:
-            await stop([task for task, _ in self._lanes.values()])
-            await self._resources.aclose()
+            for connection in (parent, *self._peers.values()):
+                connection.fail(WorkerError("The loader has closed."))
+                await connection.stop_serving()
+            await stop(task for _, task in self._lanes.values())
+            await resources.aclose()
 
-    def _listen(self, loop: asyncio.AbstractEventLoop) -> None:
-        while True:
-            loop.call_soon_threadsafe(self._obey, *self._wire.receive())
+    def link(self, index: int, end: socket.socket) -> None:
+        """Connect to another worker, or to its successor."""
+        if earlier := self._peers.get(index):
+            earlier.fail(WorkerError(f"Worker {index} has been replaced."))
+        peer = self._peers[index] = Connection(self, asyncio.get_running_loop())
+        wire, threads = Wire(end, from_child=True, buffers=self._resources.buffers), self._resources.threads
+        threads.submit(peer.converse, wire, threads).add_done_callback(lambda _: wire.close())
 
-    def _obey(self, order: str, subject: Any, opening: Opening | None = None) -> None:
-        if order == "surveys":
-            self._infos = dict(zip(self._job.listed(), subject, strict=True))
-        elif opening:
-            ctx = RunContext(
-                **opening.context, resources=self._resources, infos=self._infos, meters=self._meters
-            )
-            room = asyncio.Semaphore(1)
-            self._lanes[subject] = asyncio.create_task(self._lane(subject, ctx, opening.position, room)), room
-        elif order == "more":
-            self._lanes[subject][1].release()
-        else:
-            task, _ = self._lanes.pop(subject)
-            self._closed.add(task)
-            task.add_done_callback(self._closed.discard)
-            task.cancel()
+    def use_helpers(self, indexes: list[int]) -> None:
+        Dispatcher.of(self._resources).use([self._peers[index] for index in indexes])
 
-    async def _lane(self, number: int, ctx: RunContext, position: Position, room: asyncio.Semaphore) -> None:
-        threads, ending = self._resources.threads, None
+    def use_infos(self, infos: list[SourceInfo]) -> None:
+        self._infos = dict(zip(self._node.listers(), infos, strict=True))
+
+    def open(self, number: int, context: dict[str, Any], position: Json) -> None:
+        queue = ChunkQueue(run_lane(self._node, self._context(context), position), 1)
+
+        async def fill() -> None:
+            await stop(self._closing)  # As in the parent, an abandoned pass cleans up before the next begins.
+            await queue.fill()
+
+        self._lanes[number] = queue, asyncio.create_task(fill())
+
+    async def next(self, number: int) -> tuple[list[Any], list[Json], BaseException | None, Reading]:
+        """A lane's next items with their positions, or else the error that has ended it, if any."""
+        queue, _ = self._lanes[number]
+        await queue.wait()
         try:
-            await stop(self._closed)  # As in the parent, an abandoned pass cleans up before the next begins.
-            async with contextlib.aclosing(self._job.node.open(ctx, position)) as chunks:
-                async for chunk in chunks:
-                    await room.acquire()
-                    await threads.run(self._send, number, chunk, self._meters.take())
-                    del chunk
-        except asyncio.CancelledError as error:
-            if number not in self._lanes:
-                raise
-            ending = portable(
-                WorkerError("A lane was cancelled in its worker.").with_traceback(error.__traceback__)
-            )
+            chunk = queue.take()
         except BaseException as error:
-            ending = portable(error)
-        with contextlib.suppress(EOFError):
-            await threads.run(self._wire.send, ("lane", number, (ending, None, self._meters.take())))
+            if isinstance(error, asyncio.CancelledError):
+                error = WorkerError("A lane was cancelled in its worker.").with_traceback(error.__traceback__)
+            return [], [], portable(error), self._meters.take()
+        items = chunk.items if chunk else []
+        return items, [chunk.after(k + 1) for k in range(len(items)) if chunk], None, self._meters.take()
 
-    def _send(self, number: int, chunk: Chunk, reading: Reading) -> None:
-        positions = {k: chunk.after(k) for k in range(1, len(chunk.items) + 1)}
-        try:
-            packed = pack(("lane", number, (chunk.items, positions, reading)), to_parent=True)
-        except Exception as error:
-            raise WorkerError(f"The output of {self._job.node!r} cannot leave its worker: {error}") from error
-        self._wire.send_packed(packed)
+    def close(self, number: int) -> None:
+        _, task = self._lanes.pop(number)
+        self._closing.add(task)
+        task.add_done_callback(self._closing.discard)
+        task.cancel()
 
+    async def apply(
+        self, plan: list[tuple[int, dict[str, Any], int]], first: int, inputs: list[Any]
+    ) -> tuple[tuple[list[Any], list[float]], Reading]:
+        """A task of another worker's lane."""
+        stages = [
+            OpenStage(node := self._nodes[number], node.context(self._context(context)), start)
+            for number, context, start in plan
+        ]
+        results, seconds = await Segment(stages).apply(first, inputs)
+        results = [
+            replace(r, error=portable(r.error)) if type(r) is Absent and r.error else r for r in results
+        ]
+        return (results, seconds), self._meters.take()
 
-def _forward_reports(wire: Wire) -> None:
-    """The library's logs and warnings go to the parent, whose handlers and filters are the user's."""
-    show = warnings.showwarning
-
-    def tell(*message: Any) -> None:
-        with contextlib.suppress(EOFError):
-            wire.send(message)
-
-    class Forward(logging.Handler):
-        def emit(self, record: logging.LogRecord) -> None:
-            tell("log", record.levelno, self.format(record))
-
-    def forward(message: Warning | str, *rest: Any) -> None:
-        if str(message).startswith("asyncdata: "):
-            tell("warn", str(message))
-        else:
-            show(message, *rest)
-
-    log = logging.getLogger("asyncdata")
-    log.addHandler(Forward())
-    log.setLevel(logging.INFO)
-    log.propagate = False
-    warnings.showwarning = forward  # type: ignore[assignment]
+    def _context(self, fields: dict[str, Any]) -> RunContext:
+        return RunContext(**fields, resources=self._resources, infos=self._infos, meters=self._meters)

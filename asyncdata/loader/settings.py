@@ -7,7 +7,7 @@ from typing import Any
 from asyncdata.errors import StateError
 from asyncdata.loader.distributed.ranks import RankOptions, Ranks
 from asyncdata.loader.state import EpochPosition
-from asyncdata.order.dealer import Schedule
+from asyncdata.order.dealer import Dealer
 
 _MANY_MORE = 4
 
@@ -26,11 +26,12 @@ class Settings:
     worker_init: Callable[[int], object] | None
     timeout: float | None
 
-    def schedule(self, place: EpochPosition, ranks: Ranks) -> Schedule:
+    def dealer(self, place: EpochPosition, ranks: Ranks) -> Dealer:
         lanes = place.lanes
         if lanes is None or (place.at is None and lanes % ranks.world_size):  # Nothing binds it yet.
-            lanes = self.lanes or ranks.world_size * max(1, self.workers)
-        return Schedule(lanes, ranks.world_size, ranks.rank)
+            lanes = self.lanes or ranks.world_size
+        pooled = place.pooled and (lanes, ranks.world_size) == (place.lanes, place.world_size)
+        return Dealer(lanes, ranks.world_size, ranks.rank, pooled)
 
     def ending(self, ranks: Ranks) -> str | None:
         """What `uneven` comes to."""
@@ -51,20 +52,20 @@ def check_place(place: EpochPosition, ranks: Ranks) -> None:
     )
 
 
-def cost(schedule: Schedule, place: EpochPosition) -> str | None:
+def cost(dealer: Dealer, place: EpochPosition) -> str | None:
     """What this number of lanes costs on this world size, if it is worth saying."""
-    lanes, size, now = schedule.lanes, schedule.world_size, len(schedule.mine)
-    before = len(Schedule(lanes, place.world_size or size).mine)
-    if schedule.draws == 1 and now < _MANY_MORE * before:
+    lanes, size, now = dealer.lanes, dealer.world_size, len(dealer.mine)
+    before = len(Dealer(lanes, place.world_size or size).mine)
+    if dealer.class_size == 1 and now < _MANY_MORE * before:
         return None
     sizes = [
         n
         for n in range(1, lanes + 1)
-        if not lanes % n and (schedule.draws > 1 or lanes < _MANY_MORE * before * n)
+        if not lanes % n and (dealer.class_size > 1 or lanes < _MANY_MORE * before * n)
     ]
     nearest = ", ".join(map(str, sorted(sorted(sizes, key=lambda n: abs(n - size))[:6])))
-    work = f"each batch is read and computed by {schedule.draws} ranks, and " if schedule.draws > 1 else ""
+    work = f"the data is read {dealer.repetition:.3g} times, and " if dealer.class_size > 1 else ""
     return (
-        f"With {lanes} lanes on {size} ranks, {work}each rank holds the buffers of {now} lanes. "
+        f"With {lanes} lanes on {size} ranks, {work}this rank holds the buffers of {now} lanes. "
         f"These world sizes avoid that: {nearest}. A state keeps its lanes until its epoch ends."
     )

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from asyncdata.errors import StateError, brief
+from asyncdata.loader.migration import VERSION, migrate
 from asyncdata.loader.state_shape import check_shape
+from asyncdata.order.dealer import Dealer, LaneState
 from asyncdata.pipeline.chunks import Json
 
 KEY = "asyncdata"
-VERSION = 1
 MOST_TEXT = 256 << 20
 
-LaneStates: TypeAlias = Mapping[int, Json]
-"""By lane: `[batches given, position]`, or None once it has ended."""
+LaneStates: TypeAlias = Mapping[int, LaneState]
 
 
 @dataclass(frozen=True)
@@ -34,11 +34,32 @@ class EpochPosition:
     """Of the job that came this far."""
     rank: int | None = None
     """Set if this knows of one rank among several only."""
+    pooled: bool = False
+    """See `Dealer`. It holds for as long as the lanes and the world size do."""
     join: Callable[["EpochPosition"], "EpochPosition"] | None = field(default=None, compare=False)
     """Adds the other ranks' parts."""
 
     def whole(self) -> "EpochPosition":
         return self.join(self) if self.join else self
+
+    def dealt_by(self, dealer: Dealer) -> "EpochPosition":
+        """The same position, in a job that may have another size."""
+        if (self.lanes, self.world_size) == (dealer.lanes, dealer.world_size):
+            return self
+        at = self.at and {lane: dealer.restart(state) for lane, state in self.at.items()}
+        return replace(self, lanes=dealer.lanes, world_size=dealer.world_size, at=at, pooled=False)
+
+    @property
+    def counts_batches(self) -> bool:
+        """Whether it names batches beyond a lane's position, which another batch size would not give."""
+        if (
+            self.rank is not None
+            and self.at
+            and not self.pooled
+            and (self.lanes or 0) % (self.world_size or 1)
+        ):
+            return True  # The other ranks stand elsewhere in the same lanes.
+        return any(state and state[2:] and state[3] for state in (self.at or {}).values())
 
 
 @dataclass(frozen=True)
@@ -51,6 +72,8 @@ class State:
     taken: int | None = None
     """The steps of this pass, if `steps_per_epoch` counts them."""
     place: EpochPosition = field(default_factory=EpochPosition)
+    batch_sizes: list[int] | None = None
+    """Of each `batch`, including those that the fingerprint leaves free."""
 
     def placed(self, **changes: Any) -> "State":
         return replace(self, place=replace(self.place, **changes))
@@ -71,6 +94,8 @@ def encode(state: State) -> dict[str, str]:
         "rank": place.rank,
         "at": None if place.at is None else _by_text(place.at),
         "fillers": _by_text(place.fillers),
+        "pooled": place.pooled,
+        "batch_sizes": state.batch_sizes,
     }
     return {KEY: _text({**fields, "checksum": _checksum(fields)})}
 
@@ -82,7 +107,7 @@ def decode(saved: Any) -> State:
         _check_version(fields["version"])  # First, as a later version may have other fields.
         if fields.pop("checksum") != _checksum(fields):
             raise StateError("The state is damaged or was edited: its checksum does not match.")
-        check_shape(fields)
+        check_shape(fields := migrate(fields))
     except KeyError as error:
         raise StateError(f"The state is damaged: it has no field {error}.") from None
     except (ValueError, RecursionError, TypeError) as error:
@@ -94,8 +119,17 @@ def decode(saved: Any) -> State:
         _by_number(fields["fillers"]),
         fields["world_size"],
         fields["rank"],
+        fields["pooled"],
     )
-    return State(fields["pipeline"], fields["seed"], fields["epoch"], fields["step"], fields["taken"], place)
+    return State(
+        fields["pipeline"],
+        fields["seed"],
+        fields["epoch"],
+        fields["step"],
+        fields["taken"],
+        place,
+        fields["batch_sizes"],
+    )
 
 
 def _text_of(saved: Any) -> str:

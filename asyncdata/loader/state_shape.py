@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncdata.errors import StateError, brief
-from asyncdata.order.dealer import Schedule
+from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.chunks import Json, Position
 
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
+_MOST_BATCHES = 1 << 60
 _LISTING = {"hash": str, "count": int, "bytes": int, "newest": int, "place": str, "versions": str}
 
 
@@ -21,6 +22,10 @@ def check_shape(fields: dict[str, Json]) -> None:
     if fields["taken"] is not None:
         _check_count("taken", fields["taken"])
     _check_data(fields["data"], _listings(fields["pipeline"]))
+    _expect(type(fields["pooled"]) is bool, "pooled", "true or false", fields["pooled"])
+    _expect(isinstance(sizes := fields["batch_sizes"], list | None), "batch_sizes", "a list", sizes)
+    for size in sizes or ():
+        _check_count("a batch size", size, 1)
     _check_place(fields)
 
 
@@ -36,11 +41,24 @@ def _check_place(fields: dict[str, Json]) -> None:
         return
     for lane, reached in _numbered("at", at):
         _check_count("a lane in at", lane, 0, lanes - 1)
-        if reached is not None:
-            _check_pair(f"lane {lane}", reached, fields["pipeline"], "count", None)
-    for lane in range(lanes) if rank is None else Schedule(lanes, size, rank).mine:
+        if isinstance(reached, list) and len(reached) == 4:
+            _check_pair(f"lane {lane}", reached[:2], fields["pipeline"], "count", _MOST_BATCHES)
+            _check_dealing(f"lane {lane}", reached[0], *reached[2:])
+        elif reached is not None:
+            _check_pair(f"lane {lane}", reached, fields["pipeline"], "count", _MOST_BATCHES)
+    for lane in range(lanes) if rank is None else Dealer(lanes, size, rank, fields["pooled"]).mine:
         if str(lane) not in at:
             raise StateError(f"The state is damaged: lane {lane} of {lanes} is missing.")
+
+
+def _check_dealing(what: str, given: int, start: Json, ahead: Json) -> None:
+    _check_count(f"the start of {what}", start, 0, _MOST_BATCHES)
+    _expect(isinstance(ahead, list), f"what is ahead in {what}", "a list", ahead)
+    for each in ahead:
+        _expect(isinstance(each, list) and len(each) == 3, f"a range of {what}", "[first, stop, step]", each)
+        _check_count(f"the first of a range of {what}", each[0], given, _MOST_BATCHES)
+        _check_count(f"the stop of a range of {what}", 0 if each[1] is None else each[1], 0, _MOST_BATCHES)
+        _check_count(f"the step of a range of {what}", each[2], 1, _MOST_BATCHES)
 
 
 def _listings(stage: Json) -> int:
@@ -69,7 +87,7 @@ def _check_data(data: Json, listings: int) -> None:
         _check_count("a listing's bytes", listing["bytes"])
 
 
-def _check_pair(what: str, pair: Json, pipeline: Json, first: str, most: int | None) -> None:
+def _check_pair(what: str, pair: Json, pipeline: Json, first: str, most: int) -> None:
     _expect(isinstance(pair, list) and len(pair) == 2, what, f"[{first}, position]", pair)
     _check_count(f"the {first} of {what}", pair[0], 0, most)
     _check_position(what, pair[1], pipeline)

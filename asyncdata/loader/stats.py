@@ -8,9 +8,9 @@ from typing import Any
 
 from asyncdata.errors import printable
 from asyncdata.pipeline import display
+from asyncdata.pipeline.caller import Caller
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator, Part
-from asyncdata.pipeline.segment import Caller
 from asyncdata.runtime.metrics import Meter, Span, Stopwatch
 
 _NEGLIGIBLE = 0.05

@@ -1,184 +1,117 @@
-"""Runs lanes in worker processes. This is the parent's side, and `serving` is the workers'."""
+"""Gives a rank's lanes to its workers. This is the parent's side, and `serving` is the workers'."""
 
 import asyncio
-import logging
-import warnings
+import socket
 import weakref
-from collections import deque
-from collections.abc import Callable
-from concurrent.futures import Future
-from itertools import count
-from queue import SimpleQueue
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from functools import partial
+from itertools import count, product
+from typing import Any
 
 from asyncdata.errors import WorkerError
-from asyncdata.loader.serving import Job, Opening, serve
-from asyncdata.pipeline.chunks import Chunk, Chunks, Position
+from asyncdata.loader.serving import Setup, serve
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.segment import uses_helpers
+from asyncdata.runtime.connection import Unsendable
 from asyncdata.runtime.pickling import pack
-from asyncdata.runtime.process import Child
+from asyncdata.runtime.pool import Pool, Worker
 from asyncdata.runtime.resources import Resources
-from asyncdata.runtime.waiting import Signal
-
-T = TypeVar("T")
-
-log = logging.getLogger("asyncdata")
+from asyncdata.runtime.waiting import Signal, stop
 
 
 class Workers:
-    """A loader's workers. Each starts when it is first needed, and again if it has died."""
+    """The first of them run the lanes, and the others help each of those with its tasks.
 
-    def __init__(self, node: Node, init: Callable[[int], object] | None, resources: Resources) -> None:
-        # A user's function may refer to the loader, which must still close when it is dropped.
-        self._node, self._init, self._resources = _weakly(node), _weakly(init), resources
-        self._workers: dict[int, _Worker] = {}
-        self._lives: list[Future[None]] = []
+    They last across passes. It keeps no stage, whose function may refer to the loader.
+    """
+
+    def __init__(self, resources: Resources) -> None:
+        self._pool = Pool.of(resources)
+        self._workers: dict[int, Worker] = {}
+        self._hosts: dict[int, Worker] = {}
+        """By lane."""
+        self._linked: weakref.WeakKeyDictionary[Worker, weakref.WeakSet[Worker]] = weakref.WeakKeyDictionary()
+        self._infos: weakref.WeakKeyDictionary[Worker, list[Any]] = weakref.WeakKeyDictionary()
         self._numbers = count()
-        self._inboxes: dict[int, deque[Any]] = {}
-        self._arrival = Signal()
-        resources.on_close(self._aclose)
+        self._error: BaseException | None = None
+        self._change = Signal()
 
-    async def open(self, index: int, ctx: RunContext, position: Position) -> Chunks:
-        """A lane, run by the worker with this index."""
-        job, number = Job(self._node(), self._init()), next(self._numbers)
-        inbox = self._inboxes[number] = deque()
-        worker = self._workers.get(index)
-        if not worker or worker.failed:
-            worker = self._workers[index] = _Worker(index, job, self._resources, self._deliver)
-            self._lives = [*(life for life in self._lives if not life.done()), worker.life]
+    def prepare(self, setup: Setup, ctx: RunContext, lanes: Sequence[int]) -> None:
+        """Before a run: start `ctx.processes` workers, or those that have died, and share out the lanes."""
+        self._error = None
+        packed = partial(_packed, setup)
+        for index in range(ctx.processes):
+            if index not in self._workers or self._workers[index].connection.failure:
+                self._workers[index] = self._pool.start(
+                    f"Worker {index}", partial(serve, index), packed, self._fail
+                )
+        hosts, helpers = range(min(len(lanes), ctx.processes)), range(len(lanes), ctx.processes)
+        for host, helper in product(hosts, helpers):
+            self._link(host, helper)
+        infos = [ctx.infos[source] for source in setup.node.listers()]
+        for worker in map(self._workers.__getitem__, hosts):
+            worker.connection.tell("use_helpers", list(helpers))
+            if list(map(id, infos)) != list(map(id, self._infos.get(worker, ()))):
+                worker.connection.tell("use_infos", infos)
+                self._infos[worker] = infos
+        self._hosts = {lane: self._workers[place % len(hosts)] for place, lane in enumerate(lanes)}
+
+    async def run_lane(self, node: Node, ctx: RunContext, position: Json) -> Chunks:
+        """Like `lanes.run_lane`, in a worker. The death of any worker ends it."""
+        connection, number = self._hosts.get(ctx.lane, self._workers[0]).connection, next(self._numbers)
+
+        def ask() -> asyncio.Task[Any]:
+            reply = asyncio.create_task(connection.call("next", number))
+            reply.add_done_callback(lambda _: self._change.notify())
+            return reply
+
+        connection.tell("open", number, ctx.portable(), position)
+        reply = ask()
         try:
-            worker.know([ctx.infos[operator] for operator in job.listed()])
-            worker.send("open", number, Opening.of(ctx, position))
-            while await self._arrival.until(lambda: inbox):
-                if isinstance(message := inbox.popleft(), BaseException):  # The worker has failed.
-                    raise message
-                items, positions, reading = message
+            while await self._change.until(lambda: reply.done() or self._error):  # noqa: B023
+                if self._error:
+                    raise self._error
+                items, positions, error, reading = reply.result()
                 ctx.meters.add(reading)
-                if isinstance(items, BaseException):
-                    raise items
-                if items is None:
+                if error:
+                    raise error
+                if not items:
                     return
-                worker.send("more", number)
-                yield Chunk(items, positions.__getitem__)
+                reply = ask()
+                yield Chunk(items, dict(enumerate(positions, 1)).__getitem__)
+                del items
+        except Unsendable as error:
+            problem = "cannot be loaded outside" if error.arrived else "cannot leave"
+            raise WorkerError(f"The output of {node!r} {problem} its worker: {error.reason}") from None
         finally:
-            del self._inboxes[number]
-            worker.send("close", number)
+            await stop([reply])
+            connection.tell("close", number)
 
-    def _deliver(self, number: int | None, message: Any) -> None:
-        """From any thread. A worker's death goes to every lane, as the consumer may be waiting for any."""
-        inboxes = list(self._inboxes.values()) if number is None else [self._inboxes.get(number)]
-        for inbox in inboxes:
-            if inbox is not None:
-                inbox.append(message)
-        self._arrival.notify()
-
-    async def _aclose(self) -> None:
-        for worker in self._workers.values():
-            worker.dismiss()
-        await asyncio.gather(*map(asyncio.wrap_future, self._lives))
-
-
-class _Worker:
-    """One process, with a thread that writes to it and a thread that reads."""
-
-    def __init__(self, index: int, job: Job, resources: Resources, deliver: Callable[..., None]) -> None:
-        self.failed = False
-        self._index, self._deliver = index, deliver
-        self._unsent = [job]
-        self._threads = resources.threads
-        self._outbox: SimpleQueue[tuple[Any, ...] | None] = SimpleQueue()
-        self._infos: list[Any] = []
-        self._child: Child | None = None
-        self._dismissed = False
-        self.life = self._threads.submit(self._write)
-
-    def send(self, *message: Any) -> None:
-        self._outbox.put(message)
-
-    def know(self, infos: list[Any]) -> None:
-        """Pass on the listings, unless it has these already."""
-        if list(map(id, infos)) != list(map(id, self._infos)):
-            self._infos = infos
-            self.send("surveys", infos)
-
-    def dismiss(self) -> None:
-        self._dismissed = True
-        self._outbox.put(None)
-        if self._child:
-            self._child.wire.hang_up()
-
-    def _write(self) -> None:
-        try:
-            job = _packed(self._unsent.pop())
-            child = self._child = Child(f"Worker {self._index}", serve)
-        except Exception as error:
-            self._fail(error)
-            return
-        reader = self._threads.submit(self._read, child)
-        try:
-            if not self._dismissed:
-                child.wire.send(self._index)
-                child.wire.send_packed(job)
-                del job
-                while message := self._outbox.get():
-                    child.wire.send(message)
-        except EOFError:
-            pass  # The reader reports it.
-        except Exception as error:
-            self._fail(_because(error, f"A message could not be sent to worker {self._index}"))
-        child.stop()
-        reader.result()
-        child.wire.close()
-
-    def _read(self, child: Child) -> None:
-        try:
-            while True:
-                self._handle(*child.wire.receive())
-        except EOFError:
-            self._fail(child.obituary())
-        except Exception as error:
-            self._fail(_because(error, f"A message from worker {self._index} could not be read"))
-
-    def _handle(self, kind: str, *details: Any) -> None:
-        if kind == "lane":
-            self._deliver(*details)
-        elif kind == "log":
-            log.log(details[0], "Worker %d: %s", self._index, details[1])
-        elif kind == "warn":
-            try:
-                warnings.warn(details[0], stacklevel=1)
-            except Warning as error:  # The user's filter asks for that.
-                self._deliver(None, error)
-        else:
-            self._fail(details[0])
+    def _link(self, host: int, helper: int) -> None:
+        one, other = self._workers[host], self._workers[helper]
+        if other not in (linked := self._linked.setdefault(one, weakref.WeakSet())):
+            ends = socket.socketpair()
+            one.connection.tell("link", helper, attached=ends[0])
+            other.connection.tell("link", host, attached=ends[1])
+            linked.add(other)
 
     def _fail(self, error: BaseException) -> None:
-        self.failed = True
-        if not self._dismissed:
-            self.dismiss()
-            self._deliver(None, error)
+        self._error = self._error or error
+        self._change.notify()
 
 
-def _weakly(value: T) -> Callable[[], T]:
-    """For a value that every run keeps alive."""
+def processes(node: Node, workers: int, lanes: int) -> int:
+    """How many of the workers have something to do."""
+    return workers if uses_helpers(node) else min(workers, lanes)
+
+
+def _packed(setup: Setup) -> list[memoryview]:
     try:
-        return weakref.ref(value)  # type: ignore[return-value]
-    except TypeError:
-        return lambda: value
-
-
-def _because(cause: Exception, text: str) -> WorkerError:
-    error = WorkerError(f"{text}: {cause!r}")
-    error.__cause__ = cause
-    return error
-
-
-def _packed(job: Job) -> list[memoryview]:
-    try:
-        return pack(job)
+        return pack(setup)
     except Exception as error:
-        culprit = next((repr(part) for part in job.node.operators() if not _packs(part)), "worker_init")
+        culprit = next((repr(part) for part in setup.node.operators() if not _packs(part)), "worker_init")
         raise WorkerError(
             f"{culprit} cannot be sent to a worker: {error}. Make such objects inside your function or in "
             "worker_init, or use workers=0."

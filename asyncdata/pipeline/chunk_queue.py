@@ -12,7 +12,7 @@ from asyncdata.runtime.waiting import Signal
 class ChunkQueue:
     """Pulls another chunk whenever fewer than `count` items wait. The consumer may be in any thread."""
 
-    def __init__(self, chunks: Chunks, count: int, arrival: Signal | None = None) -> None:
+    def __init__(self, chunks: Chunks, count: int) -> None:
         self._source: Chunks | None = chunks
         self._count = count
         self._chunks: deque[tuple[Chunk, int]] = deque()
@@ -20,7 +20,7 @@ class ChunkQueue:
         self._wanted = -1  # The value of `_put` at which the consumer last found nothing.
         self._ended = False
         self._error: BaseException | None = None
-        self._arrival = arrival or Signal()
+        self._arrival = Signal()
         self._room = Signal()
 
     async def fill(self) -> None:

@@ -1,7 +1,7 @@
 """What a stage knows of the run that it is part of."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Container, Mapping
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol, Self
 
 from asyncdata.order.randomness import derive
@@ -41,6 +41,26 @@ class Context:
 
 
 @dataclass(frozen=True, slots=True)
+class Demand:
+    """What becomes of a stage's outputs, counted from its opening, if later stages only map and batch them.
+
+    The stages that have one are the *work*, and those before them the *order*. It never changes a result.
+    """
+
+    kept: Container[int] | None = None
+    """Those of the lane's final outputs that this rank delivers, unless that is all of them."""
+    span: int = 1
+    """How many of this stage's outputs make one of those."""
+    stacked: bool = False
+    """Each output is a list whose arrays `collate` stacks."""
+    rows: int = 0
+    """So many outputs at a time make such a list."""
+
+    def wants(self, index: int) -> bool:
+        return self.kept is None or index // self.span in self.kept
+
+
+@dataclass(frozen=True, slots=True)
 class RunContext(Context):
     """The context with the parts that only the library's own stages see. It travels upstream."""
 
@@ -52,6 +72,9 @@ class RunContext(Context):
     """Another lane or rank computes these items too, and needs the same ones."""
     memory: int = DEFAULT_MEMORY
     """The bytes that one stage may read ahead in this lane."""
+    processes: int = 1
+    """How many processes divide this rank's cores."""
+    demand: Demand = field(default_factory=Demand)
     resources: Resources = field(default_factory=Resources)
     meters: Meters = field(default_factory=Meters)
     meter: Meter = field(default_factory=Meter)
@@ -61,6 +84,18 @@ class RunContext(Context):
     @property
     def public(self) -> Context:
         return Context(self.seed, self.epoch, self.lane, self.lanes, self.rounds)
+
+    @property
+    def needs_order(self) -> bool:
+        return self.replayed or self.shared
+
+    def without_demand(self) -> Self:
+        return replace(self, demand=Demand())
+
+    def portable(self) -> dict[str, Any]:
+        """The fields that are not bound to this process."""
+        names = {each.name for each in fields(self)} - {"resources", "meters", "meter", "infos"}
+        return {name: getattr(self, name) for name in names}
 
     def key(self, *labels: Json) -> int:
         """A random key that is new in each epoch and round, and the same in all lanes."""

@@ -17,7 +17,7 @@ from asyncdata.pipeline.chunk_queue import ChunkQueue
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Origin, Position, PositionLog
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Downloader, Kind, Lister, Operator
-from asyncdata.runtime.waiting import Signal, stop
+from asyncdata.runtime.waiting import stop
 
 Locate: TypeAlias = Callable[[int], tuple[Json, int]]
 """For the k-th output, from 1: the state or a function for it, and the count to reopen the input at."""
@@ -32,15 +32,26 @@ class Node:
         return self.open_at(ctx, Origin(position))
 
     def open_at(self, ctx: RunContext, origin: Origin) -> Chunks:
-        ctx = replace(ctx, meter=ctx.meters.of(self))
-        origin.transparent = self.transparent
-        state, *starts = self.parts(origin.position)
-        inner = replace(ctx, replayed=True) if self.operator.kind.replays else ctx
-        inputs = [Upstream(node, inner, at, origin) for node, at in zip(self.inputs, starts, strict=True)]
+        ctx = self.context(ctx)
+        return self._run(ctx, self.parts(origin.position)[0], self.upstreams(ctx, origin))
+
+    def context(self, ctx: RunContext) -> RunContext:
+        return replace(ctx, meter=ctx.meters.of(self))
+
+    def input_context(self, ctx: RunContext) -> RunContext:
+        replayed = ctx.replayed or self.operator.kind.replays
+        return replace(ctx, replayed=replayed, demand=self.operator.demand(ctx))
+
+    def upstreams(self, ctx: RunContext, origin: Origin) -> list[Upstream]:
+        """Its inputs, each ready to open at its part of `origin`."""
+        inner, starts = self.input_context(ctx), self.parts(origin.position)[1:]
+        inputs = [
+            Upstream(node, inner, at, self, origin) for node, at in zip(self.inputs, starts, strict=True)
+        ]
         for upstream, name in zip(inputs, self.operator.branches, strict=False):
             upstream.ctx = replace(inner, branch=(*ctx.branch, name))
-        origin.inputs = [upstream.origin for upstream in inputs]
-        return self._run(ctx, state, inputs)
+        origin.transparent, origin.inputs = self.transparent, [upstream.origin for upstream in inputs]
+        return inputs
 
     @property
     def transparent(self) -> bool:
@@ -118,11 +129,11 @@ class Node:
 class Upstream:
     """A stage's input: lists of items to iterate over, and the positions that they have passed."""
 
-    def __init__(self, node: Node, ctx: RunContext, position: Position, reader: Origin | None = None) -> None:
-        self.node = node
+    def __init__(self, node: Node, ctx: RunContext, position: Position, reader: Node, origin: Origin) -> None:
+        self.node, self.reader = node, reader
         self.ctx = ctx
         """What the input is opened with, at the first read."""
-        self._reader = reader and weakref.ref(reader)
+        self._reader_origin = weakref.ref(origin)
         self._begin(position)
 
     def _begin(self, position: Position) -> None:
@@ -149,14 +160,20 @@ class Upstream:
 
     def amend(self, state: Callable[[], Json]) -> None:
         """Say how to bring up to date the state with which the reading stage was opened."""
-        if self._reader and (origin := self._reader()):
+        if origin := self._reader_origin():
             origin.state = state
 
-    def run_ahead(self, count: int, arrival: Signal | None = None) -> ChunkQueue:
+    def bypass(self) -> Upstream:
+        """The input of the input, for a stage that does the work of the one before it. Ask before reading."""
+        origin, self._origin = self.origin, None
+        self._log.clear()
+        [upstream] = self.node.upstreams(self.ctx, origin)
+        return upstream
+
+    def run_ahead(self, count: int) -> None:
         """Let the input run in a task of its own, until `count` items wait."""
-        self._queue = ChunkQueue(self._open(), count, arrival)
+        self._queue = ChunkQueue(self._open(), count)
         self._task = asyncio.create_task(self._queue.fill())
-        return self._queue
 
     async def read(self) -> Chunk | None:
         """The next chunk as it is, for a stage that keeps track of positions itself."""

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunks, Json
-from asyncdata.pipeline.context import RunContext, SourceInfo
+from asyncdata.pipeline.context import Demand, RunContext, SourceInfo
 from asyncdata.runtime.resources import Resources
 
 if TYPE_CHECKING:
@@ -99,6 +99,10 @@ class Operator:
     def dealt(self, inputs: Sequence[bool]) -> bool:
         """Whether lane l of L gives exactly every L-th item of the unsplit stream, from item l."""
         return self.kind.one_to_one and inputs[0]
+
+    def demand(self, ctx: RunContext) -> Demand:
+        """What becomes of its inputs, given `ctx.demand` for its outputs."""
+        return ctx.demand if self.kind in (Kind.TRANSPARENT, Kind.ONE_TO_ONE) else Demand()
 
     @property
     def random(self) -> bool:

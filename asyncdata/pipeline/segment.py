@@ -1,109 +1,281 @@
-"""Calls a function on each item of a lane, concurrently. Every mapping stage is built on this."""
+"""Segments: runs of stages that only call a function on each item, and are applied as one task.
 
-import asyncio
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+A segment is an execution plan. Its positions are those that its stages would have one by one.
+"""
 
-from asyncdata.errors import Error, StateError, blame, name_sample, warn
-from asyncdata.pipeline.chunks import Chunks, Json
-from asyncdata.pipeline.completed import Completed, relaxed
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import chain, takewhile
+from time import perf_counter
+from typing import Any, TypeAlias
+
+from asyncdata.pipeline.chunks import After, Chunk, Position
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.node import Locate, Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
-from asyncdata.pipeline.skip import ErrorBudget, OnError, Skip
-from asyncdata.pipeline.window import Call, Window
-from asyncdata.runtime.calls import Absent
+from asyncdata.runtime.calls import Known, OrderedCalls, call_all
+from asyncdata.runtime.dispatch import Dispatcher
+from asyncdata.runtime.functions import is_async
+from asyncdata.runtime.metrics import Meter
+from asyncdata.runtime.sizing import ChunkSizer
+from asyncdata.runtime.tasks import Absent, Step, width
+
+Seed: TypeAlias = tuple[int, int]
+"""A key for the stage, epoch and round, and an item's number among the stage's inputs in all lanes."""
+
+Collect: TypeAlias = Callable[[], Awaitable[tuple[Sequence[int], list[Any]] | None]]
 
 
 @operator
-class Caller(Operator):
-    """The base of the stages that run `apply`. Each has the argument `ordered`."""
+class Stateless(Operator):
+    """A stage that a segment can hold. Its state is the count of its inputs."""
 
-    if TYPE_CHECKING:
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        """The call for one item. An index counts from where the stage was opened, and `seed` takes one."""
+        raise NotImplementedError
 
-        @property
-        def ordered(self) -> bool: ...
+    def in_step(self, ctx: RunContext) -> bool:
+        """Whether its n-th output is that of its n-th input."""
+        raise NotImplementedError
 
-        @property
-        def on_error(self) -> OnError: ...
-
-    @property
-    def kind(self) -> Kind:
-        if self.drops:
-            return Kind.SELECTING if self.ordered else Kind.BUFFERING
-        return Kind.ONE_TO_ONE if self.ordered else Kind.UNORDERED
+    def sizer(self, ctx: RunContext) -> ChunkSizer | None:
+        """Its own rule for how many items are in flight."""
+        return None
 
     @property
-    def drops(self) -> bool:
-        return isinstance(self.on_error, Skip)
-
-    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
-        return relaxed(state, keep_gaps=not changed)
+    def needs_cores(self) -> bool:
+        """Whether its calls are worth sending to other workers."""
+        return False
 
 
-async def apply(call: Call, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-    ledger = Completed(state, remember_skips=ctx.replayed and isinstance(call.on_error, Skip))
-    source.count_from(ledger.mark)
-    if ledger.remembers:
-        source.amend(ledger.opening())
-    if ctx.shared and isinstance(call.on_error, Skip):
-        warn(
-            f"{call.stage!r} runs on the same items in several ranks or lanes here. Unless an item always "
-            "fails or always succeeds, skipping it loses and repeats other samples."
+@operator
+class Batcher(Operator):
+    kind = Kind.REGROUPING
+    size: int
+    drop_last: bool = False
+
+    async def batches(self, source: Upstream) -> AsyncGenerator[list[list[Any]], None]:
+        size = self.size
+        held: list[Any] = []
+        async for items in source:
+            held += items
+            if whole := len(held) - len(held) % size:
+                batches = [held[start : start + size] for start in range(0, whole, size)]
+                del held[:whole], items
+                yield batches
+                del batches
+        if held and not self.drop_last:
+            yield [held]
+
+
+@dataclass(frozen=True)
+class OpenStage:
+    node: Node
+    ctx: RunContext
+    start: int
+    """The count of its inputs when it was opened."""
+
+    @cached_property
+    def step(self) -> Step:
+        stage, ctx, start = self.node.operator, self.ctx, self.start
+        assert isinstance(stage, Stateless)
+        key = ctx.key("map", self.node.inputs[0].draws, ctx.branch) if stage.random else 0
+        return stage.step(ctx, lambda index: (key, (start + index) * ctx.lanes + ctx.lane))
+
+    def name_input(self, index: int, sample: str) -> str:
+        return (
+            f"item {sample}" if self.node.transparent else f"item {self.start + index} of its input: {sample}"
         )
-    budget = ErrorBudget(ctx, call.stage, call.on_error)
-    window = Window(call, ctx, source, ledger)
-    try:
-        while collected := await window.collect():
-            indexes, results = collected
-            budget.counts.seen += len(results)
-            used: Sequence[int] = range(1, len(results) + 1)
-            failure = None
-            if Absent in set(map(type, results)):
-                stop, failure = await _excuse(call.stage, indexes, results, ledger, budget)
-                used = [k for k in used[:stop] if type(results[k - 1]) is not Absent]
-                indexes, results = indexes[:stop], [results[k - 1] for k in used]
-            locate = ledger.settle(indexes, used)
-            if results:
-                yield source.output(results, locate)
-            if failure:
-                raise failure
-            source.forget(ledger.mark)
-            del collected, results
-    finally:
-        await window.aclose()
 
 
-async def _excuse(
-    stage: Operator, indexes: Sequence[int], results: list[Any], ledger: Completed, budget: ErrorBudget
-) -> tuple[int, BaseException | None]:
-    """Skip the failures that may be skipped. Return the place of the first other one, and its error."""
-    for place, (index, result) in enumerate(zip(indexes, results, strict=True)):
-        if type(result) is not Absent or (error := result.error) is None:
-            continue
-        sample = f"item {index} of its input: {name_sample(result.item)}"
-        if isinstance(error, asyncio.CancelledError | StopIteration | StopAsyncIteration):
-            # Passed on as they are, these would read as an ending.
-            error = _caused(Error(f"The function raised {type(error).__name__}."), error)
-        if index < ledger.promised and budget.covers(error):
-            problem = (
-                "A sample that succeeded before the state was saved fails now. Skipping it would lose and "
-                "repeat other samples. Try again, or load the state with strict=False."
+class Segment:
+    """Only its last stage may drop or reorder items. With helpers it may span one `batch`, and then a task
+    makes whole batches, so that their samples never travel between processes.
+    """
+
+    def __init__(self, stages: list[OpenStage]) -> None:
+        self.stages = stages
+        batchers = (n for n, stage in enumerate(stages) if isinstance(stage.node.operator, Batcher))
+        self._cut = next(batchers, None)
+        """The number of the stage that batches."""
+        self._ctx = stages[-1].ctx
+        self._seconds = [0.0] * len(stages)
+        self._source: Upstream
+
+    @classmethod
+    def ending_with(cls, ctx: RunContext, source: Upstream, start: int) -> Segment:
+        """Take over as many of the stages before the one that reads `source` as can share its tasks."""
+        stages = [OpenStage(source.reader, ctx, start)]
+        may_batch = Dispatcher.of(ctx.resources).processes > 1
+        while not is_async(stages[-1].step.fn):
+            found = _fusable(source.node, source.ctx, source.origin.position)
+            if may_batch and not found and isinstance(source.node.operator, Batcher):
+                found, may_batch = _fusable_batch(source), False
+            if not found:
+                break
+            stages.insert(0, found)
+            source = source.bypass()
+        source.ctx = replace(source.ctx, meter=Meter())  # The segment tells waiting from working itself.
+        segment = cls(stages)
+        segment._source = source
+        return segment
+
+    @asynccontextmanager
+    async def calling(self, ordered: bool, known: Known) -> AsyncIterator[Collect]:
+        """Run the segment, and give a function for its next results, as `OrderedCalls.collect`."""
+        source, batcher = self._source, self._batcher
+        source.run_ahead(1)
+        inputs = batcher.batches(source) if batcher else source
+        async with aclosing(source), aclosing(self._calls(inputs, ordered, known)) as calls:
+            yield partial(self._collect, calls)
+
+    def output(self, items: list[Any], locate: Locate) -> Chunk:
+        """A chunk of the last stage, as `Upstream.output` makes one."""
+        count = partial(_input_count, self.stages[-1].start, self._size, self._source.count)
+        low, high = count(locate(1)[1]), count(locate(len(items))[1])
+        layout = [(stage.node.transparent, stage.start) for stage in self.stages]
+        after = partial(_position, layout, self._cut, locate, count, self._source.span(low, high))
+        self._source.forget(high)
+        return Chunk(items, after)
+
+    def forget(self, before: int) -> None:
+        self._source.forget(_input_count(self.stages[-1].start, self._size, self._source.count, before))
+
+    async def apply(self, first: int, inputs: list[Any]) -> tuple[list[Any], list[float]]:
+        """One task, in this process: the results for some items or batches, and each stage's seconds."""
+        resources, cut = self._ctx.resources, self._cut
+        if cut is None:
+            return await call_all(resources, _steps(self.stages), first, inputs)
+        size, samples = self._size, list(chain.from_iterable(inputs))
+        samples, before = await call_all(resources, _steps(self.stages[:cut]), first * size, samples)
+        sound = len(list(takewhile(lambda sample: type(sample) is not Absent, samples)))
+        count = len(inputs) if sound == len(samples) else sound // size
+        batches = [samples[n * size : (n + 1) * size] for n in range(count)]
+        results, after = await call_all(resources, _steps(self.stages[cut + 1 :]), first, batches)
+        results = [replace(r, step=r.step + cut + 1) if type(r) is Absent else r for r in results]
+        return results + samples[sound : sound + 1] * (len(inputs) - count), [*before, 0.0, *after]
+
+    @property
+    def _batcher(self) -> Batcher | None:
+        batcher = None if self._cut is None else self.stages[self._cut].node.operator
+        return batcher if isinstance(batcher, Batcher) else None
+
+    @property
+    def _size(self) -> int:
+        return self._batcher.size if self._batcher else 1
+
+    def _calls(self, inputs: AsyncIterator[list[Any]], ordered: bool, known: Known) -> OrderedCalls:
+        resources, stages, last = self._ctx.resources, self.stages, self.stages[-1].node.operator
+        assert isinstance(last, Stateless)
+        dispatcher = Dispatcher.of(resources)
+        if dispatcher.processes == 1 or not any(_needs_cores(stage.node) for stage in stages):
+            calls = OrderedCalls(
+                resources, _steps(stages), inputs, ordered, known, sizer=last.sizer(self._ctx)
             )
-            error = _caused(StateError(problem), error)
-            blame(error, f"{stage!r}, on {sample}")
-            return place, error
-        blame(error, f"{stage!r}, on {sample}")
-        try:
-            await budget.excuse(error, sample)
-        except asyncio.CancelledError:
-            raise
-        except BaseException as unexcused:
-            return place, unexcused
-        ledger.skip(index)
-    return len(results), None
+            self._seconds = calls.seconds
+            return calls
+        cut = -1 if self._cut is None else self._cut
+        per_item = -(-width(_steps(stages[:cut])) // self._size) if cut > 0 else 1
+        busy = dispatcher.processes * max(per_item, width(_steps(stages[cut + 1 :])))
+        # Each worker has its next task at hand. Unordered ones are small, so that a slow call holds up few.
+        tasks = 2 * dispatcher.processes if ordered else 4 * busy
+        key = Dispatcher, ordered, *(id(stage.node) for stage in stages)
+        step = Step(key, "task", partial(self._dispatch, dispatcher, key), tasks, indexed=True, bulk=True)
+        sizer = ChunkSizer(busy * (2 if ordered else 4), dispatcher.processes)
+        return OrderedCalls(resources, [step], inputs, ordered, known, busy=busy, sizer=sizer)
+
+    async def _dispatch(
+        self, dispatcher: Dispatcher, key: object, inputs: list[Any], first: int
+    ) -> list[Any]:
+        meters = self._ctx.meters
+        plan = [(meters.number(stage.node), stage.ctx.portable(), stage.start) for stage in self.stages]
+
+        async def here() -> Any:
+            return await self.apply(first, inputs), None
+
+        (results, seconds), reading = await dispatcher.run(key, here, "apply", plan, first, inputs)
+        self._seconds = [sum(pair) for pair in zip(self._seconds, seconds, strict=True)]
+        if reading:
+            meters.add(reading)
+        return list(results)
+
+    async def _collect(self, calls: OrderedCalls) -> tuple[Sequence[int], list[Any]] | None:
+        """The time that it takes is divided among the stages by what their calls have taken."""
+        start, starved = perf_counter(), calls.starved
+        collected = await calls.collect()
+        elapsed, total = perf_counter() - start, sum(self._seconds)
+        busy, count = elapsed - (calls.starved - starved), len(collected[1]) if collected else 0
+        for number, (stage, seconds) in enumerate(zip(self.stages, self._seconds, strict=True)):
+            meter = stage.ctx.meter
+            meter.waiting += elapsed - busy * (seconds / total if total else 1 / len(self.stages))
+            if stage is not self.stages[-1]:
+                items = count
+                if collected and self._cut is not None and number < self._cut:
+                    items = sum(min(self._size, self._source.count - n * self._size) for n in collected[0])
+                stage.ctx.meters.made(stage.node, stage.ctx.lane, start, items)
+        return collected
 
 
-def _caused(error: Exception, cause: BaseException) -> Exception:
-    error.__cause__ = cause
-    return error
+def _steps(stages: Sequence[OpenStage]) -> list[Step]:
+    return [stage.step for stage in stages]
+
+
+def _needs_cores(node: Node) -> bool:
+    return isinstance(node.operator, Stateless) and node.operator.needs_cores
+
+
+def uses_helpers(root: Node) -> bool:
+    """Whether a pipeline has anything to do for workers that run no lane."""
+    return any(map(_needs_cores, root.nodes()))
+
+
+def _fusable(node: Node, ctx: RunContext, position: Position) -> OpenStage | None:
+    """The stage, if it can run inside a segment: in a thread, and with a plain count for its state."""
+    state = node.parts(position)[0]
+    if isinstance(node.operator, Stateless) and node.operator.in_step(ctx) and not isinstance(state, list):
+        stage = OpenStage(node, node.context(ctx), state or 0)
+        return None if is_async(stage.step.fn) else stage
+    return None
+
+
+def _fusable_batch(source: Upstream) -> OpenStage | None:
+    """A `batch` is worth taking in if what comes before it goes to the workers."""
+    batch, position = source.node, source.origin.position
+    node, ctx = batch, source.ctx
+    while True:
+        [node], ctx, position = node.inputs, node.input_context(ctx), node.parts(position)[1]
+        if not _fusable(node, ctx, position):
+            return None
+        if _needs_cores(node):
+            return OpenStage(batch, batch.context(source.ctx), 0)
+
+
+def _input_count(start: int, size: int, read: int, count: int) -> int:
+    """The items of the segment's input that its last stage has had at this count. A last batch is short."""
+    return min((count - start) * size, read)
+
+
+def _position(
+    layout: list[tuple[bool, int]],
+    cut: int | None,
+    locate: Locate,
+    input_count: Callable[[int], int],
+    upstream: After,
+    k: int,
+) -> Position:
+    last, count = locate(k)
+    items, outputs = input_count(count), count - layout[-1][1]
+    position = upstream(items)
+    for number, (transparent, start) in enumerate(layout):
+        if number == len(layout) - 1:
+            state = last
+        elif number == cut:
+            state = None
+        else:
+            state = start + (items if cut is None or number < cut else outputs)
+        position = position if transparent else [state, position]
+    return position

@@ -1,215 +1,185 @@
-"""Threads or tasks that call a function on items, never more at once than they were told."""
+"""Calls functions on a stream of items, concurrently, and collects the results in order."""
 
 import asyncio
-import inspect
-import threading
+import math
 from collections import deque
-from collections.abc import Awaitable, Callable
-from concurrent.futures import Future
-from dataclasses import dataclass
-from itertools import count
+from collections.abc import AsyncIterator, Callable, Sequence
+from time import perf_counter
 from typing import Any
 
-from asyncdata.runtime.functions import is_awaitable
-from asyncdata.runtime.metrics import profiled
 from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.sizing import LINGER, ChunkSizer
+from asyncdata.runtime.tasks import Executor, Job, Step, Task, width
 from asyncdata.runtime.waiting import Signal, stop
 
+_MOST_UNORDERED = 256
+"""The window of unordered calls, unless their concurrency needs more. It bounds the gaps in a state."""
 
-@dataclass(frozen=True, slots=True)
-class Absent:
-    """Stands for the result of an item that was dropped, or that failed with `error`."""
-
-    error: BaseException | None = None
-    item: Any = None
+Known = Callable[[range], dict[int, Any]]
+"""The results, by rising index, of those among some items that need no call."""
 
 
-DROPPED = Absent()
+class OrderedCalls:
+    """Keeps a window of items between their input and `collect`, as tasks of the process's executor.
 
-
-class Run:
-    """Consecutive items that one member works through. It adds results, and the lane takes them away."""
-
-    __slots__ = ("first", "results", "stop")
-
-    def __init__(self, first: int, size: int) -> None:
-        self.first, self.stop = first, first + size
-        """The indexes that have not been taken."""
-        self.results: list[Any] = []
-
-    @property
-    def unfinished(self) -> int:
-        return self.stop - self.first - len(self.results)
-
-    def take(self) -> list[Any]:
-        taken = self.results[:]
-        del self.results[: len(taken)]
-        self.first += len(taken)
-        return taken
-
-
-class Order:
-    """One lane's work for a crew."""
+    Args:
+        steps: What is called on each item, one after the other.
+        inputs: Lists of items, whose indexes count from 0.
+        busy: How many items it takes to keep all calls busy, if that is not the steps' concurrency.
+    """
 
     def __init__(
         self,
-        title: str,
-        fn: Callable[..., Any],
-        seed: Callable[[int], Any] | None,
-        bulk: Callable[[list[Any]], list[Any]] | None,
+        resources: Resources,
+        steps: Sequence[Step],
+        inputs: AsyncIterator[list[Any]],
+        ordered: bool,
+        known: Known,
+        *,
+        busy: int | None = None,
+        sizer: ChunkSizer | None = None,
     ) -> None:
-        self.title, self._fn, self._seed, self.bulk = title, fn, seed, bulk
-        self.runs: deque[Run] = deque()
-        """Those with results to come or to be taken, in order. Only the loop touches it."""
-        self.arrival = Signal()
-        self.awaits: Run | None = None
-        """`arrival` is notified when this run is finished."""
-        self.watched = False
-        """Members report after each item: they notify `arrival`, or stop if the order is not `open`."""
-        self.open = True
-        self.awaited: set[Future[Any]] = set()
+        self.starved = 0.0
+        """The seconds for which `collect` has waited for input, and not for calls."""
+        self._executor = Executor.of(resources, steps)
+        self._job = Job(steps)
+        self._ordered, self._known = ordered, known
+        self._width = busy or width(steps)
+        self._most = math.inf if ordered else max(_MOST_UNORDERED, 4 * self._width)
+        self._sizer = sizer or ChunkSizer(self._width * (2 if ordered else 4))
+        self._tasks: deque[Task] = deque()
+        self._waiting: list[Any] = []
+        self._used = 0
+        """How many of the waiting items are in tasks."""
+        self._admitted = 0
+        self._emptied = Signal()
+        self._reading = asyncio.create_task(self._read(inputs))
+        self._ended = False
+        self._input_error: BaseException | None = None
 
-    def function(self, run: Run) -> Callable[[Any], Any]:
-        """What to call on each item of a run, in turn."""
-        fn, seed, indexes = self._fn, self._seed, count(run.first)
-        return (lambda item: fn(item, seed(next(indexes)))) if seed else fn
+    @property
+    def seconds(self) -> list[float]:
+        """The time that each of several steps has taken."""
+        return self._job.seconds
 
-    def add_dropped(self, index: int) -> None:
-        self.runs.append(run := Run(index, 1))
-        run.results.append(DROPPED)
-
-    def report(self) -> bool:
-        self.arrival.notify()
-        return self.open
-
-
-class Crew:
-    """Serves one stage in all the lanes of a process, so that `size` bounds them together.
-
-    Members take items straight from one queue. They wait for nothing but the call itself, so a lane whose
-    results nobody collects cannot hold up another.
-    """
-
-    def __init__(self, resources: Resources, size: int, threaded: bool) -> None:
-        self._threads = resources.threads if threaded else None
-        self._loop = asyncio.get_running_loop()
-        self._size = size
-        self._queue: deque[tuple[Order, Run, list[Any]]] = deque()
-        self._lock = threading.Lock()
-        self._members = 0
-        self._tasks: dict[asyncio.Task[None], Order | None] = {}
-
-    def add(self, order: Order, first: int, items: list[Any]) -> None:
-        """Queue items whose indexes count from `first`."""
-        # A lone member takes them all. Several take single items, so that a slow one holds up no other.
-        step = -(-len(items) // self._size) if self._size == 1 or order.bulk else 1
-        for start in range(0, len(items), step or 1):
-            some = items[start : start + step]
-            order.runs.append(run := Run(first + start, len(some)))
-            self._queue.append((order, run, some))
-        self._hire()
-
-    async def cancel(self, order: Order) -> None:
-        """Drop an order. Calls that are running in threads finish alone."""
-        order.open, order.watched = False, True
-        order.runs.clear()
-        for future in list(order.awaited):
-            future.cancel()
-        await stop(task for task, current in self._tasks.items() if current is order)
-
-    def _hire(self) -> None:
-        with self._lock:
-            new = min(self._size - self._members, len(self._queue))
-            self._members += new
-        for _ in range(new):
-            if self._threads:
-                self._threads.submit(self._work_blocking)
+    async def collect(self) -> tuple[Sequence[int], list[Any]] | None:
+        """The next results with their indexes, or None at the end. An input's error follows the results."""
+        job, tasks, loop = self._job, self._tasks, asyncio.get_running_loop()
+        patient_until = loop.time() + LINGER
+        while tasks or not self._ended:
+            if (left := patient_until - loop.time()) > 0:
+                # Waking for each result would cost more than most results do. Waiting for all of them would
+                # leave the executor idle.
+                job.awaited = tasks[len(tasks) // 2] if tasks else None
+                await self._wait(self._has_awaited, left)
+                if not self._has_awaited():
+                    continue
+                patient_until = 0
             else:
-                task = asyncio.create_task(self._work())
-                self._tasks[task] = None
-                task.add_done_callback(self._on_task_end)
+                job.watched = True
+                await self._wait(self._has_result, None)
+            job.awaited, job.watched = None, False
+            if self._has_result():
+                indexes, results = self._take_in_order() if self._ordered else self._take_any()
+                self._sizer.record(results)
+                self._admit()
+                return indexes, results
+        if self._input_error:
+            raise self._input_error
+        return None
 
-    def _on_task_end(self, task: asyncio.Task[None]) -> None:
-        del self._tasks[task]
-        self._members -= 1
-        while self._queue and not self._queue[0][0].open:
-            self._queue.popleft()
-        self._hire()  # It may have been cancelled with other lanes' items still in the queue.
+    async def aclose(self) -> None:
+        self._tasks.clear()
+        await self._executor.cancel(self._job)
+        await stop([self._reading])
 
-    async def _work(self) -> None:
-        task = asyncio.current_task()
-        assert task
-        while self._queue and not task.cancelling():
-            order, run, items = self._queue.popleft()
-            self._tasks[task] = order
-            fn = order.function(run)
-            for item in items if order.open else ():
-                try:
-                    run.results.append(await fn(item))
-                except GeneratorExit:
-                    raise
-                except BaseException as error:
-                    run.results.append(Absent(error, item))
-                if order.watched and not order.report():
-                    break
-            if order.awaits is run:
-                order.report()
-
-    def _work_blocking(self) -> None:
-        while True:
-            try:
-                order, run, items = self._queue.popleft()
-            except IndexError:
-                with self._lock:
-                    if not self._queue:
-                        self._members -= 1
-                        return
-                continue
-            with profiled(order.title):
-                if order.open and not _in_bulk(order, run, items) and order.open:
-                    self._call_each(order, run, items)
-            if order.awaits is run or order.watched:
-                order.report()
-
-    def _call_each(self, order: Order, run: Run, items: list[Any]) -> None:
-        plain: type | None = None  # The type of the last result that needed no awaiting.
-        fn, results = order.function(run), run.results
-        for item in items:
-            try:
-                result = fn(item)
-                if type(result) is not plain:
-                    if is_awaitable(result):
-                        result = self._await(order, result)
-                    else:
-                        plain = type(result)
-                results.append(result)
-            except BaseException as error:
-                results.append(Absent(error, item))
-            if order.watched and not order.report():
-                break
-
-    def _await(self, order: Order, call: Awaitable[Any]) -> Any:
-        """Finish a call such as `lambda url: session.get(url)`, which only turns out to be async."""
-
-        async def finish() -> Any:
-            return await call
-
-        future = asyncio.run_coroutine_threadsafe(call if inspect.iscoroutine(call) else finish(), self._loop)
-        order.awaited.add(future)
+    async def _read(self, inputs: AsyncIterator[list[Any]]) -> None:
         try:
-            if not order.open:
-                future.cancel()
-            return future.result()
+            while (items := await anext(inputs, None)) is not None:
+                self._waiting = items
+                self._sizer.expect(items)
+                del items
+                self._admit()
+                self._job.progress.notify()
+                await self._emptied.until(lambda: not self._waiting)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._input_error = error
         finally:
-            order.awaited.discard(future)
+            self._ended = True
+            self._job.progress.notify()
+
+    def _admit(self) -> None:
+        """Make tasks of as many waiting items as the window has room for."""
+        window = int(min(self._sizer.size, self._most))
+        room = window - (self._admitted - self._tasks[0].first if self._tasks else 0)
+        if room <= 0 or not self._waiting:
+            return
+        items = self._waiting[self._used : self._used + room]
+        first, self._admitted = self._admitted, self._admitted + len(items)
+        self._used += len(items)
+        if self._used == len(self._waiting):
+            self._waiting, self._used = [], 0
+            self._emptied.notify()
+        start = first
+        for index, result in self._known(range(first, self._admitted)).items():
+            self._tasks += self._executor.submit(
+                self._job, start, items[start - first : index - first], window
+            )
+            self._tasks.append(Task(index, 1, [result]))
+            start = index + 1
+        self._tasks += self._executor.submit(self._job, start, items[start - first :], window)
+
+    async def _wait(self, enough: Callable[[], bool], timeout: float | None) -> None:
+        """Wait for results, or for a change in the input."""
+        before, start = (self._admitted, self._ended), perf_counter()
+        lacks_input = not (self._waiting or self._ended)
+        calls = sum(task.unfinished for task in self._tasks) if lacks_input else math.inf
+        await self._job.progress.until(lambda: enough() or (self._admitted, self._ended) != before, timeout)
+        if calls < self._width and not (calls and enough()):
+            self.starved += perf_counter() - start
+
+    def _has_awaited(self) -> bool:
+        return bool(self._job.awaited and not self._job.awaited.unfinished)
+
+    def _has_result(self) -> bool:
+        tasks = self._tasks
+        return bool(tasks and tasks[0].results) if self._ordered else any(task.results for task in tasks)
+
+    def _take_in_order(self) -> tuple[range, list[Any]]:
+        tasks, first = self._tasks, self._tasks[0].first
+        results: list[Any] = []
+        while tasks:
+            results += tasks[0].take()
+            if tasks[0].first < tasks[0].stop:
+                break
+            tasks.popleft()
+        return range(first, first + len(results)), results
+
+    def _take_any(self) -> tuple[list[int], list[Any]]:
+        indexes: list[int] = []
+        results: list[Any] = []
+        for _ in range(len(self._tasks)):
+            if (task := self._tasks.popleft()).results:
+                results += (taken := task.take())
+                indexes += range(task.first - len(taken), task.first)
+            if task.first < task.stop:
+                self._tasks.append(task)
+        return indexes, results
 
 
-def _in_bulk(order: Order, run: Run, items: list[Any]) -> bool:
-    """Make one call for a run. If that fails, return False, so that single calls find the culprit."""
+async def call_all(
+    resources: Resources, steps: Sequence[Step], first: int, items: list[Any]
+) -> tuple[list[Any], list[float]]:
+    """The results for one list of items, and the time that each step has taken."""
+    executor, job, start = Executor.of(resources, steps), Job(steps), perf_counter()
+    tasks = executor.submit(job, first, items, len(items))
     try:
-        results = order.bulk(items) if order.bulk else []
-    except BaseException:
-        return False
-    if whole := len(results) == len(items):
-        run.results.extend(results)
-    return whole
+        for task in reversed(tasks):
+            job.awaited = task
+            await job.progress.until(lambda: not (job.awaited and job.awaited.unfinished))
+    finally:
+        await executor.cancel(job)
+    seconds = job.seconds if len(steps) > 1 else [perf_counter() - start]
+    return [result for task in tasks for result in task.results], seconds

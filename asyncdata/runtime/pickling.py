@@ -25,10 +25,10 @@ _top_level: set[type] = set()
 """These must outlive a notebook's next definition of their name. Closures keep the others."""
 
 
-def pack(message: Any, *, to_parent: bool = False) -> list[memoryview]:
+def pack(message: Any, *, from_child: bool = False) -> list[memoryview]:
     """The pickle, and then the large buffers that it refers to.
 
-    With `to_parent`, a class that came from the parent goes back as a reference. By value, it would take
+    With `from_child`, a class that came from the parent travels as a reference. By value, it would take
     its methods' globals along in every message, and overwrite the parent's own class with them.
     """
     buffers: list[memoryview] = []
@@ -40,7 +40,7 @@ def pack(message: Any, *, to_parent: bool = False) -> list[memoryview]:
 
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
-    pickler.to_parent = to_parent
+    pickler.from_child = from_child
     pickler.dump(message)
     return [memoryview(file.getvalue()), *buffers]
 
@@ -88,7 +88,7 @@ def _portable(error: BaseException, above: list[int]) -> BaseException:
     for make in makers:
         with contextlib.suppress(Exception):  # It holds what cannot be pickled, or cannot be built again.
             pickling_support.install(candidate := make())
-            if _text(unpack(pack(candidate, to_parent=True))) == text:
+            if _text(unpack(pack(candidate, from_child=True))) == text:
                 return candidate
     last = RuntimeError(f"{cls.__name__}: {text}").with_traceback(error.__traceback__)
     pickling_support.install(last)
@@ -104,14 +104,14 @@ def _text(value: object, show: Callable[[object], str] = str) -> str:
 
 def _or_repr(value: Any) -> Any:
     try:
-        unpack(pack(value, to_parent=True))
+        unpack(pack(value, from_child=True))
     except Exception:
         return _text(value, repr)
     return value
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    to_parent = False
+    from_child = False
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
@@ -128,14 +128,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return super().reducer_override(value)
 
     def _reduce_class(self, cls: type) -> Any:
-        if self.to_parent and cls in _from_parent:
+        if self.from_child and cls in _from_parent:
             return _known_class, (_from_parent[cls],)
         reduced = super().reducer_override(cls)
         if reduced is NotImplemented or len(reduced) == 2:  # It can be imported, or is built in.
             return reduced
         tag = os.getpid(), id(cls)
         _tagged[tag] = cls
-        if not self.to_parent and "<locals>" not in cls.__qualname__:
+        if not self.from_child and "<locals>" not in cls.__qualname__:
             _top_level.add(cls)
         return _new_class, (tag, *reduced[:2]), *reduced[2:]
 

@@ -1,110 +1,171 @@
-"""Processes that each call one function, one call at a time."""
+"""The pool of worker processes, and how a worker starts."""
 
 import asyncio
-from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
-from functools import partial
+import contextlib
+import logging
+import warnings
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 from asyncdata.errors import WorkerError
+from asyncdata.runtime.connection import Connection
 from asyncdata.runtime.pickling import pack, portable, unpack
 from asyncdata.runtime.process import Child
 from asyncdata.runtime.resources import Resources
-from asyncdata.runtime.wire import Wire
+from asyncdata.runtime.threads import Threads
+from asyncdata.runtime.wire import Message, Wire
+
+log = logging.getLogger("asyncdata")
 
 
 class Pool:
-    """It starts a process whenever none is idle. Callers bound their own concurrency."""
+    """All processes that this one has started for a loader. They end when its resources close."""
 
     def __init__(self, resources: Resources) -> None:
         self._threads = resources.threads
-        self._members: set[_Member] = set()
-        self._idle: list[_Member] = []
+        self._workers: list[Worker] = []
         resources.on_close(self._aclose)
 
-    @asynccontextmanager
-    async def borrow(self, fn: Callable[..., Any]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
-        """A process that has loaded `fn`, which must always be the same. A cancelled call kills it."""
-        member = self._idle.pop() if self._idle else _Member()
-        self._members.add(member)
-        try:
-            if not member.child:
-                await self._use(member, member.start, fn)
-            yield partial(self._use, member, member.call)
-        finally:
-            if member.ready:
-                self._idle.append(member)
-            else:
-                await self._end(member)
+    @classmethod
+    def of(cls, resources: Resources) -> "Pool":
+        return resources.shared(cls, lambda: cls(resources))
 
-    async def _use(self, member: "_Member", ask: Callable[..., tuple[Any, Any]], *args: Any) -> Any:
-        member.ready = False
-        result, error = await self._threads.run(ask, *args)
-        member.ready = not isinstance(error, WorkerError)
-        if error is not None:
-            raise error
-        return result
+    def start(
+        self,
+        name: str,
+        main: Callable[[Wire], object],
+        setup: Callable[[], list[memoryview]],
+        on_error: Callable[[BaseException], None] = lambda error: None,
+    ) -> "Worker":
+        """A process that runs `main`, which begins with `receive_setup`. It can be called at once.
 
-    async def _end(self, member: "_Member") -> None:
-        member.ended = True
-        await asyncio.shield(self._threads.run(member.end))
-        self._members.discard(member)
+        Args:
+            setup: Pickles what the worker needs. It is called in a thread.
+            on_error: Hears, in any thread, of the worker's death and of warnings that are to be raised.
+        """
+        worker = Worker(name, self._threads, main, setup, on_error)
+        self._workers = [*(each for each in self._workers if not each.life.done()), worker]
+        return worker
 
     async def _aclose(self) -> None:
-        await asyncio.gather(*map(self._end, self._members))
+        for worker in self._workers:
+            worker.end()
+        await asyncio.gather(*(asyncio.wrap_future(worker.life) for worker in self._workers))
 
 
-class _Member:
-    def __init__(self) -> None:
-        self.child: Child | None = None
-        self.ready = self.ended = False
+class Worker:
+    """One process, with a thread that writes to it and a thread that reads. It is also their service."""
 
-    def start(self, fn: Callable[..., Any]) -> tuple[Any, Any]:
-        packed = _packed(fn, "The function")
-        self.child = Child("A process of executor='process'", _serve)
-        if self.ended:  # Nobody has waited for it.
+    def __init__(
+        self,
+        name: str,
+        threads: Threads,
+        main: Callable[[Wire], object],
+        setup: Callable[[], list[memoryview]],
+        on_error: Callable[[BaseException], None],
+    ) -> None:
+        self.connection = Connection(self)
+        self._name, self._threads, self._on_error = name, threads, on_error
+        self._setup = [setup]  # Dropped once it is used, as it may refer to the loader.
+        self._child: Child | None = None
+        self._kill = False
+        self.life: Future[None] = threads.submit(self._live, main)
+
+    def end(self, kill: bool = False) -> None:
+        """Ask it to end, or with `kill` give it no time. `life` is done once it has."""
+        self._kill |= kill
+        self.connection.fail(WorkerError(f"{self._name} has been ended."))
+        if self._child:
+            self._child.wire.hang_up()
+
+    def log(self, level: int, text: str) -> None:
+        log.log(level, "%s: %s", self._name, text)
+
+    def warn(self, text: str) -> None:
+        try:
+            warnings.warn(text, stacklevel=1)
+        except Warning as error:  # The user's filter asks for that.
+            self._on_error(error)
+
+    def fail(self, error: BaseException) -> None:
+        if not self.connection.failure:
+            self.connection.fail(error)
             self.end()
-            return None, None
-        return self._ask(packed)
+            self._on_error(error)
 
-    def call(self, *args: Any) -> tuple[Any, Any]:
-        return self._ask(_packed(args, "The item"))
-
-    def end(self) -> None:
-        if self.child:
-            self.child.stop(grace=1 if self.ready else 0)
-            self.child.wire.close()
-
-    def _ask(self, packed: list[memoryview]) -> tuple[Any, Any]:
-        """The result and the error, of which one is None."""
-        assert self.child
+    def _live(self, main: Callable[[Wire], object]) -> None:
         try:
-            self.child.wire.send_packed(packed)
-            result, error = self.child.wire.receive()
-        except EOFError:
-            raise self.child.obituary() from None
-        return result, error
-
-
-def _packed(value: Any, what: str, to_parent: bool = False) -> list[memoryview]:
-    try:
-        return pack(value, to_parent=to_parent)
-    except Exception as error:
-        raise WorkerError(f"{what} cannot be sent to another process: {error}") from error
-
-
-def _serve(wire: Wire) -> None:
-    packed = wire.receive_packed()
-    try:
-        fn = unpack(packed)
-    except Exception as error:
-        wire.send((None, WorkerError(f"Another process cannot load the function: {error!r}")))
-        return
-    wire.send((None, None))
-    while True:
-        packed = wire.receive_packed()
-        try:
-            packed = _packed((fn(*unpack(packed)), None), "The result", to_parent=True)
+            setup = self._setup.pop()()
+            child = self._child = Child(self._name, main)
         except Exception as error:
-            packed = pack((None, portable(error)), to_parent=True)
-        wire.send_packed(packed)
+            self.fail(error)
+            return
+        reader = self._threads.submit(self._read, child)
+        try:
+            if not self.connection.failure:
+                child.wire.send_message(Message(setup))
+                del setup
+                self.connection.write(child.wire)
+        except EOFError:
+            pass  # The reader reports it.
+        except Exception as error:
+            self.fail(_because(error, f"A message could not be sent to {self._name.lower()}"))
+        child.stop(kill=self._kill)
+        reader.result()
+        child.wire.close()
+
+    def _read(self, child: Child) -> None:
+        try:
+            self.connection.read(child.wire)
+        except EOFError:
+            if not self.connection.failure:
+                self.fail(child.obituary())
+        except Exception as error:
+            self.fail(_because(error, f"A message from {self._name.lower()} could not be read"))
+
+
+def _because(cause: Exception, text: str) -> WorkerError:
+    error = WorkerError(f"{text}: {cause!r}")
+    error.__cause__ = cause
+    return error
+
+
+def receive_setup(wire: Wire, problem: str) -> Any:
+    """In a worker: what `Pool.start` was given. From now on, logs and warnings go to the parent."""
+    parts = wire.receive_message().parts
+    _forward_reports(wire)
+    try:
+        return unpack(parts)
+    except Exception as error:
+        raise WorkerError(f"{problem}: {error!r}") from error
+
+
+def report_failure(wire: Wire, error: BaseException) -> None:
+    """In a worker that cannot go on: make all calls to it raise this."""
+    _tell(wire, "fail", portable(error))
+
+
+def _tell(wire: Wire, method: str, *args: Any) -> None:
+    with contextlib.suppress(EOFError):
+        wire.send_message(Message(pack((method, args), from_child=True), ("tell", -1)))
+
+
+def _forward_reports(wire: Wire) -> None:
+    """The library's logs and warnings go to the parent, whose handlers and filters are the user's."""
+    show = warnings.showwarning
+
+    class Forward(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            _tell(wire, "log", record.levelno, self.format(record))
+
+    def forward(message: Warning | str, *rest: Any) -> None:
+        if str(message).startswith("asyncdata: "):
+            _tell(wire, "warn", str(message))
+        else:
+            show(message, *rest)
+
+    log.addHandler(Forward())
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    warnings.showwarning = forward  # type: ignore[assignment]

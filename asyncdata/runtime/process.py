@@ -50,11 +50,11 @@ class Child:
     def alive(self) -> bool:
         return self._process.poll() is None
 
-    def stop(self, grace: float = _GRACE) -> None:
-        """Hang up, and kill it unless it then ends in time."""
+    def stop(self, kill: bool = False) -> None:
+        """Hang up, and kill it at once, or if it does not end in time."""
         self.wire.hang_up()
         try:
-            self._process.wait(grace)
+            self._process.wait(0 if kill else _GRACE)
         except subprocess.TimeoutExpired:
             self._process.kill()
             self._process.wait()
@@ -98,7 +98,7 @@ def live(descriptor: int, parent: int) -> None:
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
     status = 0
     try:
-        wire = Wire(socket.socket(fileno=descriptor), to_parent=True)
+        wire = Wire(socket.socket(fileno=descriptor), from_child=True)
         sys.argv[:] = wire.receive()
         main: Any = wire.receive()
         main(wire)

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Awaitable, Callable
 from typing import Any, TypeVar, cast
 
+from asyncdata.runtime.buffers import BufferPool
 from asyncdata.runtime.threads import Threads
 
 T = TypeVar("T")
@@ -22,6 +23,7 @@ class Resources:
         self.in_worker = in_worker
         self.closed = False
         self.threads = Threads()
+        self.buffers = BufferPool(shared=in_worker)
         self._shared: dict[object, Any] = {}
         self._closers: list[Callable[[], Awaitable[object]]] = []
 
@@ -48,4 +50,5 @@ class Resources:
             self._closers.remove(closer)  # Only now, so that one that Ctrl-C cuts short is called again.
         self._shared.clear()
         await self.threads.aclose(patience=1.0)
+        self.buffers.close()
         self.closed = True

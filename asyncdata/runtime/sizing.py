@@ -12,26 +12,35 @@ LINGER = 0.01
 
 
 class ChunkSizer:
-    """Keeps `size` near a few lingers' worth of items, within the bounds above.
+    """Keeps `size` near a few lingers' worth of items, within the bounds above for each process.
 
     It starts small and grows with what has been used, so that a short look at a pipeline costs little.
     """
 
-    def __init__(self, least: int = 1) -> None:
+    def __init__(self, least: int = 1, processes: int = 1) -> None:
         self.size = self._least = least
+        self._processes = processes
         self._seen = 0
+        self._input_bytes = 0
+        self._items = self._seconds = 0.0
+        """Sums in which the latest chunks count most."""
         self._last = time.monotonic()
 
     def expect(self, inputs: Sequence[Any]) -> None:
         """Hear of inputs before they are worked on."""
+        self._input_bytes = weigh(inputs[0])
 
     def record(self, outputs: Sequence[Any]) -> None:
         now = time.monotonic()
-        timely = len(outputs) * 4 * LINGER / max(now - self._last, 1e-6)
+        self._items = self._items / 2 + len(outputs)
+        self._seconds = self._seconds / 2 + now - self._last
         self._last = now
         self._seen += len(outputs)
-        light = MOST_BYTES // max(weigh(outputs[0]), weigh(outputs[-1]))
-        self.size = max(self._least, int(min(timely, light, self._seen // 4, MOST_ITEMS)))
+        timely = 4 * LINGER * self._items / max(self._seconds, 1e-6)
+        light = MOST_BYTES // max(weigh(outputs[0]), weigh(outputs[-1]), self._input_bytes)
+        self.size = max(
+            self._least, int(min(timely, self._seen // 4, self._processes * min(light, MOST_ITEMS)))
+        )
 
 
 def weigh(item: Any, depth: int = 4) -> int:

@@ -1,87 +1,115 @@
-"""Messages over a socket pair. Large ones go through memory that has no name, so nothing can leak it."""
+"""Messages over a socket pair. Large parts go through shared memory, uncopied if they lie in it already."""
 
 import contextlib
-import ctypes
-import mmap
+import marshal
 import os
 import select
 import socket
 import struct
 import threading
+import weakref
+from collections import deque
 from collections.abc import Callable, Sequence
-from functools import cache, partial
-from itertools import accumulate
-from operator import attrgetter
-from typing import Any
+from itertools import count
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Lease, address_of, borrow, retire
 from asyncdata.runtime.pickling import pack, unpack
 
-_LEAST_SHARED = 256 << 10
 _ALIGNMENT = 64
-_COUNT = struct.Struct("q")
+_LENGTH = struct.Struct("q")
+_MOST_DESCRIPTORS = 32
+_INLINE = -1
+
+_Place = tuple[int, int, int]
+"""Of a part: the number of its buffer in the message or `_INLINE`, its offset and its size."""
+
+_wires: weakref.WeakSet["Wire"] = weakref.WeakSet()
+
+
+class Message(NamedTuple):
+    parts: Sequence[memoryview]
+    """What `pack` has made."""
+    label: Any = None
+    """Plain data, which can be read even if the parts cannot."""
+    attached: socket.socket | None = None
 
 
 class Wire:
     """One end. Any thread may send, and one may receive. Both block.
 
+    A buffer is lent to the other end until that has dropped it, which it says with its next message.
+
     Args:
         alive: Whether the other process still runs. One that it forked may keep its socket open.
-        to_parent: Whether this is the child's end. See `pack`.
+        from_child: Whether this end is in a child process. See `pack`.
+        buffers: The process's pool of shared memory, if it has one.
     """
 
     def __init__(
-        self, end: socket.socket, alive: Callable[[], bool] = lambda: True, *, to_parent: bool = False
+        self,
+        end: socket.socket,
+        alive: Callable[[], bool] = lambda: True,
+        *,
+        from_child: bool = False,
+        buffers: BufferPool | None = None,
     ) -> None:
         end.setblocking(True)  # Whatever the default timeout is.
-        self._socket, self._alive, self._to_parent = end, alive, to_parent
+        self.from_child, self.buffers = from_child, buffers
+        self._socket, self._alive = end, alive
         self._sending = threading.Lock()
         self._poll = select.poll()
         self._poll.register(end, select.POLLIN)
+        self._loans = count()
+        self._lent: dict[int, Lease] = {}
+        self._borrowed: dict[weakref.ref[Lease], int] = {}
+        self._dropped: deque[weakref.ref[Lease]] = deque()
+        _wires.add(self)
 
-    def send(self, message: Any) -> None:
-        self.send_packed(pack(message, to_parent=self._to_parent))
-
-    def send_packed(self, parts: Sequence[memoryview]) -> None:
-        sizes = [part.nbytes for part in parts]
-        shared = _share(parts) if sum(sizes) >= _LEAST_SHARED else []
-        head = struct.pack(f"{1 + len(sizes)}q", len(sizes), *sizes)
-        try:
-            with self._sending:
-                sent = 0
-                if shared:
-                    with contextlib.suppress(OSError):  # The system limits a user's descriptors in transit.
-                        sent = socket.send_fds(self._socket, [head], shared)
-                self._socket.sendall(head[sent:] if sent else b"".join([head, *parts]))
-        except OSError:
-            raise EOFError from None
-        finally:
-            for descriptor in shared:
-                os.close(descriptor)
+    def send(self, value: Any) -> None:
+        self.send_message(Message(pack(value, from_child=self.from_child)))
 
     def receive(self) -> Any:
-        """The next message, or `EOFError`."""
-        return unpack(self.receive_packed())
+        """The next value, or `EOFError`."""
+        return unpack(self.receive_message().parts)
 
-    def receive_packed(self) -> list[memoryview]:
+    def send_message(self, message: Message) -> None:
+        places, leases, descriptors = self._share(message.parts)
+        try:
+            with self._sending:
+                returned = [self._borrowed.pop(self._dropped.popleft()) for _ in range(len(self._dropped))]
+                if not self._write(message, places, leases, descriptors, returned):
+                    # The system limits a user's descriptors in transit.
+                    inline = [(_INLINE, 0, part.nbytes) for part in message.parts]
+                    if not self._write(message, inline, [], [], returned):
+                        raise OSError("A socket cannot be passed to another process.")
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def receive_message(self) -> Message:
         try:
             self._wait()
-            first, shared, flags, _ = socket.recv_fds(self._socket, _COUNT.size, 1)
+            first, descriptors, flags, _ = socket.recv_fds(self._socket, _LENGTH.size, _MOST_DESCRIPTORS)
         except OSError:
             raise EOFError from None
-        if flags & socket.MSG_CTRUNC:
-            raise OSError("Too many files are open to receive a batch from another process.")
         try:
-            [count] = _COUNT.unpack(first + self._read(_COUNT.size - len(first)))
-            sizes = struct.unpack(f"{count}q", self._read(count * _COUNT.size))
-            if not shared:
-                return [self._read(size) for size in sizes]
-            *starts, total = _starts(sizes)
-            memory = _map(shared[0], total)
-            return [memory[start : start + size] for start, size in zip(starts, sizes, strict=True)]
+            if flags & socket.MSG_CTRUNC:
+                raise OSError("Too many files are open to receive a batch from another process.")
+            [length] = _LENGTH.unpack(first + self._read(_LENGTH.size - len(first)))
+            label, places, loans, returned = marshal.loads(self._read(length))
+            for loan in returned:
+                self._lent.pop(loan, None)
+            memories = [self._borrow(descriptors.pop(0), *loan) for loan in loans]
+            parts = [
+                self._read(size) if number == _INLINE else memories[number][offset : offset + size]
+                for number, offset, size in places
+            ]
+            return Message(parts, label, socket.socket(fileno=descriptors.pop()) if descriptors else None)
         finally:
-            for descriptor in shared:
+            for descriptor in descriptors:
                 os.close(descriptor)
 
     def hang_up(self) -> None:
@@ -91,6 +119,76 @@ class Wire:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _share(self, parts: Sequence[memoryview]) -> tuple[list[_Place], list[Lease], list[int]]:
+        """Where each part lies, and the buffers and descriptors that this takes."""
+        pool = self.buffers or BufferPool(shared=True)
+        exported: dict[Lease, int] = {}
+
+        def place(part: memoryview, room: int) -> _Place:
+            found = pool.find(address_of(np.frombuffer(part, np.uint8)), part.nbytes)
+            if found and found.lease not in exported and len(exported) < room:
+                descriptor = pool.export(found.lease)
+                exported.update({} if descriptor is None else {found.lease: descriptor})
+            if found and found.lease in exported:
+                return list(exported).index(found.lease), found.offset, part.nbytes
+            return _INLINE, 0, part.nbytes
+
+        room = min(pool.most, _MOST_DESCRIPTORS) // 2
+        places = [place(part, room) for part in parts]
+        loose = [number for number, each in enumerate(places) if each[0] == _INLINE]
+        sizes = [parts[number].nbytes + -parts[number].nbytes % _ALIGNMENT for number in loose]
+        if sum(sizes) >= LEAST_POOLED:
+            rest = pool.take(sum(sizes))
+            for number, size in zip(loose, sizes, strict=True):
+                copy, rest = rest[: parts[number].nbytes], rest[size:]
+                copy[:] = np.frombuffer(parts[number], np.uint8)
+                places[number] = place(copy.data, room + 1)
+        if pool is not self.buffers:
+            pool.close()
+        return places, list(exported), list(exported.values())
+
+    def _write(
+        self,
+        message: Message,
+        places: list[_Place],
+        leases: list[Lease],
+        descriptors: list[int],
+        returned: list[int],
+    ) -> bool:
+        """Return False, with nothing sent, if the descriptors are refused."""
+        loans = {next(self._loans): lease for lease in leases}
+        head = marshal.dumps(
+            (message.label, places, [(loan, len(lease.memory)) for loan, lease in loans.items()], returned)
+        )
+        inline = [part for part, place in zip(message.parts, places, strict=True) if place[0] == _INLINE]
+        data, sent = b"".join([_LENGTH.pack(len(head)), head, *inline]), 0
+        self._lent.update(loans if self.buffers else {})
+        if descriptors := [*descriptors, *([message.attached.fileno()] if message.attached else [])]:
+            try:
+                sent = socket.send_fds(self._socket, [data[: _LENGTH.size]], descriptors)
+            except ConnectionError:
+                raise EOFError from None
+            except OSError:
+                for loan in loans:
+                    self._lent.pop(loan, None)
+                return False
+        try:
+            self._socket.sendall(memoryview(data)[sent:])
+        except OSError:
+            raise EOFError from None
+        return True
+
+    def _borrow(self, descriptor: int, loan: int, size: int) -> memoryview:
+        try:
+            lease = borrow(descriptor, size)
+            # The callback is no Python code, which could swallow a Ctrl-C.
+            self._borrowed[weakref.ref(lease, self._dropped.append)] = loan
+            if self.buffers:  # So that it can be passed on.
+                self.buffers.adopt(lease, os.dup(descriptor))
+            return np.asarray(lease).data
+        finally:
+            os.close(descriptor)
 
     def _wait(self) -> None:
         while not self._poll.poll(500):
@@ -102,64 +200,22 @@ class Wire:
         while rest:
             try:
                 self._wait()
-                count = self._socket.recv_into(rest)
+                received = self._socket.recv_into(rest)
             except OSError:
-                count = 0
-            if not count:
+                received = 0
+            if not received:
                 raise EOFError
-            rest = rest[count:]
+            rest = rest[received:]
         return whole
 
 
-def _starts(sizes: Sequence[int]) -> list[int]:
-    return [0, *accumulate(size + -size % _ALIGNMENT for size in sizes)]
+def _before_fork() -> None:
+    """A forked child may hold a batch for longer than this process does."""
+    for wire in list(_wires):
+        for reference in list(wire._borrowed):
+            if lease := reference():
+                retire(lease)
 
 
-def _share(parts: Sequence[memoryview]) -> list[int]:
-    """A descriptor for memory that holds the parts, or none where that cannot be had."""
-    try:
-        descriptor = os.memfd_create("asyncdata")  # Unlike /dev/shm, a container does not make it small.
-    except (AttributeError, OSError):
-        return []
-    try:
-        *starts, total = _starts([part.nbytes for part in parts])
-        os.ftruncate(descriptor, total)
-        for start, part in zip(starts, parts, strict=True):
-            done = 0
-            while done < part.nbytes:
-                done += os.pwrite(descriptor, part[done:], start + done)
-    except OSError:
-        os.close(descriptor)
-        return []
-    return [descriptor]
-
-
-def _map(descriptor: int, size: int) -> memoryview:
-    """Python's `mmap` keeps a descriptor open, which would limit how many batches a user may hold."""
-    address = _libc().mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_SHARED, descriptor, 0)
-    if address == ctypes.c_void_p(-1).value:
-        raise OSError(ctypes.get_errno(), "Cannot map a batch from another process")
-    return np.asarray(_Region(address, size)).data
-
-
-class _Region:
-    # This runs no Python code. A finalizer that did would swallow a Ctrl-C that came during it.
-    __del__ = property(attrgetter("_unmap"))
-
-    def __init__(self, address: int, size: int) -> None:
-        self._unmap = partial(_libc().munmap, address, size)
-        self.__array_interface__ = {
-            "data": (address, False),
-            "shape": (size,),
-            "typestr": "|u1",
-            "version": 3,
-        }
-
-
-@cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    return libc
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)

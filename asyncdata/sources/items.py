@@ -1,8 +1,8 @@
 """Anything with a length and indexing."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import aclosing
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import field
 from functools import partial
 from typing import Any, Protocol, TypeVar
 
@@ -10,14 +10,15 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.order.randomness import permute
+from asyncdata.pipeline.caller import Caller
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Node, Upstream
-from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline
-from asyncdata.pipeline.segment import apply
-from asyncdata.pipeline.window import Call
+from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.sizing import MOST_ITEMS
+from asyncdata.runtime.tasks import Step
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
@@ -42,12 +43,15 @@ def items(data: Indexable[T], *, shuffle: bool = False, concurrency: int = 1) ->
     """
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise TypeError(f"items needs len() and indexing. For a {type(data).__name__}, use asyncdata.stream.")
-    return Pipeline(Node(_Items(data, bool(shuffle), checks.whole("items' concurrency", concurrency))))
+    source = _Items(data, bool(shuffle), checks.whole("items' concurrency", concurrency))
+    if type(data) in _IN_MEMORY:
+        return Pipeline(Node(source))
+    return Pipeline(Node(_LookUp(whole=source), (Node(source),)))
 
 
 @operator
 class _Items(Operator):
-    """A position is the number of items that the lane has given."""
+    """A position is the number of items that the lane has given. For a dataset it gives only the indexes."""
 
     name = "items"
     kind = Kind.SOURCE
@@ -55,23 +59,13 @@ class _Items(Operator):
     shuffle: bool = False
     concurrency: int = 1
 
-    def run(self, ctx: RunContext, state: Json) -> Chunks:
-        return self._copy(ctx, state) if type(self.data) in _IN_MEMORY else self._look_up(ctx, state)
-
-    async def _copy(self, ctx: RunContext, state: Json) -> Chunks:
-        data = self.data
+    async def run(self, ctx: RunContext, state: Json) -> Chunks:
+        data = self.data if type(self.data) in _IN_MEMORY else range(len(self.data))
         async for indexes, after in deal(ctx, len(data), self.shuffle, state):
             if isinstance(indexes, range):
                 yield Chunk(list(data[indexes.start : indexes.stop : indexes.step]), after)
             else:
                 yield Chunk([data[index] for index in indexes], after)
-
-    async def _look_up(self, ctx: RunContext, state: Json) -> Chunks:
-        indexes = Upstream(Node(_Items(range(len(self.data)), self.shuffle)), ctx, [state])
-        call = Call(self, self.data.__getitem__, self.concurrency)
-        async with aclosing(indexes), aclosing(apply(call, ctx, state, indexes)) as chunks:
-            async for chunk in chunks:
-                yield Chunk(chunk.items, partial(_own_part, chunk.after))
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"length": len(self.data), "shuffle": self.shuffle}
@@ -85,6 +79,20 @@ class _Items(Operator):
     @property
     def random(self) -> bool:
         return self.shuffle
+
+
+@operator
+class _LookUp(Part, Caller):
+    """A dataset's `__getitem__`, as the first stage of a segment."""
+
+    name = "items"
+    kind = Kind.TRANSPARENT
+    ordered = needs_cores = True
+    on_error = "raise"
+    whole: _Items = field(kw_only=True)
+
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        return Step(id(self), self.name, self.whole.data.__getitem__, self.whole.concurrency)
 
 
 async def deal(
@@ -105,7 +113,3 @@ async def deal(
 
 def _position(start: int, k: int) -> Position:
     return [start + k]
-
-
-def _own_part(after: After, k: int) -> Position:
-    return after(k)[:1]

@@ -1,13 +1,15 @@
 """Items into lists."""
 
+from contextlib import aclosing
 from typing import Any, TypeVar
 
 from asyncdata import checks
 from asyncdata.pipeline.chunks import Chunks, Json
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node, Upstream, at
-from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Pipeline, Stage
+from asyncdata.pipeline.segment import Batcher
 
 T = TypeVar("T")
 
@@ -25,23 +27,21 @@ def batch(size: int, *, drop_last: bool = False) -> Gathering:
 
 
 @operator
-class _Batch(Operator):
+class _Batch(Batcher):
     name = "batch"
-    kind = Kind.REGROUPING
-    size: int
-    drop_last: bool = False
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-        size = self.size
-        held: list[Any] = []
-        async for items in source:
-            held += items
-            if ends := range(source.count - len(held) + size, source.count + 1, size):
-                batches = [held[i * size : (i + 1) * size] for i in range(len(ends))]
-                del held[: len(ends) * size]
+        count = 0
+        async with aclosing(self.batches(source)) as lists:
+            async for batches in lists:
+                ends = range(count + len(batches[0]), source.count + 1, self.size)[: len(batches)]
+                count = ends[-1]
                 yield source.output(batches, at(ends))
-        if held and not self.drop_last:
-            yield source.output([held], at([source.count]))
+                del batches
+
+    def demand(self, ctx: RunContext) -> Demand:
+        demand = ctx.demand
+        return Demand(demand.kept, demand.span * self.size, rows=self.size if demand.stacked else 0)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"size": self.size, "drop_last": self.drop_last} if replayed else {}

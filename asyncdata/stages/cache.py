@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
@@ -46,6 +46,9 @@ class _Cache(Operator):
                 raise ValueError(
                     f"cache cannot follow {earlier!r}, as every epoch would be the same. Shuffle later."
                 )
+
+    def demand(self, ctx: RunContext) -> Demand:
+        return Demand()  # A later pass may want other items.
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         shares: dict[tuple[int, int], _Kept] = ctx.resources.shared((_Cache, id(source.node)), dict)

@@ -33,6 +33,11 @@ class _Collate(Map):
     name = "collate"
     fn: Callable[..., Any]
 
+    @property
+    def needs_cores(self) -> bool:
+        """Sending samples to a helper would take as long as stacking them."""
+        return self.fn is not default_collate and super().needs_cores
+
 
 @display.arguments.register
 def _arguments(stage: _Collate) -> dict[str, Any]:

@@ -6,16 +6,15 @@ from typing import Any, overload
 
 from asyncdata import checks
 from asyncdata.errors import Error, brief
-from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.caller import Caller
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.pipeline.segment import Caller, apply
+from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError, Skip, check_on_error
-from asyncdata.pipeline.window import Call
 from asyncdata.runtime.metrics import retrying
 from asyncdata.runtime.sizing import ChunkSizer, weigh
+from asyncdata.runtime.tasks import Step
 from asyncdata.sources.listed import Origins, check_access
 from asyncdata.stages.rows import get_field, with_field
 from asyncdata.storage import Blob, File, Storage, Transfer
@@ -87,17 +86,17 @@ class _Fetch(Caller, Downloader):
     storage_options: dict[str, Any] | None = None
     transfer: Transfer | None = None
 
-    def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         if ctx.shared and isinstance(self.on_error, Skip):
             raise Error(
                 "fetch cannot skip here: several ranks or lanes download the same items, and a download that "
                 "fails for one of them only would lose and repeat samples. Use a world size that divides "
                 "the number of lanes, and put take, skip and zip before fetch."
             )
-        concurrency = self.concurrency or _MOST_REQUESTS
-        sizer = _Downloads(concurrency, ctx.memory // 2)
-        call = Call(self, self._download(ctx), concurrency, self.ordered, self.on_error, sizer=sizer)
-        return apply(call, ctx, state, source)
+        return Step(id(self), self.name, self._download(ctx), self.concurrency or _MOST_REQUESTS)
+
+    def sizer(self, ctx: RunContext) -> ChunkSizer:
+        return _Downloads(self.concurrency or _MOST_REQUESTS, ctx.memory // 2)
 
     def _download(self, ctx: RunContext) -> Callable[[Any], Any]:
         storage = Storage.of(ctx.resources, self.storage_options, self.transfer)

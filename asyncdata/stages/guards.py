@@ -7,13 +7,18 @@ from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager
+from functools import partial
 from typing import Any, Protocol
 
 from asyncdata.errors import Fatal, WorkerError
 from asyncdata.pipeline.context import RunContext
+from asyncdata.runtime.connection import answer
 from asyncdata.runtime.functions import is_async, is_awaitable
+from asyncdata.runtime.pickling import pack
+from asyncdata.runtime.pool import Pool, Worker, receive_setup, report_failure
 from asyncdata.runtime.resources import Resources
 from asyncdata.runtime.waiting import Signal
+from asyncdata.runtime.wire import Wire
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _STUCK_SECONDS = 60.0
@@ -145,12 +150,49 @@ class _Threads(_Tasks):
 
 
 class _Processes(_Tasks):
-    def __init__(self, resources: Resources) -> None:
-        from asyncdata.runtime.pool import Pool
+    """It starts a process whenever none is idle. A call that is cancelled kills its own."""
 
-        self._pool = Pool(resources)
+    def __init__(self, resources: Resources) -> None:
+        self._pool = Pool.of(resources)
+        self._idle: list[Worker] = []
 
     @asynccontextmanager
     async def slot(self, fn: Callable[..., Any]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
-        async with self._pool.borrow(fn) as start:
-            yield start
+        worker = self._idle.pop() if self._idle else None
+        cancelled = False
+
+        async def call(method: str, *args: Any) -> Any:
+            nonlocal cancelled
+            assert worker
+            try:
+                return await worker.connection.call(method, *args)
+            except asyncio.CancelledError:
+                cancelled = True
+                raise
+
+        try:
+            if not worker:
+                worker = self._pool.start("A process of executor='process'", _serve, partial(_packed, fn))
+                await call("wait")  # Starting is no part of a call's timeout.
+            yield partial(call, "call")
+        finally:
+            if worker and (cancelled or worker.connection.failure):
+                worker.end(kill=True)
+            elif worker:
+                self._idle.append(worker)
+
+
+def _packed(fn: Callable[..., Any]) -> list[memoryview]:
+    try:
+        return pack(fn)
+    except Exception as error:
+        raise WorkerError(f"The function cannot be sent to another process: {error}") from error
+
+
+def _serve(wire: Wire) -> None:
+    try:
+        fn = receive_setup(wire, "Another process cannot load the function")
+    except WorkerError as error:
+        report_failure(wire, error)
+    else:
+        answer(wire, fn)

@@ -8,19 +8,18 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.errors import Error
-from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.caller import Caller
+from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Keeping, Stage
-from asyncdata.pipeline.segment import Caller, apply
+from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError, check_on_error
-from asyncdata.pipeline.window import Call
-from asyncdata.runtime.calls import DROPPED
 from asyncdata.runtime.functions import around, is_async
+from asyncdata.runtime.tasks import DROPPED, Step
 from asyncdata.stages.guards import guarded
 from asyncdata.stages.rows import get_field, with_field
-from asyncdata.stages.seeding import Seeded
+from asyncdata.stages.seeding import Seeded, with_seed
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -141,21 +140,25 @@ class Map(Caller):
         into = self.field if self.into is None else self.into
         return None if into is None else lambda row, result: with_field(row, into, result)
 
-    def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         if self.seed_globals and not (ctx.resources.in_worker or self.executor == "process"):
             raise Error(
                 "seed_globals would disturb the training loop's own random numbers. Use Loader(workers=...) "
                 "or executor='process', or draw from the generator that random_map gives."
             )
-        fn, seed = self.function(), None
+        fn = self.function()
         if self.random:
             fn = Seeded(fn, self.takes_rng, self.seed_globals).function()
-            key = ctx.key("map", source.node.draws, ctx.branch)
-            seed = lambda index: (key, index * ctx.lanes + ctx.lane)  # noqa: E731
         fn, finish = guarded(fn, self, ctx), self.finish()
         if finish or self.field is not None:
             fn = around(fn, None if self.field is None else partial(get_field, field=self.field), finish)
-        return apply(Call(self, fn, self.concurrency, self.ordered, self.on_error, seed), ctx, state, source)
+        if self.random:
+            fn = with_seed(fn, seed)
+        return Step(id(self), self.name, fn, self.concurrency, indexed=self.random)
+
+    @property
+    def needs_cores(self) -> bool:
+        return self.executor == "thread" and not is_async(self.function())
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"seed_globals": True} if self.seed_globals else {}

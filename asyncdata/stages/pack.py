@@ -1,6 +1,7 @@
 """Documents into blocks of a fixed length."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -13,6 +14,8 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Upstream, at
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.segment import Seed
+from asyncdata.runtime.tasks import Step
 from asyncdata.stages.id_arrays import cut, joined
 from asyncdata.stages.padding import IGNORED, id_array
 from asyncdata.stages.prepare import Prepare
@@ -44,7 +47,13 @@ def pack(
     eos = None if eos is None else checks.whole("pack's eos", eos, least=0)
     pad = None if pad is None else checks.whole("pack's pad", pad, least=None)
     whole = _Pack(checks.whole("pack's length", length), eos, tail, pad, bool(position_ids))
-    return Stage(Prepare(_document, whole=whole), whole)
+    return Stage(_Documents(_document, whole=whole), whole)
+
+
+@operator
+class _Documents(Prepare):
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        return replace(super().step(ctx, seed), concurrency=None)
 
 
 def _document(item: Any) -> Ints:

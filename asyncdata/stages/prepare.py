@@ -12,6 +12,7 @@ class Prepare(Part, Map):
     """Calls a function for the stage that follows, off the loop and with a `map`'s errors."""
 
     name = "prepare"
+    needs_cores = False
 
 
 @operator

@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from asyncdata.order.randomness import derive
+from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.functions import is_async
-
-Seed = tuple[int, int]
 
 _globals = threading.Lock()
 
@@ -37,6 +36,15 @@ class Seeded:
 
     async def _await(self, item: Any, seed: Seed) -> Any:
         return await self._call(item, seed)
+
+
+def with_seed(fn: Callable[[Any, Seed], Any], seed: Callable[[int], Seed]) -> Callable[[Any, int], Any]:
+    """The same function, for an item and its index."""
+
+    async def awaiting(item: Any, index: int) -> Any:
+        return await fn(item, seed(index))
+
+    return awaiting if is_async(fn) else lambda item, index: fn(item, seed(index))
 
 
 def _seed_globals(seed: Seed) -> None:

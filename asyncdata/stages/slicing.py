@@ -6,12 +6,12 @@ from dataclasses import replace
 from asyncdata import checks
 from asyncdata.errors import StateError, warn
 from asyncdata.pipeline import display
+from asyncdata.pipeline.caller import Caller
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream, at
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Keeping
-from asyncdata.pipeline.segment import Caller
 
 _ENDLESS = 1 << 62
 

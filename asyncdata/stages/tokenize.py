@@ -3,7 +3,7 @@
 import copy
 import hashlib
 import json
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -14,15 +14,14 @@ from asyncdata import checks
 from asyncdata.errors import brief
 from asyncdata.order.randomness import Ints
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.pipeline.segment import apply
+from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError
-from asyncdata.pipeline.window import Call
 from asyncdata.runtime.functions import is_async
+from asyncdata.runtime.tasks import Step
 from asyncdata.stages.id_arrays import cut, joined
 from asyncdata.stages.map import Map
 from asyncdata.stages.padding import id_array
@@ -145,12 +144,10 @@ class _Tokenize(Map):
     fn: _Function
     field: Hashable = "text"
 
-    def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-        bulk = None if type(self.fn) is _Function else self._many
-        call = Call(
-            self, lambda item: self._many([item])[0], self.concurrency, True, self.on_error, bulk=bulk
-        )
-        return apply(call, ctx, state, source)
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        if type(self.fn) is _Function:
+            return Step(id(self), self.name, lambda item: self._many([item])[0], self.concurrency)
+        return Step(id(self), self.name, self._many, self.concurrency, bulk=True)
 
     def _many(self, items: list[Any]) -> list[Any]:
         found = self.fn([self._text(item) for item in items])

@@ -4,10 +4,11 @@ import math
 import random
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import count, islice
+from itertools import count, islice, zip_longest
 from typing import NamedTuple
 
 import compositions
+import dealing
 import model
 from chaos_corpus import fetch_source, read_source
 
@@ -28,7 +29,7 @@ class Shape(NamedTuple):
 
     @property
     def own_lanes(self):
-        return self.lanes or self.world_size * max(1, self.workers)
+        return self.lanes or self.world_size
 
 
 class Place(NamedTuple):
@@ -38,8 +39,11 @@ class Place(NamedTuple):
     step: int = 0
     taken: int = 0
     lanes: int | None = None
-    given: tuple[int, ...] | None = None
-    """By lane, or None at the start."""
+    given: frozenset[tuple[int, int]] | None = None
+    """Each `(lane, number)` that has been delivered, or None at the start."""
+    world_size: int | None = None
+    starts: tuple[int, ...] | None = None
+    """By lane, where the dealing began on that world size."""
 
 
 class Epoch(NamedTuple):
@@ -74,24 +78,21 @@ class Job:
         size, lanes = shape.world_size, place.lanes
         if lanes is None or (place.given is None and lanes % size):
             lanes = shape.own_lanes
-        given, classes = list(place.given or [0] * lanes), math.gcd(lanes, size)
-        place = place._replace(lanes=lanes)
+        given = place.given or frozenset()
+        if place.world_size != size:
+            starts = tuple(next(n for n in count() if (lane, n) not in given) for lane in range(lanes))
+            place = place._replace(world_size=size, starts=starts)
+        place = place._replace(lanes=lanes, starts=place.starts if given else None)
         left = self.steps_per_epoch - place.taken if self.steps_per_epoch else math.inf
-        made = [self._lane(place.epoch, lane, lanes, given[lane] + left * size) for lane in range(lanes)]
+        made = [self._lane(place.epoch, lane, lanes, len(given) + (left + 1) * size) for lane in range(lanes)]
+        hands = dealing.hands(list(map(len, made)), size, given, place.starts)
         steps, places = [], [place]
-        while len(steps) < left:
-            step = []
-            for rank in range(size):
-                live = [n for n in range(rank % classes, lanes, classes) if given[n] < len(made[n])]
-                if (lane := min(live, key=given.__getitem__, default=None)) is None:
-                    step.append(NOTHING)
-                else:
-                    step.append(made[lane][given[lane]])
-                    given[lane] += 1
-            if step.count(NOTHING) >= (1 if shape.uneven == "stop" else size):
+        for dealt in zip_longest(*hands):
+            if len(steps) == left or (None in dealt and shape.uneven == "stop"):
                 break
-            steps.append(step)
-            place = place._replace(step=place.step + 1, taken=place.taken + 1, given=tuple(given))
+            steps.append([made[each[0]][each[1]] if each else NOTHING for each in dealt])
+            given |= {each for each in dealt if each}
+            place = place._replace(step=place.step + 1, taken=place.taken + 1, given=given)
             places.append(place)
         after = place if self.steps_per_epoch else Place(step=place.step, lanes=shape.own_lanes)
         return Epoch(steps, [*places, after._replace(epoch=place.epoch + 1, taken=0)])

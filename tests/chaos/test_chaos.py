@@ -20,7 +20,7 @@ FAULTS = {
         "return [key, -1],",
     ),
     "retry offset": ("storage/storage.py", "wary = True\n", "wary, at = True, max(began, at - 1)\n"),
-    "lane schedule": ("order/dealer.py", "return self.rank // self.classes", "return 0"),
+    "dealer": ("order/dealer.py", "return places[order] * classes", "return places[order][::-1] * classes"),
 }
 
 

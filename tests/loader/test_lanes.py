@@ -5,7 +5,9 @@ import json
 import random
 import time
 from collections import Counter
+from itertools import islice, product
 
+import dealing
 import numpy as np
 import pytest
 from compositions import random_case
@@ -14,16 +16,12 @@ from resuming import check_every_save_point, on_ranks, walk
 from samples import jsonl_of, tar_of
 
 import asyncdata as ad
-from asyncdata.order.dealer import Schedule
+from asyncdata.order.dealer import Dealer
 from asyncdata.order.shares import share
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:asyncdata. (With . lanes|.*replayed from|.*counts over|zip has|split by|.*always succeeds)"
 )
-
-
-def fewest_first(lanes):
-    return [lane[n] for n in range(max(map(len, lanes))) for lane in lanes if n < len(lane)]
 
 
 def tally(ranks):
@@ -34,13 +32,11 @@ def tally(ranks):
 def test_each_rank_gets_the_models_batches_and_resumes_anywhere(seed):
     rng, case = random.Random(seed), random_case(seed)
     lanes, size = rng.randint(1, 6), rng.randint(1, 4)
-    rank, classes = rng.randrange(size), np.gcd(lanes, size)
-    drawn = fewest_first(
-        [case.expected(seed, 0, lane, lanes) for lane in range(rank % classes, lanes, classes)]
-    )
+    rank = rng.randrange(size)
+    dealt = dealing.batches([case.expected(seed, 0, lane, lanes) for lane in range(lanes)], size)
     options = {"lanes": lanes, "rank": rank, "world_size": size}
     batches = check_every_save_point(case.pipeline, seed=seed, **options)
-    assert batches == drawn[rank // classes :: size // classes]
+    assert batches == dealt[rank]
     try:
         assert len(ad.Loader(case.pipeline, seed=seed, **options)) == len(batches)
     except TypeError as error:
@@ -110,15 +106,90 @@ def test_a_plan_gives_every_byte_to_one_lane_in_equal_runs(seed):
     assert max(runs) - min(runs) <= 1
 
 
-def test_a_schedule_gives_every_batch_to_one_rank():
+def test_the_dealer_gives_every_batch_to_one_rank_as_the_model_does():
     rng = random.Random(0)
-    for lanes in range(1, 25):
-        for size in range(1, 25):
-            lengths = [rng.randrange(9) for _ in range(lanes)]
-            ranks = [Schedule(lanes, size, rank) for rank in range(size)]
-            slots = Counter((lane, each.kept) for each in ranks for lane in each.mine)
-            assert slots == {(lane, kept): 1 for lane in range(lanes) for kept in range(ranks[0].draws)}
-            assert sum(ranks[0].steps(lengths)) == sum(lengths)
+    for lanes, size in product(range(1, 20), repeat=2):
+        lengths = [rng.randrange(30) for _ in range(lanes)]
+        hands = dealing.hands(lengths, size)
+        assert sorted(each for hand in hands for each in hand) == [
+            (lane, n) for lane in range(lanes) for n in range(lengths[lane])
+        ]
+        assert Dealer(lanes, size).steps(lengths) == list(map(len, hands))
+        for rank, wanted in enumerate(hands):
+            dealer = Dealer(lanes, size, rank)
+            mine = {lane: dealer.hand(lane, [0, None]) for lane in dealer.mine}
+            found = [(h.turn(n), lane, n) for lane, h in mine.items() for n in range(lengths[lane]) if n in h]
+            assert [each[1:] for each in sorted(found)] == wanted
+
+
+@pytest.mark.parametrize("seed", seeds(0, 45))
+def test_ranks_that_share_lanes_may_stop_anywhere_through_many_resizes(seed):
+    rng = random.Random(seed)
+    lanes = rng.randint(1, 8)
+    lengths = [rng.choice([0, 3, 20, 21, 40]) for _ in range(lanes)]
+    pipeline = ad.stream(lambda ctx: [(ctx.lane, n) for n in range(lengths[ctx.lane])], split="self")
+    seen, state = [], None
+    for last in [False] * 4 + [True]:
+        size, states = rng.randint(1, 7), []
+        for rank in range(size):
+            with ad.Loader(pipeline, rank=rank, world_size=size, lanes=lanes) as loader:
+                if state:
+                    loader.load_state_dict(state)
+                seen += islice(loader, None if last else rng.choice([1, 2, 5, 9, None]))
+                states.append(loader.state_dict())
+        if '"epoch":1' in (state := ad.merge_states(states))["asyncdata"]:
+            break
+    assert sorted(seen) == [(lane, n) for lane in range(lanes) for n in range(lengths[lane])]
+
+
+@pytest.mark.parametrize("lookup", [False, True])
+def test_eight_lanes_on_seven_ranks_do_the_work_once_and_the_order_under_twice(lookup):
+    calls = Counter()
+
+    def counted(name):
+        return lambda item, *_: calls.update([(name, repr(item))]) or item
+
+    class Dataset:
+        __getitem__ = staticmethod(counted("lookup"))
+
+        def __len__(self):
+            return 448
+
+    async def fetch(item):
+        return counted("async")(item)
+
+    order = (
+        ad.items(Dataset()) if lookup else ad.items(range(448)) | ad.filter(counted("order")) | ad.shuffle(3)
+    )
+    pipeline = order | ad.map(fetch, ordered=False) | ad.random_map(counted("sync")) | ad.enumerate()
+    pipeline |= ad.batch(4) | ad.collate(counted("collate")) | ad.prefetch(1)
+    [alone], _ = on_ranks(pipeline, 1, lanes=8)
+    once = calls.copy()
+    calls.clear()
+    samples = [sample for rank in on_ranks(pipeline, 7, lanes=8)[0] for batch in rank for _, sample in batch]
+    assert sorted(samples) == sorted(sample for batch in alone for _, sample in batch)
+    totals = [Counter(name for name, _ in each.elements()) for each in (once, calls)]
+    assert totals[1].pop("order", 0) == 1.75 * totals[0].pop("order", 0)
+    assert totals[1] == totals[0]
+
+
+def test_the_batch_size_may_change_between_whole_turns_and_not_within_one():
+    def numbers(size):
+        return ad.items(range(240)) | ad.batch(size)
+
+    seen, state = on_ranks(numbers(2), 4, most=1)
+    more, state = on_ranks(numbers(3), 3, state, most=5)
+    rest, _ = on_ranks(numbers(5), 2, state)
+    assert sorted(n for rank in seen + more + rest for batch in rank for n in batch) == list(range(240))
+
+    parts = [local_state(0, lanes=1, steps=1), local_state(1, lanes=1, steps=4)]
+    loader = ad.Loader(ad.items(range(48)) | ad.batch(3), rank=0, world_size=2)
+    for state in (parts[0], ad.merge_states(parts)):
+        with pytest.raises(ad.StateError, match=r"batches of \[2\], and these are of \[3\]"):
+            loader.load_state_dict(state)
+    loader = ad.Loader(ad.items(range(48)) | ad.batch(3))
+    loader.load_state_dict(ad.merge_states(parts), strict=False)
+    assert [n for batch in loader for n in batch] == list(range(2, 48))
 
 
 NUMBERS = ad.items(range(48)) | ad.batch(2)
@@ -149,7 +220,6 @@ def test_a_local_state_is_refused_by_a_lone_process_before_its_first_batch():
         (lambda: [local_state(0), local_state(1, size=3)], "world sizes"),
         (lambda: [local_state(0), local_state(1, seed=1)], "seed"),
         (lambda: [local_state(0), local_state(0, steps=2), local_state(1)], "two different"),
-        (lambda: [local_state(0, lanes=3), local_state(1, lanes=3, steps=2)], "different steps"),
     ],
 )
 def test_parts_that_do_not_belong_together_are_not_merged(parts, message):
@@ -161,7 +231,7 @@ def test_a_state_keeps_its_lanes_until_the_epoch_ends_and_names_their_cost():
     _, state = on_ranks(NUMBERS, 4, most=1)
     loader = ad.Loader(NUMBERS, rank=0, world_size=3)
     loader.load_state_dict(state)
-    with pytest.warns(UserWarning, match=r"computed by 3 ranks.*avoid that: 1, 2, 4\."):
+    with pytest.warns(UserWarning, match=r"read 1\.5 times.*avoid that: 1, 2, 4\."):
         assert next(iter(loader)) == [8, 12]
     loader.load_state_dict(state)
     list(loader)
@@ -219,7 +289,7 @@ def test_lanes_do_not_share_an_iterables_cursor():
 def test_workers_agree_on_the_order_of_a_set(monkeypatch):
     monkeypatch.delenv("PYTHONHASHSEED", raising=False)
     words = ad.stream(lambda: list({str(n) for n in range(100)}), split="deal")
-    with ad.Loader(words, workers=2) as loader:
+    with ad.Loader(words, workers=2, lanes=2) as loader:
         assert sorted(map(int, loader)) == list(range(100))
     with pytest.raises(TypeError, match="sorted"):
         list(ad.stream(lambda: {1}))

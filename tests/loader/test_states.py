@@ -151,8 +151,8 @@ def test_only_a_later_version_asks_for_an_upgrade(midway, refused):
     fields = json.loads(midway[2])
     for version in (0, -1, True, "1", "2", 1.0, 1.5, None, [2]):
         refused(sealed(fields | {"version": version}), "is not a format version")
-    for text in (sealed(fields | {"version": 2}), '{"version": 2, "shares": []}'):
-        refused(text, "version 2, .* Upgrade asyncdata")
+    for text in (sealed(fields | {"version": 3}), '{"version": 3, "shares": []}'):
+        refused(text, "version 3, .* Upgrade asyncdata")
 
 
 GONE = object()
@@ -174,7 +174,22 @@ WRONG = {
     "data 0 count": [GONE, -1, "1"],
     "data 0 bytes": [None, -1],
     "at": [GONE, {}, [], 0],
-    "at 1": [GONE, [], 0, [1], [1, None, None], {"0": 1, "1": None}],
+    "at 1": [
+        GONE,
+        [],
+        0,
+        [1],
+        [1, None, None],
+        {"0": 1, "1": None},
+        [1, None, -1, []],
+        [1, None, 0, 0],
+        [1, None, 0, [[0, 5, 1]]],
+        [1, None, 0, [[2, 5, 0]]],
+        [1, None, 0, [[2, "5", 1]]],
+        [1, None, 0, [[2]]],
+    ],
+    "pooled": [GONE, None, 0],
+    "batch_sizes": [GONE, 4, [0], [None]],
     "at 3": [None],
     "at -1": [None],
     "at 01": [None],

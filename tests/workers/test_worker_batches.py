@@ -29,9 +29,12 @@ def pipeline(tmp_path):
     )
 
 
-@pytest.mark.parametrize("workers", [1, 3])
-def test_with_fixed_lanes_workers_change_neither_batches_nor_states(pipeline, workers):
-    with ad.Loader(pipeline, lanes=4) as plain, ad.Loader(pipeline, lanes=4, workers=workers) as loader:
+@pytest.mark.parametrize(("workers", "lanes"), [(1, 4), (3, 4), (3, 2), (3, None)])
+def test_workers_change_neither_batches_nor_states(pipeline, workers, lanes):
+    with (
+        ad.Loader(pipeline, lanes=lanes) as plain,
+        ad.Loader(pipeline, lanes=lanes, workers=workers) as loader,
+    ):
         epochs = [walk(plain), walk(plain)]
         assert [walk(loader), walk(loader)] == epochs
         batches, states = epochs[0]
@@ -42,7 +45,7 @@ def test_with_fixed_lanes_workers_change_neither_batches_nor_states(pipeline, wo
 
 
 def test_a_state_resumes_with_another_number_of_workers(pipeline):
-    with ad.Loader(pipeline, lanes=2) as loader:
+    with ad.Loader(pipeline) as loader:
         expected = list(loader)
     batches, state = [], None
     for workers, most in [(2, 3), (0, 4), (3, 5), (1, None)]:
@@ -146,7 +149,7 @@ def test_workers_see_a_long_command_line():
 def test_workers_read_from_s3_without_listing_again(faulty_s3):
     for shard in range(4):
         faulty_s3.put(f"{shard}.jsonl", jsonl_of(range(10 * shard, 10 * shard + 10)))
-    with ad.Loader(ad.read(faulty_s3.url("*.jsonl"), **faulty_s3.options), workers=2) as loader:
+    with ad.Loader(ad.read(faulty_s3.url("*.jsonl"), **faulty_s3.options), workers=2, lanes=2) as loader:
         assert [sorted(loader), sorted(loader)] == [list(range(40))] * 2
     assert len(faulty_s3.requests("list")) == 1
 

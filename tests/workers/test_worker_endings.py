@@ -29,7 +29,7 @@ ENDINGS = {
     """,
     "close while stuck": """
         stuck = ad.items(range(2)) | ad.map(lambda n: n and ctypes.PyDLL(None).sleep(100))
-        with ad.Loader(stuck, workers=2) as loader:
+        with ad.Loader(stuck, workers=2, lanes=2) as loader:
             next(iter(loader))
     """,
     "break": """
@@ -87,7 +87,7 @@ def test_killing_the_parent_ends_even_a_worker_that_holds_the_gil():
             os.write(1, b"%d\\n" % os.getpid())
             (ctypes.PyDLL if sys.platform == "linux" else ctypes.CDLL)(None).sleep(100)
 
-        list(ad.Loader(ad.items(range(2)) | ad.map(work), workers=2))
+        list(ad.Loader(ad.items(range(2)) | ad.map(work), workers=2, lanes=2))
     """
     with started(script) as process:
         workers = [int(process.stdout.readline()) for _ in range(2)]
@@ -121,7 +121,7 @@ def test_workers_outlast_a_ctrl_c_that_the_script_handles_even_as_they_start():
                 time.sleep(0.002)
 
         threading.Thread(target=press, daemon=True).start()
-        with ad.Loader(ad.items(range(6)), workers=2) as loader:
+        with ad.Loader(ad.items(range(6)) | ad.map(abs), workers=2) as loader:
             assert list(loader) == list(range(6))
         os._exit(0)
         """

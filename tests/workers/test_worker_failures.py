@@ -14,23 +14,34 @@ from worker_harness import eventually, running
 import asyncdata as ad
 
 
-def test_a_killed_worker_is_named_and_the_last_state_resumes_exactly():
-    pipeline = ad.items(range(100)) | ad.repeat() | ad.shuffle(10) | ad.map(lambda n: (n, os.getpid()))
+@pytest.mark.parametrize(("lanes", "index"), [(2, 1), (1, 1), (1, 0)])
+def test_a_killed_worker_is_named_and_the_last_state_resumes_exactly(lanes, index):
+    pipeline = (
+        ad.items(range(100))
+        | ad.repeat()
+        | ad.shuffle(10)
+        | ad.map(lambda n: (n, (os.environ.get("INDEX"), os.getpid())))
+    )
     pipeline |= ad.batch(50)
 
     def numbers(batches):
         return [[n for n, _ in batch] for batch in batches]
 
-    with ad.Loader(pipeline, workers=2) as loader:
+    def init(index):
+        os.environ["INDEX"] = str(index)
+
+    with ad.Loader(pipeline, workers=2, lanes=lanes, worker_init=init) as loader:
         batches = iter(loader)
         seen = [next(batches), next(batches)]
-        victim = seen[1][0][1]
+        victim = dict(worker for batch in seen for _, worker in batch)[str(index)]
         os.kill(victim, signal.SIGKILL)
-        with pytest.raises(ad.WorkerError, match=rf"Worker 1 \(process {victim}\) was killed by SIGKILL"):
+        with pytest.raises(
+            ad.WorkerError, match=rf"Worker {index} \(process {victim}\) was killed by SIGKILL"
+        ):
             seen.extend(batches)
         loader.load_state_dict(loader.state_dict())
         seen += [batch for _, batch in zip(range(10), loader, strict=False)]
-    with ad.Loader(pipeline, lanes=2) as loader:
+    with ad.Loader(pipeline, lanes=lanes) as loader:
         assert numbers(seen) == numbers(batch for _, batch in zip(seen, loader, strict=False))
 
 
@@ -39,7 +50,7 @@ def test_a_death_is_reported_while_the_loop_waits_for_another_worker():
         return os._exit(3) if n else await asyncio.Event().wait()
 
     with (
-        ad.Loader(ad.items(range(2)) | ad.map(work), workers=2) as loader,
+        ad.Loader(ad.items(range(2)) | ad.map(work), workers=2, lanes=2) as loader,
         pytest.raises(ad.WorkerError, match=r"Worker 1 .* exited with status 3"),
     ):
         list(loader)
@@ -175,7 +186,7 @@ class Unloadable:
     [
         (Unloadable(), "Worker 0 cannot load the pipeline: .*nonsense"),
         (lambda _: threading.Lock(), r"The output of .*map.* cannot leave its worker: .*lock"),
-        (lambda _: Unloadable(), "A message from worker 0 could not be read: .*nonsense"),
+        (lambda _: Unloadable(), r"The output of .*map.* cannot be loaded outside its worker: .*nonsense"),
     ],
     ids=["on arrival", "on leaving", "on return"],
 )

@@ -10,8 +10,9 @@ from typing import Any
 from asyncdata.errors import Error, StateError
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.lanes import OpenLane
+from asyncdata.loader.merge import join_lanes
 from asyncdata.loader.state import EpochPosition
-from asyncdata.order.dealer import Schedule
+from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.runtime.threads import Threads
 
@@ -33,20 +34,20 @@ async def synchronized(
     own: Chunks,
     open_lane: OpenLane,
     place: EpochPosition,
-    schedule: Schedule,
+    dealer: Dealer,
     uneven: str | None,
     peers: Peers,
     threads: Threads,
 ) -> Chunks:
     """One chunk for each step. A step is given only once every rank has published its place after it."""
-    rank, size = schedule.rank, schedule.world_size
-    ended, fresh = dict.fromkeys(schedule.mine), place.at is None
-    spares = _spares(open_lane, schedule.lanes, place.fillers.get(rank))
+    rank, size = dealer.rank, dealer.world_size
+    ended, fresh = dict.fromkeys(dealer.mine), place.at is None
+    spares = _spares(open_lane, dealer.lanes, place.fillers.get(rank))
     async with aclosing(_singly(own)) as batches, aclosing(spares):
         while True:
             found = await anext(batches, None)
             batch, at = found or (None, ended)
-            lanes, filler = [] if schedule.kept else list(at.items()), None
+            lanes, filler = list(at.items()), None
             turn, having = await peers.exchange(threads, [lanes, None], bool(found))
             if having < size and not (having and uneven == "repeat"):
                 peers.finish()
@@ -57,7 +58,7 @@ async def synchronized(
                     batch, filler = await anext(spares)
                 turn, _ = await peers.exchange(threads, [lanes, filler], True)
             fillers = {} if found else {rank: filler}
-            after = replace(place, at=at, fillers=fillers, join=partial(_join, peers, turn))
+            after = replace(place, at=at, fillers=fillers, join=partial(_join, dealer, peers, turn))
             yield (Chunk if found else Repeated)([batch], {1: after}.__getitem__)
             fresh = False
 
@@ -86,7 +87,7 @@ async def _spares(open_lane: OpenLane, lanes: int, start: Json) -> AsyncGenerato
     lane, position = start or (0, None)
     while lane < lanes:
         empty = position is None
-        async with aclosing(_singly(open_lane(lane, position))) as batches:
+        async with aclosing(_singly(open_lane(lane, position, None))) as batches:
             async for batch, after in batches:
                 empty = False
                 yield batch, [lane, after]
@@ -94,10 +95,10 @@ async def _spares(open_lane: OpenLane, lanes: int, start: Json) -> AsyncGenerato
     raise Error("There is no batch to repeat: the lanes are empty when they are run again.")
 
 
-def _join(peers: Peers, turn: int, place: EpochPosition) -> EpochPosition:
+def _join(dealer: Dealer, peers: Peers, turn: int, place: EpochPosition) -> EpochPosition:
     lines = peers.lines(turn)
     if len(lines) != place.world_size:
         raise StateError("The other ranks' places are no longer known. Use state_dict(local=True).")
-    at = {lane: state for lanes, _ in lines.values() for lane, state in lanes}
+    at = join_lanes(dealer, {rank: dict(lanes) for rank, (lanes, _) in lines.items()})
     fillers = {rank: filler for rank, (_, filler) in lines.items() if filler}
     return replace(place, at=at, fillers=fillers, rank=None, join=None)
