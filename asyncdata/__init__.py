@@ -5,6 +5,7 @@ from asyncdata.formats import Arrow, Csv, Json, Jsonl, Lines, Npy, Parquet, Pars
 from asyncdata.integrations.dataset import as_dataset
 from asyncdata.loader import Loader, Stats, merge_states
 from asyncdata.loader.progress_bar import progress
+from asyncdata.media.images import Image
 from asyncdata.pipeline.context import Context
 from asyncdata.pipeline.pipeline import Pipeline, Stage
 from asyncdata.pipeline.skip import Skip
@@ -45,6 +46,7 @@ __all__ = [
     "Error",
     "File",
     "FormatError",
+    "Image",
     "Input",
     "Json",
     "Jsonl",
