@@ -82,7 +82,9 @@ def check(seed, bucket, folder):
         for _, epoch, step, saved in [line for line in reports[life.saver] if line[0] == "state"][-1:]:
             places = {each[:2]: each for epoch in course[::-1] for each in epoch.places}
             places.update({epoch.places[-1][:2]: epoch.places[-1] for epoch in course})
-            place, state = (place if (epoch, step) == place[:2] else places[epoch, step]), saved
+            # A state that is saved before the first batch has this life's lanes, unless it brought its own.
+            unmoved = place._replace(lanes=place.lanes or shape.own_lanes)
+            place, state = (unmoved if (epoch, step) == place[:2] else places[epoch, step]), saved
     return counts
 
 
