@@ -35,9 +35,12 @@ class Mover:
 
     def __init__(self, device: Any, pin: bool) -> None:
         torch = self._torch = require("torch", "torch", "Loader(pin_memory=True)")
-        self._device, self._stream, self._consumer = device, None, None
-        self._pin = pin and torch.accelerator.is_available()
-        if pin and not self._pin:
+        self._device = device
+        self._stream: Any = None
+        self._consumer: Any = None
+        accelerator = torch.accelerator.current_accelerator() if torch.accelerator.is_available() else None
+        self._pin = pin and accelerator is not None and accelerator.type != "mps"  # MPS shares its memory.
+        if pin and accelerator is None:
             warn("pin_memory does nothing, as torch finds no accelerator.")
         self._index = torch.cuda.current_device() if self._pin and torch.cuda.is_available() else None
         if device is not None and device.type == "cuda":
@@ -48,6 +51,11 @@ class Mover:
                 torch.cuda.current_stream(self._device),
             )
 
+    @property
+    def allocator(self) -> Callable[[int], Any] | None:
+        """Makes pinned bytes, if batches are to be pinned. A batch that is made in them needs no copy."""
+        return self._allocate if self._pin else None
+
     async def moved(self, chunks: Chunks, threads: Threads) -> Chunks:
         """One batch to a chunk, so that no more than `prefetch` of them wait on the device."""
         async with aclosing(chunks):
@@ -56,15 +64,39 @@ class Mover:
                     after = _at(chunk.after, k)
                     yield type(chunk)([await threads.run(self._move, batch)], after)
 
-    def _move(self, batch: Any) -> Any:
+    def _allocate(self, size: int) -> Any:
+        self._choose_device()
+        return self._torch.empty(size, dtype=self._torch.uint8, pin_memory=True)
+
+    def _choose_device(self) -> None:
         if self._index is not None:  # Each thread starts on device 0, and would make a context there.
             self._torch.cuda.set_device(self._index)
+
+    def _move(self, batch: Any) -> Any:
+        self._choose_device()
         if self._stream is None:
-            return _each_tensor(batch, self._torch.Tensor, self._tensor)
+            return self._value(batch)
         with self._torch.cuda.stream(self._stream):
-            batch = _each_tensor(batch, self._torch.Tensor, self._tensor)
-        self._stream.synchronize()  # Here, so that the batch is ready for any stream.
-        return batch
+            moved = self._value(batch)
+        self._stream.synchronize()  # Now it is ready for any stream, and its source may be overwritten.
+        return moved
+
+    def _value(self, value: Any) -> Any:
+        """An object's own methods know best. Those of a `PackedSequence` leave its sizes on the CPU."""
+        if isinstance(value, self._torch.Tensor):
+            return self._tensor(value)
+        if self._pin and callable(getattr(type(value), "pin_memory", None)):
+            value = _result(value, value.pin_memory())
+            if self._device is None:
+                return value
+        if self._device is None or not callable(getattr(type(value), "to", None)):
+            return _each_part(value, self._value)
+        if self._consumer is None:
+            return _result(value, value.to(self._device))
+        with self._torch.cuda.stream(self._consumer):  # Its tensors are out of reach for `record_stream`.
+            moved = _result(value, value.to(self._device))
+        self._stream.wait_stream(self._consumer)
+        return moved
 
     def _tensor(self, tensor: Any) -> Any:
         if self._stream is not None and tensor.is_cuda:  # A stage made it, in that device's default stream.
@@ -82,12 +114,15 @@ def _at(after: Callable[[int], Any], k: int) -> Callable[[int], Any]:
     return lambda _: after(k)
 
 
-def _each_tensor(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    """A copy of the batch, with the same containers."""
-    if isinstance(value, kind):
-        return change(value)
+def _result(value: Any, returned: Any) -> Any:
+    """A method that works in place may return nothing."""
+    return value if returned is None else returned
+
+
+def _each_part(value: Any, change: Callable[[Any], Any]) -> Any:
+    """A copy of a container, of the same type. Anything else stays as it is."""
     if isinstance(value, Mapping):
-        parts = {name: _each_tensor(part, kind, change) for name, part in value.items()}
+        parts = {name: change(part) for name, part in value.items()}
         if not isinstance(value, MutableMapping):
             return parts
         mapping = copy.copy(value)
@@ -95,10 +130,10 @@ def _each_tensor(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
             mapping[name] = part
         return mapping
     if isinstance(value, list | tuple):
-        return getattr(value, "_make", type(value))([_each_tensor(part, kind, change) for part in value])
+        return getattr(value, "_make", type(value))([change(part) for part in value])
     if dataclasses.is_dataclass(value) and not isinstance(value, type):
         record = copy.copy(value)
         for field in dataclasses.fields(value):
-            object.__setattr__(record, field.name, _each_tensor(getattr(value, field.name), kind, change))
+            object.__setattr__(record, field.name, change(getattr(value, field.name)))
         return record
     return value

@@ -188,6 +188,8 @@ class Run:
         state, dealer = self.state, self.dealer
         check_place(state.place, self.ranks)
         await self.infos.make(resources)
+        if self.mover and not self.settings.workers:
+            resources.buffers.pinned = self.mover.allocator
         infos = self.infos.matching(state.place.data)
         ctx = RunContext(
             state.seed,

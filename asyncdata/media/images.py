@@ -1,6 +1,7 @@
 """The image decoder: decode, crop, resize and flip in one call."""
 
 import functools
+import importlib.util
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, fields
@@ -12,7 +13,8 @@ from asyncdata import checks
 from asyncdata.errors import FormatError, brief
 from asyncdata.media import crops
 from asyncdata.media.crops import TURNS, UPRIGHT, Box, Turn
-from asyncdata.media.image_files import JPEG_MAGIC, Color, Jpeg, Pixels, is_image, library, read_pages
+from asyncdata.media.image_files import Color, Pixels, is_image, library, read_pages
+from asyncdata.media.jpeg import JPEG_MAGIC, Jpeg
 
 __all__ = ["EXTENSIONS", "Image", "is_image"]
 
@@ -237,8 +239,10 @@ def _color(background: Any) -> Color:
 
 
 @functools.cache
-def _resizing() -> tuple[Any, Any, dict[int, Any]]:
+def _resizing() -> tuple[Any, Any, dict[int, Any]] | None:
     """The resizer's module, its options for Pillow's bilinear filter, and its pixel types by channels."""
+    if not importlib.util.find_spec("cykooz_resizer"):  # It has no wheel for Linux on Arm.
+        return None
     resizer = library("cykooz_resizer")
     bilinear = resizer.ResizeOptions(resizer.ResizeAlg.convolution(resizer.FilterType.bilinear))
     return resizer, bilinear, {1: resizer.PixelType.U8, 3: resizer.PixelType.U8x3}
@@ -255,15 +259,14 @@ def _resized(pixels: Pixels, box: Box, width: int, height: int, sees_outside: bo
     else:
         x0, y0, x1, y1 = int(left), int(top), math.ceil(right), math.ceil(bottom)
 
-    if channels == 4:
+    if channels == 4 or not (resizing := _resizing()):
         # Dividing by a small alpha magnifies any difference in rounding, so only Pillow matches Pillow.
         pillow = library("PIL.Image")
         inner = (left - x0, top - y0, right - x0, bottom - y0)
-        return np.asarray(
-            pillow.fromarray(pixels[y0:y1, x0:x1]).resize((width, height), pillow.BILINEAR, inner)
-        )
+        picture = pillow.fromarray(pixels[y0:y1, x0:x1, 0 if channels == 1 else slice(None)])
+        return np.atleast_3d(np.asarray(picture.resize((width, height), pillow.BILINEAR, inner)))
 
-    resizer, options, pixel_types = _resizing()
+    resizer, options, pixel_types = resizing
     if (x0, y0, x1, y1) != box:
         options = options.copy()
         # Rounding must not carry the box past the edge, which the resizer refuses.

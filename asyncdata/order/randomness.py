@@ -6,6 +6,8 @@ is never decided by NumPy's generators, whose streams may differ between release
 
 import hashlib
 import json
+from collections.abc import Callable
+from itertools import count, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,6 +40,11 @@ def uniform(key: int, counter: int) -> float:
     bits = ((bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9) & _MASK
     bits = ((bits ^ (bits >> 27)) * 0x94D049BB133111EB) & _MASK
     return ((bits ^ (bits >> 31)) >> 11) / (1 << 53)
+
+
+def uniforms(key: int, counter: int) -> Callable[[], float]:
+    """A sequence of its own for each counter. Each call gives its next number."""
+    return map(uniform, repeat(int(uniform(key, counter) * (1 << 53))), count(1)).__next__
 
 
 def permute(key: int, size: int, places: Ints) -> Ints:

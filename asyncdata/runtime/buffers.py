@@ -2,11 +2,12 @@
 
 import contextlib
 import ctypes
+import math
 import mmap
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import attrgetter
@@ -18,6 +19,8 @@ from numpy.typing import NDArray
 Bytes: TypeAlias = NDArray[np.uint8]
 
 LEAST_POOLED = 256 << 10
+_MOST_BATCH = 2 << 30
+"""A larger batch size may only mean "everything", so its memory is not taken in advance."""
 _MOST_BUFFERS = 64
 _HEADER = 64
 """Shared memory starts with this much. Its first byte is set if the memory must not be used again."""
@@ -138,6 +141,28 @@ class BufferPool:
             elif buffer.descriptor is not None:
                 os.close(buffer.descriptor)
         self._buffers = kept
+
+
+class Rows:
+    """Places for the arrays of consecutive samples, such that each batch's lie end to end in one buffer."""
+
+    def __init__(self, buffers: BufferPool, batch_size: int) -> None:
+        self._buffers, self._batch_size = buffers, batch_size
+        self._batches: dict[Hashable, weakref.ref[Bytes]] = {}
+        self._lock = threading.Lock()
+
+    def row(self, index: int, field: Hashable, shape: tuple[int, ...]) -> Bytes | None:
+        """The place for a field of the sample with this index, unless its batch is too small or too large."""
+        size, (batch, place) = math.prod(shape), divmod(index, self._batch_size)
+        if not LEAST_POOLED <= size * self._batch_size <= _MOST_BATCH:
+            return None
+        with self._lock:
+            known = self._batches.get(key := (batch, field, shape))
+            if (memory := known() if known else None) is None:
+                memory = self._buffers.take(size * self._batch_size)
+                self._batches = {each: known for each, known in self._batches.items() if known() is not None}
+                self._batches[key] = weakref.ref(memory)
+        return memory[place * size : (place + 1) * size].reshape(shape)
 
 
 def address_of(data: NDArray[Any]) -> int:

@@ -119,11 +119,11 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
         torch = sys.modules.get("torch")
-        if type(value) is getattr(torch, "Tensor", None) and _is_plain(torch, value):
+        if torch and is_plain_tensor(torch, value):
             # torch's own pickles are slow, and hold all of a view's storage.
             order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))
             dense = value.permute(order).contiguous()
-            data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()  # type: ignore[union-attr]
+            data = dense.as_strided((dense.numel(),), (1,)).view(torch.uint8).numpy()
             return _tensor, (data, dense.dtype, tuple(dense.shape), order)
         return super().reducer_override(value)
 
@@ -151,7 +151,10 @@ def _known_class(tag: _Tag) -> type:
     return _tagged[tag]
 
 
-def _is_plain(torch: Any, tensor: Any) -> bool:
+def is_plain_tensor(torch: Any, tensor: Any) -> bool:
+    """Whether it is a tensor that is nothing but its numbers, in this process's memory."""
+    if type(tensor) is not getattr(torch, "Tensor", None):
+        return False
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
     lazy = tensor.is_conj() or tensor.is_neg()
     return bool(tensor.is_cpu and tensor.layout == torch.strided and not (special or lazy) and tensor.numel())

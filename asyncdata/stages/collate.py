@@ -1,12 +1,21 @@
 """Lists into tensors."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar, Unpack, overload
+
+import numpy as np
 
 from asyncdata.errors import require
 from asyncdata.pipeline import display
+from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.segment import Seed
+from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Bytes, address_of
+from asyncdata.runtime.pickling import is_plain_tensor
+from asyncdata.runtime.tasks import Step
 from asyncdata.stages.map import Map, Options
 
 T = TypeVar("T")
@@ -22,16 +31,88 @@ def collate(fn: Callable[[Any], Any] | None = None, **options: Unpack[Options]) 
     return Stage(_Collate.checked(default_collate if fn is None else fn, options))
 
 
-def default_collate(samples: Any) -> Any:
+def default_collate(samples: Any, buffers: BufferPool | None = None) -> Any:
+    """With `buffers`, large tensors lie in its memory."""
     if not isinstance(samples, list | tuple):
         raise TypeError(f"collate takes lists, not a {type(samples).__name__}. Put batch(size) before it.")
-    return require("torch.utils.data", "torch", "collate()").default_collate(samples)
+    torch = require("torch", "torch", "collate()")
+    if buffers is None:
+        return torch.utils.data.default_collate(samples)
+    module = torch.utils.data._utils.collate  # torch documents this as the way to extend it.
+    rules = dict(module.default_collate_fn_map)
+    rules[np.ndarray] = partial(_stack_arrays, torch, buffers, rules[np.ndarray])
+    rules[torch.Tensor] = partial(_stack_tensors, torch, buffers, rules[torch.Tensor])
+    return module.collate(samples, collate_fn_map=rules)
+
+
+def _stack_arrays(
+    torch: Any, buffers: BufferPool, usual: Callable[..., Any], arrays: Sequence[Any], **rules: Any
+) -> Any:
+    first = arrays[0]
+    layout = np.ndarray, first.shape, first.dtype
+    if first.dtype.kind not in "biufc" or any(
+        type(a) is not layout[0] or (a.shape, a.dtype) != layout[1:] for a in arrays
+    ):
+        return usual(arrays, **rules)
+    shape, size = (len(arrays), *first.shape), len(arrays) * first.nbytes
+    if (memory := _end_to_end(buffers, arrays)) is None:
+        if size < LEAST_POOLED:
+            return torch.from_numpy(np.array(arrays))
+        memory = buffers.take(size)
+        np.stack(arrays, out=memory.view(first.dtype).reshape(shape))
+    return (
+        _as_tensor(torch, buffers, memory).view(torch.from_numpy(np.empty(0, first.dtype)).dtype).view(shape)
+    )
+
+
+def _stack_tensors(
+    torch: Any, buffers: BufferPool, usual: Callable[..., Any], tensors: Sequence[Any], **rules: Any
+) -> Any:
+    first = tensors[0]
+    if not (
+        is_plain_tensor(torch, first) and (size := len(tensors) * first.nbytes) >= LEAST_POOLED
+    ) or not all(
+        is_plain_tensor(torch, each)
+        and (each.shape, each.dtype) == (first.shape, first.dtype)
+        and each.is_contiguous()
+        for each in tensors
+    ):
+        return usual(tensors, **rules)
+    out = _as_tensor(torch, buffers, buffers.take(size)).view(first.dtype).view(len(tensors), *first.shape)
+    return torch.stack(tensors, out=out)
+
+
+def _end_to_end(buffers: BufferPool, arrays: Sequence[Any]) -> Bytes | None:
+    """Their memory, if a decoder has written them one after another into a buffer of their own."""
+    start, step = address_of(arrays[0]), arrays[0].nbytes
+    found = buffers.find(start, step * len(arrays))
+    if not (found and step):
+        return None
+    if any(address_of(array) != start + n * step or not array.flags.carray for n, array in enumerate(arrays)):
+        return None
+    return np.asarray(found.lease)[found.offset : found.offset + step * len(arrays)]
+
+
+def _as_tensor(torch: Any, buffers: BufferPool, memory: Bytes) -> Any:
+    """A view of the pinned tensor if there is one, so that torch knows of copies in flight."""
+    found = buffers.find(address_of(memory), len(memory))
+    if found and found.lease.tensor is not None:
+        return found.lease.tensor[found.offset : found.offset + len(memory)]
+    return torch.from_numpy(memory)
 
 
 @operator
 class _Collate(Map):
     name = "collate"
     fn: Callable[..., Any]
+
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        if self.fn is default_collate and self.executor == "thread":
+            return self.step_of(partial(default_collate, buffers=ctx.resources.buffers), ctx, seed)
+        return super().step(ctx, seed)
+
+    def demand(self, ctx: RunContext) -> Demand:
+        return replace(super().demand(ctx), stacked=self.fn is default_collate)
 
     @property
     def needs_cores(self) -> bool:

@@ -41,9 +41,7 @@ class Guards(Protocol):
 
 
 def guarded(fn: Callable[..., Any], stage: Guards, ctx: RunContext) -> Callable[..., Any]:
-    """`fn` itself, or an async function if the stage asks for any guard."""
-    if not (stage.retries or stage.timeout or stage.rate or stage.executor == "process"):
-        return fn
+    """An async function that calls `fn` as the stage's options say."""
     resources = ctx.resources
     limiter = resources.shared((_Limiter, id(stage)), lambda: _Limiter(stage.rate))
     runner: _Tasks

@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
-from typing import Any, ClassVar, Literal, Self, TypedDict, TypeVar, Unpack, overload
+from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from asyncdata.runtime.functions import around, is_async
 from asyncdata.runtime.tasks import DROPPED, Step
 from asyncdata.stages.guards import guarded
 from asyncdata.stages.rows import get_field, with_field
-from asyncdata.stages.seeding import Seeded, with_seed
+from asyncdata.stages.seeding import Seeded, generator, with_seed
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -102,7 +102,6 @@ class Map(Caller):
     """The base of the mapping stages. They differ in the function that they call, and in `finish`."""
 
     name = "map"
-    takes_rng: ClassVar[bool] = False
     fn: Callable[..., Any]
     concurrency: int = 1
     ordered: bool = True
@@ -141,20 +140,27 @@ class Map(Caller):
         return None if into is None else lambda row, result: with_field(row, into, result)
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        return self.step_of(self.function(), ctx, seed)
+
+    def step_of(self, fn: Callable[..., Any], ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        """A function as the stage's options want it called."""
         if self.seed_globals and not (ctx.resources.in_worker or self.executor == "process"):
             raise Error(
                 "seed_globals would disturb the training loop's own random numbers. Use Loader(workers=...) "
                 "or executor='process', or draw from the generator that random_map gives."
             )
-        fn = self.function()
         if self.random:
-            fn = Seeded(fn, self.takes_rng, self.seed_globals).function()
-        fn, finish = guarded(fn, self, ctx), self.finish()
+            fn = Seeded(fn, self.random_argument, self.seed_globals).function()
+        fn, finish = guarded(fn, self, ctx) if self.is_guarded else fn, self.finish()
         if finish or self.field is not None:
             fn = around(fn, None if self.field is None else partial(get_field, field=self.field), finish)
         if self.random:
             fn = with_seed(fn, seed)
         return Step(id(self), self.name, fn, self.concurrency, indexed=self.random)
+
+    @property
+    def is_guarded(self) -> bool:
+        return bool(self.retries or self.timeout or self.rate or self.executor == "process")
 
     @property
     def needs_cores(self) -> bool:
@@ -164,8 +170,13 @@ class Map(Caller):
         return {"seed_globals": True} if self.seed_globals else {}
 
     @property
+    def random_argument(self) -> Callable[[Seed], Any] | None:
+        """Makes a second argument for the function."""
+        return None
+
+    @property
     def random(self) -> bool:
-        return self.takes_rng or self.seed_globals
+        return self.random_argument is not None or self.seed_globals
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -181,7 +192,10 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
 @operator
 class _RandomMap(Map):
     name = "random_map"
-    takes_rng = True
+
+    @property
+    def random_argument(self) -> Callable[[Seed], Any]:
+        return generator
 
 
 @operator

@@ -87,6 +87,7 @@ class _Pack(Operator):
             text.add(documents)
             for chunk in self._blocks(text, source, torch):
                 yield chunk
+            source.forget(source.count)
         left = text.end - text.start
         if self.tail == "pad" and left > (self.eos is not None):  # A lone separator is not worth a block.
             text.add(
@@ -125,14 +126,18 @@ class _Text:
         self._eos = [] if eos is None else [np.array([eos], np.int64)]
         self._parts: list[Ints] = []
         self._edges = [0]  # Where each document that is still held begins, and where the last ends.
-        self._passed = 0  # The number of documents before those.
+        self._numbers: list[int] = []  # The number of each among all documents, as empty ones are not held.
+        self._count = 0
 
     def add(self, documents: list[Ints], bare: bool = False) -> None:
         after = [] if bare else self._eos
         for document in documents:
-            self._parts += document, *after
-            self.end += len(document) + len(after)
-            self._edges.append(self.end)
+            if size := len(document) + len(after):
+                self._parts += document, *after
+                self.end += size
+                self._edges.append(self.end)
+                self._numbers.append(self._count)
+            self._count += 1
 
     def take(self, count: int, size: int) -> tuple[Ints, Ints, list[int], list[int]]:
         """Blocks, the places in them where documents begin, and the document and offset after each."""
@@ -140,10 +145,9 @@ class _Text:
         held = held[len(held) - (self.end - self.start) :]
         edges, ends = np.array(self._edges), self.start + size * np.arange(1, count + 1)
         starts = edges[(edges >= self.start) & (edges < ends[-1])] - self.start
-        # The first edge that is reached, so that it does not matter which empty documents have come.
-        documents = np.searchsorted(edges, ends)
-        documents -= edges[documents] > ends
-        offsets, numbers = ends - edges[documents], documents + self._passed
-        self._parts, self.start, self._passed = [held[count * size :]], int(ends[-1]), int(numbers[-1])
-        del self._edges[: documents[-1]]
+        last = np.searchsorted(edges, ends) - 1  # The document that has each block's last token.
+        finished = edges[last + 1] == ends
+        numbers, offsets = np.array(self._numbers)[last] + finished, np.where(finished, 0, ends - edges[last])
+        self._parts, self.start = [held[count * size :]], int(ends[-1])
+        del self._edges[: last[-1]], self._numbers[: last[-1]]
         return held[: count * size].reshape(count, size), starts, numbers.tolist(), offsets.tolist()

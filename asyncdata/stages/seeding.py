@@ -20,14 +20,15 @@ _globals = threading.Lock()
 @dataclass(frozen=True)
 class Seeded:
     fn: Callable[..., Any]
-    gives_rng: bool
+    argument: Callable[[Seed], Any] | None
+    """Makes a second argument for `fn`."""
     seeds_globals: bool
 
     def function(self) -> Callable[[Any, Seed], Any]:
         return self._await if is_async(self.fn) else self._call
 
     def _call(self, item: Any, seed: Seed) -> Any:
-        extra = [np.random.Generator(np.random.PCG64(seed))] if self.gives_rng else []
+        extra = [self.argument(seed)] if self.argument else []
         if not self.seeds_globals:
             return self.fn(item, *extra)
         with _globals:
@@ -36,6 +37,10 @@ class Seeded:
 
     async def _await(self, item: Any, seed: Seed) -> Any:
         return await self._call(item, seed)
+
+
+def generator(seed: Seed) -> np.random.Generator:
+    return np.random.Generator(np.random.PCG64(seed))
 
 
 def with_seed(fn: Callable[[Any, Seed], Any], seed: Callable[[int], Seed]) -> Callable[[Any, int], Any]:

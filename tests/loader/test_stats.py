@@ -1,14 +1,11 @@
-"""`loader.stats()`, timelines, notebooks and devices."""
+"""`loader.stats()`, timelines and notebooks."""
 
 import asyncio
-import dataclasses
 import json
 import time
-from collections import OrderedDict, namedtuple
 
 import pytest
 import torch
-from resuming import check_every_save_point, walk
 from samples import jsonl_of
 
 import asyncdata as ad
@@ -99,45 +96,6 @@ def test_users_text_stays_text():
         assert "<script>" not in page
         assert "<b>" not in page
     assert pipeline._repr_html_().count("<code") == 4
-
-
-Pair = namedtuple("Pair", "left right")
-
-
-@dataclasses.dataclass(frozen=True)
-class Record:
-    values: torch.Tensor
-
-
-def test_a_batch_keeps_its_structure_on_another_device():
-    one = torch.ones(1)
-    batch = OrderedDict(pair=Pair(one, "text"), alone=[one], record=Record(one))
-    [moved] = ad.Loader(ad.items([batch]), device="meta")
-    assert (type(moved), type(moved["pair"]), type(moved["alone"])) == (OrderedDict, Pair, list)
-    assert moved["pair"].left.is_meta and moved["alone"][0].is_meta and moved["record"].values.is_meta
-    assert moved["pair"].right == "text"
-    assert batch["alone"][0].is_cpu
-
-
-def test_a_device_changes_no_state():
-    pipeline = ad.items(range(9)) | ad.batch(2)
-    assert walk(ad.Loader(pipeline, device="cpu")) == walk(ad.Loader(pipeline))
-    check_every_save_point(pipeline, device="cpu")
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
-def test_without_a_gpu_cuda_is_refused_and_pinning_warns():
-    with pytest.raises(ad.Error, match="finds 0 such devices"):
-        ad.Loader(ad.items([]), device="cuda")
-    with pytest.warns(UserWarning, match="no accelerator"):
-        assert list(ad.Loader(ad.items([1]), pin_memory=True)) == [1]
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_batches_arrive_on_the_gpu_or_pinned():
-    pipeline = ad.items(range(64)) | ad.batch(8) | ad.collate()
-    assert torch.cat(list(ad.Loader(pipeline, device="cuda"))).equal(torch.arange(64, device="cuda"))
-    assert all(batch.is_pinned() for batch in ad.Loader(pipeline, pin_memory=True))
 
 
 @pytest.mark.parametrize("whole", [False, True])

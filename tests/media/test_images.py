@@ -130,7 +130,7 @@ def subsampled_jpeg(*factors):
 @pytest.fixture(params=[False, True], ids=["strict", "lenient"])
 def any_pillow_setting(request, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", request.param)
-    image_files._opener.cache_clear()
+    image_files.strict_opener.cache_clear()
 
 
 # The interface
@@ -222,7 +222,7 @@ def test_threads_share_a_decoder():
 def test_a_missing_library_is_no_fault_of_the_data(monkeypatch, module, format):
     data = encode(photo(), format)
     image_files.library.cache_clear()
-    image_files._opener.cache_clear()
+    image_files.strict_opener.cache_clear()
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"asyncdata\[images\]"):
         Image()(data)
@@ -654,3 +654,15 @@ def test_huge_pictures_are_refused_from_their_headers():
     finally:
         tracemalloc.stop()
     assert Image().max_pixels > 12_000 * 9_000
+
+
+@pytest.mark.parametrize("mode", ["RGB", "L"])
+def test_pillow_resizes_where_the_faster_library_has_no_wheel(monkeypatch, mode):
+
+    Pillow.effect_noise((90, 70), 40).convert("RGB").save(file := io.BytesIO(), "JPEG")
+    image = Image(48, crop="center", mode=mode)
+    usual = image(file.getvalue())
+    monkeypatch.setattr(images, "_resizing", lambda: None)
+    found = image(file.getvalue())
+    assert found.shape == usual.shape
+    assert np.abs(found.astype(int) - usual).max() <= 2

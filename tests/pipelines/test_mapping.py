@@ -2,9 +2,12 @@
 
 import asyncio
 import threading
+import time
 import traceback
+from collections import Counter
 from itertools import islice
 
+import numpy as np
 import pytest
 from resuming import walk
 
@@ -203,3 +206,82 @@ def test_large_outputs_of_a_generator_are_not_made_far_ahead():
 
     (ad.items([1]) | ad.flat_map(frames)).peek(1)
     assert len(made) < 50
+
+
+@pytest.mark.parametrize("side", [2, 300])
+@pytest.mark.parametrize("kind", ["?", "u1", "i8", "f2", "c8"])
+def test_collate_stacks_as_torch_does(side, kind):
+    import torch
+
+    grids = [(np.arange(side * side).reshape(side, side) % 5 + n).astype(kind) for n in range(4)]
+    samples = (
+        [
+            {
+                "array": a,
+                "view": a.T,
+                "tensor": torch.tensor(a),
+                "one": a[0, 0],
+                "mixed": a.astype("f4") if n else a.real,
+            }
+            for n, a in enumerate(grids)
+        ]
+        if kind != "c8"
+        else grids
+    )
+    [batch] = ad.items(samples) | ad.batch(4) | ad.collate()
+    torch.testing.assert_close(batch, torch.utils.data.default_collate(samples), rtol=0, atol=0)
+    with pytest.raises(RuntimeError, match="equal size"):
+        list(ad.items([grids[0], grids[1][1:]]) | ad.batch(2) | ad.collate())
+
+
+def test_collate_never_gives_the_users_own_memory():
+    data = np.zeros((4, 1 << 16))
+    for batch in ad.items(data) | ad.batch(2) | ad.collate():
+        batch += 1
+    assert not data.any()
+
+
+def test_stages_that_share_a_task_each_keep_their_concurrency_and_order():
+    flying, most, order = Counter(), Counter(), []
+
+    def stage(name, concurrency):
+        def call(n):
+            with lock:
+                flying[name] += 1
+                most[name] = max(most[name], flying[name])
+                order.extend([n] * (name == "single"))
+            time.sleep(0.001 if name == "single" else 0.01 + 0.01 * (n % 3))
+            with lock:
+                flying[name] -= 1
+            return n
+
+        return ad.map(call, concurrency=concurrency)
+
+    lock = threading.Lock()
+    assert list(ad.items(range(60)) | stage("four", 4) | stage("single", 1) | stage("two", 2)) == list(
+        range(60)
+    )
+    assert (most, order) == ({"four": 4, "single": 1, "two": 2}, list(range(60)))
+
+
+def test_a_stage_that_stands_in_several_segments_keeps_one_bound():
+    alone = threading.Lock()
+
+    def call(n):
+        assert alone.acquire(blocking=False)
+        time.sleep(0.001)
+        alone.release()
+        return n
+
+    once, numbers = ad.map(call), ad.items(range(30))
+    pipeline = ad.mix([numbers | once, numbers | once | ad.map(abs) | once, numbers | ad.map(abs) | once])
+    assert sorted(pipeline) == sorted([*range(30)] * 3)
+
+
+def test_the_items_before_a_blocked_call_pass_the_later_stages():
+    go = threading.Event()
+    pipeline = ad.items(range(5000)) | ad.map(lambda n: n if n != 3000 else go.wait() and n) | ad.map(abs)
+    results = iter(ad.Loader(pipeline, timeout=30))
+    assert list(islice(results, 3000)) == list(range(3000))
+    go.set()
+    assert list(results) == list(range(3000, 5000))

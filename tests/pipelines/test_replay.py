@@ -233,7 +233,6 @@ def test_positions_are_freed(gauge, name):
     assert gauge.measure((PASSING | DROPPING)[name](gauge.rows())) < MOST_GROWTH
 
 
-@pytest.mark.xfail(reason="pack holds each empty document and its position until a block fills.", strict=True)
 def test_positions_of_empty_documents_are_freed(gauge):
     assert (
         gauge.measure(gauge.rows() | ad.map(lambda row: row | {"input_ids": []}) | ad.pack(2)) < MOST_GROWTH

@@ -155,3 +155,24 @@ def test_a_message_that_is_cut_short_is_the_end_of_the_wire():
         assert wire.receive() == list(range(1000))
         with pytest.raises(EOFError):
             wire.receive()
+
+
+@linux
+def test_a_forked_child_keeps_its_batch_when_the_parent_drops_it():
+    run(
+        """
+        import warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        pipeline = ad.items(range(200)) | ad.map(lambda n: np.full(3 << 20, n, "u1"))
+        batches = iter(ad.Loader(pipeline, workers=1))
+        batch, (reading, writing) = next(batches), os.pipe()
+        if not (child := os.fork()):
+            os.read(reading, 1)
+            os._exit(int(batch.any()))
+        del batch
+        for _ in batches:
+            pass
+        os.write(writing, b".")
+        assert os.waitpid(child, 0)[1] == 0
+        """
+    )
