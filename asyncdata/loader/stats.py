@@ -167,6 +167,8 @@ def _advice(stage: Operator, workers: int) -> str:
         return f"{store}, and for slow parsing {more_lanes}"
     if stage.name == "fetch":
         return "raise its concurrency, or set Transfer(cache_dir=)"
+    if getattr(stage, "elastic", False):
+        return f"give this rank more cores or smaller images, or for decoders in Python {more_workers}"
     if getattr(stage, "rate", None):  # More workers would multiply it.
         return "raise its rate or its concurrency"
     if isinstance(stage, Caller) or stage.name == "items":

@@ -6,8 +6,8 @@ is never decided by NumPy's generators, whose streams may differ between release
 
 import hashlib
 import json
+import struct
 from collections.abc import Callable
-from itertools import count, repeat
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.int64]
 
 _MASK = (1 << 64) - 1
+_WORDS = struct.Struct("<32I")
 _FEISTEL_ROUNDS = 8
 _SMALL = 4096  # A network over few bits mixes badly, and sorting so few is cheap.
 
@@ -43,8 +44,11 @@ def uniform(key: int, counter: int) -> float:
 
 
 def uniforms(key: int, counter: int) -> Callable[[], float]:
-    """A sequence of its own for each counter. Each call gives its next number."""
-    return map(uniform, repeat(int(uniform(key, counter) * (1 << 53))), count(1)).__next__
+    """Up to 32 numbers from 0 up to 1 for one counter, one at each call. One hash is quicker than several
+    steps of `uniform`.
+    """
+    words = _WORDS.unpack(hashlib.shake_128(b"%d %d" % (key, counter)).digest(_WORDS.size))
+    return map((2.0**-32).__mul__, words).__next__
 
 
 def permute(key: int, size: int, places: Ints) -> Ints:

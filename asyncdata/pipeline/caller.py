@@ -104,7 +104,9 @@ async def _excuse(
         if type(result) is not Absent or (error := result.error) is None:
             continue
         stage = segment.stages[result.step]
-        sample = stage.name_input(result.index, result.sample)
+        sample = stage.name_input(
+            index - segment.stages[-1].start if result.index is None else result.index, result.sample
+        )
         if isinstance(error, asyncio.CancelledError | StopIteration | StopAsyncIteration):
             # Passed on as they are, these would read as an ending.
             error = _caused(Error(f"The function raised {type(error).__name__}."), error)

@@ -21,7 +21,7 @@ from asyncdata.runtime.calls import Known, OrderedCalls, call_all
 from asyncdata.runtime.dispatch import Dispatcher
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.metrics import Meter
-from asyncdata.runtime.sizing import ChunkSizer
+from asyncdata.runtime.sizing import LINGER, ChunkSizer
 from asyncdata.runtime.tasks import Absent, Step, width
 
 Seed: TypeAlias = tuple[int, int]
@@ -157,7 +157,8 @@ class Segment:
         batches = [samples[n * size : (n + 1) * size] for n in range(count)]
         results, after = await call_all(resources, _steps(self.stages[cut + 1 :]), first, batches)
         results = [replace(r, step=r.step + cut + 1) if type(r) is Absent else r for r in results]
-        return results + samples[sound : sound + 1] * (len(inputs) - count), [*before, 0.0, *after]
+        failure = [replace(sample, index=first * size + sound) for sample in samples[sound : sound + 1]]
+        return results + failure * (len(inputs) - count), [*before, 0.0, *after]
 
     @property
     def _batcher(self) -> Batcher | None:
@@ -171,10 +172,13 @@ class Segment:
     def _calls(self, inputs: AsyncIterator[list[Any]], ordered: bool, known: Known) -> OrderedCalls:
         resources, stages, last = self._ctx.resources, self.stages, self.stages[-1].node.operator
         assert isinstance(last, Stateless)
-        dispatcher = Dispatcher.of(resources)
+        dispatcher, depth = Dispatcher.of(resources), 2 if ordered else 4
         if dispatcher.processes == 1 or not any(_needs_cores(stage.node) for stage in stages):
+            busy = width(steps := _steps(stages))
+            # Samples that a batch is waiting for anyway can wait longer for company.
+            sizer = ChunkSizer(depth * busy, linger=LINGER * (5 if self._ctx.demand.rows else 1))
             calls = OrderedCalls(
-                resources, _steps(stages), inputs, ordered, known, sizer=last.sizer(self._ctx)
+                resources, steps, inputs, ordered, known, busy, last.sizer(self._ctx) or sizer
             )
             self._seconds = calls.seconds
             return calls
@@ -185,8 +189,8 @@ class Segment:
         tasks = 2 * dispatcher.processes if ordered else 4 * busy
         key = Dispatcher, ordered, *(id(stage.node) for stage in stages)
         step = Step(key, "task", partial(self._dispatch, dispatcher, key), tasks, indexed=True, bulk=True)
-        sizer = ChunkSizer(busy * (2 if ordered else 4), dispatcher.processes)
-        return OrderedCalls(resources, [step], inputs, ordered, known, busy=busy, sizer=sizer)
+        sizer = ChunkSizer(depth * busy, dispatcher.processes)
+        return OrderedCalls(resources, [step], inputs, ordered, known, busy, sizer)
 
     async def _dispatch(
         self, dispatcher: Dispatcher, key: object, inputs: list[Any], first: int

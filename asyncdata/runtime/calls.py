@@ -8,8 +8,8 @@ from time import perf_counter
 from typing import Any
 
 from asyncdata.runtime.resources import Resources
-from asyncdata.runtime.sizing import LINGER, ChunkSizer
-from asyncdata.runtime.tasks import Executor, Job, Step, Task, width
+from asyncdata.runtime.sizing import ChunkSizer
+from asyncdata.runtime.tasks import Executor, Job, Step, Task
 from asyncdata.runtime.waiting import Signal, stop
 
 _MOST_UNORDERED = 256
@@ -25,7 +25,8 @@ class OrderedCalls:
     Args:
         steps: What is called on each item, one after the other.
         inputs: Lists of items, whose indexes count from 0.
-        busy: How many items it takes to keep all calls busy, if that is not the steps' concurrency.
+        busy: How many items it takes to keep all calls busy.
+        sizer: Says how large the window is.
     """
 
     def __init__(
@@ -35,18 +36,17 @@ class OrderedCalls:
         inputs: AsyncIterator[list[Any]],
         ordered: bool,
         known: Known,
-        *,
-        busy: int | None = None,
-        sizer: ChunkSizer | None = None,
+        busy: int,
+        sizer: ChunkSizer,
     ) -> None:
         self.starved = 0.0
         """The seconds for which `collect` has waited for input, and not for calls."""
         self._executor = Executor.of(resources, steps)
         self._job = Job(steps)
         self._ordered, self._known = ordered, known
-        self._width = busy or width(steps)
-        self._most = math.inf if ordered else max(_MOST_UNORDERED, 4 * self._width)
-        self._sizer = sizer or ChunkSizer(self._width * (2 if ordered else 4))
+        self._busy = busy
+        self._most = math.inf if ordered else max(_MOST_UNORDERED, 4 * self._busy)
+        self._sizer = sizer
         self._tasks: deque[Task] = deque()
         self._waiting: list[Any] = []
         self._used = 0
@@ -65,7 +65,7 @@ class OrderedCalls:
     async def collect(self) -> tuple[Sequence[int], list[Any]] | None:
         """The next results with their indexes, or None at the end. An input's error follows the results."""
         job, tasks, loop = self._job, self._tasks, asyncio.get_running_loop()
-        patient_until = loop.time() + LINGER
+        patient_until = loop.time() + self._sizer.linger
         while tasks or not self._ended:
             if (left := patient_until - loop.time()) > 0:
                 # Waking for each result would cost more than most results do. Waiting for all of them would
@@ -137,7 +137,7 @@ class OrderedCalls:
         lacks_input = not (self._waiting or self._ended)
         calls = sum(task.unfinished for task in self._tasks) if lacks_input else math.inf
         await self._job.progress.until(lambda: enough() or (self._admitted, self._ended) != before, timeout)
-        if calls < self._width and not (calls and enough()):
+        if calls < self._busy and not (calls and enough()):
             self.starved += perf_counter() - start
 
     def _has_awaited(self) -> bool:

@@ -17,7 +17,8 @@ class ChunkSizer:
     It starts small and grows with what has been used, so that a short look at a pipeline costs little.
     """
 
-    def __init__(self, least: int = 1, processes: int = 1) -> None:
+    def __init__(self, least: int = 1, processes: int = 1, linger: float = LINGER) -> None:
+        self.linger = linger
         self.size = self._least = least
         self._processes = processes
         self._seen = 0
@@ -36,7 +37,7 @@ class ChunkSizer:
         self._seconds = self._seconds / 2 + now - self._last
         self._last = now
         self._seen += len(outputs)
-        timely = 4 * LINGER * self._items / max(self._seconds, 1e-6)
+        timely = 4 * self.linger * self._items / max(self._seconds, 1e-6)
         light = MOST_BYTES // max(weigh(outputs[0]), weigh(outputs[-1]), self._input_bytes)
         self.size = max(
             self._least, int(min(timely, self._seen // 4, self._processes * min(light, MOST_ITEMS)))

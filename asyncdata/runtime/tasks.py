@@ -1,12 +1,14 @@
 """Tasks, which take some items through a series of functions, and the executor that runs them."""
 
 import asyncio
+import contextlib
 import inspect
 import threading
 from collections import deque
-from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import count
 from queue import SimpleQueue
 from time import perf_counter, thread_time
 from typing import Any
@@ -17,6 +19,7 @@ from asyncdata.runtime.metrics import profiled
 from asyncdata.runtime.resources import Resources
 from asyncdata.runtime.waiting import Signal, stop
 
+_SAMPLE = 8
 _WORTH_THREADS = 150e-6
 """Items that take less CPU time would spend more on handing over the GIL than other cores could gain."""
 
@@ -46,9 +49,10 @@ class Absent:
 
     error: BaseException | None = None
     step: int = 0
-    index: int = 0
     sample: str = ""
     """Names the input of the step that has failed."""
+    index: int | None = None
+    """That of this input, if the result is for a whole batch."""
 
 
 DROPPED = Absent()
@@ -70,6 +74,11 @@ class Job:
         """Of the awaitables that threads are waiting for."""
         self.turns: dict[int, threading.Lock] = {}
         """By step: held until the latest task has passed it."""
+
+    def report(self) -> bool:
+        """Notify the caller, and say whether it still wants results."""
+        self.progress.notify()
+        return self.open
 
 
 class Task:
@@ -107,9 +116,14 @@ class Executor:
         self._loop = asyncio.get_running_loop()
         self._title = " | ".join(step.title for step in steps)
         self._permits = [_permits(resources, step) for step in steps]
-        self._serial = [number for number, step in enumerate(steps) if step.concurrency == 1]
         self._wide = _runners(steps, elastic=True)
         self._narrow = _runners(steps, elastic=False)
+        overlap = self._overlap = len(steps) > 1 and self._wide[0] > 1
+        """Whether tasks may be at different steps at once, so that each call needs a permit."""
+        self._serial = [number for number, step in enumerate(steps) if overlap and step.concurrency == 1]
+        """The steps at which tasks take turns, so that a function that runs alone sees its items in order."""
+        self._for_task = [] if overlap else sorted(set(filter(None, self._permits)), key=id)
+        """Otherwise a task takes its permits once, in an order that all executors share."""
         self._cost = 2 * _WORTH_THREADS
         """The CPU time of an item of late, if that matters."""
         self._queue: deque[tuple[Job, Task, list[Any]]] = deque()
@@ -130,7 +144,7 @@ class Executor:
         for start in range(0, len(items), size):
             some = items[start : start + size]
             tasks.append(task := Task(first + start, len(some), []))
-            for number in self._serial if self._wide[0] > 1 else ():
+            for number in self._serial:
                 (turn := threading.Lock()).acquire()
                 task.turns[number], job.turns[number] = (job.turns.get(number), turn), turn
             self._queue.append((job, task, some))
@@ -183,7 +197,7 @@ class Executor:
                     raise
                 except BaseException as error:
                     failed = items if step.bulk else [item]
-                    task.results += [Absent(error, 0, index, name_sample(failed[0]))] * len(failed)
+                    task.results += [Absent(error, 0, name_sample(failed[0]))] * len(failed)
                 if job.watched:
                     job.progress.notify()
             if job.awaited is task:
@@ -206,88 +220,108 @@ class Executor:
             return None
 
     def _perform(self, job: Job, task: Task, items: list[Any]) -> None:
-        """Each item passes all steps before the next begins, so what lies between steps stays small."""
-        results: Iterable[Any] = items if job.open else ()
-        # A lone step takes a permit for the whole task. Among several, that could end in a deadlock.
-        permits = self._permits[0] if len(job.steps) == 1 else None
-        indexes, add = range(task.first, task.stop), task.results.append
-        for number, step in enumerate(job.steps):
-            results = (self._in_bulk if step.bulk else self._each)(job, number, task, indexes, results)
-        if permits:
+        for permits in self._for_task:
             permits.get()
         try:
-            for result in results if job.open else ():
-                add(result)
-                if job.watched:
-                    job.progress.notify()
-                    if not job.open:
-                        break
+            if job.open:
+                lone = len(job.steps) == 1 and not job.steps[0].bulk
+                (self._call_lone_step if lone else self._call_steps)(job, task, items)
         finally:
-            if permits:
+            for permits in self._for_task:
                 permits.put(None)
             for _, turn in task.turns.values():
                 turn.release()
         if job.awaited is task or job.watched:
             job.progress.notify()
 
-    def _each(self, job: Job, number: int, task: Task, indexes: range, items: Iterable[Any]) -> Iterator[Any]:
-        step = job.steps[number]
-        fn, indexed, alone = step.fn, step.indexed, len(job.steps) == 1
-        if step.bulk:
-            fn = lambda item, *index: step.fn([item], *index)[0]  # noqa: E731
+    def _call_lone_step(self, job: Job, task: Task, items: list[Any]) -> None:
+        """The usual case, with nothing in its loop that only several steps need."""
+        [step], results, indexes = job.steps, task.results, count(task.first)
+        fn: Callable[[Any], Any] = (lambda item: step.fn(item, next(indexes))) if step.indexed else step.fn
         plain: type | None = None  # The type of the last result that needed no awaiting.
-        for index, item in zip(indexes, items, strict=False):
-            start = 0.0 if alone else self._enter(number, task)
+        for item in items:
             try:
-                if alone or (type(item) is not Absent and job.open):
-                    result = fn(item, index) if indexed else fn(item)
-                    if type(result) is not plain:
-                        if is_awaitable(result):
-                            result = self._await(job, result)
-                        else:
-                            plain = type(result)
-                else:
-                    result = item
+                result = fn(item)
+                if type(result) is not plain:
+                    result, plain = self._finish(job, result)
+                results.append(result)
             except BaseException as error:
-                result = Absent(error, number, index, name_sample(item))
-            if not alone:
-                self._leave(job, number, start)
-                if index == indexes[-1] and number in task.turns:
-                    task.turns.pop(number)[1].release()
+                results.append(Absent(error, 0, name_sample(item)))
+            if job.watched and not job.report():
+                break
+
+    def _call_steps(self, job: Job, task: Task, items: list[Any]) -> None:
+        """The steps are a chain of iterators, so an item passes them all before the next begins. What lies
+        between steps stays small, and a call that blocks holds up no earlier item.
+        """
+        indexes, results = range(task.first, task.stop), iter(items)
+        for number, step in enumerate(job.steps):
+            results = (self._in_bulk if step.bulk else self._each)(job, task, number, indexes, results)
+        for result in results:
+            task.results.append(result)
+            if job.watched and not job.report():
+                break
+
+    def _each(self, job: Job, task: Task, number: int, indexes: range, items: Iterator[Any]) -> Iterator[Any]:
+        fn, indexed = _singly(job.steps[number])
+        # A long task is a quick one, so the time of its first few calls stands for all.
+        left = len(indexes) if self._overlap else min(len(indexes), _SAMPLE)
+        weight, numbers = len(indexes) / left, iter(indexes)
+        plain: type | None = None
+        for item in items:
+            index = next(numbers) if indexed else 0
+            if left:
+                start = self._enter(task, number)
+            try:
+                if type(item) is Absent or not job.open:
+                    result = item
+                elif type(result := fn(item, index) if indexed else fn(item)) is not plain:
+                    result, plain = self._finish(job, result)
+            except BaseException as error:
+                result = Absent(error, number, name_sample(item))
+            if left:
+                left -= 1
+                self._leave(job, task, number, weight * (perf_counter() - start), last=not left)
             yield result
 
     def _in_bulk(
-        self, job: Job, number: int, task: Task, indexes: range, items: Iterable[Any]
+        self, job: Job, task: Task, number: int, indexes: range, items: Iterator[Any]
     ) -> Iterator[Any]:
         """Make one call for a task. If that fails, single calls find the culprit."""
-        step, inputs, alone = job.steps[number], list(items), len(job.steps) == 1
+        step, inputs = job.steps[number], list(items)
         results: list[Any] = []
-        if job.open and (alone or Absent not in set(map(type, inputs))):
-            start = 0.0 if alone else self._enter(number, task)
-            try:
+        if job.open and Absent not in set(map(type, inputs)):
+            start = self._enter(task, number)
+            with contextlib.suppress(BaseException):
                 results = step.fn(inputs, indexes[0]) if step.indexed else step.fn(inputs)
-            except BaseException:
-                results = []
-            if not alone:
-                self._leave(job, number, start)
-        yield from results if len(results) == len(inputs) else self._each(job, number, task, indexes, inputs)
+            self._leave(job, task, number, perf_counter() - start, last=len(results) == len(inputs))
+        if job.open:
+            yield from (
+                results
+                if len(results) == len(inputs)
+                else self._each(job, task, number, indexes, iter(inputs))
+            )
 
-    def _enter(self, number: int, task: Task) -> float:
-        """Wait until one of several steps may be called, and return the time."""
-        if task.turns and (turns := task.turns.get(number)) and turns[0]:
+    def _enter(self, task: Task, number: int) -> float:
+        """Wait until a step may be called, and return the time."""
+        if (turns := task.turns.get(number)) and turns[0]:
             turns[0].acquire()
             task.turns[number] = None, turns[1]
-        if permits := self._permits[number]:
+        if self._overlap and (permits := self._permits[number]):
             permits.get()
         return perf_counter()
 
-    def _leave(self, job: Job, number: int, start: float) -> None:
-        job.seconds[number] += perf_counter() - start
-        if permits := self._permits[number]:
+    def _leave(self, job: Job, task: Task, number: int, seconds: float, last: bool) -> None:
+        job.seconds[number] += seconds
+        if self._overlap and (permits := self._permits[number]):
             permits.put(None)
+        if last and number in task.turns:
+            task.turns.pop(number)[1].release()
 
-    def _await(self, job: Job, call: Awaitable[Any]) -> Any:
-        """Finish a call such as `lambda url: session.get(url)`, which only turns out to be async."""
+    def _finish(self, job: Job, call: Any) -> tuple[Any, type | None]:
+        """A call's result, and its type if it needed no awaiting, as `lambda url: session.get(url)` does."""
+        if not is_awaitable(call):
+            return call, type(call)
 
         async def finish() -> Any:
             return await call
@@ -297,9 +331,14 @@ class Executor:
         try:
             if not job.open:
                 future.cancel()
-            return future.result()
+            return future.result(), None
         finally:
             job.futures.discard(future)
+
+
+def _singly(step: Step) -> tuple[Callable[..., Any], bool]:
+    """The step's function for one item, and whether it takes the index."""
+    return (lambda item, *index: step.fn([item], *index)[0]) if step.bulk else step.fn, step.indexed
 
 
 def width(steps: Sequence[Step]) -> int:

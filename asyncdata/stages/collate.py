@@ -57,7 +57,9 @@ def _stack_arrays(
     shape, size = (len(arrays), *first.shape), len(arrays) * first.nbytes
     if (memory := _end_to_end(buffers, arrays)) is None:
         if size < LEAST_POOLED:
-            return torch.from_numpy(np.array(arrays))
+            # NumPy would let go of the GIL for each small copy, which costs more than the copy.
+            joined = bytearray().join([array.tobytes() for array in arrays])
+            return torch.from_numpy(np.ndarray(shape, first.dtype, joined))
         memory = buffers.take(size)
         np.stack(arrays, out=memory.view(first.dtype).reshape(shape))
     return (
