@@ -74,10 +74,10 @@ def freethreaded(session: nox.Session) -> None:
             session.error("This needs micromamba on PATH.")
         packages = ["--override-channels", "--channel=conda-forge", "python-freethreading", "pip"]
         session.run("micromamba", "create", "--yes", "--prefix", prefix, *packages, external=True)
-    # gcsfs (through grpcio), lz4 and google-crc32c have no such wheels, and torch's needs CUDA's libraries.
+    # gcsfs, lz4, google-crc32c and the JPEG codecs have no such wheels, and torch's needs CUDA's libraries.
     dev = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["dev"]
-    tools = [each for each in dev if each.startswith(("hypothesis", "moto", "psutil", "pytest"))]
-    install = ["install", "--quiet", "--only-binary=:all:", "--editable", ".[hf,images,parquet,progress]"]
+    tools = [each for each in dev if each.startswith(("hypothesis", "moto", "pillow", "psutil", "pytest"))]
+    install = ["install", "--quiet", "--only-binary=:all:", "--editable", ".[hf,parquet,progress]"]
     session.run(python, "-m", "pip", *install, *tools, external=True)
     # PYTHON_GIL=0 would hide an import that switches the GIL on.
     env = {"PYTHON_GIL": None, "ASYNCDATA_TEST_STORES": "local s3-obstore s3-fsspec hf memory"}
@@ -109,7 +109,13 @@ def package(session: nox.Session) -> None:
     session.run("python", "-m", "build", "--outdir", folder)  # It builds the wheel from the sdist.
     shutil.copytree(ROOT / "examples", folder / "examples", dirs_exist_ok=True)
     dev = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["dev"]
-    session.install(*(each for each in dev if each.startswith(("torch==", "moto", "pillow", "scikit-learn"))))
+    session.install(
+        *(
+            each
+            for each in dev
+            if each.startswith(("torch==", "moto", "pillow", "simplejpeg", "cykooz", "scikit-learn"))
+        )
+    )
     for source in (str(next(folder.glob("*.whl"))), f"git+{ROOT.as_uri()}"):
         session.install(source)
         with session.chdir(folder):

@@ -2,21 +2,18 @@
 
     python examples/train.py 's3://my-bucket/train-{000..127}.tar' --classes 1000
 
-Each sample needs an image (jpg, jpeg, png or webp) and a class number (cls). Credentials come from the
+Each sample needs an image (all jpg, jpeg, png or webp) and a class number (cls). Credentials come from the
 usual variables and files. To use the role of a cloud machine instead, set AWS_EC2_METADATA_DISABLED=false
 or NO_GCE_CHECK=false.
 """
 
 import argparse
-import io
 import os
 import signal
 import sys
 from pathlib import Path
 
-import numpy as np
 import torch
-from PIL import Image
 from torch import nn
 
 import asyncdata as ad
@@ -25,22 +22,22 @@ SIDE = 16
 CHECKPOINT_EVERY = 25
 
 
-def decode(sample: dict) -> tuple[torch.Tensor, int]:
-    kind = next((kind for kind in ("jpg", "jpeg", "png", "webp") if kind in sample), None)
-    if kind is None or "cls" not in sample:
-        raise ValueError(f"A sample needs an image and a cls, but this one has {sorted(sample)}.")
-    image = Image.open(io.BytesIO(sample[kind])).convert("RGB").resize((SIDE, SIDE))
-    return torch.from_numpy(np.array(image)).permute(2, 0, 1) / 255, int(sample["cls"])
-
-
 def batches(url: str) -> ad.Pipeline:
     return (
         ad.read(url, shuffle_files=True)
-        | ad.shuffle(500)
-        | ad.map(decode, concurrency=2)
+        | ad.shuffle(1000)
+        # Photographs would take Image(224, crop="random", flip=True). A digit must stay whole and unmirrored.
+        | ad.decode(image=ad.Image(SIDE, crop="random", scale=(0.8, 1.0)))
         | ad.batch(32)
         | ad.collate()
     )
+
+
+def images_and_labels(batch: dict) -> tuple[torch.Tensor, torch.Tensor]:
+    kind = next((kind for kind in ("jpg", "jpeg", "png", "webp") if kind in batch), None)
+    if kind is None or "cls" not in batch:
+        sys.exit(f"A sample needs an image and a cls, but these have {sorted(batch)}.")
+    return batch[kind].permute(0, 3, 1, 2) / 255, batch["cls"]
 
 
 def classifier(classes: int) -> nn.Module:
@@ -67,7 +64,8 @@ def train(url: str, checkpoint: Path, steps: int, classes: int, kill_at: int | N
             print(f"resumed after step {loader.step}", flush=True)
 
         while loader.step < steps:
-            for images, labels in loader:
+            for batch in loader:
+                images, labels = images_and_labels(batch)
                 if labels.max() >= classes:
                     sys.exit(f"The data has class {labels.max()}. Give the number of classes with --classes.")
                 loss = nn.functional.cross_entropy(model(images), labels)
