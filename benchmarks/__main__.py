@@ -10,6 +10,7 @@ from pathlib import Path
 from benchmarks import (
     agreement,
     cost,
+    decoding,
     flat,
     imports,
     latency,
@@ -32,6 +33,7 @@ from benchmarks.finding import Finding
 from benchmarks.workload import Images
 
 SCALED = {
+    "decoding": decoding.measure,
     "workers": workers.measure,
     "overlap": overlap.measure,
     "agreement": agreement.measure,

@@ -53,7 +53,7 @@ def train(url: str, checkpoint: Path, steps: int, classes: int, kill_at: int | N
     torch.manual_seed(0)
     torch.set_num_threads(1)  # The thread count can change how sums are rounded.
     model = classifier(classes)
-    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+    optimizer = torch.optim.Adam(model.parameters(), lr=4e-3)
 
     with ad.Loader(batches(url), seed=0) as loader:
         # The loader is saved and restored just like the other two.

@@ -70,7 +70,7 @@ class LaneServer:
         """Connect to another worker, or to its successor."""
         if earlier := self._peers.get(index):
             earlier.fail(WorkerError(f"Worker {index} has been replaced."))
-        peer = self._peers[index] = Connection(self, asyncio.get_running_loop())
+        peer = self._peers[index] = Connection(self, asyncio.get_running_loop(), between_stages=True)
         wire, threads = Wire(end, from_child=True, buffers=self._resources.buffers), self._resources.threads
         threads.submit(peer.converse, wire, threads).add_done_callback(lambda _: wire.close())
 

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from functools import cache, partial
 from operator import attrgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -33,6 +33,8 @@ class Lease:
         self.memory = memory
         self.tensor = tensor
         """The same bytes, if they are pinned."""
+        self.holds_rows = False
+        """`Rows` has made it for one batch, and no batch has taken it over yet."""
         self.__array_interface__ = memory.__array_interface__
 
 
@@ -160,6 +162,7 @@ class Rows:
             known = self._batches.get(key := (batch, field, shape))
             if (memory := known() if known else None) is None:
                 memory = self._buffers.take(size * self._batch_size)
+                cast(Lease, memory.base).holds_rows = True
                 self._batches = {each: known for each, known in self._batches.items() if known() is not None}
                 self._batches[key] = weakref.ref(memory)
         return memory[place * size : (place + 1) * size].reshape(shape)

@@ -33,9 +33,13 @@ class Connection:
 
     Args:
         loop: Where the service's methods run. Without one they run in the reading thread, and give no reply.
+        between_stages: See `pack`.
     """
 
-    def __init__(self, service: object, loop: asyncio.AbstractEventLoop | None = None) -> None:
+    def __init__(
+        self, service: object, loop: asyncio.AbstractEventLoop | None = None, between_stages: bool = False
+    ) -> None:
+        self._between_stages = between_stages
         self.failure: BaseException | None = None
         self._service, self._loop = service, loop
         self._outbox: SimpleQueue[tuple[str, int, Any, socket.socket | None] | None] = SimpleQueue()
@@ -126,6 +130,7 @@ class Connection:
                 parts = pack(
                     portable(value) if kind == "error" and wire.from_child else value,
                     from_child=wire.from_child,
+                    between_stages=self._between_stages,
                 )
             except Exception as error:
                 self._lost(kind, number, error, arrived=False)

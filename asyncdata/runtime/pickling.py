@@ -25,11 +25,13 @@ _top_level: set[type] = set()
 """These must outlive a notebook's next definition of their name. Closures keep the others."""
 
 
-def pack(message: Any, *, from_child: bool = False) -> list[memoryview]:
+def pack(message: Any, *, from_child: bool = False, between_stages: bool = False) -> list[memoryview]:
     """The pickle, and then the large buffers that it refers to.
 
     With `from_child`, a class that came from the parent travels as a reference. By value, it would take
     its methods' globals along in every message, and overwrite the parent's own class with them.
+
+    `between_stages` refuses what a later stage would find changed: a sentinel, or an open image file.
     """
     buffers: list[memoryview] = []
 
@@ -40,7 +42,7 @@ def pack(message: Any, *, from_child: bool = False) -> list[memoryview]:
 
     file = io.BytesIO()
     pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
-    pickler.from_child = from_child
+    pickler.from_child, pickler.between_stages = from_child, between_stages
     pickler.dump(message)
     return [memoryview(file.getvalue()), *buffers]
 
@@ -111,13 +113,17 @@ def _or_repr(value: Any) -> Any:
 
 
 class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-    from_child = False
+    from_child = between_stages = False
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type):
             return self._reduce_class(value)
         if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if self.between_stages:
+            image_file = getattr(sys.modules.get("PIL.ImageFile"), "ImageFile", ())
+            if type(value) is object or isinstance(value, image_file):
+                raise pickle.PicklingError(f"a copy of this {type(value).__name__} would not be the same")
         torch = sys.modules.get("torch")
         if torch and is_plain_tensor(torch, value):
             # torch's own pickles are slow, and hold all of a view's storage.

@@ -88,10 +88,11 @@ def _end_to_end(buffers: BufferPool, arrays: Sequence[Any]) -> Bytes | None:
     """Their memory, if a decoder has written them one after another into a buffer of their own."""
     start, step = address_of(arrays[0]), arrays[0].nbytes
     found = buffers.find(start, step * len(arrays))
-    if not (found and step):
+    if not (found and found.lease.holds_rows):
         return None
     if any(address_of(array) != start + n * step or not array.flags.carray for n, array in enumerate(arrays)):
         return None
+    found.lease.holds_rows = False  # Another field of the same arrays must get memory of its own.
     return np.asarray(found.lease)[found.offset : found.offset + step * len(arrays)]
 
 

@@ -100,6 +100,12 @@ def test_a_function_after_decode_may_give_any_view_or_copy(change):
         np.testing.assert_array_equal(batch["jpg"], [change(image) for image in plain["jpg"].numpy()])
 
 
+def test_one_image_in_two_fields_gives_two_tensors():
+    for batch in training(ad.map(lambda sample: {"input": sample["jpg"], "target": sample["jpg"]})):
+        batch["input"].zero_()
+        assert batch["target"].any()
+
+
 def test_buffers_are_used_again_but_never_while_a_part_is_held():
     pipeline = ad.items(SAMPLES) | ad.repeat(30) | ad.decode(image=ad.Image(96)) | ad.batch(10) | ad.collate()
     held, addresses = [], set()

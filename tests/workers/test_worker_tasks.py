@@ -1,11 +1,13 @@
 """One lane's calls are spread over all workers, and nothing else changes."""
 
+import io
 import os
 import threading
 import time
 import traceback
 
 import numpy as np
+import PIL.Image
 import pytest
 from compositions import random_case
 from pacing import slowly
@@ -140,6 +142,16 @@ def test_what_passes_between_stages_need_not_pickle(where, caplog):
     with ad.Loader(pipeline, workers=2) as loader:
         assert list(loader) == list(pipeline)
     assert "run in one worker only" in caplog.text
+
+
+def test_what_pickling_would_change_stays_in_its_worker():
+    page, missing = PIL.Image.new("L", (2, 2)), object()
+    page.save(file := io.BytesIO(), "TIFF", save_all=True, append_images=[page] * 3)
+    opened = ad.items([file.getvalue()] * 60) | ad.map(lambda data: PIL.Image.open(io.BytesIO(data)))
+    pages = opened | ad.shuffle(3) | ad.map(lambda image: getattr(image, "n_frames", 1))
+    marked = ad.items(range(60)) | ad.map(lambda n: missing if n % 2 else 0) | ad.shuffle(3)
+    with ad.Loader(ad.concat(pages, marked | ad.filter(lambda n: n is not missing)), workers=2) as loader:
+        assert list(loader) == [4] * 60 + [0] * 30
 
 
 def test_concurrency_is_reached_and_kept_in_each_worker():
