@@ -15,7 +15,7 @@ import torch
 from torch import distributed, nn
 
 import asyncdata as ad
-from train import CHECKPOINT_EVERY, batches, classifier, save
+from train import CHECKPOINT_EVERY, batches, classifier, images_and_labels, save
 
 STEPS = 100
 
@@ -49,7 +49,8 @@ def fit(
                 print(f"resumed after step {loader.step}", flush=True)
 
         while loader.step < STEPS:
-            for images, labels in loader:
+            for batch in loader:
+                images, labels = images_and_labels(batch)
                 loss = nn.functional.cross_entropy(parallel(images), labels)
                 optimizer.zero_grad()
                 (0 * loss if loader.repeated else loss).backward()  # Each sample counts once in an epoch.
