@@ -165,9 +165,7 @@ class Run:
                 mine = replace(self.state, place=replace(place, rank=self.state.place.rank))
                 line = handshake(mine, uneven, self.settings.steps_per_epoch, self.settings.prefetch)
                 await self._shake_hands(peers, resources, line)
-                if uneven is None and not ends_evenly(
-                    self.node, ctx, dealer, self.state.place.dealt_by(dealer)
-                ):
+                if uneven is None and not ends_evenly(self.node, ctx, dealer, mine.place):
                     raise Error(UNEVEN)
                 if uneven == "allow":
                     await resources.threads.run(peers.leave)

@@ -49,10 +49,8 @@ def _stack_arrays(
     torch: Any, buffers: BufferPool, usual: Callable[..., Any], arrays: Sequence[Any], **rules: Any
 ) -> Any:
     first = arrays[0]
-    layout = np.ndarray, first.shape, first.dtype
-    if first.dtype.kind not in "biufc" or any(
-        type(a) is not layout[0] or (a.shape, a.dtype) != layout[1:] for a in arrays
-    ):
+    alike = (type(a) is np.ndarray and a.shape == first.shape and a.dtype == first.dtype for a in arrays)
+    if first.dtype.kind not in "biufc" or not all(alike):
         return usual(arrays, **rules)
     shape, size = (len(arrays), *first.shape), len(arrays) * first.nbytes
     if (memory := _end_to_end(buffers, arrays)) is None:
@@ -62,23 +60,20 @@ def _stack_arrays(
             return torch.from_numpy(np.ndarray(shape, first.dtype, joined))
         memory = buffers.take(size)
         np.stack(arrays, out=memory.view(first.dtype).reshape(shape))
-    return (
-        _as_tensor(torch, buffers, memory).view(torch.from_numpy(np.empty(0, first.dtype)).dtype).view(shape)
-    )
+    dtype = torch.from_numpy(np.empty(0, first.dtype)).dtype
+    return _as_tensor(torch, buffers, memory).view(dtype).view(shape)
 
 
 def _stack_tensors(
     torch: Any, buffers: BufferPool, usual: Callable[..., Any], tensors: Sequence[Any], **rules: Any
 ) -> Any:
     first = tensors[0]
-    if not (
-        is_plain_tensor(torch, first) and (size := len(tensors) * first.nbytes) >= LEAST_POOLED
-    ) or not all(
-        is_plain_tensor(torch, each)
-        and (each.shape, each.dtype) == (first.shape, first.dtype)
-        and each.is_contiguous()
-        for each in tensors
-    ):
+    size = len(tensors) * first.nbytes if is_plain_tensor(torch, first) else 0
+    alike = (
+        is_plain_tensor(torch, t) and t.shape == first.shape and t.dtype == first.dtype and t.is_contiguous()
+        for t in tensors
+    )
+    if size < LEAST_POOLED or not all(alike):
         return usual(tensors, **rules)
     out = _as_tensor(torch, buffers, buffers.take(size)).view(first.dtype).view(len(tensors), *first.shape)
     return torch.stack(tensors, out=out)
