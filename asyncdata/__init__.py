@@ -2,9 +2,9 @@
 
 from asyncdata.errors import Error, FormatError, StateError, StorageError, WorkerError
 from asyncdata.formats import Arrow, Csv, Json, Jsonl, Lines, Npy, Parquet, Parser, Tar, TFRecord, Tokens, Zip
-from asyncdata.integrations.dataset import as_dataset
+from asyncdata.integrations import as_dataset
 from asyncdata.loader import Loader, Stats, merge_states
-from asyncdata.loader.progress_bar import progress
+from asyncdata.loader.progress import progress
 from asyncdata.media.images import Image
 from asyncdata.pipeline.context import Context
 from asyncdata.pipeline.pipeline import Pipeline, Stage
@@ -13,28 +13,25 @@ from asyncdata.sources.files import files
 from asyncdata.sources.items import items
 from asyncdata.sources.read import read
 from asyncdata.sources.stream import stream
-from asyncdata.stages.batch import batch
+from asyncdata.stages.batch import batch, unbatch
 from asyncdata.stages.bucket import bucket
 from asyncdata.stages.cache import cache
-from asyncdata.stages.collate import collate
-from asyncdata.stages.combine import concat, zip
+from asyncdata.stages.collate import collate, pad_collate
+from asyncdata.stages.concat_zip import concat, zip
 from asyncdata.stages.custom import Input, stage
 from asyncdata.stages.decode import decode
-from asyncdata.stages.enumerate import enumerate
 from asyncdata.stages.fetch import fetch
 from asyncdata.stages.flat_map import flat_map
 from asyncdata.stages.group import group
 from asyncdata.stages.map import filter, map, random_map
 from asyncdata.stages.mix import mix
 from asyncdata.stages.pack import pack
-from asyncdata.stages.padding import pad_collate
 from asyncdata.stages.prefetch import prefetch
 from asyncdata.stages.repeat import repeat
 from asyncdata.stages.shuffle import shuffle
-from asyncdata.stages.slicing import skip, take
 from asyncdata.stages.split import split
+from asyncdata.stages.take import enumerate, skip, take
 from asyncdata.stages.tokenize import tokenize
-from asyncdata.stages.unbatch import unbatch
 from asyncdata.storage import Blob, File, Transfer
 from asyncdata.writing import write
 

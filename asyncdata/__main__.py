@@ -2,6 +2,6 @@
 
 import sys
 
-from asyncdata.cli.main import main
+from asyncdata.cli import main
 
 sys.exit(main())

@@ -15,7 +15,7 @@ import PIL.Image
 
 import asyncdata as ad
 from asyncdata.media.crops import random_box
-from asyncdata.runtime.cores import rank_cores
+from asyncdata.runtime.sizing import rank_cores
 from benchmarks import server
 from benchmarks.finding import Finding
 from benchmarks.shards import tar_of

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 import asyncdata as ad
-from asyncdata.loader.state import decode, encode
+from asyncdata.loader.state_format import decode, encode
 from asyncdata.order.dealer import Dealer
 from asyncdata.order.randomness import permute
 from asyncdata.order.shares import share

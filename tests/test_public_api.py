@@ -12,7 +12,7 @@ from unittest import mock
 
 import asyncdata as ad
 from asyncdata import formats, testing
-from asyncdata.cli.main import _parser
+from asyncdata.cli import _parser
 
 SNAPSHOT = Path(__file__).with_name("public_api.json")
 PROTOCOLS = ["iter", "aiter", "anext", "len", "or", "enter", "exit", "aenter", "aexit"]

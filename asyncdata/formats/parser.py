@@ -14,7 +14,7 @@ from asyncdata import checks
 from asyncdata.errors import Error, FormatError, brief, redact
 from asyncdata.formats.base import Format, Ready, Records, Source, damage
 from asyncdata.formats.feed import Feed
-from asyncdata.runtime.iterables import finishing
+from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.sizing import ChunkSizer
 
 _REUSABLE = (np.ndarray, bytearray, memoryview, list, dict)

@@ -4,9 +4,8 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncdata.errors import Error, StateError, require
-from asyncdata.integrations.trained import Trained
+from asyncdata.integrations.trainer_loader import Bookmark, TrainerLoader
 from asyncdata.loader import Loader
-from asyncdata.loader.bookmarks import Bookmark
 
 T = TypeVar("T")
 
@@ -17,7 +16,7 @@ else:
     Callback = require("lightning.pytorch", "lightning", "The Lightning adapter").Callback
 
 
-class LightningLoader(Trained[T], Callback):
+class LightningLoader(TrainerLoader[T], Callback):
     """Both the training data and a callback: `Trainer(callbacks=[data]).fit(model, data)`.
 
     Lightning itself restores a loader from some checkpoints only, and reads one batch ahead.

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from asyncdata.errors import Error, StateError, require
-from asyncdata.integrations.trained import Trained
+from asyncdata.integrations.trainer_loader import TrainerLoader
 
 _FILE = "asyncdata_state.json"
 _HOOKS = (
@@ -37,11 +37,11 @@ class Trainer(_Base):  # type: ignore[misc]
             raise Error(
                 "Leave ignore_data_skip off: nothing is replayed, and it would miscount the epoch's steps."
             )
-        self._batches: Trained[Any] = Trained(self.train_dataset)
+        self._batches: TrainerLoader[Any] = TrainerLoader(self.train_dataset)
 
     def get_train_dataloader(self) -> Any:
         if self._batches.loader is not self.train_dataset:
-            self._batches = Trained(self.train_dataset)
+            self._batches = TrainerLoader(self.train_dataset)
         return self._batches
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:

@@ -6,8 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from asyncdata.errors import StateError
-from asyncdata.loader.fingerprint import batch_sizes
-from asyncdata.loader.state import State
+from asyncdata.loader.state import State, batch_sizes
 from asyncdata.pipeline.chunks import Json, Position
 from asyncdata.pipeline.context import SourceInfo
 from asyncdata.pipeline.node import Node
@@ -26,16 +25,16 @@ def _restart(position: Position) -> Position:
 
 
 @dataclass(frozen=True)
-class _Old:
+class _SavedStage:
     """A stage of the pipeline that saved the state."""
 
     name: str
     arguments: dict[str, Json]
-    inputs: list["_Old"]
+    inputs: list["_SavedStage"]
     data: Json
 
     @classmethod
-    def of(cls, fingerprint: Json, summaries: Iterator[Json]) -> "_Old":
+    def of(cls, fingerprint: Json, summaries: Iterator[Json]) -> "_SavedStage":
         name, arguments, *rest = fingerprint
         inputs = [cls.of(each, summaries) for each in rest]
         return cls(
@@ -57,43 +56,43 @@ class _Old:
 
 
 def adapt(state: State, node: Node, fingerprint: Json, infos: Mapping[Operator, SourceInfo]) -> State:
-    place, walk = state.place, _Walk(infos)
-    move, changed = walk.match(
-        _Old.of(state.pipeline, iter(place.data or ())), _Old.of(fingerprint, iter(())), node
+    position, matcher = state.position, _Matcher(infos)
+    move, changed = matcher.match(
+        _SavedStage.of(state.pipeline, iter(position.data or ())), _SavedStage.of(fingerprint, iter(())), node
     )
-    if changed and (ended := sum(reached is None for reached in (place.at or {}).values())):
-        walk.notes.append(
+    if changed and (ended := sum(reached is None for reached in (position.at or {}).values())):
+        matcher.notes.append(
             f"{ended} lanes have ended, and read no share of anything new until the next epoch."
         )
-    recounted = place.counts_batches and (changed or state.batch_sizes != batch_sizes(node))
+    recounted = position.counts_batches and (changed or state.batch_sizes != batch_sizes(node))
     if recounted:
-        walk.notes.append(
+        matcher.notes.append(
             "ranks had come unequally far in a lane that they shared, so some samples may repeat."
         )
-    for note in walk.notes:
+    for note in matcher.notes:
         log.warning("Loading a state with strict=False: %s", note)
     try:
-        at = place.at and {
+        at = position.at and {
             lane: got and [got[0], move(got[1]), *([] if recounted else got[2:])]
-            for lane, got in place.at.items()
+            for lane, got in position.at.items()
         }
     except (LookupError, TypeError, ValueError) as error:
         raise StateError(
             f"The state is damaged: a position is not what its stage saves ({error!r})."
         ) from None
-    data = [walk.data.get(operator) or infos[operator].summary() for operator in node.listers()]
-    return replace(state, pipeline=fingerprint).placed(
-        at=at, data=data, fillers={} if changed else place.fillers
+    data = [matcher.data.get(operator) or infos[operator].summary() for operator in node.listers()]
+    return replace(state, pipeline=fingerprint).with_position(
+        at=at, data=data, fillers={} if changed else position.fillers
     )
 
 
-class _Walk:
+class _Matcher:
     def __init__(self, infos: Mapping[Operator, SourceInfo]) -> None:
         self._infos = infos
         self.notes: list[str] = []
         self.data: dict[Operator, Json] = {}
 
-    def match(self, old: _Old, new: _Old, node: Node) -> tuple[Move, bool]:
+    def match(self, old: _SavedStage, new: _SavedStage, node: Node) -> tuple[Move, bool]:
         """How to turn a position of `old` into one of `new`, and whether anything differs."""
         while node.transparent:
             [node] = node.inputs
@@ -117,7 +116,7 @@ class _Walk:
         self.notes.append(f"{node!r} has changed, and starts from its beginning.")
         return _restart, True
 
-    def _same_stage(self, old: _Old, new: _Old, node: Node) -> tuple[Move, bool]:
+    def _same_stage(self, old: _SavedStage, new: _SavedStage, node: Node) -> tuple[Move, bool]:
         was, now = old.branches, new.branches
         moves: list[tuple[int, Move] | None] = []
         changed = old.arguments != new.arguments
@@ -142,7 +141,7 @@ class _Walk:
         before = {**old.arguments, "branches": [name if name in kept else None for name in was]}
         return partial(_moved, partial(node.operator.adapt, before=before, changed=changed), moves), changed
 
-    def _has_same_data(self, old: _Old, operator: Operator) -> bool:
+    def _has_same_data(self, old: _SavedStage, operator: Operator) -> bool:
         if old.data is not None:
             try:
                 self._infos[operator].matching(old.data)

@@ -30,7 +30,7 @@ def check_device(device: Any) -> Any:
     return device
 
 
-class Mover:
+class DeviceCopier:
     """Make it in the training thread, whose current device and stream it notes."""
 
     def __init__(self, device: Any, pin: bool) -> None:

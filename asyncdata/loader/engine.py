@@ -10,24 +10,26 @@ from typing import Any
 from asyncdata.errors import Error, StateError, warn
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.distributed.ranks import Ranks
-from asyncdata.loader.fingerprint import difference, fingerprint_of
+from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import EpochIterator
-from asyncdata.loader.progress import Progress
-from asyncdata.loader.run import Run
-from asyncdata.loader.settings import Settings, cost
-from asyncdata.loader.state import State, encode
+from asyncdata.loader.run import Run, Settings
+from asyncdata.loader.state import EpochPosition, State, difference, fingerprint_of
+from asyncdata.loader.state_format import encode
+from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import uses_helpers
 from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.runtime.loop import LoopThread
 from asyncdata.runtime.metrics import Meters, Stopwatch
 
+_MANY_MORE = 4
+
 log = logging.getLogger("asyncdata")
 
 
 class Engine:
-    def __init__(self, node: Node, infos: SourceInfos, settings: Settings, progress: Progress) -> None:
-        self.node, self.infos, self.settings, self.progress = node, infos, settings, progress
+    def __init__(self, node: Node, infos: SourceInfos, settings: Settings, epochs: EpochCounter) -> None:
+        self.node, self.infos, self.settings, self.epochs = node, infos, settings, epochs
         self.stopwatch = Stopwatch(Meters(node.nodes()))
         self.repeated = False
         """Whether the last batch only kept this rank in step."""
@@ -49,7 +51,7 @@ class Engine:
         """Start a pass, on the caller's loop or else in a thread."""
         if earlier := self.iterator:
             earlier.cut("a newer iterator of the same loader has started")
-        self.progress.begin()
+        self.epochs.begin()
         if self._has_changed() or not (self._loop and self._loop.serves(loop)):
             self.close("it was replaced")
             self._loop = LoopThread(loop)
@@ -63,23 +65,23 @@ class Engine:
 
     def end_epoch(self) -> None:
         infos = self.infos
-        self.progress.data = infos.summaries(infos.whole) if infos.complete else None
-        self.progress.end()
+        self.epochs.data = infos.summaries(infos.whole) if infos.complete else None
+        self.epochs.end()
         if self._run and not (self.settings.steps_per_epoch or self.bookmarked):
             self._run.leave()
 
     def load(self, state: State, reason: str) -> None:
         self._stop(reason)
-        self.progress = Progress(state, loaded=True)
+        self.epochs = EpochCounter(state, loaded=True)
 
-    def save(self, progress: Progress, local: bool) -> dict[str, str]:
-        state = progress.state(local)
-        if state.place.rank is None:
+    def save(self, epochs: EpochCounter, local: bool) -> dict[str, str]:
+        state = epochs.state(local)
+        if state.position.rank is None:
             ranks = self.settings.ranks.find()
             alone = ranks.world_size > 1 and (local or self.settings.ending(ranks) == "allow")
-            if alone or state.place.lanes is None:
-                place = state.place.dealt_by(self.settings.dealer(state.place, ranks))
-                state = replace(state, place=replace(place, rank=ranks.rank if alone else None))
+            if alone or state.position.lanes is None:
+                position = state.position.dealt_by(self.settings.dealer(state.position, ranks))
+                state = replace(state, position=replace(position, rank=ranks.rank if alone else None))
         return encode(state)
 
     def close(self, reason: str) -> None:
@@ -96,7 +98,7 @@ class Engine:
             if iterator := self.iterator:
                 iterator.cut(reason)
             with suppress(Error):  # Whoever asks for the state hears of it then.
-                self.progress.settle()
+                self.epochs.settle()
             run.leave()
         self._iterator = None
 
@@ -105,7 +107,7 @@ class Engine:
         self._stop(reason)
         loop, self._loop = self._loop, None
         if self._finalizer and (pending := self._finalizer.detach()):
-            _part(*pending[2])
+            _close_peers(*pending[2])
         return loop
 
     def _release_when_dropped(self, loop: LoopThread, peers: Peers | None) -> None:
@@ -116,22 +118,22 @@ class Engine:
 
     def _has_changed(self) -> bool:
         """The data of `items` may grow between epochs, and workers then need a new copy."""
-        now, progress = fingerprint_of(self.node), self.progress
-        if not (found := difference(progress.start.pipeline, now, "before", "now")):
+        now, epochs = fingerprint_of(self.node), self.epochs
+        if not (found := difference(epochs.start.pipeline, now, "before", "now")):
             return False
-        if progress.last or progress.start.place.at is not None:
+        if epochs.last or epochs.start.position.at is not None:
             raise StateError(f"The pipeline has changed in the middle of its data: {found}.")
-        progress.start = replace(progress.start, pipeline=now)
+        epochs.start = replace(epochs.start, pipeline=now)
         return True
 
     def _plan(self, loop: LoopThread) -> Run:
-        state, ranks = self.progress.state(), self.settings.ranks.find()
+        state, ranks = self.epochs.state(), self.settings.ranks.find()
         self._report(state, ranks)
         return Run(self.node, self.infos, self.settings, state, ranks, self.stopwatch, loop)
 
     def _report(self, state: State, ranks: Ranks) -> None:
         settings = self.settings
-        dealer = settings.dealer(state.place, ranks)
+        dealer = settings.dealer(state.position, ranks)
         if ranks.origin and self._is_news(repr(dealer)):
             text = "Rank %d of %d, from %s, with %d lanes."
             log.info(text, ranks.rank, ranks.world_size, ranks.origin, dealer.lanes)
@@ -140,7 +142,7 @@ class Engine:
                 f"This rank has {len(dealer.mine)} lanes, so only as many workers run. Others would share "
                 "the calls of plain functions, and this pipeline has none. More lanes spread the rest."
             )
-        if (costs := cost(dealer, state.place)) and self._is_news(costs):
+        if (costs := _resize_cost(dealer, state.position)) and self._is_news(costs):
             warn(costs)
         unmet = ranks.world_size > 1 and settings.uneven not in (None, settings.ending(ranks))
         if unmet and self._is_news("alone"):
@@ -152,11 +154,30 @@ class Engine:
         return new
 
 
-def _part(loop: LoopThread, peers: Peers | None) -> None:
+def _close_peers(loop: LoopThread, peers: Peers | None) -> None:
     if peers and loop.is_local:
-        peers.part()
+        peers.close()
 
 
 def _release(loop: LoopThread, peers: Peers | None) -> None:
-    _part(loop, peers)
+    _close_peers(loop, peers)
     loop.close()
+
+
+def _resize_cost(dealer: Dealer, position: EpochPosition) -> str | None:
+    """What this number of lanes costs on this world size, if it is worth saying."""
+    lanes, size, now = dealer.lanes, dealer.world_size, len(dealer.mine)
+    before = len(Dealer(lanes, position.world_size or size).mine)
+    if dealer.class_size == 1 and now < _MANY_MORE * before:
+        return None
+    sizes = [
+        n
+        for n in range(1, lanes + 1)
+        if not lanes % n and (dealer.class_size > 1 or lanes < _MANY_MORE * before * n)
+    ]
+    nearest = ", ".join(map(str, sorted(sorted(sizes, key=lambda n: abs(n - size))[:6])))
+    work = f"the data is read {dealer.repetition:.3g} times, and " if dealer.class_size > 1 else ""
+    return (
+        f"With {lanes} lanes on {size} ranks, {work}this rank holds the buffers of {now} lanes. "
+        f"These world sizes avoid that: {nearest}. A state keeps its lanes until its epoch ends."
+    )

@@ -39,7 +39,7 @@ class EpochIterator(Generic[T]):
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> Run:
         engine = self._engine
         run, steps = engine.begin(self, loop), engine.settings.steps_per_epoch
-        self._left = None if steps is None else steps - (engine.progress.start.taken or 0)
+        self._left = None if steps is None else steps - (engine.epochs.start.taken or 0)
         run.stopwatch.start()
         self._run, self.live = run, True
         return run
@@ -53,7 +53,7 @@ class EpochIterator(Generic[T]):
         self._engine.repeated = type(run.chunk) is Repeated
         run.used += 1
         self._delivered += 1
-        self._engine.progress.last = run.chunk.after, run.used, self._delivered
+        self._engine.epochs.last = run.chunk.after, run.used, self._delivered
         return batch
 
     def _end(self, run: Run) -> None:

@@ -9,8 +9,7 @@ from typing import Any, TypeAlias
 
 from asyncdata.loader.state import LaneStates
 from asyncdata.order.dealer import Dealer, Hand, LaneState
-from asyncdata.pipeline.chunk_queue import ChunkQueue
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Position
+from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.runtime.waiting import stop

@@ -23,11 +23,11 @@ def epoch_length(node: Node, infos: SourceInfos, state: State, dealer: Dealer, u
     return steps[dealer.rank] if uneven == "allow" else max(steps) if uneven == "repeat" else min(steps)
 
 
-def ends_evenly(node: Node, ctx: RunContext, dealer: Dealer, place: EpochPosition) -> bool:
+def ends_evenly(node: Node, ctx: RunContext, dealer: Dealer, position: EpochPosition) -> bool:
     """Whether it is certain that all ranks have equally many batches left."""
     if (lengths := _lane_lengths(node, ctx)) is None:
         return node.endless
-    return len(set(dealer.steps(lengths, place.at if place.rank is None else None))) == 1
+    return len(set(dealer.steps(lengths, position.at if position.rank is None else None))) == 1
 
 
 def _lane_lengths(node: Node, ctx: RunContext) -> list[int] | None:
@@ -51,4 +51,4 @@ class _OnDemand(dict[Operator, SourceInfo]):
 
     def _made(self) -> Mapping[Operator, SourceInfo]:
         self._infos.make_now()
-        return self._infos.matching(self._state.place.data)
+        return self._infos.matching(self._state.position.data)

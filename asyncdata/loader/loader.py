@@ -11,12 +11,12 @@ from asyncdata.loader.adapt import adapt
 from asyncdata.loader.device import check_device
 from asyncdata.loader.distributed.ranks import RankOptions
 from asyncdata.loader.engine import Engine
-from asyncdata.loader.fingerprint import batch_sizes, difference, fingerprint_of
+from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import AsyncEpochIterator, SyncEpochIterator
 from asyncdata.loader.length import epoch_length
-from asyncdata.loader.progress import Progress
-from asyncdata.loader.settings import Settings, check_place
-from asyncdata.loader.state import State, decode
+from asyncdata.loader.run import Settings
+from asyncdata.loader.state import State, batch_sizes, check_rank, difference, fingerprint_of
+from asyncdata.loader.state_format import decode
 from asyncdata.loader.stats import Stats, stats_of
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.pipeline import Pipeline, node_of
@@ -25,7 +25,7 @@ from asyncdata.stages.repeat import Repeat
 
 T_co = TypeVar("T_co", covariant=True)
 
-_PICKLED = ("node", "infos", "settings", "progress")
+_PICKLED = ("node", "infos", "settings", "epochs")
 
 
 class Loader(Generic[T_co]):
@@ -96,17 +96,17 @@ class Loader(Generic[T_co]):
         node = Node(Repeat(), (node,)) if steps_per_epoch and not node.endless else node
         seed, taken = checks.whole("seed", seed, least=None), 0 if steps_per_epoch else None
         start = State(fingerprint_of(node), seed, taken=taken, batch_sizes=batch_sizes(node))
-        self._engine = Engine(node, SourceInfos(node), settings, Progress(start))
+        self._engine = Engine(node, SourceInfos(node), settings, EpochCounter(start))
 
     @property
     def epoch(self) -> int:
         """The epoch of the pass under way, or else of the next. It moves on when the loop ends."""
-        return self._engine.progress.start.epoch
+        return self._engine.epochs.start.epoch
 
     @property
     def step(self) -> int:
         """The number of batches delivered, across epochs and resumes."""
-        return self._engine.progress.step
+        return self._engine.epochs.step
 
     @property
     def repeated(self) -> bool:
@@ -115,10 +115,10 @@ class Loader(Generic[T_co]):
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. It never discards a state that has just been loaded."""
-        self._engine.progress.choose(checks.whole("epoch", epoch, least=0), bool(self._engine.iterator))
+        self._engine.epochs.choose(checks.whole("epoch", epoch, least=0), bool(self._engine.iterator))
 
     def state_dict(self, *, local: bool = False) -> dict[str, str]:
-        """The place after the last batch delivered, as JSON text under one key.
+        """The position after the last batch delivered, as JSON text under one key.
 
         In a process group it describes the whole job, and any rank may call it alone. With `local`, under
         `uneven="allow"` or without a group, it describes this rank: see `merge_states`.
@@ -128,7 +128,7 @@ class Loader(Generic[T_co]):
                 "Lightning loses a batch or an epoch when it resumes a bare Loader. "
                 "Use asyncdata.integrations.lightning.LightningLoader."
             )
-        return self._engine.save(self._engine.progress, local)
+        return self._engine.save(self._engine.epochs, local)
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from `state`, with its seed and lanes.
@@ -151,17 +151,17 @@ class Loader(Generic[T_co]):
         if found := difference(loaded.pipeline, fingerprint, "in the state"):
             raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
         sizes = batch_sizes(engine.node)
-        if strict and loaded.place.counts_batches and loaded.batch_sizes != sizes:
+        if strict and loaded.position.counts_batches and loaded.batch_sizes != sizes:
             raise StateError(
                 f"The state was saved with batches of {loaded.batch_sizes}, and these are of {sizes}. Its "
                 "ranks had come unequally far in a lane that they shared, so only the same batches can go on "
                 "exactly. Change the size at the next epoch, or let strict=False repeat some samples."
             )
         if (ranks := engine.settings.ranks.find()).origin:  # Otherwise a group may yet be made.
-            check_place(loaded.place, ranks)
-            if loaded.step and loaded.place.rank not in (None, ranks.rank):
+            check_rank(loaded.position, ranks)
+            if loaded.step and loaded.position.rank not in (None, ranks.rank):
                 warn(
-                    f"This is the local state of rank {loaded.place.rank}, from the end of an epoch. "
+                    f"This is the local state of rank {loaded.position.rank}, from the end of an epoch. "
                     "It is right here only if every rank had finished that epoch. merge_states makes sure."
                 )
         engine.load(replace(loaded, batch_sizes=sizes), "a state was loaded")
@@ -179,11 +179,11 @@ class Loader(Generic[T_co]):
     def __len__(self) -> int:
         """This rank's batches in a full epoch. It raises `TypeError` if only reading the data could tell."""
         engine = self._engine
-        settings, start = engine.settings, engine.progress.start
+        settings, start = engine.settings, engine.epochs.start
         if settings.steps_per_epoch:
             return settings.steps_per_epoch
         ranks = settings.ranks.find()
-        dealer = settings.dealer(start.place, ranks)
+        dealer = settings.dealer(start.position, ranks)
         return epoch_length(engine.node, engine.infos, start, dealer, settings.ending(ranks))
 
     def __getitem__(self, index: int) -> NoReturn:
@@ -218,7 +218,7 @@ class Loader(Generic[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         fields = dict(vars(self))
         engine = fields.pop("_engine")
-        engine.progress.settle()
+        engine.epochs.settle()
         return fields | {f"_{name}": getattr(engine, name) for name in _PICKLED}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:

@@ -7,8 +7,8 @@ from itertools import count
 from typing import Any
 
 from asyncdata.errors import StateError
-from asyncdata.loader.fingerprint import difference
-from asyncdata.loader.state import LaneStates, State, decode, encode
+from asyncdata.loader.state import LaneStates, State, difference
+from asyncdata.loader.state_format import decode, encode
 from asyncdata.order.dealer import Dealer, LaneState
 from asyncdata.pipeline.chunks import Json
 
@@ -23,24 +23,24 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
         raise TypeError("merge_states takes a list of states, one from each rank.")
     if not (parts := [decode(state) for state in states]):
         raise StateError("There are no states to merge.")
-    if parts[0].place.rank is None and all(part == parts[0] for part in parts):
+    if parts[0].position.rank is None and all(part == parts[0] for part in parts):
         return encode(parts[0])
     parts = _by_rank(parts)
-    first = min(parts, key=lambda part: (part.epoch, part.place.at is None))
+    first = min(parts, key=lambda part: (part.epoch, part.position.at is None))
     for rank, part in enumerate(parts):
         _check_alike(first, part, rank)
-    dealer = Dealer(first.place.lanes or 1, len(parts), pooled=first.place.pooled)
+    dealer = Dealer(first.position.lanes or 1, len(parts), pooled=first.position.pooled)
     ranks = {}
     for rank, part in enumerate(parts):
         unbegun = [0, None] if part.epoch == first.epoch else None
         mine = replace(dealer, rank=rank).mine
-        ranks[rank] = {lane: unbegun if part.place.at is None else part.place.at[lane] for lane in mine}
+        ranks[rank] = {lane: unbegun if part.position.at is None else part.position.at[lane] for lane in mine}
     at = join_lanes(dealer, ranks)
-    fillers = {rank: filler for part in parts for rank, filler in part.place.fillers.items()}
-    begun = first.place.at is not None or any(part.epoch > first.epoch for part in parts)
+    fillers = {rank: filler for part in parts for rank, filler in part.position.fillers.items()}
+    begun = first.position.at is not None or any(part.epoch > first.epoch for part in parts)
     taken = None if first.taken is None else max(part.taken or 0 for part in parts)
     merged = replace(first, step=max(part.step for part in parts), taken=taken)
-    return encode(merged.placed(at=at if begun else None, fillers=fillers, rank=None))
+    return encode(merged.with_position(at=at if begun else None, fillers=fillers, rank=None))
 
 
 def join_lanes(dealer: Dealer, ranks: Mapping[int, LaneStates]) -> LaneStates:
@@ -56,15 +56,15 @@ def join_lanes(dealer: Dealer, ranks: Mapping[int, LaneStates]) -> LaneStates:
 
 
 def _by_rank(states: list[State]) -> list[State]:
-    sizes = {state.place.world_size or 1 for state in states}
+    sizes = {state.position.world_size or 1 for state in states}
     if len(sizes) > 1:
         raise StateError(f"The states are from jobs of different world sizes: {sorted(sizes)}.")
     known: dict[int | None, State] = {}
     for state in states:
-        if state.place.rank is None:
+        if state.position.rank is None:
             raise StateError("One of the states is of a whole job, and is not the same as the others.")
-        if known.setdefault(state.place.rank, state) != state:
-            raise StateError(f"There are two different states of rank {state.place.rank}.")
+        if known.setdefault(state.position.rank, state) != state:
+            raise StateError(f"There are two different states of rank {state.position.rank}.")
     if (missing := next(rank for rank in count() if rank not in known)) < max(sizes):
         raise StateError(f"The state of rank {missing} of {max(sizes)} is missing.")
     return [known[rank] for rank in range(max(sizes))]
@@ -73,22 +73,22 @@ def _by_rank(states: list[State]) -> list[State]:
 def _check_alike(first: State, part: State, rank: int) -> None:
     if found := difference(part.pipeline, first.pipeline, f"on rank {rank}", "on another"):
         raise StateError(f"The states are from different pipelines: {found}.")
-    finished = part.epoch == first.epoch + 1 and part.place.at is None
+    finished = part.epoch == first.epoch + 1 and part.position.at is None
     pairs: dict[str, tuple[Json, Json]] = {"seed": (part.seed, first.seed)}
     if not finished:
         pairs |= {
             "epoch": (part.epoch, first.epoch),
-            "lanes": (part.place.lanes or 0, first.place.lanes or 0),
-            "dealing": (part.place.pooled, first.place.pooled),
+            "lanes": (part.position.lanes or 0, first.position.lanes or 0),
+            "dealing": (part.position.pooled, first.position.pooled),
         }
     for name, (theirs, ours) in pairs.items():
         if theirs != ours:
             raise StateError(
                 f"The states differ in their {name}: {theirs} on rank {rank}, and {ours} on another."
             )
-    if part.place.at is not None and _hashes(part) != _hashes(first):
+    if part.position.at is not None and _hashes(part) != _hashes(first):
         raise StateError(f"Rank {rank} read other files than another rank did.")
 
 
 def _hashes(state: State) -> list[str]:
-    return [data["hash"] for data in state.place.data or ()]
+    return [data["hash"] for data in state.position.data or ()]

@@ -1,88 +1,87 @@
-"""Which epoch and step a loader is at, and where its next pass starts. It is pure."""
+"""A progress bar for one pass."""
 
-from collections.abc import Callable
+import time
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeVar
 
-from asyncdata.errors import warn
-from asyncdata.loader.state import EpochPosition, State
-from asyncdata.pipeline.chunks import Json
+from asyncdata.errors import require
+from asyncdata.loader.loader import Loader, engine_of
+from asyncdata.pipeline.chunks import Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Kind
+from asyncdata.sources.read import Read
 
-Delivered: TypeAlias = tuple[Callable[[int], EpochPosition], int, int]
-"""A chunk's `after`, the `k` of the last batch delivered from it, and the batches of this pass."""
+T = TypeVar("T")
 
 
-class Progress:
-    def __init__(self, start: State, loaded: bool = False) -> None:
-        self.start = start
-        self.last: Delivered | None = None
-        """Set in one assignment for each batch, so that an interrupt never finds it half changed."""
-        self.data: Json = None
-        """The summaries of the whole listings, once they are made."""
-        self._continuous = start.taken is not None  # Each pass goes on where the one before stopped.
-        self._loaded = loaded
-        self._chosen: int | None = None
+_EVERY = 0.2
 
-    @property
-    def delivered(self) -> int:
-        return self.last[2] if self.last else 0
 
-    @property
-    def step(self) -> int:
-        return self.start.step + self.delivered
+def progress(loader: Loader[T], **tqdm_options: Any) -> Iterator[T]:
+    """Iterate one pass under a tqdm bar, which starts from the right position after a resume.
 
-    def state(self, local: bool = False) -> State:
-        if not self.last:
-            return self.start
-        after, k, delivered = self.last
-        place = after(k) if local else after(k).whole()
-        taken = None if self.start.taken is None else self.start.taken + delivered
-        return replace(self.start, step=self.start.step + delivered, taken=taken, place=place)
-
-    def settle(self) -> None:
-        """Work the position out now, so that it no longer depends on the run that it came from."""
-        if self.last:
-            local = self.state(local=True).place
-            place = replace(local, join=partial(_given, local.whole()))
-            self.last = ({1: place}.__getitem__, 1, self.delivered)
-
-    def begin(self) -> None:
-        """A pass starts."""
-        if self.delivered:
-            if self._loaded and not self._continuous:
-                warn(
-                    f"The rest of epoch {self.start.epoch}, which a state restored, is left out: a new pass "
-                    "starts a new epoch. To go on, keep the iterator, or load the state again."
+    It counts batches where `len(loader)` is known, and otherwise the bytes that `read` has passed.
+    """
+    tqdm = require("tqdm.auto", "progress", "progress()").tqdm
+    bar, measured, in_bytes = None, 0.0, False
+    try:
+        for batch in loader:
+            if bar is None:
+                done, total, in_bytes = _extent(loader)
+                units = {"unit": "B", "unit_scale": True} if in_bytes else {"unit": "batch"}
+                bar = tqdm(
+                    **{
+                        "desc": f"epoch {loader.epoch}",
+                        "initial": done,
+                        "total": total,
+                        **units,
+                        **tqdm_options,
+                    }
                 )
-            self.end()
-        elif self._chosen is not None:
-            self.start, self._chosen = replace(self.start, epoch=self._chosen), None
-
-    def end(self) -> None:
-        """The pass is over."""
-        start, last = self.start, self.last
-        epoch = start.epoch + 1 if self._chosen is None else self._chosen
-        if self._continuous:
-            place, last = start.place, last and (last[0], last[1], 0)
-        else:
-            place, last = EpochPosition(data=self.data), None
-        self.start, self.last = (
-            replace(start, epoch=epoch, step=self.step, taken=start.taken and 0, place=place),
-            last,
-        )
-        self._loaded, self._chosen = False, None
-
-    def choose(self, epoch: int, live: bool) -> None:
-        """Choose the epoch of the next pass. `live` says that a pass is under way."""
-        if self._loaded and not self.delivered:
-            if epoch != self.start.epoch:
-                warn(f"set_epoch({epoch}) is ignored, as a state from epoch {self.start.epoch} is loaded.")
-            return
-        self._chosen = epoch
-        if not live:
-            self.begin()
+            elif not in_bytes:
+                bar.update()
+            elif time.monotonic() - measured > _EVERY:
+                bar.update(_extent(loader)[0] - bar.n)
+                measured = time.monotonic()
+            yield batch
+        if bar is not None and in_bytes:
+            bar.update(bar.total - bar.n)
+    finally:
+        if bar is not None:
+            bar.close()
 
 
-def _given(whole: EpochPosition, local: EpochPosition) -> EpochPosition:
-    return whole
+def _extent(loader: Loader[Any]) -> tuple[int, int | None, bool]:
+    """How much of this rank's pass is done, of how much, and whether those are bytes."""
+    engine = engine_of(loader)
+    node, state = engine.node, engine.epochs.state(local=True)
+    if state.taken is not None:
+        return state.taken, len(loader), False
+    dealer = engine.settings.dealer(state.position, engine.settings.ranks.find())
+    ctx = RunContext(
+        state.seed, state.epoch, lanes=dealer.lanes, infos=engine.infos.matching(state.position.data)
+    )
+    lanes = [(replace(ctx, lane=lane), (state.position.at or {})[lane]) for lane in dealer.mine]
+    lengths = [node.length(lane) for lane, _ in lanes]
+    passed = {
+        lane.lane: reached[0] if reached else length or 0
+        for (lane, reached), length in zip(lanes, lengths, strict=True)
+    }
+    given = dealer.steps([passed.get(lane, 0) for lane in range(dealer.lanes)])[dealer.rank]
+    if None not in lengths:
+        return given, len(loader), False
+    done = total = 0
+    for lane, reached in () if any(each.kind is Kind.REPEATING for each in node.operators()) else lanes:
+        for read, size in _bytes(node, lane, reached and reached[1]):
+            done, total = done + (read if reached else size), total + size
+    return (done, total, True) if total else (given, None, False)
+
+
+def _bytes(node: Node, ctx: RunContext, position: Position) -> Iterator[tuple[int, int]]:
+    state, *inputs = node.parts(position)
+    if isinstance(node.operator, Read):
+        yield node.operator.extent(ctx, state)
+    for each, reached in zip(node.inputs, inputs, strict=True):
+        yield from _bytes(each, ctx, reached)

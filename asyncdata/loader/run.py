@@ -3,39 +3,68 @@
 import asyncio
 import logging
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import aclosing, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from asyncdata.errors import Error, WorkerError
-from asyncdata.loader.device import Mover
-from asyncdata.loader.distributed.handshake import failure, handshake, judge
+from asyncdata.loader.device import DeviceCopier
 from asyncdata.loader.distributed.peers import Peers
-from asyncdata.loader.distributed.ranks import Ranks
-from asyncdata.loader.distributed.step_sync import UNEVEN, synchronized
+from asyncdata.loader.distributed.ranks import RankOptions, Ranks
+from asyncdata.loader.distributed.step_sync import (
+    UNEVEN,
+    compare_terms,
+    failure_text,
+    handshake,
+    synchronized,
+)
 from asyncdata.loader.lanes import OpenLane, deal, run_lane
 from asyncdata.loader.length import ends_evenly
-from asyncdata.loader.serving import Setup
-from asyncdata.loader.settings import Settings, check_place
-from asyncdata.loader.state import EpochPosition, State
-from asyncdata.loader.workers import Workers, processes
-from asyncdata.order.dealer import Hand
-from asyncdata.pipeline.chunk_queue import ChunkQueue
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
+from asyncdata.loader.state import EpochPosition, State, check_rank
+from asyncdata.loader.workers import Setup, Workers, processes
+from asyncdata.order.dealer import Dealer, Hand
+from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.source_info import SourceInfos
-from asyncdata.runtime.loop import LoopThread
+from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Stopwatch
-from asyncdata.runtime.resources import Resources
 
-_TELLING = 10.0
+_START_FAILURE_SECONDS = 10.0
 """How long a rank that cannot start waits for the others, to tell them why."""
 _REPORT_EVERY = 60.0
 
 log = logging.getLogger("asyncdata")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """A loader's checked arguments."""
+
+    workers: int
+    prefetch: int
+    steps_per_epoch: int | None
+    uneven: str | None
+    lanes: int | None
+    ranks: RankOptions
+    memory: int
+    pin_memory: bool
+    device: Any
+    worker_init: Callable[[int], object] | None
+    timeout: float | None
+
+    def dealer(self, position: EpochPosition, ranks: Ranks) -> Dealer:
+        lanes = position.lanes
+        if lanes is None or (position.at is None and lanes % ranks.world_size):  # Nothing binds it yet.
+            lanes = self.lanes or ranks.world_size
+        pooled = position.pooled and (lanes, ranks.world_size) == (position.lanes, position.world_size)
+        return Dealer(lanes, ranks.world_size, ranks.rank, pooled)
+
+    def ending(self, ranks: Ranks) -> str | None:
+        """What `uneven` comes to."""
+        return self.uneven if ranks.group else "allow"
 
 
 class Timeout(Error, TimeoutError):
@@ -61,9 +90,11 @@ class Run:
     ) -> None:
         self.node, self.infos, self.settings, self.state, self.ranks = node, infos, settings, state, ranks
         self.stopwatch, self.loop = stopwatch, loop
-        self.dealer = settings.dealer(state.place, ranks)
-        self.mover = (
-            Mover(settings.device, settings.pin_memory) if settings.device or settings.pin_memory else None
+        self.dealer = settings.dealer(state.position, ranks)
+        self.copier = (
+            DeviceCopier(settings.device, settings.pin_memory)
+            if settings.device or settings.pin_memory
+            else None
         )
         self.peers = Peers(ranks.group) if ranks.group else None
         stopwatch.lanes = len(self.dealer.mine)
@@ -126,7 +157,7 @@ class Run:
         """How long to wait each time, until a deadline has passed."""
         settings, peers = self.settings, self.peers
         timeout = settings.timeout or math.inf
-        patience = settings.timeout or (peers.patience if peers else math.inf)
+        patience = settings.timeout or (peers.timeout if peers else math.inf)
         waited = 0.0
         while True:
             seconds = min(_REPORT_EVERY, patience - waited if waited < patience else math.inf)
@@ -150,45 +181,49 @@ class Run:
         """The rank's batches. Their `after` gives an `EpochPosition`."""
         dealer, peers, uneven = self.dealer, self.peers, self.settings.ending(self.ranks)
         try:
-            ctx, place = await self._prepare(resources)
+            ctx, position = await self._prepare(resources)
             open_lane = self._opener(ctx)
-            chunks = deal(dealer, place.at, open_lane)
+            chunks = deal(dealer, position.at, open_lane)
         except Exception as error:
             if peers:
-                reason = failure(dealer.rank, error)
+                reason = failure_text(dealer.rank, error)
                 with suppress(Error, TimeoutError):
-                    await asyncio.wait_for(self._shake_hands(peers, resources, reason), _TELLING)
+                    await asyncio.wait_for(
+                        self._shake_hands(peers, resources, reason), _START_FAILURE_SECONDS
+                    )
                 peers.quit(reason)
             raise
         try:
             if peers:
-                mine = replace(self.state, place=replace(place, rank=self.state.place.rank))
+                mine = replace(self.state, position=replace(position, rank=self.state.position.rank))
                 line = handshake(mine, uneven, self.settings.steps_per_epoch, self.settings.prefetch)
                 await self._shake_hands(peers, resources, line)
-                if uneven is None and not ends_evenly(self.node, ctx, dealer, mine.place):
+                if uneven is None and not ends_evenly(self.node, ctx, dealer, mine.position):
                     raise Error(UNEVEN)
                 if uneven == "allow":
                     await resources.threads.run(peers.leave)
                 else:
-                    chunks = synchronized(chunks, open_lane, place, dealer, uneven, peers, resources.threads)
-            chunks = _placed(chunks, place) if uneven == "allow" else chunks
+                    chunks = synchronized(
+                        chunks, open_lane, position, dealer, uneven, peers, resources.threads
+                    )
+            chunks = _positioned(chunks, position) if uneven == "allow" else chunks
             async with aclosing(
-                self.mover.moved(chunks, resources.threads) if self.mover else chunks
+                self.copier.moved(chunks, resources.threads) if self.copier else chunks
             ) as steps:
                 async for chunk in steps:
                     yield chunk
         except BaseException as error:
             if peers:
-                peers.quit(failure(dealer.rank, error) if isinstance(error, Exception) else None)
+                peers.quit(failure_text(dealer.rank, error) if isinstance(error, Exception) else None)
             raise
 
     async def _prepare(self, resources: Resources) -> tuple[RunContext, EpochPosition]:
         state, dealer = self.state, self.dealer
-        check_place(state.place, self.ranks)
+        check_rank(state.position, self.ranks)
         await self.infos.make(resources)
-        if self.mover and not self.settings.workers:
-            resources.buffers.pinned = self.mover.allocator
-        infos = self.infos.matching(state.place.data)
+        if self.copier and not self.settings.workers:
+            resources.buffers.pinned = self.copier.allocator
+        infos = self.infos.matching(state.position.data)
         ctx = RunContext(
             state.seed,
             0 if self.settings.steps_per_epoch else state.epoch,
@@ -201,13 +236,13 @@ class Run:
             infos=infos,
         )
         return ctx, replace(
-            state.place.dealt_by(dealer),
+            state.position.dealt_by(dealer),
             data=self.infos.summaries(infos),
             rank=dealer.rank if dealer.world_size > 1 else None,
         )
 
     async def _shake_hands(self, peers: Peers, resources: Resources, line: Json) -> None:
-        if isinstance(verdict := await peers.shake_hands(resources.threads, line, judge), str):
+        if isinstance(verdict := await peers.shake_hands(resources.threads, line, compare_terms), str):
             raise Error(verdict)
         # Another rank's loop is at most this far behind, and a step takes up to two exchanges.
         peers.keep(2 * (verdict + 6))
@@ -227,11 +262,11 @@ class Run:
         return open_lane
 
 
-async def _placed(chunks: Chunks, place: EpochPosition) -> Chunks:
+async def _positioned(chunks: Chunks, position: EpochPosition) -> Chunks:
     async with aclosing(chunks):
         async for chunk in chunks:
-            yield Chunk(chunk.items, partial(_place, place, chunk.after))
+            yield Chunk(chunk.items, partial(_position, position, chunk.after))
 
 
-def _place(place: EpochPosition, after: After, k: int) -> EpochPosition:
-    return replace(place, at=after(k), fillers={})
+def _position(position: EpochPosition, after: After, k: int) -> EpochPosition:
+    return replace(position, at=after(k), fillers={})

@@ -1,19 +1,16 @@
-"""What a saved state says, and its text."""
+"""What a saved state says, and how the pipelines of two states differ."""
 
-import hashlib
 import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 from asyncdata.errors import StateError, brief
-from asyncdata.loader.migration import VERSION, migrate
-from asyncdata.loader.state_shape import check_shape
+from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.order.dealer import Dealer, LaneState
 from asyncdata.pipeline.chunks import Json
-
-KEY = "asyncdata"
-MOST_TEXT = 256 << 20
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.segment import Batcher
 
 LaneStates: TypeAlias = Mapping[int, LaneState]
 
@@ -71,97 +68,54 @@ class State:
     step: int = 0
     taken: int | None = None
     """The steps of this pass, if `steps_per_epoch` counts them."""
-    place: EpochPosition = field(default_factory=EpochPosition)
+    position: EpochPosition = field(default_factory=EpochPosition)
     batch_sizes: list[int] | None = None
     """Of each `batch`, including those that the fingerprint leaves free."""
 
-    def placed(self, **changes: Any) -> "State":
-        return replace(self, place=replace(self.place, **changes))
+    def with_position(self, **changes: Any) -> "State":
+        return replace(self, position=replace(self.position, **changes))
 
 
-def encode(state: State) -> dict[str, str]:
-    place = state.place
-    fields = {
-        "version": VERSION,
-        "seed": state.seed,
-        "epoch": state.epoch,
-        "step": state.step,
-        "taken": state.taken,
-        "pipeline": state.pipeline,
-        "data": place.data,
-        "lanes": place.lanes,
-        "world_size": place.world_size,
-        "rank": place.rank,
-        "at": None if place.at is None else _by_text(place.at),
-        "fillers": _by_text(place.fillers),
-        "pooled": place.pooled,
-        "batch_sizes": state.batch_sizes,
-    }
-    return {KEY: _text({**fields, "checksum": _checksum(fields)})}
-
-
-def decode(saved: Any) -> State:
-    text = _text_of(saved)
-    try:
-        fields = json.loads(text)
-        _check_version(fields["version"])  # First, as a later version may have other fields.
-        if fields.pop("checksum") != _checksum(fields):
-            raise StateError("The state is damaged or was edited: its checksum does not match.")
-        check_shape(fields := migrate(fields))
-    except KeyError as error:
-        raise StateError(f"The state is damaged: it has no field {error}.") from None
-    except (ValueError, RecursionError, TypeError) as error:
-        raise StateError(f"The state is damaged or cut short: {type(error).__name__}: {error}.") from None
-    place = EpochPosition(
-        fields["lanes"],
-        fields["data"],
-        None if fields["at"] is None else _by_number(fields["at"]),
-        _by_number(fields["fillers"]),
-        fields["world_size"],
-        fields["rank"],
-        fields["pooled"],
-    )
-    return State(
-        fields["pipeline"],
-        fields["seed"],
-        fields["epoch"],
-        fields["step"],
-        fields["taken"],
-        place,
-        fields["batch_sizes"],
+def check_rank(position: EpochPosition, ranks: Ranks) -> None:
+    if (
+        position.rank is None
+        or position.at is None
+        or (position.rank, position.world_size) == (ranks.rank, ranks.world_size)
+    ):
+        return
+    raise StateError(
+        f"This is the local state of rank {position.rank} of {position.world_size}, and lacks lanes that "
+        f"rank {ranks.rank} of {ranks.world_size} needs. Load each rank's own state, or join them all with "
+        "asyncdata.merge_states."
     )
 
 
-def _text_of(saved: Any) -> str:
-    if not (isinstance(saved, Mapping) and isinstance(text := saved.get(KEY), str)):
-        found = f"one with the keys {brief(list(saved))}" if isinstance(saved, Mapping) else brief(saved)
-        raise StateError(f"Expected a dict from Loader.state_dict(), with text under {KEY!r}, not {found}.")
-    if len(text) > MOST_TEXT:
-        raise StateError(f"The state has {len(text):,} characters, and the limit is {MOST_TEXT:,}.")
-    return text
+def fingerprint_of(node: Node) -> Json:
+    """`[name, arguments, *inputs]`, as it comes back from JSON."""
+    return json.loads(json.dumps(node.describe()))
 
 
-def _check_version(version: Json) -> None:
-    if type(version) is not int or version < 1:
-        raise StateError(f"The state is damaged: {brief(version)} is not a format version.")
-    if version > VERSION:
-        raise StateError(
-            f"The state has format version {version}, and this release reads up to version {VERSION}. "
-            "Upgrade asyncdata."
-        )
+def batch_sizes(node: Node) -> list[int]:
+    return [stage.size for stage in node.operators() if isinstance(stage, Batcher)]
 
 
-def _text(value: Json) -> str:
-    return json.dumps(value, separators=(",", ":"))
+def difference(there: Json, here: Json, where: str, this: str = "here") -> str | None:
+    """The first difference between two pipelines, if any. `where` and `this` say where each is."""
+    if there == here:
+        return None
+    if _outline(there) != _outline(here):
+        return f"it is {_outline(there)} {where}, and {_outline(here)} {this}"
+    name, theirs, *their_inputs = there
+    _, ours, *our_inputs = here
+    for their_input, our_input in zip(their_inputs, our_inputs, strict=True):
+        if found := difference(their_input, our_input, where, this):
+            return found
+    key = next(key for key in {**theirs, **ours} if theirs.get(key, ...) != ours.get(key, ...))
+    return f"{name}'s {key} is {brief(theirs.get(key))} {where}, and {brief(ours.get(key))} {this}"
 
 
-def _checksum(fields: Json) -> str:
-    return hashlib.blake2b(json.dumps(fields, sort_keys=True).encode(), digest_size=6).hexdigest()
-
-
-def _by_text(values: Mapping[int, Json]) -> dict[str, Json]:
-    return {str(number): values[number] for number in sorted(values)}
-
-
-def _by_number(values: Mapping[str, Json]) -> dict[int, Json]:
-    return {int(text): value for text, value in values.items()}
+def _outline(fingerprint: Json) -> str:
+    name, _, *inputs = fingerprint
+    if len(inputs) == 1:
+        return f"{_outline(inputs[0])} | {name}"
+    return f"{name}({', '.join(map(_outline, inputs))})" if inputs else str(name)

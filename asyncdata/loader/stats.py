@@ -8,10 +8,10 @@ from typing import Any
 
 from asyncdata.errors import printable
 from asyncdata.pipeline import display
-from asyncdata.pipeline.caller import Caller
+from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator, Part
-from asyncdata.runtime.metrics import Meter, Span, Stopwatch
+from asyncdata.runtime.metrics import Meter, Stopwatch, TraceEvent
 
 _NEGLIGIBLE = 0.05
 _WIDEST_NAME = 48
@@ -64,17 +64,17 @@ class Stats:
     bytes: int
     bottleneck: str | None
     advice: str
-    _spans: tuple[tuple[str, Span], ...] = field(repr=False, compare=False)
+    _trace: tuple[tuple[str, TraceEvent], ...] = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
-        values = {name: value for name, value in vars(self).items() if name != "_spans"}
+        values = {name: value for name, value in vars(self).items() if name != "_trace"}
         return {**values, "stages": list(map(asdict, self.stages))}
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
         """Write the last 20,000 chunks and waits as a trace, which Perfetto and `chrome://tracing` open."""
         tracks: dict[tuple[int, str], int] = {}
         events: list[dict[str, Any]] = []
-        for name, span in self._spans:
+        for name, span in self._trace:
             title = name if span.stage is None else f"lane {span.lane}, {span.stage}: {name}"
             if new := (span.process, title) not in tracks:
                 tracks[span.process, title] = len(tracks) + 1
@@ -150,7 +150,7 @@ def stats_of(root: Node, stopwatch: Stopwatch, workers: int) -> Stats:
     titles = [display.title(wholes[node]) for node in nodes]
     spans = [
         ("wait for a batch" if span.stage is None else titles[span.stage], span)
-        for span in meters.spans.copy()
+        for span in meters.events.copy()
     ]
     fetched = sum(stage.bytes for stage in stages.values())
     return Stats(
@@ -171,7 +171,7 @@ def _advice(stage: Operator, workers: int) -> str:
         return f"give this rank more cores or smaller images, or for decoders in Python {more_workers}"
     if getattr(stage, "rate", None):  # More workers would multiply it.
         return "raise its rate or its concurrency"
-    if isinstance(stage, Caller) or stage.name == "items":
+    if isinstance(stage, Mapper) or stage.name == "items":
         return f"raise its concurrency, or for pure Python {more_workers}"
     return more_lanes
 

@@ -15,7 +15,7 @@ from asyncdata.order.randomness import Ints, draw
 _LEAST_PLAN = 16_384
 
 
-class Plan:
+class ShuffleOrder:
     """The order in which indexes leave. It does not depend on the items, so it is worked out in bulk."""
 
     def __init__(self, seed: int, buffer: int, last_key: int, last_index: int) -> None:

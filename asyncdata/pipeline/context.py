@@ -6,8 +6,8 @@ from typing import Any, Protocol, Self
 
 from asyncdata.order.randomness import derive
 from asyncdata.pipeline.chunks import Json
+from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meter, Meters
-from asyncdata.runtime.resources import Resources
 
 DEFAULT_MEMORY = 1 << 30
 

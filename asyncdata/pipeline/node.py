@@ -13,8 +13,17 @@ from typing import Any, Self, TypeAlias
 
 from asyncdata.errors import blame
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunk_queue import ChunkQueue
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Origin, Position, PositionLog
+from asyncdata.pipeline.chunks import (
+    After,
+    Chunk,
+    ChunkQueue,
+    Chunks,
+    Json,
+    Mark,
+    Position,
+    PositionLog,
+    StartPosition,
+)
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Downloader, Kind, Lister, Operator
 from asyncdata.runtime.waiting import stop
@@ -29,9 +38,9 @@ class Node:
     inputs: tuple[Node, ...] = ()
 
     def open(self, ctx: RunContext, position: Position = None) -> Chunks:
-        return self.open_at(ctx, Origin(position))
+        return self.open_at(ctx, StartPosition(position))
 
-    def open_at(self, ctx: RunContext, origin: Origin) -> Chunks:
+    def open_at(self, ctx: RunContext, origin: StartPosition) -> Chunks:
         ctx = self.context(ctx)
         return self._run(ctx, self.parts(origin.position)[0], self.upstreams(ctx, origin))
 
@@ -42,7 +51,7 @@ class Node:
         replayed = ctx.replayed or self.operator.kind.replays
         return replace(ctx, replayed=replayed, demand=self.operator.demand(ctx))
 
-    def upstreams(self, ctx: RunContext, origin: Origin) -> list[Upstream]:
+    def upstreams(self, ctx: RunContext, origin: StartPosition) -> list[Upstream]:
         """Its inputs, each ready to open at its part of `origin`."""
         inner, starts = self.input_context(ctx), self.parts(origin.position)[1:]
         inputs = [
@@ -129,7 +138,9 @@ class Node:
 class Upstream:
     """A stage's input: lists of items to iterate over, and the positions that they have passed."""
 
-    def __init__(self, node: Node, ctx: RunContext, position: Position, reader: Node, origin: Origin) -> None:
+    def __init__(
+        self, node: Node, ctx: RunContext, position: Position, reader: Node, origin: StartPosition
+    ) -> None:
         self.node, self.reader = node, reader
         self.ctx = ctx
         """What the input is opened with, at the first read."""
@@ -137,14 +148,14 @@ class Upstream:
         self._begin(position)
 
     def _begin(self, position: Position) -> None:
-        self._origin: Origin | None = Origin(position)
+        self._origin: StartPosition | None = StartPosition(position)
         self._log = PositionLog(0, self._origin)
         self._chunks: Chunks | None = None
         self._queue: ChunkQueue | None = None
         self._task: asyncio.Task[None] | None = None
 
     @property
-    def origin(self) -> Origin:
+    def origin(self) -> StartPosition:
         """Where the input opens. Ask before reading."""
         assert self._origin
         return self._origin

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext, SourceInfo
-from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.loop import Resources
 
 if TYPE_CHECKING:
     from asyncdata.pipeline.node import Node

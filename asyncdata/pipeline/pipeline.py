@@ -1,8 +1,9 @@
-"""The `|` language."""
+"""The `|` language, and how a pipeline is iterated and drawn."""
 
 from __future__ import annotations
 
 import asyncio
+import html
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import aclosing, closing
 from itertools import islice
@@ -11,15 +12,12 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from asyncdata import checks
 from asyncdata.errors import brief
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunk_queue import ChunkQueue
-from asyncdata.pipeline.chunks import Chunks
+from asyncdata.pipeline.chunks import ChunkQueue, Chunks
 from asyncdata.pipeline.context import DEFAULT_MEMORY, RunContext
-from asyncdata.pipeline.diagram import diagram
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator, Part
 from asyncdata.pipeline.source_info import SourceInfos
-from asyncdata.runtime.loop import LoopThread
-from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.loop import LoopThread, Resources
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -27,7 +25,14 @@ T_co = TypeVar("T_co", covariant=True)
 T_contra = TypeVar("T_contra", contravariant=True)
 
 
-class Step(NamedTuple):
+_ROW = "display:flex;align-items:center;gap:.4em;flex-wrap:wrap"
+_BRANCHES = (
+    "display:flex;flex-direction:column;align-items:flex-end;gap:.4em;border-right:1px solid;padding:.3em"
+)
+_BOX = "border:1px solid;border-radius:.3em;padding:.2em .5em"
+
+
+class StageInfo(NamedTuple):
     """A source or stage. The values of `storage_options` are left out of its arguments."""
 
     name: str
@@ -73,10 +78,10 @@ class Pipeline(Generic[T_co]):
         with closing(self.__iter__()) as items:
             return list(islice(items, checks.whole("peek's n", n, least=0)))
 
-    def walk(self) -> Iterator[Step]:
+    def walk(self) -> Iterator[StageInfo]:
         """Each source and stage, after its inputs."""
         visible = (each for each in self._node.operators() if not isinstance(each, Part))
-        return (Step(display.title(each), display.arguments(each)) for each in visible)
+        return (StageInfo(display.title(each), display.arguments(each)) for each in visible)
 
     def __repr__(self) -> str:
         return repr(self._node)
@@ -142,3 +147,16 @@ def node_of(pipeline: Pipeline[Any]) -> Node:
 def _not_a_stage(value: Any) -> TypeError:
     hint = " Call it if it makes a stage, or wrap it in asyncdata.map(...)." if callable(value) else ""
     return TypeError(f"Only a stage can follow |, not {brief(value)}.{hint}")
+
+
+def diagram(node: Node) -> str:
+    return f'<div style="{_ROW}">{_chain(node)}</div>'
+
+
+def _chain(node: Node) -> str:
+    if isinstance(node.operator, Part):
+        return _chain(node.inputs[0])
+    box = f'<code style="{_BOX}">{html.escape(repr(node.operator))}</code>'
+    if node.operator.branches:
+        return f'<div style="{_BRANCHES}">{"".join(map(diagram, node.inputs))}</div>&rarr;{box}'
+    return "&rarr;".join([*map(_chain, node.inputs), box])

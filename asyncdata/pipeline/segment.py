@@ -18,11 +18,11 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Locate, Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.runtime.calls import Known, OrderedCalls, call_all
-from asyncdata.runtime.dispatch import Dispatcher
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.metrics import Meter
+from asyncdata.runtime.pool import Dispatcher
 from asyncdata.runtime.sizing import LINGER, ChunkSizer
-from asyncdata.runtime.tasks import Absent, Step, width
+from asyncdata.runtime.tasks import NoResult, Step, width
 
 Seed: TypeAlias = tuple[int, int]
 """A key for the stage, epoch and round, and an item's number among the stage's inputs in all lanes."""
@@ -152,11 +152,11 @@ class Segment:
             return await call_all(resources, _steps(self.stages), first, inputs)
         size, samples = self._size, list(chain.from_iterable(inputs))
         samples, before = await call_all(resources, _steps(self.stages[:cut]), first * size, samples)
-        sound = len(list(takewhile(lambda sample: type(sample) is not Absent, samples)))
+        sound = len(list(takewhile(lambda sample: type(sample) is not NoResult, samples)))
         count = len(inputs) if sound == len(samples) else sound // size
         batches = [samples[n * size : (n + 1) * size] for n in range(count)]
         results, after = await call_all(resources, _steps(self.stages[cut + 1 :]), first, batches)
-        results = [replace(r, step=r.step + cut + 1) if type(r) is Absent else r for r in results]
+        results = [replace(r, step=r.step + cut + 1) if type(r) is NoResult else r for r in results]
         failure = [replace(sample, index=first * size + sound) for sample in samples[sound : sound + 1]]
         return results + failure * (len(inputs) - count), [*before, 0.0, *after]
 

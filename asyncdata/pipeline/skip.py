@@ -67,7 +67,7 @@ class ErrorBudget:
         general = isinstance(error, Fatal | WorkerError | ImportError)  # Every sample would meet these.
         return self._skip is not None and isinstance(error, self._skip.errors) and not general
 
-    async def excuse(self, error: BaseException, what: str) -> None:
+    async def skip(self, error: BaseException, what: str) -> None:
         """Count a skip, or raise `error` if it may not be skipped."""
         if not (self._skip and self.covers(error)):
             raise error

@@ -10,8 +10,7 @@ from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import SourceInfo
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, Operator
-from asyncdata.runtime.loop import LoopThread
-from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.waiting import stop
 
 

@@ -38,7 +38,7 @@ class Lease:
         self.__array_interface__ = memory.__array_interface__
 
 
-class Found(NamedTuple):
+class BufferSlice(NamedTuple):
     lease: Lease
     offset: int
 
@@ -92,12 +92,12 @@ class BufferPool:
             )
         return np.asarray(lease)
 
-    def find(self, address: int, size: int) -> Found | None:
+    def find(self, address: int, size: int) -> BufferSlice | None:
         """The buffer in use that holds these bytes."""
         for buffer in self._buffers:
             offset = address - buffer.address
             if 0 <= offset <= buffer.size - size and (lease := buffer.lease()):
-                return Found(lease, offset)
+                return BufferSlice(lease, offset)
         return None
 
     def export(self, lease: Lease) -> int | None:

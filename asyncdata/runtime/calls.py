@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from time import perf_counter
 from typing import Any
 
-from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.sizing import ChunkSizer
 from asyncdata.runtime.tasks import Executor, Job, Step, Task
 from asyncdata.runtime.waiting import Signal, stop

@@ -1,19 +1,233 @@
-"""Calls between two processes."""
+"""Calls between two processes, over a socket pair.
+
+Large buffers go through shared memory, uncopied if they lie in it already.
+"""
 
 import asyncio
 import contextlib
+import marshal
+import os
+import select
 import socket
+import struct
+import threading
 import traceback
-from collections.abc import Callable, Coroutine
+import weakref
+from collections import deque
+from collections.abc import Callable, Coroutine, Sequence
 from itertools import count
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from asyncdata.errors import WorkerError
+from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Lease, address_of, borrow, retire
 from asyncdata.runtime.pickling import pack, portable, unpack
 from asyncdata.runtime.threads import Threads
 from asyncdata.runtime.waiting import Signal, stop
-from asyncdata.runtime.wire import Message, Wire
+
+_ALIGNMENT = 64
+_LENGTH = struct.Struct("q")
+_MOST_DESCRIPTORS = 32
+_INLINE = -1
+
+_Place = tuple[int, int, int]
+"""Of a part: the number of its buffer in the message or `_INLINE`, its offset and its size."""
+
+_wires: weakref.WeakSet["Wire"] = weakref.WeakSet()
+
+
+class Message(NamedTuple):
+    parts: Sequence[memoryview]
+    """What `pack` has made."""
+    label: Any = None
+    """Plain data, which can be read even if the parts cannot."""
+    attached: socket.socket | None = None
+
+
+class Wire:
+    """One end. Any thread may send, and one may receive. Both block.
+
+    A buffer is lent to the other end until that has dropped it, which it says with its next message.
+
+    Args:
+        alive: Whether the other process still runs. One that it forked may keep its socket open.
+        from_child: Whether this end is in a child process. See `pack`.
+        buffers: The process's pool of shared memory, if it has one.
+    """
+
+    def __init__(
+        self,
+        end: socket.socket,
+        alive: Callable[[], bool] = lambda: True,
+        *,
+        from_child: bool = False,
+        buffers: BufferPool | None = None,
+    ) -> None:
+        end.setblocking(True)  # Whatever the default timeout is.
+        self.from_child, self.buffers = from_child, buffers
+        self._socket, self._alive = end, alive
+        self._sending = threading.Lock()
+        self._poll = select.poll()
+        self._poll.register(end, select.POLLIN)
+        self._loans = count()
+        self._lent: dict[int, Lease] = {}
+        self._borrowed: dict[weakref.ref[Lease], int] = {}
+        self._dropped: deque[weakref.ref[Lease]] = deque()
+        _wires.add(self)
+
+    def send(self, value: Any) -> None:
+        self.send_message(Message(pack(value, from_child=self.from_child)))
+
+    def receive(self) -> Any:
+        """The next value, or `EOFError`."""
+        return unpack(self.receive_message().parts)
+
+    def send_message(self, message: Message) -> None:
+        places, leases, descriptors = self._share(message.parts)
+        try:
+            with self._sending:
+                returned = [self._borrowed.pop(self._dropped.popleft()) for _ in range(len(self._dropped))]
+                if not self._write(message, places, leases, descriptors, returned):
+                    # The system limits a user's descriptors in transit.
+                    inline = [(_INLINE, 0, part.nbytes) for part in message.parts]
+                    if not self._write(message, inline, [], [], returned):
+                        raise OSError("A socket cannot be passed to another process.")
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def receive_message(self) -> Message:
+        try:
+            self._wait()
+            first, descriptors, flags, _ = socket.recv_fds(self._socket, _LENGTH.size, _MOST_DESCRIPTORS)
+        except OSError:
+            raise EOFError from None
+        try:
+            if flags & socket.MSG_CTRUNC:
+                raise OSError("Too many files are open to receive a batch from another process.")
+            [length] = _LENGTH.unpack(first + self._read(_LENGTH.size - len(first)))
+            label, places, loans, returned = marshal.loads(self._read(length))
+            for loan in returned:
+                self._lent.pop(loan, None)
+            memories = [self._borrow(descriptors.pop(0), *loan) for loan in loans]
+            parts = [
+                self._read(size) if number == _INLINE else memories[number][offset : offset + size]
+                for number, offset, size in places
+            ]
+            return Message(parts, label, socket.socket(fileno=descriptors.pop()) if descriptors else None)
+        finally:
+            for descriptor in descriptors:
+                os.close(descriptor)
+
+    def hang_up(self) -> None:
+        """Make both ends see the end, also in threads that are waiting."""
+        with contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _share(self, parts: Sequence[memoryview]) -> tuple[list[_Place], list[Lease], list[int]]:
+        """Where each part lies, and the buffers and descriptors that this takes."""
+        pool = self.buffers or BufferPool(shared=True)
+        exported: dict[Lease, int] = {}
+
+        def place(part: memoryview, room: int) -> _Place:
+            found = pool.find(address_of(np.frombuffer(part, np.uint8)), part.nbytes)
+            if found and found.lease not in exported and len(exported) < room:
+                descriptor = pool.export(found.lease)
+                exported.update({} if descriptor is None else {found.lease: descriptor})
+            if found and found.lease in exported:
+                return list(exported).index(found.lease), found.offset, part.nbytes
+            return _INLINE, 0, part.nbytes
+
+        room = min(pool.most, _MOST_DESCRIPTORS) // 2
+        places = [place(part, room) for part in parts]
+        loose = [number for number, each in enumerate(places) if each[0] == _INLINE]
+        sizes = [parts[number].nbytes + -parts[number].nbytes % _ALIGNMENT for number in loose]
+        if sum(sizes) >= LEAST_POOLED:
+            rest = pool.take(sum(sizes))
+            for number, size in zip(loose, sizes, strict=True):
+                copy, rest = rest[: parts[number].nbytes], rest[size:]
+                copy[:] = np.frombuffer(parts[number], np.uint8)
+                places[number] = place(copy.data, room + 1)
+        if pool is not self.buffers:
+            pool.close()
+        return places, list(exported), list(exported.values())
+
+    def _write(
+        self,
+        message: Message,
+        places: list[_Place],
+        leases: list[Lease],
+        descriptors: list[int],
+        returned: list[int],
+    ) -> bool:
+        """Return False, with nothing sent, if the descriptors are refused."""
+        loans = {next(self._loans): lease for lease in leases}
+        head = marshal.dumps(
+            (message.label, places, [(loan, len(lease.memory)) for loan, lease in loans.items()], returned)
+        )
+        inline = [part for part, place in zip(message.parts, places, strict=True) if place[0] == _INLINE]
+        data, sent = b"".join([_LENGTH.pack(len(head)), head, *inline]), 0
+        self._lent.update(loans if self.buffers else {})
+        if descriptors := [*descriptors, *([message.attached.fileno()] if message.attached else [])]:
+            try:
+                sent = socket.send_fds(self._socket, [data[: _LENGTH.size]], descriptors)
+            except ConnectionError:
+                raise EOFError from None
+            except OSError:
+                for loan in loans:
+                    self._lent.pop(loan, None)
+                return False
+        try:
+            self._socket.sendall(memoryview(data)[sent:])
+        except OSError:
+            raise EOFError from None
+        return True
+
+    def _borrow(self, descriptor: int, loan: int, size: int) -> memoryview:
+        try:
+            lease = borrow(descriptor, size)
+            # The callback is no Python code, which could swallow a Ctrl-C.
+            self._borrowed[weakref.ref(lease, self._dropped.append)] = loan
+            if self.buffers:  # So that it can be passed on.
+                self.buffers.adopt(lease, os.dup(descriptor))
+            return np.asarray(lease).data
+        finally:
+            os.close(descriptor)
+
+    def _wait(self) -> None:
+        while not self._poll.poll(500):
+            if not self._alive():
+                raise EOFError
+
+    def _read(self, size: int) -> memoryview:
+        whole = rest = np.empty(size, np.uint8).data
+        while rest:
+            try:
+                self._wait()
+                received = self._socket.recv_into(rest)
+            except OSError:
+                received = 0
+            if not received:
+                raise EOFError
+            rest = rest[received:]
+        return whole
+
+
+def _before_fork() -> None:
+    """A forked child may hold a batch for longer than this process does."""
+    for wire in list(_wires):
+        for reference in list(wire._borrowed):
+            if lease := reference():
+                retire(lease)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork)
 
 
 class Unsendable(WorkerError):
@@ -99,7 +313,7 @@ class Connection:
         while True:
             self._receive(wire.receive_message())
 
-    def converse(self, wire: Wire, threads: Threads) -> None:
+    def serve(self, wire: Wire, threads: Threads) -> None:
         """In a worker: read, and write in another thread, until the wire ends or breaks."""
 
         def guard(work: Callable[[Wire], None]) -> None:
@@ -173,10 +387,10 @@ class Connection:
         method, args = value
         outcome = getattr(self._service, method)(*args, *([attached] if attached else []))
         if kind == "call":
-            task = self._serving[number] = asyncio.create_task(self._serve(number, outcome))
+            task = self._serving[number] = asyncio.create_task(self._reply(number, outcome))
             task.add_done_callback(lambda _: outcome.close())  # In case it was cancelled before it began.
 
-    async def _serve(self, number: int, work: Coroutine[Any, Any, Any]) -> None:
+    async def _reply(self, number: int, work: Coroutine[Any, Any, Any]) -> None:
         try:
             self._outbox.put(("result", number, await work, None))
         except GeneratorExit:

@@ -1,9 +1,16 @@
-"""Users' functions, which may be sync or async, or only turn out to be async when they are called."""
+"""Users' functions and iterables, which may be sync or async, or only turn out to be async when called."""
 
+import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Hashable
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Awaitable, Callable, Hashable
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclosing, closing, nullcontext
 from functools import lru_cache, partial
 from typing import Any, cast
+
+from asyncdata.runtime.sizing import LINGER, ChunkSizer
+from asyncdata.runtime.threads import Threads
+from asyncdata.runtime.waiting import Signal, stop
 
 
 @lru_cache(maxsize=1024)
@@ -41,3 +48,116 @@ async def _awaiting(fn: Callable[..., Any], before: Any, after: Any, item: Any, 
 
 async def _later(after: Callable[[Any, Any], Any], item: Any, call: Awaitable[Any]) -> Any:
     return after(item, await call)
+
+
+async def pull(
+    source: AsyncIterable[Any] | Callable[[], Any], threads: Threads
+) -> AsyncGenerator[list[Any], None]:
+    """The items of an async iterable, or of the iterable of either kind that a function returns.
+
+    One task or thread drives the iterable from start to close, as cancel scopes and database cursors need.
+    """
+    reader = _IterableReader()
+    task = asyncio.create_task(reader.fill(source, threads))
+    try:
+        while items := await reader.take():
+            yield items
+        if reader.error:
+            raise reader.error
+    finally:
+        reader.close()
+        await stop([task])
+
+
+class _IterableReader:
+    """Reads an iterable ahead, and hands over whatever it has given so far."""
+
+    def __init__(self) -> None:
+        self.error: BaseException | None = None
+        self._items: deque[Any] = deque()
+        self._sizer = ChunkSizer()
+        self._wake_at = 1
+        self._threaded = self._ended = self._closed = False
+        self._arrival, self._room = Signal(), Signal()
+
+    async def take(self) -> list[Any]:
+        if self._threaded:  # Waking the loop for each item would cost more than most items do.
+            self._wake_at = self._sizer.size
+            await self._arrival.until(self._has_enough, LINGER)
+        self._wake_at = 1
+        await self._arrival.until(self._has_enough)
+        items = [self._items.popleft() for _ in range(len(self._items))]
+        if items:
+            self._sizer.record(items)
+            self._room.notify()
+        return items
+
+    def close(self) -> None:
+        self._closed = True
+        self._room.notify()
+
+    async def fill(self, source: Any, threads: Threads) -> None:
+        try:
+            if not isinstance(source, AsyncIterable):
+                self._threaded = True
+                source = await threads.run(self._fill_blocking, source)
+                self._threaded = False
+            if inspect.isawaitable(source):
+                made = await source
+                await self.fill(made if isinstance(made, AsyncIterable) else lambda: made, threads)
+            elif source is not None:
+                await self._fill_async(source)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self.error = error
+        finally:
+            self._ended = True
+            self._arrival.notify()
+
+    def _fill_blocking(self, make: Callable[[], Any]) -> Any:
+        """Read what `make` returns, or hand it back if it belongs on the loop."""
+        source = make()
+        if isinstance(source, AsyncIterable) or inspect.isawaitable(source):
+            return source
+        iterator, items = iter(source), self._items
+        with finishing(iterator):
+            for item in iterator:
+                items.append(item)
+                if len(items) >= self._wake_at:
+                    self._arrival.notify()
+                if len(items) >= self._sizer.size:
+                    self._room.block_until(self._has_room)
+                if self._closed:
+                    break
+        return None
+
+    async def _fill_async(self, source: AsyncIterable[Any]) -> None:
+        iterator = aiter(source)
+        async with afinishing(iterator):
+            async for item in iterator:
+                self._items.append(item)
+                self._arrival.notify()
+                if len(self._items) >= self._sizer.size:
+                    await self._room.until(self._has_room)
+                if self._closed:
+                    break
+
+    def _has_enough(self) -> bool:
+        return len(self._items) >= self._wake_at or self._ended
+
+    def _has_room(self) -> bool:
+        return len(self._items) < self._sizer.size or self._closed
+
+
+def finishing(iterator: object) -> AbstractContextManager[object]:
+    """Close a user's iterator if it is a generator. Other kinds, such as open files, are theirs."""
+    if inspect.isgenerator(iterator):
+        return closing(iterator)
+    return nullcontext()
+
+
+def afinishing(iterator: object) -> AbstractAsyncContextManager[object]:
+    if inspect.isasyncgen(iterator):
+        return aclosing(iterator)
+    return nullcontext()

@@ -1,23 +1,67 @@
-"""An event loop with the resources that pipelines use on it: the caller's loop, or one in a thread."""
+"""An event loop, the caller's or one in a thread, and the resources that a loader's lanes share on it."""
 
 import asyncio
 import atexit
 import contextlib
+import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar, cast
 
-from asyncdata.runtime.resources import CLOSE_SECONDS, Resources
-from asyncdata.runtime.waiting import Signal, stop
+from asyncdata.runtime.buffers import BufferPool
+from asyncdata.runtime.threads import Threads
+from asyncdata.runtime.waiting import CLOSE_SECONDS, Signal, stop
 
 T = TypeVar("T")
 
-Job: TypeAlias = Callable[[], Awaitable[None]]
+
+log = logging.getLogger("asyncdata")
+
+
+_Work: TypeAlias = Callable[[], Awaitable[None]]
 
 _PATIENCE = 3 * CLOSE_SECONDS
 _threaded: set["LoopThread"] = set()
+
+
+class Resources:
+    """Threads, connections and other things that outlive a pass. Use it from its own loop only."""
+
+    def __init__(self, in_worker: bool = False) -> None:
+        self.in_worker = in_worker
+        self.closed = False
+        self.threads = Threads()
+        self.buffers = BufferPool(shared=in_worker)
+        self._shared: dict[object, Any] = {}
+        self._closers: list[Callable[[], Awaitable[object]]] = []
+
+    def shared(self, key: object, make: Callable[[], T]) -> T:
+        """The one thing kept under `key`, made at the first request.
+
+        Neither should refer to a stage, whose function may refer to the loader and so keep it from closing.
+        """
+        if key not in self._shared:
+            self._shared[key] = make()
+        return cast(T, self._shared[key])
+
+    def on_close(self, closer: Callable[[], Awaitable[object]]) -> None:
+        self._closers.append(closer)
+
+    async def aclose(self) -> None:
+        while self._closers:
+            closer = self._closers[-1]
+            try:
+                async with asyncio.timeout(CLOSE_SECONDS):
+                    await closer()
+            except Exception:
+                log.debug("A resource did not close cleanly.", exc_info=True)
+            self._closers.remove(closer)  # Only now, so that one that Ctrl-C cuts short is called again.
+        self._shared.clear()
+        await self.threads.aclose(patience=1.0)
+        self.buffers.close()
+        self.closed = True
 
 
 class LoopThread:
@@ -31,7 +75,7 @@ class LoopThread:
         self._closing = False
         self._close_asked = Signal()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._current: tuple[Job, asyncio.Task[None]] | None = None
+        self._current: tuple[_Work, asyncio.Task[None]] | None = None
         self._root = self._loop.create_task(self._own())
         self._thread: threading.Thread | None = None
         if loop is None:
@@ -48,11 +92,11 @@ class LoopThread:
         """Whether it is still usable, and on `loop` (None for a thread of its own)."""
         return self._borrowed is loop and self.is_local and not self._closing
 
-    def start(self, job: Job, ended: Callable[[], None]) -> None:
+    def start(self, job: _Work, ended: Callable[[], None]) -> None:
         """Run `job` once the previous one has been stopped. `ended` is called even if it never begins."""
         self._soon(self._replace, job, ended)
 
-    def cancel(self, job: Job) -> None:
+    def cancel(self, job: _Work) -> None:
         """Stop a job, without waiting for it."""
         self._soon(self._cancel, job)
 
@@ -111,7 +155,7 @@ class LoopThread:
         task.add_done_callback(self._tasks.discard)
         return task
 
-    def _replace(self, job: Job, ended: Callable[[], None]) -> None:
+    def _replace(self, job: _Work, ended: Callable[[], None]) -> None:
         earlier = list(self._tasks)
 
         async def run() -> None:
@@ -124,7 +168,7 @@ class LoopThread:
             self._current = job, self._spawn(run())
             self._current[1].add_done_callback(lambda _: ended())
 
-    def _cancel(self, job: Job) -> None:
+    def _cancel(self, job: _Work) -> None:
         if self._current and self._current[0] == job:
             self._current[1].cancel()
             self._current = None

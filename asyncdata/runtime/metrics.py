@@ -10,7 +10,7 @@ from dataclasses import dataclass, fields
 from time import perf_counter
 from typing import NamedTuple
 
-_MOST_SPANS = 20_000
+_MOST_EVENTS = 20_000
 
 
 @dataclass(slots=True)
@@ -30,7 +30,7 @@ class Meter:
 _COUNTS = [field.name for field in fields(Meter)]
 
 
-class Span(NamedTuple):
+class TraceEvent(NamedTuple):
     """The making of one chunk, or with `stage` None a wait of the training loop."""
 
     stage: int | None
@@ -40,7 +40,7 @@ class Span(NamedTuple):
     process: int
 
 
-Reading = tuple[list[list[float]], list[Span]]
+Reading = tuple[list[list[float]], list[TraceEvent]]
 
 retrying: ContextVar[Meter | None] = ContextVar("retrying", default=None)
 """Where the storage counts the retries of the current task."""
@@ -52,7 +52,7 @@ class Meters:
     def __init__(self, nodes: Iterable[object] = ()) -> None:
         self._numbers = {key: number for number, key in enumerate(dict.fromkeys(map(id, nodes)))}
         self._meters = [Meter() for _ in self._numbers]
-        self.spans: deque[Span] = deque(maxlen=_MOST_SPANS)
+        self.events: deque[TraceEvent] = deque(maxlen=_MOST_EVENTS)
 
     def of(self, node: object) -> Meter:
         return self._meters[self._numbers[id(node)]] if id(node) in self._numbers else Meter()
@@ -65,21 +65,21 @@ class Meters:
             meter, end = self._meters[number], perf_counter()
             meter.items += items
             meter.asked += end - start
-            self.spans.append(Span(number, lane, start, end, os.getpid()))
+            self.events.append(TraceEvent(number, lane, start, end, os.getpid()))
 
     def take(self) -> Reading:
         """What has been counted since the last call, for a worker to send."""
-        reading = [[getattr(meter, name) for name in _COUNTS] for meter in self._meters], list(self.spans)
+        reading = [[getattr(meter, name) for name in _COUNTS] for meter in self._meters], list(self.events)
         for meter in self._meters:
             Meter.__init__(meter)
-        self.spans.clear()
+        self.events.clear()
         return reading
 
     def add(self, reading: Reading) -> None:
         for meter, counts in zip(self._meters, reading[0], strict=True):
             for name, count in zip(_COUNTS, counts, strict=True):
                 setattr(meter, name, getattr(meter, name) + count)
-        self.spans.extend(reading[1])
+        self.events.extend(reading[1])
 
 
 def profiled(name: str) -> AbstractContextManager[object]:
@@ -123,4 +123,4 @@ class Stopwatch:
             end = perf_counter()
             self.starting += (end - start) * first
             self.waited += (end - start) * (not first)
-            self.meters.spans.append(Span(None, 0, start, end, os.getpid()))
+            self.meters.events.append(TraceEvent(None, 0, start, end, os.getpid()))

@@ -15,8 +15,8 @@ from typing import Any
 
 from asyncdata.errors import name_sample
 from asyncdata.runtime.functions import is_async, is_awaitable
+from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import profiled
-from asyncdata.runtime.resources import Resources
 from asyncdata.runtime.waiting import Signal, stop
 
 _SAMPLE = 8
@@ -44,7 +44,7 @@ class Step:
 
 
 @dataclass(frozen=True, slots=True)
-class Absent:
+class NoResult:
     """Stands for the result of an item that was dropped, or that has failed."""
 
     error: BaseException | None = None
@@ -55,7 +55,7 @@ class Absent:
     """That of this input, if the result is for a whole batch."""
 
 
-DROPPED = Absent()
+DROPPED = NoResult()
 
 
 class Job:
@@ -197,7 +197,7 @@ class Executor:
                     raise
                 except BaseException as error:
                     failed = items if step.bulk else [item]
-                    task.results += [Absent(error, 0, name_sample(failed[0]))] * len(failed)
+                    task.results += [NoResult(error, 0, name_sample(failed[0]))] * len(failed)
                 if job.watched:
                     job.progress.notify()
             if job.awaited is task:
@@ -246,7 +246,7 @@ class Executor:
                     result, plain = self._finish(job, result)
                 results.append(result)
             except BaseException as error:
-                results.append(Absent(error, 0, name_sample(item)))
+                results.append(NoResult(error, 0, name_sample(item)))
             if job.watched and not job.report():
                 break
 
@@ -273,12 +273,12 @@ class Executor:
             if left:
                 start = self._enter(task, number)
             try:
-                if type(item) is Absent or not job.open:
+                if type(item) is NoResult or not job.open:
                     result = item
                 elif type(result := fn(item, index) if indexed else fn(item)) is not plain:
                     result, plain = self._finish(job, result)
             except BaseException as error:
-                result = Absent(error, number, name_sample(item))
+                result = NoResult(error, number, name_sample(item))
             if left:
                 left -= 1
                 self._leave(job, task, number, weight * (perf_counter() - start), last=not left)
@@ -290,7 +290,7 @@ class Executor:
         """Make one call for a task. If that fails, single calls find the culprit."""
         step, inputs = job.steps[number], list(items)
         results: list[Any] = []
-        if job.open and Absent not in set(map(type, inputs)):
+        if job.open and NoResult not in set(map(type, inputs)):
             start = self._enter(task, number)
             with contextlib.suppress(BaseException):
                 results = step.fn(inputs, indexes[0]) if step.indexed else step.fn(inputs)

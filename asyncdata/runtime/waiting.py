@@ -9,8 +9,10 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from asyncdata.runtime.resources import CLOSE_SECONDS
 from asyncdata.runtime.threads import PoolClosed, PoolThread, aside
+
+CLOSE_SECONDS = 3.0
+"""How long one step of a shutdown may take before it is given up."""
 
 
 class Signal:

@@ -1,18 +1,78 @@
-"""Files as items."""
+"""Files as items, and what all sources that list files have in common."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, TypeAlias
 
+from asyncdata.errors import brief
+from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
-from asyncdata.pipeline.operator import operator
+from asyncdata.pipeline.operator import Lister, operator
 from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.runtime.loop import Resources
 from asyncdata.sources.items import deal
-from asyncdata.sources.listed import Listed, Origins, Urls, check_access
-from asyncdata.storage import File, Transfer, check_urls
+from asyncdata.storage import File, Listing, Storage, Transfer, check_urls
+
+Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _STEP = 512
+
+
+def check_access(stage: str, options: Any, transfer: Any) -> dict[str, Any] | None:
+    """Check `storage_options` and `transfer`, and return a copy of the former."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"{stage}'s storage_options must be a dict, not a {type(options).__name__}.")
+    if not isinstance(transfer, Transfer | None):
+        raise TypeError(f"{stage}'s transfer must be an asyncdata.Transfer, not {brief(transfer)}.")
+    return None if options is None else dict(options)
+
+
+@operator
+class FileSource(Lister):
+    urls: tuple[str, ...]
+    storage_options: dict[str, Any] | None = None
+    transfer: Transfer | None = None
+
+    async def source_info(self, resources: Resources) -> Listing:
+        return await self.storage(resources).list(self.urls)
+
+    def storage(self, resources: Resources) -> Storage:
+        return Storage.of(resources, self.storage_options, self.transfer)
+
+    def listing(self, ctx: RunContext) -> Listing:
+        listing: Listing = ctx.infos[self]
+        return listing
+
+
+class ListedBuckets:
+    """How each bucket was reached when it was listed, so that `fetch` need not be told again."""
+
+    def __init__(self) -> None:
+        self._storages: dict[str, Storage] = {}
+
+    @classmethod
+    def of(cls, resources: Resources) -> "ListedBuckets":
+        return resources.shared(cls, cls)
+
+    def add(self, urls: Iterable[str], storage: Storage) -> None:
+        self._storages.update(dict.fromkeys(map(_bucket, urls), storage))
+
+    def find(self, url: str, default: Storage) -> Storage:
+        return self._storages.get(_bucket(url), default) if self._storages else default
+
+
+def _bucket(url: str) -> str:
+    return url[: url.find("/", start + 3)] if (start := url.find("://")) >= 0 else ""
+
+
+@display.arguments.register
+def _arguments(stage: FileSource) -> dict[str, Any]:
+    return {
+        **display.field_values(stage),
+        "urls": stage.urls[0] if len(stage.urls) == 1 else list(stage.urls),
+    }
 
 
 def files(
@@ -35,16 +95,16 @@ def files(
 
 
 @operator
-class _Files(Listed):
+class _Files(FileSource):
     name = "files"
     shuffle: bool = False
 
     async def run(self, ctx: RunContext, state: Json) -> Chunks:
-        listing, origins = self.listing(ctx), Origins.of(ctx.resources)
+        listing, buckets = self.listing(ctx), ListedBuckets.of(ctx.resources)
         async for indexes, after in deal(ctx, len(listing), self.shuffle, state, _STEP):
             found = listing.take(indexes)
             if self.storage_options or self.transfer:
-                origins.add((file.url for file in found), self.storage(ctx.resources))
+                buckets.add((file.url for file in found), self.storage(ctx.resources))
             yield Chunk(found, after)
 
     def describe(self, replayed: bool) -> dict[str, Json]:

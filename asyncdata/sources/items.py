@@ -10,9 +10,9 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.order.randomness import permute
-from asyncdata.pipeline.caller import Caller
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline
@@ -82,7 +82,7 @@ class _Items(Operator):
 
 
 @operator
-class _LookUp(Part, Caller):
+class _LookUp(Part, Mapper):
     """A dataset's `__getitem__`, as the first stage of a segment."""
 
     name = "items"

@@ -1,29 +1,40 @@
-"""The records of many files."""
+"""The records of many files.
 
-from collections.abc import Callable, Iterable, Mapping
+A span is a lane's part of one file. The state is `[spans opened, [[span, mark], ...]]`, with the open spans
+in the order of their turns.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import aclosing
+from functools import partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from asyncdata import checks
+from asyncdata.errors import FormatError, blame, redact
 from asyncdata.formats import Format, check_format, format_for
 from asyncdata.order.randomness import permute
 from asyncdata.order.shares import Share, share
-from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import ErrorBudget, OnError, check_on_error
-from asyncdata.runtime.resources import Resources
-from asyncdata.sources.interleave import Interleave
-from asyncdata.sources.listed import Listed, Urls, check_access
+from asyncdata.runtime.loop import Resources
+from asyncdata.runtime.threads import Threads
+from asyncdata.sources.files import FileSource, Urls, check_access
 from asyncdata.sources.read_ahead import ReadAhead
 from asyncdata.sources.reader import Reader
 from asyncdata.storage import Listing, Transfer, check_urls
 
 _SHUFFLED_INTERLEAVE = 8
+
+_UPCOMING = 48
+"""How many files may be fetched ahead of the open ones, if they are small enough to fit."""
 
 
 def read(
@@ -60,7 +71,7 @@ def read(
 
 
 @operator
-class Read(Listed, Downloader):
+class Read(FileSource, Downloader):
     name = "read"
     format: Format | None = None
     shuffle_files: bool = False
@@ -129,3 +140,111 @@ def _check_formats(listing: Listing) -> None:
     endings = {file.url.rpartition("/")[2].partition(".")[2]: file.url for file in listing}
     for url in endings.values():
         format_for(url, None)
+
+
+class _Slot:
+    """An open span, and its records that are at hand."""
+
+    def __init__(self, span: int, mark: Json, reader: Reader) -> None:
+        self.span, self.mark, self.reader = span, mark, reader
+        self.items: list[Any] = []
+        self.marks: Sequence[Json] = ()
+
+    def give(self, count: int) -> tuple[list[Any], tuple[int, Json, Sequence[Json]]]:
+        """The next records, and what it takes to tell the slot's mark after any of them."""
+        items, track = self.items[:count], (self.span, self.mark, self.marks[:count])
+        if count:
+            self.mark, self.marks = self.marks[count - 1], self.marks[count:]
+            del self.items[:count]
+        return items, track
+
+
+class Interleave:
+    """Takes one record from each open file in turn, and opens the next file when one ends."""
+
+    def __init__(
+        self,
+        spans: int,
+        width: int,
+        state: Json,
+        open: Callable[[int, Json], Reader],
+        opened: Callable[[], None],
+        threads: Threads,
+        budget: ErrorBudget,
+    ) -> None:
+        self._spans, self._open, self._on_opened = spans, open, opened
+        self._threads, self._budget = threads, budget
+        first = min(width, spans)
+        state = state or (first, [(span, None) for span in range(first)])
+        self._opened: int = state[0]
+        self._first: list[tuple[int, Json]] = state[1]
+        self._slots: deque[_Slot] = deque()
+        self._upcoming: deque[Reader] = deque()
+
+    async def chunks(self) -> Chunks:
+        slots = self._slots
+        try:
+            slots.extend(_Slot(span, mark, self._open(span, mark)) for span, mark in self._first)
+            self._look_ahead()
+            while slots:
+                if slots[0].items:
+                    yield self._round()
+                else:
+                    await self._refill(slots[0])
+        finally:
+            for reader in [*(slot.reader for slot in slots), *self._upcoming]:
+                reader.close()
+
+    def _round(self) -> Chunk:
+        """As many turns as the records at hand allow."""
+        slots, width = self._slots, len(self._slots)
+        for slot in slots:
+            if not slot.items and slot.reader.peek():
+                slot.items, slot.marks = slot.reader.take()  # type: ignore[misc]
+        total = min(len(slot.items) * width + turn for turn, slot in enumerate(slots))
+        items: list[Any] = [None] * total
+        tracks = []
+        for turn, slot in enumerate(slots):
+            items[turn::width], track = slot.give(len(range(turn, total, width)))
+            tracks.append(track)
+        slots.rotate(-total)
+        self._budget.counts.seen += total
+        return Chunk(items, partial(_position, self._opened, tracks))
+
+    async def _refill(self, slot: _Slot) -> None:
+        await slot.reader.wait()
+        parsed = slot.reader.take()
+        if isinstance(parsed, tuple):
+            slot.items, slot.marks = parsed
+        elif isinstance(parsed, FormatError):  # Only damage is skipped: unlike a network fault, it recurs.
+            self._budget.counts.seen += 1
+            await self._budget.skip(parsed, f"a damaged part of {redact(slot.reader.url)}")
+        elif parsed:
+            blame(parsed, f"read, on {redact(slot.reader.url)}")
+            raise parsed
+        else:
+            self._slots.popleft().reader.close()
+            if self._upcoming:
+                self._slots.appendleft(_Slot(self._opened, None, self._upcoming.popleft()))
+                self._opened += 1
+                self._look_ahead()
+
+    def _look_ahead(self) -> None:
+        upcoming = self._upcoming
+        for span in range(self._opened + len(upcoming), min(self._opened + _UPCOMING, self._spans)):
+            upcoming.append(self._open(span, None))
+        self._on_opened()
+        for slot in self._slots:
+            slot.reader.start(self._threads)
+        # Their first records are then ready when files end, which files of one size do together.
+        for reader in islice(upcoming, 1 + sum(slot.reader.parsed for slot in self._slots)):
+            reader.start(self._threads)
+
+
+def _position(opened: int, tracks: list[tuple[int, Json, Sequence[Json]]], k: int) -> Position:
+    width, slots = len(tracks), []
+    for turn, (span, mark, marks) in enumerate(tracks):
+        given = len(range(turn, k, width))
+        mark = marks[given - 1] if given else mark
+        slots.append([span, mark if mark is None or isinstance(mark, list) else int(mark)])
+    return [[opened, slots[k % width :] + slots[: k % width]]]

@@ -9,7 +9,7 @@ from asyncdata.errors import FormatError
 from asyncdata.formats import Format, Records
 from asyncdata.order.shares import dealt
 from asyncdata.pipeline.chunks import Json
-from asyncdata.runtime.iterables import finishing
+from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.threads import Threads
 from asyncdata.runtime.waiting import Signal
 from asyncdata.sources.read_ahead import ReadAhead, Stream

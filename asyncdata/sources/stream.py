@@ -27,7 +27,7 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline
-from asyncdata.runtime.iterables import afinishing, finishing, pull
+from asyncdata.runtime.functions import afinishing, finishing, pull
 
 T = TypeVar("T")
 
@@ -62,7 +62,7 @@ def stream(
 
 
 @dataclass
-class _Use:
+class _SourceHistory:
     """What passes have done to an iterable that was given as it is."""
 
     opened: bool = False
@@ -71,7 +71,7 @@ class _Use:
     """A stopped pass's thread may still be inside the iterable, and would move it on after a reload."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Use, (self.opened, self.first_state)
+        return _SourceHistory, (self.opened, self.first_state)
 
 
 @operator
@@ -83,7 +83,7 @@ class Stream(Operator):
     source: Any
     split: str | None = None
     stateful: bool = False
-    use: _Use = field(default_factory=_Use, repr=False)
+    use: _SourceHistory = field(default_factory=_SourceHistory, repr=False)
 
     async def run(self, ctx: RunContext, state: Json) -> Chunks:
         if ctx.lanes > 1 and self.split is None:
@@ -124,7 +124,7 @@ class Stream(Operator):
             return source
         _check_stateful(source)
         read = _with_states_async if isinstance(source, AsyncIterable) else _with_states
-        return read(source, saved, use if source is self.source else _Use())
+        return read(source, saved, use if source is self.source else _SourceHistory())
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return self.split == "deal"
@@ -180,7 +180,7 @@ def _state_of(source: Any) -> str:
     return checks.json_text("The source's state_dict()", source.state_dict())
 
 
-def _check_unread(source: Any, use: _Use) -> None:
+def _check_unread(source: Any, use: _SourceHistory) -> None:
     opened, use.opened = use.opened, True
     if opened and isinstance(source, Iterator | AsyncIterator):
         raise Error(
@@ -190,7 +190,7 @@ def _check_unread(source: Any, use: _Use) -> None:
 
 
 @contextmanager
-def _restored(source: Any, saved: str | None, use: _Use, has_turn: bool) -> Iterator[None]:
+def _restored(source: Any, saved: str | None, use: _SourceHistory, has_turn: bool) -> Iterator[None]:
     if not has_turn:
         raise Error("Another pass is still reading this source. Give stream a function that makes a new one.")
     try:
@@ -202,14 +202,14 @@ def _restored(source: Any, saved: str | None, use: _Use, has_turn: bool) -> Iter
         use.turn.release()
 
 
-def _with_states(source: Any, saved: str | None, use: _Use) -> Iterator[tuple[Any, str]]:
+def _with_states(source: Any, saved: str | None, use: _SourceHistory) -> Iterator[tuple[Any, str]]:
     with _restored(source, saved, use, use.turn.acquire(timeout=_PATIENCE)), finishing(items := iter(source)):
         for item in items:
             yield item, _state_of(source)
 
 
 async def _with_states_async(
-    source: Any, saved: str | None, use: _Use
+    source: Any, saved: str | None, use: _SourceHistory
 ) -> AsyncGenerator[tuple[Any, str], None]:
     deadline = time.monotonic() + _PATIENCE
     while not (has_turn := use.turn.acquire(blocking=False)) and time.monotonic() < deadline:

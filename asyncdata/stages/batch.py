@@ -1,15 +1,23 @@
-"""Items into lists."""
+"""Items into lists, and lists back into items."""
 
+from bisect import bisect_left
+from collections.abc import AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
+from functools import partial
+from itertools import accumulate, chain, groupby
 from typing import Any, TypeVar
 
+import numpy as np
+
 from asyncdata import checks
+from asyncdata.errors import name_sample
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node, Upstream, at
-from asyncdata.pipeline.operator import operator
+from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, Stage
 from asyncdata.pipeline.segment import Batcher
+from asyncdata.runtime.functions import pull
 
 T = TypeVar("T")
 
@@ -50,3 +58,72 @@ class _Batch(Batcher):
         if (count := source.length(ctx)) is None:
             return None
         return count // self.size if self.drop_last else -(-count // self.size)
+
+
+class Flattening(Stage[Any, Any]):
+    """A stage that gives the parts of its input's items. It exists for type checkers."""
+
+    def __call__(self, source: Pipeline[Iterable[T]], /) -> Pipeline[T]:
+        return super().__call__(source)
+
+
+def unbatch() -> Flattening:
+    """Give the items of each list, tuple, array or other iterable, one by one."""
+    return Flattening(Unbatch())
+
+
+@operator
+class Unbatch(Operator):
+    """Its state is how many items of the next list have been delivered."""
+
+    name = "unbatch"
+    kind = Kind.BUFFERING
+
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        delivered, count = state or 0, 0
+        async for items in source:
+            for in_memory, run in groupby(items, is_in_memory):
+                if in_memory:
+                    groups = list(run)
+                    if flat := list(chain.from_iterable(groups))[delivered:]:
+                        ends = [0, *accumulate(map(len, groups))]
+                        yield source.output(flat, partial(_locate, count, ends, delivered))
+                    delivered, count = 0, count + len(groups)
+                    continue
+                for group in run:
+                    async with aclosing(_stream(ctx, source, group, count, delivered)) as chunks:
+                        async for chunk in chunks:
+                            yield chunk
+                    delivered, count = 0, count + 1
+            source.forget(count)
+
+
+def is_in_memory(group: Any) -> bool:
+    if isinstance(group, list | tuple):
+        return True
+    is_array = isinstance(group, np.ndarray) or type(group).__module__ == "torch"
+    return is_array and bool(getattr(group, "ndim", 0))
+
+
+def check_iterable(group: Any) -> None:
+    if isinstance(group, Mapping | str | bytes) or not isinstance(group, Iterable | AsyncIterable):
+        raise TypeError(f"Expected a list of items, not the {type(group).__name__} {name_sample(group)}.")
+
+
+def _locate(count: int, ends: list[int], delivered: int, k: int) -> tuple[Json, int]:
+    index = bisect_left(ends, delivered + k)
+    if ends[index] == delivered + k:
+        return 0, count + index
+    return delivered + k - ends[index - 1], count + index - 1
+
+
+async def _stream(ctx: RunContext, source: Upstream, group: Any, count: int, delivered: int) -> Chunks:
+    """The items of one iterable, which may be slow or endless."""
+    check_iterable(group)
+    seen = 0
+    lists = pull(group if isinstance(group, AsyncIterable) else lambda: group, ctx.resources.threads)
+    async with aclosing(lists):
+        async for items in lists:
+            seen += len(items)
+            if new := items[max(0, len(items) - (seen - delivered)) :]:
+                yield source.output(new, at([count] * len(new), range(seen - len(new) + 1, seen + 1)))

@@ -12,7 +12,7 @@ from asyncdata.pipeline.node import Upstream, at
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.runtime.functions import around
 from asyncdata.stages.batch import Gathering
-from asyncdata.stages.prepare import Measure
+from asyncdata.stages.map import Measure
 from asyncdata.stages.rows import token_count
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, StartPosition
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
@@ -25,9 +25,9 @@ def cache() -> Keeping:
 
 
 @dataclass
-class _Kept:
+class _CachedPass:
     infos: list[Any]
-    origin: Origin
+    origin: StartPosition
     chunks: list[Chunk] = field(default_factory=list)
 
 
@@ -51,7 +51,7 @@ class _Cache(Operator):
         return Demand()  # A later pass may want other items.
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-        shares: dict[tuple[int, int], _Kept] = ctx.resources.shared((_Cache, id(source.node)), dict)
+        shares: dict[tuple[int, int], _CachedPass] = ctx.resources.shared((_Cache, id(source.node)), dict)
         infos = [ctx.infos[earlier] for earlier in source.node.listers()]
         fresh, kept = source.origin.position is None, shares.get((ctx.lane, ctx.lanes))
         if fresh and kept and all(a is b for a, b in zip(kept.infos, infos, strict=True)):
@@ -59,7 +59,7 @@ class _Cache(Operator):
             for stored in kept.chunks:
                 yield await ctx.resources.threads.run(_copy_chunk, stored)
             return
-        kept = _Kept(infos, source.origin) if fresh else None
+        kept = _CachedPass(infos, source.origin) if fresh else None
         while chunk := await source.read():
             if kept:
                 kept.chunks.append(await ctx.resources.threads.run(_copy_chunk, chunk))

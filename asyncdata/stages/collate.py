@@ -1,6 +1,6 @@
-"""Lists into tensors."""
+"""Lists of samples into tensors, as they are or padded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar, Unpack, overload
@@ -17,9 +17,16 @@ from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Bytes, address_o
 from asyncdata.runtime.pickling import is_plain_tensor
 from asyncdata.runtime.tasks import Step
 from asyncdata.stages.map import Map, Options
+from asyncdata.stages.rows import get_field, id_array, token_ids
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+
+IGNORED = -100
+"""The label that torch's and transformers' losses leave out."""
+
+_PER_TOKEN = {"labels": IGNORED, "attention_mask": 0, "position_ids": 0, "token_type_ids": 0}
 
 
 @overload
@@ -123,3 +130,32 @@ def _arguments(stage: _Collate) -> dict[str, Any]:
     return {
         name: value for name, value in display.field_values(stage).items() if value is not default_collate
     }
+
+
+def pad_collate(samples: Sequence[Any], pad: int = 0) -> dict[str, Any]:
+    """For `collate`: pad id sequences, or rows with `input_ids`, on the right to the longest.
+
+    It gives `input_ids`, `attention_mask` and `labels` as int64 tensors. Labels are the rows' own, or else
+    the ids, and -100 on padding. Rows' other fields are collated as usual. For another `pad`, pass
+    `functools.partial(pad_collate, pad=...)`.
+    """
+    ids = [token_ids(sample) for sample in samples]
+    batch = {
+        "input_ids": _padded(ids, pad),
+        "attention_mask": _padded([[1] * len(each) for each in ids], 0),
+        "labels": _padded(ids, IGNORED),
+    }
+    for name in samples[0] if isinstance(samples[0], Mapping) else ():
+        values = [get_field(sample, name) for sample in samples]
+        if name in _PER_TOKEN and (isinstance(values[0], list | tuple) or getattr(values[0], "ndim", False)):
+            batch[name] = _padded(values, _PER_TOKEN[name])
+        elif name != "input_ids":
+            batch[name] = default_collate(values)
+    return batch
+
+
+def _padded(rows: Sequence[Any], value: int) -> Any:
+    table = np.full((len(rows), max(map(len, rows))), value, np.int64)
+    for line, row in zip(table, rows, strict=True):
+        line[: len(row)] = id_array(row)
+    return require("torch", "torch", "pad_collate()").from_numpy(table)

@@ -17,7 +17,7 @@ from asyncdata.pipeline.context import Context, RunContext
 from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.runtime.iterables import pull
+from asyncdata.runtime.functions import pull
 
 P = ParamSpec("P")
 T = TypeVar("T")

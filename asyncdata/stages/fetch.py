@@ -6,8 +6,8 @@ from typing import Any, overload
 
 from asyncdata import checks
 from asyncdata.errors import Error, brief
-from asyncdata.pipeline.caller import Caller
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
@@ -15,7 +15,7 @@ from asyncdata.pipeline.skip import OnError, Skip, check_on_error
 from asyncdata.runtime.metrics import retrying
 from asyncdata.runtime.sizing import ChunkSizer, weigh
 from asyncdata.runtime.tasks import Step
-from asyncdata.sources.listed import Origins, check_access
+from asyncdata.sources.files import ListedBuckets, check_access
 from asyncdata.stages.rows import get_field, with_field
 from asyncdata.storage import Blob, File, Storage, Transfer
 
@@ -76,7 +76,7 @@ def fetch(
 
 
 @operator
-class _Fetch(Caller, Downloader):
+class _Fetch(Mapper, Downloader):
     name = "fetch"
     field: str | None = None
     into: str = "data"
@@ -101,7 +101,11 @@ class _Fetch(Caller, Downloader):
     def _download(self, ctx: RunContext) -> Callable[[Any], Any]:
         storage = Storage.of(ctx.resources, self.storage_options, self.transfer)
         told = self.storage_options is not None or self.transfer is not None
-        origins, field, into = Origins() if told else Origins.of(ctx.resources), self.field, self.into
+        buckets, field, into = (
+            ListedBuckets() if told else ListedBuckets.of(ctx.resources),
+            self.field,
+            self.into,
+        )
 
         meter = ctx.meter
 
@@ -113,7 +117,7 @@ class _Fetch(Caller, Downloader):
             else:
                 raise TypeError(f"fetch needs a File or a URL, not {brief(target)}. For dicts, pass field=.")
             retrying.set(meter)
-            data = await origins.find(url, storage).get(target)
+            data = await buckets.find(url, storage).get(target)
             meter.bytes += len(data)
             return Blob(url, data)
 

@@ -8,11 +8,10 @@ from typing import Any, TypeVar, Unpack
 
 from asyncdata.pipeline.operator import Part, operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.runtime.functions import is_async
-from asyncdata.runtime.iterables import afinishing
+from asyncdata.runtime.functions import afinishing, is_async
 from asyncdata.runtime.sizing import weigh
+from asyncdata.stages.batch import Unbatch, check_iterable, is_in_memory
 from asyncdata.stages.map import Map, Options
-from asyncdata.stages.unbatch import Unbatch, check_iterable, is_in_memory
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -30,7 +29,7 @@ def flat_map(
     first 1,024 items, or 4 MiB of them.
     """
     expand = _Expand.checked(fn, options)
-    return Stage(expand, _Spread(whole=expand))
+    return Stage(expand, _Flatten(whole=expand))
 
 
 @operator
@@ -54,7 +53,7 @@ class _Expand(Map):
 
 
 @operator
-class _Spread(Part, Unbatch):
+class _Flatten(Part, Unbatch):
     pass
 
 

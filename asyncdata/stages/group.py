@@ -13,7 +13,7 @@ from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.runtime.functions import around
-from asyncdata.stages.prepare import Measure
+from asyncdata.stages.map import Measure
 
 T = TypeVar("T")
 K = TypeVar("K", bound=Hashable)
@@ -133,10 +133,10 @@ class _Output:
 
     def locate(self) -> Callable[[int], tuple[Json, int]]:
         firsts, events = self.firsts, self._events
-        return lambda k: (partial(_own, firsts, events, k), events[k - 1][2])
+        return lambda k: (partial(_state, firsts, events, k), events[k - 1][2])
 
 
-def _own(firsts: list[int], events: list[tuple[int, int, int]], k: int) -> Json:
+def _state(firsts: list[int], events: list[tuple[int, int, int]], k: int) -> Json:
     gone, seen = {first for first, _, _ in events[:k]}, events[k - 1][1]
     return [seen, _contract([first for first in firsts if first < seen and first not in gone])]
 

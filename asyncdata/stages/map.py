@@ -1,4 +1,4 @@
-"""Calling a function on each item."""
+"""Calling a function on each item: `map`, `random_map`, `filter`, and the hidden maps of other stages."""
 
 from collections.abc import Awaitable, Callable, Hashable
 from functools import partial
@@ -8,16 +8,16 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.errors import Error
-from asyncdata.pipeline.caller import Caller
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.operator import operator
+from asyncdata.pipeline.mapper import Mapper
+from asyncdata.pipeline.operator import Part, operator
 from asyncdata.pipeline.pipeline import Keeping, Stage
 from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError, check_on_error
 from asyncdata.runtime.functions import around, is_async
 from asyncdata.runtime.tasks import DROPPED, Step
-from asyncdata.stages.guards import guarded
+from asyncdata.stages.call_options import with_call_options
 from asyncdata.stages.rows import get_field, with_field
 from asyncdata.stages.seeding import Seeded, generator, with_seed
 
@@ -98,7 +98,7 @@ def filter(fn: Callable[[Any], object], **options: Unpack[Options]) -> Keeping:
 
 
 @operator
-class Map(Caller):
+class Map(Mapper):
     """The base of the mapping stages. They differ in the function that they call, and in `finish`."""
 
     name = "map"
@@ -151,7 +151,7 @@ class Map(Caller):
             )
         if self.random:
             fn = Seeded(fn, self.random_argument, self.seed_globals).function()
-        fn, finish = guarded(fn, self, ctx) if self.is_guarded else fn, self.finish()
+        fn, finish = with_call_options(fn, self, ctx) if self.has_call_options else fn, self.finish()
         if finish or self.field is not None:
             fn = around(fn, None if self.field is None else partial(get_field, field=self.field), finish)
         if self.random:
@@ -159,7 +159,7 @@ class Map(Caller):
         return Step(id(self), self.name, fn, self.concurrency, indexed=self.random)
 
     @property
-    def is_guarded(self) -> bool:
+    def has_call_options(self) -> bool:
         return bool(self.retries or self.timeout or self.rate or self.executor == "process")
 
     @property
@@ -205,3 +205,19 @@ class Filter(Map):
 
     def finish(self) -> Callable[[Any, Any], Any]:
         return lambda item, keep: item if keep else DROPPED
+
+
+@operator
+class Prepare(Part, Map):
+    """Calls a function for the stage that follows, off the loop and with a `map`'s errors."""
+
+    name = "prepare"
+    needs_cores = False
+
+
+@operator
+class Measure(Prepare):
+    """Gives `(fn(item), item)`."""
+
+    def finish(self) -> Callable[[Any, Any], Any]:
+        return lambda item, value: (value, item)

@@ -20,8 +20,8 @@ from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.runtime.functions import around
-from asyncdata.stages.prepare import Measure
-from asyncdata.stages.rounds import Rounds, in_round
+from asyncdata.stages.map import Measure
+from asyncdata.stages.repeat import Rounds, in_round
 from asyncdata.stages.rows import token_count
 
 T = TypeVar("T")
@@ -117,7 +117,7 @@ class _Mix(Operator):
             _Cursor(mine[0], mine[1], mine[2], each.start(), 0)
             for mine, each in zip(state, rounds, strict=True)
         ]
-        inputs[0].amend(partial(_own, list(cursors)))
+        inputs[0].amend(partial(_state, list(cursors)))
         clock, drawn = self._clock(ctx), self._drawn
         turns = sorted((clock(i, cursors[i]), i) for i in drawn if self.repeats or not cursors[i].ended)
         for _, i in turns:
@@ -144,7 +144,7 @@ class _Mix(Operator):
                 heapq.heappop(turns)
             elif not self.repeats or (self.until != "forever" and all(cursors[i].ended for i in drawn)):
                 return
-            elif await rounds[i].barren():
+            elif await rounds[i].all_empty():
                 raise Error(
                     f"The source {self.names[i]!r} is empty, so it cannot have its share: {inputs[i].node!r}."
                 )
@@ -198,7 +198,7 @@ class _Mix(Operator):
         return self.until in ("all_exhausted", "forever")
 
 
-def _own(cursors: Sequence[_Cursor]) -> Json:
+def _state(cursors: Sequence[_Cursor]) -> Json:
     return [cursor.split()[0] for cursor in cursors]
 
 

@@ -16,10 +16,9 @@ from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.tasks import Step
-from asyncdata.stages.id_arrays import cut, joined
-from asyncdata.stages.padding import IGNORED, id_array
-from asyncdata.stages.prepare import Prepare
-from asyncdata.stages.rows import token_ids
+from asyncdata.stages.collate import IGNORED
+from asyncdata.stages.map import Prepare
+from asyncdata.stages.rows import cut, id_array, joined, token_ids
 
 _CHUNK_TOKENS = 1 << 19
 
@@ -82,7 +81,7 @@ class _Pack(Operator):
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         torch = await ctx.resources.threads.run(require, "torch", "torch", "pack()")
-        text = _Text(state or 0, self.eos)
+        text = _TokenBuffer(state or 0, self.eos)
         async for documents in source:
             text.add(documents)
             for chunk in self._blocks(text, source, torch):
@@ -98,7 +97,7 @@ class _Pack(Operator):
             block["labels"][left:] = IGNORED
             yield source.output([block], at([source.count]))
 
-    def _blocks(self, text: "_Text", source: Upstream, torch: Any) -> Iterator[Chunk]:
+    def _blocks(self, text: "_TokenBuffer", source: Upstream, torch: Any) -> Iterator[Chunk]:
         while count := min((text.end - text.start) // self.length_, max(1, _CHUNK_TOKENS // self.length_)):
             blocks, starts, documents, offsets = text.take(count, self.length_)
             yield source.output(self._rows(blocks, starts, torch), at(documents, offsets))
@@ -118,7 +117,7 @@ class _Pack(Operator):
         return {"length": self.length_, "eos": self.eos, "tail": self.tail}
 
 
-class _Text:
+class _TokenBuffer:
     """The tokens from `start` to `end`, numbered from the start of the first document read."""
 
     def __init__(self, start: int, eos: int | None) -> None:

@@ -1,9 +1,16 @@
-"""The fields of a row: a dict, or a tuple or list by number."""
+"""The fields of a row, which is a dict, or a tuple or list by number, and its token ids."""
 
-from collections.abc import Mapping, Sized
+from collections.abc import Iterable, Mapping, Sized
+from itertools import pairwise
 from typing import Any
 
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
 from asyncdata.errors import Error, brief
+from asyncdata.order.randomness import Ints
+
+_INT64 = np.dtype(np.int64)
 
 
 class MissingField(Error, KeyError):
@@ -45,3 +52,27 @@ def token_count(item: Any) -> int:
     if isinstance(item, tuple) and any(isinstance(part, Sized) for part in item):
         raise TypeError("len would count this row's fields. Give a function that measures it.")
     return len(token_ids(item))
+
+
+def id_array(ids: Any) -> Ints:
+    if isinstance(ids, str):
+        raise TypeError("Expected token ids, not text. Put tokenize before this stage.")
+    array = np.frombuffer(ids, np.uint8) if isinstance(ids, bytes) else np.asarray(ids)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError(f"Token ids must be one sequence of whole numbers, not {brief(ids)}.")
+    return array.astype(np.int64, copy=False)
+
+
+def joined(arrays: Iterable[NDArray[Any]], dtype: DTypeLike = np.int64) -> NDArray[Any]:
+    """Arrays of this type, end to end. The result is read-only.
+
+    This and `cut` copy through bytes, which keeps the GIL. NumPy lets go of it for each copy of over 500
+    numbers, and getting it back from the other stages costs more than the copy.
+    """
+    return np.frombuffer(b"".join([array.tobytes() for array in arrays]), dtype)
+
+
+def cut(ids: Ints, edges: Iterable[int]) -> list[Ints]:
+    """The parts between edges. They are copies, since a view in a shuffle would keep the others' memory."""
+    view = ids.data
+    return [np.ndarray(stop - start, _INT64, bytearray(view[start:stop])) for start, stop in pairwise(edges)]

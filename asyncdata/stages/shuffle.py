@@ -7,7 +7,7 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.order.randomness import Ints
-from asyncdata.order.shuffle import Plan, locate, reopen_at
+from asyncdata.order.shuffle import ShuffleOrder, locate, reopen_at
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream, at
@@ -35,7 +35,7 @@ class _Shuffle(Operator):
             async for items in source:
                 yield source.output(items, at(range(source.count - len(items) + 1, source.count + 1)))
             return
-        plan = Plan(ctx.key("shuffle", source.node.draws, ctx.lane), self.buffer, *(state or (0, -1)))
+        plan = ShuffleOrder(ctx.key("shuffle", source.node.draws, ctx.lane), self.buffer, *(state or (0, -1)))
         source.count_from(reopen_at(self.buffer, plan.last_key))
         held = _Ring(source.count, 2 * self.buffer)
 

@@ -22,8 +22,8 @@ from asyncdata.pipeline.pipeline import Keeping
 from asyncdata.pipeline.skip import skips
 from asyncdata.runtime.functions import around
 from asyncdata.sources.stream import Stream
-from asyncdata.stages.prepare import Measure
-from asyncdata.stages.slicing import Deal
+from asyncdata.stages.map import Measure
+from asyncdata.stages.take import Deal
 
 K = TypeVar("K")
 

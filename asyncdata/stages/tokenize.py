@@ -4,6 +4,7 @@ import copy
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import accumulate
 from typing import Any
@@ -22,10 +23,8 @@ from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.tasks import Step
-from asyncdata.stages.id_arrays import cut, joined
 from asyncdata.stages.map import Map
-from asyncdata.stages.padding import id_array
-from asyncdata.stages.rows import get_field, token_ids, with_field
+from asyncdata.stages.rows import cut, get_field, id_array, joined, token_ids, with_field
 
 _ROWS = (dict, tuple, list, Mapping)
 _PROBE = " The QUICK, naïve fox's 1234567 words:\n\t東京  ﬁn."
@@ -63,21 +62,25 @@ def tokenize(
     )
 
 
-class _Function:
-    """Encodes a list of texts."""
+@dataclass(frozen=True)
+class _Encoder:
+    """Encodes a list of texts, in the way of the tokenizer's library."""
 
-    concurrency = 1
-
-    def __init__(self, tokenizer: Any, special_tokens: bool) -> None:
-        self.tokenizer, self.special_tokens = tokenizer, special_tokens
+    tokenizer: Any
+    special_tokens: bool
+    encode: Callable[[Any, list[str], bool], list[Ints]]
 
     def __call__(self, texts: list[str]) -> list[Ints]:
-        found = map(self.tokenizer, texts)
-        return [id_array(token_ids(getattr(ids, "ids", ids))) for ids in found]
+        return self.encode(self.tokenizer, texts, self.special_tokens)
+
+    @property
+    def concurrency(self) -> int:
+        """With `tokenizers`, one call's arrays are made while another call encodes."""
+        return 2 if self.encode in (_with_tokenizers, _with_tokenizers_before_1) else 1
 
     @cached_property
     def digest(self) -> str | None:
-        if type(self) is _Function:
+        if self.encode is _with_function:
             return None
         try:
             probe = self([_PROBE])[0].tolist()
@@ -87,65 +90,55 @@ class _Function:
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
-class _Compiled(_Function):
-    """tokenizers from 1.0."""
-
-    concurrency = 2  # One call's arrays are made while the other encodes.
-
-    def __call__(self, texts: list[str]) -> list[Ints]:
-        found = self.tokenizer.encode_batch(
-            texts, add_special_tokens=self.special_tokens, padding=None, truncation=None
-        )
-        ids = [np.from_dlpack(each.ids_dlpack) for each in found]
-        return cut(joined(ids, ids[0].dtype).astype(np.int64), accumulate(map(len, ids), initial=0))
-
-
-class _Classic(_Function):
-    """tokenizers before 1.0."""
-
-    concurrency = 2
-
-    def __call__(self, texts: list[str]) -> list[Ints]:
-        encode = getattr(self.tokenizer, "encode_batch_fast", self.tokenizer.encode_batch)
-        return [
-            np.array(each.ids, np.int64) for each in encode(texts, add_special_tokens=self.special_tokens)
-        ]
-
-
-class _Transformers(_Function):
-    def __call__(self, texts: list[str]) -> list[Ints]:
-        plain = {"truncation": False, "padding": False, "return_attention_mask": False, "verbose": False}
-        found = self.tokenizer(texts, add_special_tokens=self.special_tokens, **plain)
-        return [np.array(ids, np.int64) for ids in found["input_ids"]]
-
-
-def _encoder(tokenizer: Any, special_tokens: bool) -> _Function:
+def _encoder(tokenizer: Any, special_tokens: bool) -> _Encoder:
     packages = {kind.__module__.partition(".")[0] for kind in type(tokenizer).__mro__}
     # Each is copied, so that neither side's later settings reach the other.
     if "transformers" in packages and hasattr(tokenizer, "get_vocab"):
-        return _Transformers(copy.deepcopy(tokenizer), special_tokens)
+        return _Encoder(copy.deepcopy(tokenizer), special_tokens, _with_transformers)
     if "tokenizers" in packages:
         if hasattr(tokenizer, "no_truncation"):
             tokenizer = copy.deepcopy(tokenizer)
             tokenizer.no_truncation()
             tokenizer.no_padding()
-            return _Classic(tokenizer, special_tokens)
-        return _Compiled(tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer, special_tokens)
+            return _Encoder(tokenizer, special_tokens, _with_tokenizers_before_1)
+        compiled = tokenizer.compile() if hasattr(tokenizer, "compile") else tokenizer
+        return _Encoder(compiled, special_tokens, _with_tokenizers)
     if not callable(tokenizer) or is_async(tokenizer):
         raise TypeError(
             f"tokenize needs a loaded tokenizer or a plain function from text to ids, not {brief(tokenizer)}."
         )
-    return _Function(tokenizer, special_tokens)
+    return _Encoder(tokenizer, special_tokens, _with_function)
+
+
+def _with_function(fn: Any, texts: list[str], special_tokens: bool) -> list[Ints]:
+    return [id_array(token_ids(getattr(ids, "ids", ids))) for ids in map(fn, texts)]
+
+
+def _with_tokenizers(tokenizer: Any, texts: list[str], special_tokens: bool) -> list[Ints]:
+    found = tokenizer.encode_batch(texts, add_special_tokens=special_tokens, padding=None, truncation=None)
+    ids = [np.from_dlpack(each.ids_dlpack) for each in found]
+    return cut(joined(ids, ids[0].dtype).astype(np.int64), accumulate(map(len, ids), initial=0))
+
+
+def _with_tokenizers_before_1(tokenizer: Any, texts: list[str], special_tokens: bool) -> list[Ints]:
+    encode = getattr(tokenizer, "encode_batch_fast", tokenizer.encode_batch)
+    return [np.array(each.ids, np.int64) for each in encode(texts, add_special_tokens=special_tokens)]
+
+
+def _with_transformers(tokenizer: Any, texts: list[str], special_tokens: bool) -> list[Ints]:
+    plain = {"truncation": False, "padding": False, "return_attention_mask": False, "verbose": False}
+    found = tokenizer(texts, add_special_tokens=special_tokens, **plain)
+    return [np.array(ids, np.int64) for ids in found["input_ids"]]
 
 
 @operator
 class _Tokenize(Map):
     name = "tokenize"
-    fn: _Function
+    fn: _Encoder
     field: Hashable = "text"
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
-        if type(self.fn) is _Function:
+        if self.fn.encode is _with_function:
             return Step(id(self), self.name, lambda item: self._many([item])[0], self.concurrency)
         return Step(id(self), self.name, self._many, self.concurrency, bulk=True)
 

@@ -13,7 +13,7 @@ from functools import partial
 from itertools import count, groupby
 
 from asyncdata.errors import Fatal, StorageError, redact
-from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.threads import Threads
 from asyncdata.storage.cache_claims import Claims, Holder
 from asyncdata.storage.cache_folder import Folder

@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from asyncdata.errors import StorageError, redact
+from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import retrying
-from asyncdata.runtime.resources import Resources
 from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
 from asyncdata.storage.backends.choice import Backends
 from asyncdata.storage.cache import Cache

@@ -9,7 +9,7 @@ from typing import IO, Any
 from asyncdata import checks
 from asyncdata.errors import brief, redact, warn
 from asyncdata.pipeline.pipeline import Pipeline, node_of
-from asyncdata.sources.listed import check_access
+from asyncdata.sources.files import check_access
 from asyncdata.writing.choice import encoder_for
 from asyncdata.writing.encoder import Encoder, Unwritable
 from asyncdata.writing.names import Names

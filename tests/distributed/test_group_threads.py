@@ -145,7 +145,7 @@ def test_a_rank_that_cannot_start_tells_the_others(job, folder, odd, fault):
 
 
 def test_a_rank_that_comes_after_rank_0_gave_up_names_it(folder, monkeypatch):
-    monkeypatch.setattr(run, "_TELLING", 0.2)
+    monkeypatch.setattr(run, "_START_FAILURE_SECONDS", 0.2)
 
     def work(member):
         pipeline = ad.read(f"{folder}/{'two' if member.rank else 'absent'}/*.tar")

@@ -12,8 +12,8 @@ from resuming import check_every_save_point, walk
 from samples import jsonl_of
 
 import asyncdata as ad
-from asyncdata.cli.main import main
-from asyncdata.loader.state import MOST_TEXT
+from asyncdata.cli import main
+from asyncdata.loader.state_format import MOST_TEXT
 
 
 def numbers(buffer=10, size=4, concurrency=1, length=60):

@@ -9,7 +9,7 @@ from resuming import on_ranks, walk
 from samples import jsonl_of
 
 import asyncdata as ad
-from asyncdata.stages.rounds import _Round
+from asyncdata.stages.repeat import _Round
 
 
 def source(name, size):

@@ -3,7 +3,7 @@
 import contextlib
 import random
 
-from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.loop import Resources
 from asyncdata.storage import Storage, check_urls
 
 DATA = random.Random(0).randbytes(300_000)

@@ -16,7 +16,7 @@ from subprocess import PIPE
 import pytest
 
 import asyncdata as ad
-from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.loop import Resources
 from asyncdata.storage.cache import BLOCK, Cache
 
 pytestmark = pytest.mark.anyio

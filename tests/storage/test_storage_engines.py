@@ -13,7 +13,7 @@ import pytest
 from storage_harness import DATA, listed, opened, read
 
 from asyncdata.errors import StorageError
-from asyncdata.runtime.resources import Resources
+from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.waiting import stop
 from asyncdata.storage import Storage, Transfer
 from asyncdata.storage.backends.s3_settings import Settings

@@ -11,7 +11,7 @@ import pytest
 from worker_harness import run
 
 import asyncdata as ad
-from asyncdata.runtime.wire import Wire
+from asyncdata.runtime.connection import Wire
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="Shared memory is used on Linux only.")
 

@@ -25,7 +25,7 @@ _YES = 1 << 32
 """A counter holds the votes below this, and the votes for yes above."""
 _FOREVER = timedelta(days=7)
 """The deadline is kept by whoever waits for a batch, as running ahead may wait for as long as it likes."""
-_PARTING = 3.0
+_LEAVE_SECONDS = 3.0
 
 
 class _Connections:
@@ -63,8 +63,8 @@ class Peers:
         self.rank: int = group.rank()
         self._size: int = group.size()
         self._connections = _groups.setdefault(group, _Connections(group.get_group_store()))
-        self.patience: float = self._connections.origin.timeout.total_seconds()
-        self._door = f"asyncdata/{next(self._connections.runs)}"
+        self.timeout: float = self._connections.origin.timeout.total_seconds()
+        self._run_key = f"asyncdata/{next(self._connections.runs)}"
         self._store: Any = None
         self._name: str | None = None
         self._window = 0
@@ -76,12 +76,12 @@ class Peers:
         self._waiting = self._quit = self._left = False
 
     async def shake_hands(
-        self, threads: Threads, line: Json, judge: Callable[[dict[int, Json]], Json]
+        self, threads: Threads, line: Json, compare_terms: Callable[[dict[int, Json]], Json]
     ) -> Json:
-        """Return what `judge`, on rank 0, makes of every rank's line."""
+        """Return what `compare_terms`, on rank 0, makes of every rank's line."""
         self._waiting, pause = True, 0.0005
         try:
-            while not (verdict := await threads.run(self._knock, line, judge)):
+            while not (verdict := await threads.run(self._poll_handshake, line, compare_terms)):
                 await asyncio.sleep(pause := min(1.5 * pause, 0.1))
         finally:
             self._waiting = False
@@ -105,7 +105,7 @@ class Peers:
 
     def lines(self, turn: int) -> dict[int, Json]:
         """What each rank has said in an exchange."""
-        with _talking():
+        with _store_errors():
             key = self._key("lines", turn)
             text = self._store.get(key) if self._store.check([key]) else b""
         return dict(json.loads(b"[" + text[:-1] + b"]"))
@@ -127,7 +127,7 @@ class Peers:
             if not self._quit:
                 gone = f"Rank {self.rank} has left its loop or closed its loader, while this rank goes on."
                 self._reason, self._quit = reason or gone, True
-                self._tell()
+                self._publish_reason()
 
     def finish(self) -> None:
         """All ranks know that there will be no more exchanges."""
@@ -136,7 +136,7 @@ class Peers:
     def leave(self) -> None:
         """Give up the right to ask for lines. The last rank to leave removes the keys."""
         self.quit()
-        if self._left or not self._busy.acquire(timeout=_PARTING):
+        if self._left or not self._busy.acquire(timeout=_LEAVE_SECONDS):
             return
         try:
             first, self._left = not self._left, True
@@ -144,86 +144,86 @@ class Peers:
                 if first and self._name and self._store.add(self._key("left", 0), 1) == self._size:
                     turns = {0, 1, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
                     keys = [self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns]
-                    _delete(self._store, [*keys, self._key("left", 0), self._door])
+                    _delete(self._store, [*keys, self._key("left", 0), self._run_key])
         finally:
             self._busy.release()
 
-    def part(self) -> None:
+    def close(self) -> None:
         """Leave. Rank 0, whose process may hold the store, gives the others a moment to leave too."""
         self.leave()
-        deadline = time.monotonic() + _PARTING
+        deadline = time.monotonic() + _LEAVE_SECONDS
         with contextlib.suppress(RuntimeError):
             while (
                 self._turn
                 and not self.rank
-                and self._store.check([self._door])
+                and self._store.check([self._run_key])
                 and time.monotonic() < deadline
             ):
                 time.sleep(0.005)
 
-    def _knock(self, line: Json, judge: Callable[[dict[int, Json]], Json]) -> list[Json]:
+    def _poll_handshake(self, line: Json, compare_terms: Callable[[dict[int, Json]], Json]) -> list[Json]:
         """One look at the handshake, which gives the verdict in a list once there is one.
 
         A store outlives an elastic restart. So rank 0 names each run at random, and the others trust only a
         verdict that they did not find already there.
         """
-        with self._busy, _talking():
+        with self._busy, _store_errors():
             if self._quit:
                 return []
             if not self._store:
                 self._store = self._connections.shared()
                 if not self.rank:
-                    self._store.set(self._door, json.dumps([secrets.token_hex(8)]))
-            if not self._store.check([self._door]):
+                    self._store.set(self._run_key, json.dumps([secrets.token_hex(8)]))
+            if not self._store.check([self._run_key]):
                 return []
-            name, *verdict = json.loads(self._store.get(self._door))
+            name, *verdict = json.loads(self._store.get(self._run_key))
             if name != self._name:
                 if verdict:
                     return []
                 self._name = name
-                self._say(self._store, 0, line, 1)
+                self._publish(self._store, 0, line, 1)
             if not self.rank and self._store.add(self._key("votes", 0), 0) == self._size:
-                verdict = [judge(self.lines(0))]
-                self._store.set(self._door, json.dumps([name, *verdict]))
+                verdict = [compare_terms(self.lines(0))]
+                self._store.set(self._run_key, json.dumps([name, *verdict]))
             self._turn = 1 if verdict else 0
             if self._quit:  # It came during this look, perhaps before there was a name to tell it under.
-                self._tell()
+                self._publish_reason()
             return list(verdict)
 
     def _vote(self, turn: int, line: Json, yes: bool) -> int | str:
-        with self._busy, _talking(), self._connections.own() as store:
+        with self._busy, _store_errors(), self._connections.own() as store:
             if self._quit:
                 return "The loader was closed."
             key = self._key("verdict", turn)
-            ayes, votes = divmod(self._say(store, turn, line, 1 + yes * _YES), _YES)
+            yeses, votes = divmod(self._publish(store, turn, line, 1 + yes * _YES), _YES)
             if votes < self._size:
                 store.wait([key], _FOREVER)
                 text = store.get(key)
             else:
                 store.set(self._key("votes", 1), "0")  # Unlike a deletion, this waits for no answer.
-                text = _settle(store, key, ayes)
+                text = _settle(store, key, yeses)
                 stale = [("verdict", turn - 1), ("lines", turn - self._window)]
                 _delete(store, (self._key(kind, old) for kind, old in stale if old >= 0))
             verdict: int | str = json.loads(text)
             return verdict
 
-    def _say(self, store: Any, turn: int, line: Json, vote: int) -> int:
+    def _publish(self, store: Any, turn: int, line: Json, vote: int) -> int:
         store.append(self._key("lines", turn), json.dumps([self.rank, line], separators=(",", ":")) + ",")
         return int(store.add(self._key("votes", min(turn, 1)), vote))
 
-    def _tell(self) -> None:
+    def _publish_reason(self) -> None:
         """Leave the reason for quitting wherever another rank may wait."""
         if not self._name:
             return
         turn = self._turn
         with contextlib.suppress(RuntimeError):  # Without the store, the others fail by themselves.
             if not (turn or self.rank):
-                self._store.set(self._door, json.dumps([self._name, self._reason]))
+                self._store.set(self._run_key, json.dumps([self._name, self._reason]))
             for late in (turn, turn + 1):  # The first may have been settled meanwhile.
                 _settle(self._store, self._key("verdict", late), self._reason)
 
     def _key(self, kind: str, turn: int) -> str:
-        return f"{self._door}/{self._name}/{kind}/{turn}"
+        return f"{self._run_key}/{self._name}/{kind}/{turn}"
 
 
 def _settle(store: Any, key: str, verdict: Json) -> bytes:
@@ -239,7 +239,7 @@ def _delete(store: Any, keys: Iterable[str]) -> None:
 
 
 @contextlib.contextmanager
-def _talking() -> Iterator[None]:
+def _store_errors() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:  # torch's errors for a store derive from it.

@@ -1,5 +1,7 @@
-"""Keeps the ranks of a group on the same step, and lets each see the whole job's place."""
+"""Keeps the ranks of a group on the same terms and step, and lets each see the whole job's position."""
 
+import hashlib
+import json
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -7,11 +9,11 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from asyncdata.errors import Error, StateError
+from asyncdata.errors import Error, StateError, brief, redact
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.lanes import OpenLane
 from asyncdata.loader.merge import join_lanes
-from asyncdata.loader.state import EpochPosition
+from asyncdata.loader.state import EpochPosition, State, difference
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.runtime.threads import Threads
@@ -24,6 +26,15 @@ UNEVEN = (
 
 log = logging.getLogger("asyncdata")
 
+_ADVICE = {
+    "seed": "Give every rank the same seed. Each still gets its own samples.",
+    "epoch": "Load the state, and call set_epoch, on every rank. Join local states with merge_states first.",
+    "step": "Load the same state on every rank.",
+    "position": "Load the same state on every rank.",
+    "lanes": "Give every rank the same workers and lanes, and load the same state.",
+    "files": "Every rank must see the same files.",
+}
+
 
 @dataclass(slots=True)
 class Repeated(Chunk):
@@ -33,17 +44,17 @@ class Repeated(Chunk):
 async def synchronized(
     own: Chunks,
     open_lane: OpenLane,
-    place: EpochPosition,
+    position: EpochPosition,
     dealer: Dealer,
     uneven: str | None,
     peers: Peers,
     threads: Threads,
 ) -> Chunks:
-    """One chunk for each step. A step is given only once every rank has published its place after it."""
+    """One chunk for each step. A step is given only once every rank has published its position after it."""
     rank, size = dealer.rank, dealer.world_size
-    ended, fresh = dict.fromkeys(dealer.mine), place.at is None
-    spares = _spares(open_lane, dealer.lanes, place.fillers.get(rank))
-    async with aclosing(_singly(own)) as batches, aclosing(spares):
+    ended, fresh = dict.fromkeys(dealer.mine), position.at is None
+    filler_batches = _filler_batches(open_lane, dealer.lanes, position.fillers.get(rank))
+    async with aclosing(_singly(own)) as batches, aclosing(filler_batches):
         while True:
             found = await anext(batches, None)
             batch, at = found or (None, ended)
@@ -55,10 +66,10 @@ async def synchronized(
                 return
             if having < size:
                 if not found:
-                    batch, filler = await anext(spares)
+                    batch, filler = await anext(filler_batches)
                 turn, _ = await peers.exchange(threads, [lanes, filler], True)
             fillers = {} if found else {rank: filler}
-            after = replace(place, at=at, fillers=fillers, join=partial(_join, dealer, peers, turn))
+            after = replace(position, at=at, fillers=fillers, join=partial(_join, dealer, peers, turn))
             yield (Chunk if found else Repeated)([batch], {1: after}.__getitem__)
             fresh = False
 
@@ -82,7 +93,9 @@ async def _singly(chunks: Chunks) -> AsyncGenerator[tuple[Any, Json], None]:
                 yield item, chunk.after(k)
 
 
-async def _spares(open_lane: OpenLane, lanes: int, start: Json) -> AsyncGenerator[tuple[Any, Json], None]:
+async def _filler_batches(
+    open_lane: OpenLane, lanes: int, start: Json
+) -> AsyncGenerator[tuple[Any, Json], None]:
     """The first lane that has batches, over and over."""
     lane, position = start or (0, None)
     while lane < lanes:
@@ -95,10 +108,49 @@ async def _spares(open_lane: OpenLane, lanes: int, start: Json) -> AsyncGenerato
     raise Error("There is no batch to repeat: the lanes are empty when they are run again.")
 
 
-def _join(dealer: Dealer, peers: Peers, turn: int, place: EpochPosition) -> EpochPosition:
+def _join(dealer: Dealer, peers: Peers, turn: int, position: EpochPosition) -> EpochPosition:
     lines = peers.lines(turn)
-    if len(lines) != place.world_size:
-        raise StateError("The other ranks' places are no longer known. Use state_dict(local=True).")
+    if len(lines) != position.world_size:
+        raise StateError("The other ranks' positions are no longer known. Use state_dict(local=True).")
     at = join_lanes(dealer, {rank: dict(lanes) for rank, (lanes, _) in lines.items()})
     fillers = {rank: filler for rank, (_, filler) in lines.items() if filler}
-    return replace(place, at=at, fillers=fillers, rank=None, join=None)
+    return replace(position, at=at, fillers=fillers, rank=None, join=None)
+
+
+def handshake(state: State, uneven: str | None, steps_per_epoch: int | None, prefetch: int) -> Json:
+    position = state.position
+    whole = position.at if position.rank is None else None
+    terms = {
+        "seed": state.seed,
+        "uneven": uneven,
+        "steps_per_epoch": steps_per_epoch,
+        "epoch": state.epoch,
+        "step": None if uneven == "allow" else state.step,
+        "lanes": position.lanes,
+        "position": whole and hashlib.blake2b(json.dumps(sorted(whole.items())).encode()).hexdigest()[:12],
+        # Ranks may each have a copy of the files, made at another time or in another place.
+        "files": [{name: data[name] for name in ("count", "bytes", "hash")} for data in position.data],
+    }
+    return {"pipeline": state.pipeline, "terms": terms, "prefetch": prefetch}
+
+
+def failure_text(rank: int, error: BaseException) -> str:
+    return f"Rank {rank} has failed with {type(error).__name__}: {redact(str(error))[:500]}"
+
+
+def compare_terms(handshakes: dict[int, Json]) -> int | str:
+    """The most that any rank runs ahead, or what is wrong. A rank that has failed sends text."""
+    for _, theirs in sorted(handshakes.items()):
+        if isinstance(theirs, str):
+            return theirs
+    ours = handshakes[0]
+    for rank, theirs in sorted(handshakes.items()):
+        if found := difference(theirs["pipeline"], ours["pipeline"], f"on rank {rank}", "on rank 0"):
+            return f"The ranks disagree on the pipeline: {found}."
+        for name, value in ours["terms"].items():
+            if (other := theirs["terms"][name]) != value:
+                return (
+                    f"The ranks disagree on the {name}: {brief(other)} on rank {rank}, and {brief(value)} on "
+                    f"rank 0. {_ADVICE.get(name, 'Give every rank the same.')}"
+                )
+    return int(max(theirs["prefetch"] for theirs in handshakes.values()))

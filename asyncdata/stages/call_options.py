@@ -1,4 +1,4 @@
-"""Retries, deadlines, a rate and other processes, as layers round a function."""
+"""`map`'s retries, timeout, rate and processes, as layers round a function."""
 
 import asyncio
 import math
@@ -6,19 +6,21 @@ import random
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any
 
 from asyncdata.errors import Fatal, WorkerError
 from asyncdata.pipeline.context import RunContext
-from asyncdata.runtime.connection import answer
+from asyncdata.runtime.connection import Wire, answer
 from asyncdata.runtime.functions import is_async, is_awaitable
+from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.pickling import pack
 from asyncdata.runtime.pool import Pool, Worker, receive_setup, report_failure
-from asyncdata.runtime.resources import Resources
 from asyncdata.runtime.waiting import Signal
-from asyncdata.runtime.wire import Wire
+
+if TYPE_CHECKING:
+    from asyncdata.stages.map import Map
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _STUCK_SECONDS = 60.0
@@ -27,33 +29,20 @@ _STUCK_SECONDS = 60.0
 _jitter = random.SystemRandom()
 
 
-class Guards(Protocol):
-    @property
-    def concurrency(self) -> int: ...
-    @property
-    def retries(self) -> int: ...
-    @property
-    def timeout(self) -> float | None: ...
-    @property
-    def rate(self) -> float | None: ...
-    @property
-    def executor(self) -> str: ...
-
-
-def guarded(fn: Callable[..., Any], stage: Guards, ctx: RunContext) -> Callable[..., Any]:
+def with_call_options(fn: Callable[..., Any], stage: "Map", ctx: RunContext) -> Callable[..., Any]:
     """An async function that calls `fn` as the stage's options say."""
     resources = ctx.resources
-    limiter = resources.shared((_Limiter, id(stage)), lambda: _Limiter(stage.rate))
-    runner: _Tasks
+    limiter = resources.shared((_RateLimiter, id(stage)), lambda: _RateLimiter(stage.rate))
+    runner: _ProcessSlots | _ThreadSlots | None = None
     if stage.executor == "process":
-        runner = resources.shared((_Processes, id(stage)), lambda: _Processes(resources))
-    elif is_async(fn):
-        runner = _Tasks()
-    else:
-        runner = resources.shared((_Threads, id(stage)), lambda: _Threads(resources, stage.concurrency))
+        runner = resources.shared((_ProcessSlots, id(stage)), lambda: _ProcessSlots(resources))
+    elif not is_async(fn):
+        runner = resources.shared(
+            (_ThreadSlots, id(stage)), lambda: _ThreadSlots(resources, stage.concurrency)
+        )
 
     async def attempt(args: tuple[Any, ...]) -> Any:
-        async with runner.slot(fn) as start:
+        async with runner.slot(fn) if runner else nullcontext(fn) as start:
             await limiter.wait()
             try:
                 async with asyncio.timeout(stage.timeout) as deadline:
@@ -81,7 +70,7 @@ def guarded(fn: Callable[..., Any], stage: Guards, ctx: RunContext) -> Callable[
     return call
 
 
-class _Limiter:
+class _RateLimiter:
     """Spaces starts evenly. A late timer is made up for, but never so that a second holds too many."""
 
     def __init__(self, rate: float | None) -> None:
@@ -103,14 +92,7 @@ class _Limiter:
             starts.append(clock())
 
 
-class _Tasks:
-    @asynccontextmanager
-    async def slot(self, fn: Callable[..., Any]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
-        """Wait until a call can start at once, and give the function that starts it."""
-        yield fn
-
-
-class _Threads(_Tasks):
+class _ThreadSlots:
     def __init__(self, resources: Resources, size: int) -> None:
         self._threads, self._size = resources.threads, size
         self._taken: set[object] = set()
@@ -119,6 +101,7 @@ class _Threads(_Tasks):
 
     @asynccontextmanager
     async def slot(self, fn: Callable[..., Any]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
+        """Wait until a call can start at once, and give the function that starts it."""
         while not await self._freed.until(lambda: len(self._taken) < self._size, _STUCK_SECONDS):
             if not self._awaited:
                 raise Fatal(
@@ -147,7 +130,7 @@ class _Threads(_Tasks):
                 free()
 
 
-class _Processes(_Tasks):
+class _ProcessSlots:
     """It starts a process whenever none is idle. A call that is cancelled kills its own."""
 
     def __init__(self, resources: Resources) -> None:

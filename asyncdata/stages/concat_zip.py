@@ -13,7 +13,7 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
-from asyncdata.stages.slicing import Deal
+from asyncdata.stages.take import Deal
 
 T = TypeVar("T")
 U = TypeVar("U")

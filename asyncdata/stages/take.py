@@ -1,17 +1,20 @@
-"""Parts of the whole job's stream, by number."""
+"""`take`, `skip` and `enumerate`, which number the items of the whole job."""
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
 from asyncdata import checks
 from asyncdata.errors import StateError, warn
 from asyncdata.pipeline import display
-from asyncdata.pipeline.caller import Caller
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node, Upstream, at
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
-from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.pipeline.pipeline import Keeping, Pipeline, Stage
+
+T = TypeVar("T")
 
 _ENDLESS = 1 << 62
 
@@ -129,7 +132,7 @@ def _open_unsplit(stage: Operator, source: Upstream) -> None:
     costly = [
         each
         for each in source.node.operators()
-        if isinstance(each, Caller | Downloader) and not isinstance(each, Part)
+        if isinstance(each, Mapper | Downloader) and not isinstance(each, Part)
     ]
     if lanes > 1 and costly:
         warn(
@@ -137,3 +140,31 @@ def _open_unsplit(stage: Operator, source: Upstream) -> None:
             f"{costly[-1]!r}. Where you can, put it earlier in the pipeline."
         )
     source.ctx = _unsplit(source.ctx)
+
+
+class Numbering(Stage[Any, tuple[int, Any]]):
+    """A stage that gives its input's items with numbers. It exists for type checkers."""
+
+    def __call__(self, source: Pipeline[T], /) -> Pipeline[tuple[int, T]]:
+        return super().__call__(source)
+
+
+def enumerate() -> Numbering:
+    """Give `(n, item)`. The numbers are unique over the job in each epoch, and consecutive with one lane."""
+    return Numbering(Enumerate())
+
+
+@operator
+class Enumerate(Operator):
+    name = "enumerate"
+    kind = Kind.ONE_TO_ONE
+
+    async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        source.count_from(state or 0)
+        async for items in source:
+            counts = range(source.count - len(items) + 1, source.count + 1)
+            numbers = range((counts[0] - 1) * ctx.lanes + ctx.lane, source.count * ctx.lanes, ctx.lanes)
+            yield source.output(list(zip(numbers, items, strict=True)), at(counts, counts))
+
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        return state

@@ -1,5 +1,6 @@
-"""The commands. Each returns its exit status."""
+"""The `asyncdata` command. Each subcommand's function returns the exit status."""
 
+import argparse
 import json
 import logging
 import os
@@ -7,19 +8,98 @@ import pkgutil
 import sys
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from asyncdata.cli.output import Output
 from asyncdata.errors import Error, FormatError, StateError, brief, printable, redact
 from asyncdata.loader import Loader
-from asyncdata.loader.state import KEY, MOST_TEXT, decode
+from asyncdata.loader.state_format import KEY, MOST_TEXT, decode
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import Skip
 from asyncdata.sources.files import files
 from asyncdata.sources.read import read
 from asyncdata.stages.batch import batch
+
+_STATUSES = (
+    "Exit status: 0 if all is well, 1 if `check` finds damage, 2 for any other error, 130 after Ctrl-C."
+)
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    given = _parser().parse_args(arguments)
+    try:
+        status: int = given.command(given, Output(given.json))
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 130
+    except BrokenPipeError:  # As after `| head`. Python would report it again when it flushes at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        kind = "" if isinstance(error, Error | OSError) else f"{type(error).__name__}: "
+        text = redact(" ".join([f"{kind}{error}", *getattr(error, "__notes__", ())]))
+        print(json.dumps({"error": text}) if given.json else f"asyncdata: {printable(text)}", file=sys.stderr)
+        return 2
+    return status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="asyncdata", description="Look at training data.", epilog=_STATUSES)
+    choices = parser.add_subparsers(required=True, metavar="COMMAND")
+
+    def add(command: Any, text: str, urls: str | None = "a path, URL, folder, glob or brace range") -> Any:
+        one = choices.add_parser(command.__name__, help=text, description=text, epilog=_STATUSES)
+        one.set_defaults(command=command)
+        one.add_argument("--json", action="store_true", help="print a line of JSON for each result")
+        if urls:
+            one.add_argument("urls", nargs="+", metavar="URL", help=urls)
+            one.add_argument(
+                "--options", type=_options, metavar="JSON", help='storage options, such as {"anon": true}'
+            )
+        if urls and command is not ls:
+            one.add_argument("--format", help="a name such as jsonl, where the extension does not tell")
+        return one
+
+    add(ls, "list the files")
+    add(peek, "show the first records").add_argument("-n", "--count", type=int, default=3)
+    add(check, "read every record, and list the damage")
+    timing = add(bench, "measure a pipeline, stage by stage", "files to read, or module:pipeline")
+    timing.add_argument("--seconds", type=float, default=10, help="stop after so long (default: 10)")
+    timing.add_argument("--workers", type=int, default=0)
+    add(state, "explain a saved state", None).add_argument("file", help="a JSON file of state_dict()")
+    return parser
+
+
+def _options(text: str) -> dict[str, Any]:
+    try:
+        options = json.loads(text)
+    except ValueError:
+        options = None
+    if not isinstance(options, dict):
+        raise argparse.ArgumentTypeError("must be a JSON object")  # Not quoted, as it may hold a secret.
+    return options
+
+
+class Output:
+    def __init__(self, as_json: bool) -> None:
+        self._as_json = as_json
+        self._reported = time.monotonic()
+
+    def show(self, data: Any, text: str) -> None:
+        """One result: a line of JSON, or lines for people."""
+        print(_json(data) if self._as_json else "\n".join(map(printable, text.split("\n"))))
+
+    def progress(self, text: str) -> None:
+        if time.monotonic() - self._reported > (2 if sys.stderr.isatty() else 15):
+            self._reported = time.monotonic()
+            print(text, file=sys.stderr)
+
+
+def _json(data: Any) -> str:
+    """What JSON lacks, such as bytes and NaN, becomes text."""
+    return json.dumps(json.loads(json.dumps(data, default=brief), parse_constant=str))
 
 
 def ls(given: Namespace, output: Output) -> int:
@@ -83,19 +163,19 @@ def state(given: Namespace, output: Output) -> int:
             f"{path} is not JSON ({error}). Write one with json.dump(loader.state_dict(), file)."
         ) from None
     found = decode({KEY: json.dumps(saved)} if isinstance(saved, dict) and "checksum" in saved else saved)
-    place = found.place
+    position = found.position
     facts = {
         "pipeline": _code(found.pipeline),
         "seed": found.seed,
         "epoch": found.epoch,
         "step": found.step,
-        "scope": "the whole job" if place.rank is None else f"rank {place.rank} alone",
-        "world size": place.world_size,
-        "lanes": place.lanes,
-        "files": [f"{data['count']:,} of {data['bytes']:,} bytes" for data in place.data or ()],
+        "scope": "the whole job" if position.rank is None else f"rank {position.rank} alone",
+        "world size": position.world_size,
+        "lanes": position.lanes,
+        "files": [f"{data['count']:,} of {data['bytes']:,} bytes" for data in position.data or ()],
         "batches by lane": "none yet"
-        if place.at is None
-        else {lane: at[0] if at else "ended" for lane, at in place.at.items()},
+        if position.at is None
+        else {lane: at[0] if at else "ended" for lane, at in position.at.items()},
     }
     output.show(facts, "\n".join(f"{name:16} {printable(str(value))}" for name, value in facts.items()))
     return 0

@@ -1,19 +1,20 @@
 """A loader for trainers, which read ahead, and never ask for the batch after an epoch's last."""
 
+import copy
 from collections import deque
 from collections.abc import Iterator, Mapping
 from typing import Any, Generic, TypeVar
 
 from asyncdata.errors import brief
-from asyncdata.loader import Loader
-from asyncdata.loader.bookmarks import Bookmark
+from asyncdata.loader.loader import Loader, engine_of
 
 T = TypeVar("T")
+
 
 _END: Any = object()
 
 
-class Trained(Generic[T]):
+class TrainerLoader(Generic[T]):
     """Its state names the last batch trained on, and after an epoch's last batch, the next epoch."""
 
     def __init__(self, loader: Loader[T]) -> None:
@@ -66,3 +67,32 @@ class Trained(Generic[T]):
         self._trained = self._given.popleft()
         if last:
             self._trained.end_epoch()
+
+
+class Bookmark:
+    """A position of a loader that stays valid when it reads on. Nothing is worked out before it is saved."""
+
+    def __init__(self, loader: Loader[Any]) -> None:
+        self._loader, self._engine = loader, engine_of(loader)
+        self._epochs = copy.copy(self._engine.epochs)
+        self.repeated = loader.repeated
+        self._engine.bookmarked = True
+
+    @property
+    def is_midway(self) -> bool:
+        return self._epochs.start.position.at is not None or bool(self._epochs.last)
+
+    def state_dict(self) -> dict[str, str]:
+        return self._engine.save(self._epochs, local=False)
+
+    def end_epoch(self) -> None:
+        """Move on to the start of the next epoch, unless that is where it is."""
+        if self._epochs.delivered:
+            self._epochs.data = self._engine.infos.summaries(self._engine.infos.whole)
+            self._epochs.end()
+
+    def return_to(self) -> None:
+        """Make the loader's next pass go on from here."""
+        loader, mine = self._loader, self._epochs
+        if mine.delivered or (loader.step, loader.epoch) != (mine.step, mine.start.epoch):
+            self._engine.load(mine.state(), "its trainer has left it")

@@ -1,23 +1,30 @@
-"""The base of the stages that call a function on each item, and what becomes of the results and failures."""
+"""The base of the stages that call a function on each item: their results, failures and state.
+
+An input is settled once it is delivered, dropped or skipped. The state is `mark`, or `[mark, gaps, reach]`:
+
+- every input before `mark` is settled, and the input reopens there;
+- `gaps` are the later ones that must not come again;
+- before `reach`, every other input has succeeded once, and a later stage relies on that.
+"""
 
 import asyncio
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from asyncdata.errors import Error, StateError, blame, warn
 from asyncdata.pipeline.chunks import Chunks, Json
-from asyncdata.pipeline.completed import Completed, relaxed
 from asyncdata.pipeline.context import Demand, RunContext
-from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.node import Locate, Upstream
 from asyncdata.pipeline.operator import Kind, operator
 from asyncdata.pipeline.segment import Segment, Stateless
 from asyncdata.pipeline.skip import ErrorBudget, OnError, Skip
-from asyncdata.runtime.tasks import DROPPED, Absent
+from asyncdata.runtime.tasks import DROPPED, NoResult
 
 
 @operator
-class Caller(Stateless):
+class Mapper(Stateless):
     """A subclass gives its `step`. This adds concurrency, order, `Skip` and workers."""
 
     if TYPE_CHECKING:
@@ -61,9 +68,9 @@ class Caller(Stateless):
                 budget.counts.seen += len(results)
                 used: Sequence[int] = range(1, len(results) + 1)
                 failure = None
-                if Absent in set(map(type, results)):
-                    stop, failure = await _excuse(segment, indexes, results, completed, budget)
-                    used = [k for k in used[:stop] if type(results[k - 1]) is not Absent]
+                if NoResult in set(map(type, results)):
+                    stop, failure = await _skip_failures(segment, indexes, results, completed, budget)
+                    used = [k for k in used[:stop] if type(results[k - 1]) is not NoResult]
                     indexes, results = indexes[:stop], [results[k - 1] for k in used]
                 locate = completed.settle(indexes, used)
                 if results:
@@ -96,12 +103,12 @@ def _shifted(indexes: Sequence[int], by: int) -> Sequence[int]:
     return [index + by for index in indexes]
 
 
-async def _excuse(
-    segment: Segment, indexes: Sequence[int], results: list[Any], completed: Completed, budget: ErrorBudget
+async def _skip_failures(
+    segment: Segment, indexes: Sequence[int], results: list[Any], completed: "Completed", budget: ErrorBudget
 ) -> tuple[int, BaseException | None]:
     """Skip the failures that may be skipped. Return the place of the first other one, and its error."""
     for place, (index, result) in enumerate(zip(indexes, results, strict=True)):
-        if type(result) is not Absent or (error := result.error) is None:
+        if type(result) is not NoResult or (error := result.error) is None:
             continue
         stage = segment.stages[result.step]
         sample = stage.name_input(
@@ -121,11 +128,11 @@ async def _excuse(
         if refused or not is_last:
             return place, error
         try:
-            await budget.excuse(error, sample)
+            await budget.skip(error, sample)
         except asyncio.CancelledError:
             raise
-        except BaseException as unexcused:
-            return place, unexcused
+        except BaseException as unskipped:
+            return place, unskipped
         completed.skip(index)
     return len(results), None
 
@@ -133,3 +140,87 @@ async def _excuse(
 def _caused(error: Exception, cause: BaseException) -> Exception:
     error.__cause__ = cause
     return error
+
+
+@dataclass(slots=True)
+class _Link:
+    """A place in the chain of skips. Links point forwards, so those before every live position are freed."""
+
+    index: int = -1
+    next: "_Link | None" = None
+
+
+@dataclass(slots=True)
+class _Reach:
+    value: int
+
+
+class Completed:
+    """Which inputs are settled. It is pure."""
+
+    def __init__(self, state: Json, remember_skips: bool) -> None:
+        mark, gaps, reach = state if isinstance(state, list) else (state or 0, [], 0)
+        self.mark: int = mark
+        self.gaps: frozenset[int] = frozenset(gaps)
+        """The gaps that the stage was opened with."""
+        self.promised: int = reach
+        self.remembers = remember_skips
+        self._beyond: frozenset[int] = frozenset()
+        self._reach = _Reach(reach)
+        self._link = self._newest = _Link()
+
+    def opening(self) -> Callable[[], Json]:
+        """The state before anything is settled, for later."""
+        locate = self.settle(range(0), [0])
+        return lambda: locate(1)[0]
+
+    def skip(self, index: int) -> None:
+        if self.remembers:
+            link = self._newest.next = _Link(index)
+            self._newest = link
+
+    def settle(self, indexes: Sequence[int], used: Sequence[int]) -> Locate:
+        """Settle inputs, in this order. The k-th output stands after `used[k - 1]` of them."""
+        locate = partial(_locate, self.mark, self._beyond, indexes, used, self.gaps, self._link, self._reach)
+        self.mark, self._beyond = _advance(self.mark, self._beyond, indexes)
+        self._link = self._newest
+        if self.remembers:
+            self._reach.value = max(self._reach.value, self.mark)
+        return locate
+
+
+def relaxed(state: Json, keep_gaps: bool) -> Json:
+    """A state that promises nothing about later inputs."""
+    if not isinstance(state, list):
+        return state
+    return [state[0], state[1], 0] if keep_gaps else state[0]
+
+
+def _advance(mark: int, beyond: frozenset[int], indexes: Sequence[int]) -> tuple[int, frozenset[int]]:
+    if isinstance(indexes, range):  # In order.
+        return mark + len(indexes), beyond
+    settled = {*beyond, *indexes}
+    while mark in settled:
+        settled.remove(mark)
+        mark += 1
+    return mark, frozenset(settled)
+
+
+def _locate(
+    mark: int,
+    beyond: frozenset[int],
+    indexes: Sequence[int],
+    used: Sequence[int],
+    old_gaps: frozenset[int],
+    link: _Link,
+    reach: _Reach,
+    k: int,
+) -> tuple[Json, int]:
+    mark, beyond = _advance(mark, beyond, indexes[: used[k - 1]])
+    limit = reach.value  # Read before the chain, which another thread extends first.
+    gaps = {*beyond, *old_gaps}
+    while link.next:
+        link = link.next
+        gaps.add(link.index)
+    later = sorted(index for index in gaps if index >= mark)
+    return ([mark, later, limit] if later or limit > mark else mark), mark

@@ -1,0 +1,126 @@
+"""Which decoder each field of a sample gets, by its name, and the default ones."""
+
+import dataclasses
+import io
+import json
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from asyncdata.errors import FormatError, brief, redact
+from asyncdata.media.image_files import is_image
+from asyncdata.media.images import EXTENSIONS, Image
+from asyncdata.order.randomness import uniforms
+from asyncdata.pipeline.segment import Seed
+from asyncdata.storage import Blob
+
+Decoder: TypeAlias = Callable[[bytes], Any]
+_Row: TypeAlias = Callable[[Any, tuple[int, ...]], Any]
+"""Gives the place in its batch for a field of this shape, or None."""
+
+_MOST_NAMES = 1024
+_CELL = frozenset({"bytes", "path"})
+
+
+def _text(data: bytes) -> str:
+    return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+
+
+def _number(data: bytes) -> int:
+    return int(data if data.isdigit() else _text(data))
+
+
+def _array(data: bytes) -> Any:
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+_DEFAULTS: dict[str, Decoder] = {
+    "image": Image(),
+    "txt": _text,
+    "text": _text,
+    "json": json.loads,
+    "cls": _number,
+    "npy": _array,
+}
+
+
+@dataclass(frozen=True)
+class Decoders:
+    given: dict[str, Decoder | None]
+    _keys: dict[Any, str | None] = dataclasses.field(default_factory=dict, compare=False)
+
+    def __call__(self, item: Any, seed: Seed | None = None, row: _Row | None = None) -> Any:
+        if isinstance(item, Blob):
+            return self._decode(name := _file_name(item), self._key(name), item.data, seed, row)
+        if type(item) is not dict and not isinstance(item, Mapping):
+            raise TypeError(f"decode needs a dict or a Blob, not {brief(item)}.")
+        decoded = dict(item)
+        for name, value in item.items():
+            if isinstance(value, bytes):
+                decoded[name] = self._decode(name, self._key(name), value, seed, row)
+            elif type(value) is dict:
+                decoded[name] = self._cell(name, value, seed, row)
+            elif type(value) is list and value and _is_cell(value[0]):
+                decoded[name] = [self._cell(name, cell, seed, None) for cell in value]
+        return decoded
+
+    def files(self, item: Any) -> Iterator[tuple[Any, str | None]]:
+        """The name of each of an item's files, and the key of its decoder."""
+        if isinstance(item, Blob):
+            yield (name := _file_name(item)), self._key(name)
+        for name, value in item.items() if isinstance(item, Mapping) else ():
+            if isinstance(value, bytes):
+                yield name, self._key(name)
+            elif _is_cell(cell := value[0] if type(value) is list and value else value):
+                yield name, self._cell_key(name, cell)
+
+    def _key(self, name: Any) -> str | None:
+        """Among those given, or else among the defaults."""
+        if name not in self._keys:
+            extension = (whole := str(name).lower()).rpartition(".")[2]
+            kind = "image" if extension in EXTENSIONS else None
+            default = kind or (extension if extension in _DEFAULTS and extension != "image" else None)
+            key = next((key for key in (whole, extension, kind) if key in self.given), default)
+            if len(self._keys) >= _MOST_NAMES:
+                return key
+            self._keys[name] = key
+        return self._keys[name]
+
+    def _cell_key(self, name: Any, cell: dict[str, Any]) -> str | None:
+        if (whole := str(name).lower()) in self.given:
+            return whole
+        return self._key(str(cell["path"]).rpartition(".")[2]) or (
+            "image" if is_image(cell["bytes"]) else None
+        )
+
+    def _cell(self, name: Any, cell: Any, seed: Seed | None, row: _Row | None) -> Any:
+        key = self._cell_key(name, cell) if _is_cell(cell) else None
+        if key is None or (key in self.given and self.given[key] is None):
+            return cell
+        return self._decode(name, key, cell["bytes"], seed, row)
+
+    def _decode(self, name: Any, key: str | None, data: bytes, seed: Seed | None, row: _Row | None) -> Any:
+        if key is None or (decoder := self.given[key] if key in self.given else _DEFAULTS[key]) is None:
+            return data
+        if key in self.given and not isinstance(decoder, Image):
+            return decoder(data)
+        try:
+            if not isinstance(decoder, Image):
+                return decoder(data)
+            # Every image of a sample gets the same numbers, so that a photo and its mask stay aligned.
+            draw, shape = seed and uniforms(*seed), decoder.shape
+            return decoder.decode(data, draw, row(name, shape) if row and shape else None)
+        except (ImportError, MemoryError):
+            raise
+        except Exception as error:
+            raise FormatError(f"{name!r} cannot be decoded: {error}") from error
+
+
+def _file_name(blob: Blob) -> str:
+    return redact(blob.url).removesuffix("?...").rpartition("/")[2]
+
+
+def _is_cell(value: Any) -> bool:
+    return type(value) is dict and value.keys() == _CELL and isinstance(value["bytes"], bytes)
