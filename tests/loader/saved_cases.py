@@ -1,4 +1,4 @@
-"""The pipelines of `saved_states/version-1/`, over the committed files of `saved_states/files/`.
+"""The pipelines of `saved_states/version-*/`, over the committed files of `saved_states/files/`.
 
 Never change a case. Add one, and `python tests/loader/saved_cases.py` writes the states that are missing.
 """
@@ -18,7 +18,7 @@ import numpy as np
 import asyncdata as ad
 
 SAVED = Path(__file__).with_name("saved_states")
-FILES, STATES = SAVED / "files", SAVED / "version-1"
+FILES = SAVED / "files"
 STEPS = 10
 
 
@@ -174,8 +174,16 @@ def resume(name, pipeline, options, state):
     return on_job(name, work)
 
 
+def saved_paths():
+    """By case. Each lies in the folder of the format version that it was saved with."""
+    return {path.stem: path for path in SAVED.glob("version-*/*.json")}
+
+
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:  # Elsewhere, so that no checkout is the state's place.
         for name, case in cases(shutil.copytree(FILES, Path(scratch, "files"))).items():
-            if not (path := STATES / f"{name}.json").exists():
-                path.write_text(json.dumps(record(name, *case)) + "\n")
+            if name not in saved_paths():
+                saved = record(name, *case)
+                folder = SAVED / f"version-{json.loads(saved['state']['asyncdata'])['version']}"
+                folder.mkdir(exist_ok=True)
+                (folder / f"{name}.json").write_text(json.dumps(saved) + "\n")

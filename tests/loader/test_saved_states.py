@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 from samples import jsonl_of, tar_of
-from saved_cases import FILES, SAVED, STATES, cases, resume, through_cache
+from saved_cases import FILES, SAVED, cases, resume, saved_paths, through_cache
 
 import asyncdata as ad
 from asyncdata.formats import Format, format_for
@@ -74,9 +74,9 @@ def test_a_saved_state_goes_on_with_the_same_batches(path, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:asyncdata")
-@pytest.mark.parametrize("name", sorted({*cases(FILES), *(path.stem for path in STATES.iterdir())}))
+@pytest.mark.parametrize("name", sorted({*cases(FILES), *saved_paths()}))
 def test_a_saved_case_goes_on_with_the_same_batches(name):
-    saved = json.loads((STATES / f"{name}.json").read_text())
+    saved = json.loads(saved_paths()[name].read_text())
     assert all(saved["then"])
     assert resume(name, *cases(FILES)[name], saved["state"]) == saved["then"]
 
