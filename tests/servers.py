@@ -112,7 +112,7 @@ class S3(Bucket):
 
     def using(self, engine, **transfer):
         """`options` with another engine, and other arguments for `Transfer`."""
-        from asyncdata.storage import Transfer
+        from asyncdata import Transfer
 
         return {"storage_options": self.storage_options, "transfer": Transfer(engine, **transfer)}
 

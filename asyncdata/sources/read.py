@@ -27,9 +27,9 @@ from asyncdata.pipeline.skip import ErrorBudget, OnError, check_on_error
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.threads import Threads
 from asyncdata.sources.files import FileSource, Urls, check_access
-from asyncdata.sources.read_ahead import ReadAhead
 from asyncdata.sources.reader import Reader
 from asyncdata.storage import Listing, Transfer, check_urls
+from asyncdata.storage.read_ahead import ReadAhead
 
 _SHUFFLED_INTERLEAVE = 8
 

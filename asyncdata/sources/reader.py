@@ -12,8 +12,8 @@ from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.threads import Threads
 from asyncdata.runtime.waiting import Signal
-from asyncdata.sources.read_ahead import ReadAhead, Stream
 from asyncdata.storage import File
+from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 
 
 class Reader:
@@ -31,7 +31,7 @@ class Reader:
         self._parsed: deque[tuple[list[Any], Sequence[Json]] | BaseException | None] = deque()
         self._change = Signal()
         self._started = self._closed = False
-        self._expected: dict[tuple[int, int | None], Stream] = {}
+        self._expected: dict[tuple[int, int | None], RangeStream] = {}
         if first := self._first_stream():
             self._expected[first.start, first.end] = first
             ahead.add(first)
@@ -66,25 +66,25 @@ class Reader:
             self._ahead.drop(stream)
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-        stream = Stream(self._file, start, stop)
+        stream = RangeStream(self._file, start, stop)
         early = self._expected.pop((stream.start, stream.end), None)
         return self._ahead.pieces(early or stream, added=bool(early))
 
     def expect(self, ranges: list[tuple[int, int]]) -> None:
         """Fetch ranges that the format is going to ask for."""
-        streams = [Stream(self._file, *edges) for edges in ranges if edges not in self._expected]
+        streams = [RangeStream(self._file, *edges) for edges in ranges if edges not in self._expected]
         self._expected.update({(stream.start, stream.end): stream for stream in streams})
         self._ahead.announce(streams)
 
-    def _first_stream(self) -> Stream | None:
+    def _first_stream(self) -> RangeStream | None:
         """The bytes that the format is going to ask for, so that they can be fetched before it starts."""
         if (tail := self._format.tail_bytes) and self.size is not None:
-            return Stream(self._file, max(0, self.size - tail), None)
+            return RangeStream(self._file, max(0, self.size - tail), None)
         if self._part and self._format.splittable:
             edges = self._format.first_range(*self._part, self._start)
-            return edges and Stream(self._file, *edges)
+            return edges and RangeStream(self._file, *edges)
         start = self._format.first_byte((self._start[0] if self._part else self._start) if self._start else 0)
-        return None if start is None else Stream(self._file, start, None)
+        return None if start is None else RangeStream(self._file, start, None)
 
     def _parse(self, turn: AbstractContextManager[None]) -> None:
         try:

@@ -1,16 +1,109 @@
-"""The files of one source, and how a saved state recognises them."""
+"""The files of one source, held compactly, and how a saved state recognises them."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import heapq
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, islice
 from typing import Any, overload
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncdata.errors import StateError, redact, warn
-from asyncdata.storage.backends.base import Entry
-from asyncdata.storage.file import File
-from asyncdata.storage.table import STEP, Rows, Table, steps
-from asyncdata.storage.urls import common_folder, common_start, is_local
+from asyncdata.storage.backends.base import FileInfo
+from asyncdata.storage.file import File, common_folder, common_start, folder_of, is_local
+
+Rows = NDArray[np.int64]
+
+STEP = 4096
+
+
+class _PackedStrings:
+    """Many strings in one buffer, which saves some 60 bytes each."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._ends = array("q", [0])
+
+    def extend(self, texts: Iterable[str]) -> None:
+        parts = [text.encode("utf-8", "surrogatepass") for text in texts]
+        self._ends.extend(islice(accumulate(map(len, parts), initial=len(self._data)), 1, None))
+        self._data += b"".join(parts)
+
+    def __getitem__(self, row: int) -> str:
+        return self._data[self._ends[row] : self._ends[row + 1]].decode("utf-8", "surrogatepass")
+
+    def take(self, rows: Rows) -> list[str]:
+        data, ends = self._data, np.frombuffer(self._ends, np.int64)
+        spans = zip(ends[rows].tolist(), ends[rows + 1].tolist(), strict=True)
+        return [data[start:end].decode("utf-8", "surrogatepass") for start, end in spans]
+
+
+class FileTable:
+    """Entries by row, in the order they were added. The start that a page's URLs share is kept once."""
+
+    def __init__(self) -> None:
+        self._starts: list[str] = []
+        self._start_of = array("i")
+        self._rests, self._versions = _PackedStrings(), _PackedStrings()
+        self._sizes, self._times = array("q"), array("d")
+
+    def __len__(self) -> int:
+        return len(self._sizes)
+
+    def add(self, page: Sequence[FileInfo]) -> range:
+        """Keep some entries, and give their rows."""
+        first, urls = len(self), [entry.url for entry in page]
+        start = folder_of(urls[0]) if len(urls) == 1 else common_start(urls)
+        if self._starts[-1:] != [start]:
+            self._starts.append(start)
+        self._start_of.extend([len(self._starts) - 1] * len(page))
+        self._rests.extend(url[len(start) :] for url in urls)
+        self._versions.extend(entry.version or "" for entry in page)
+        self._sizes.extend([-1 if entry.size is None else entry.size for entry in page])
+        self._times.extend([entry.modified for entry in page])
+        return range(first, len(self))
+
+    def url(self, row: int) -> str:
+        return self._starts[self._start_of[row]] + self._rests[row]
+
+    def urls(self, rows: Rows) -> list[str]:
+        starts, places = self._starts, np.frombuffer(self._start_of, np.intc)[rows].tolist()
+        return [starts[place] + rest for place, rest in zip(places, self._rests.take(rows), strict=True)]
+
+    def versions(self, rows: Rows) -> list[str]:
+        """Empty where unknown."""
+        return self._versions.take(rows)
+
+    def sizes(self, rows: Rows) -> NDArray[np.int64]:
+        """-1 where unknown."""
+        return np.frombuffer(self._sizes, np.int64)[rows]
+
+    def times(self, rows: Rows) -> NDArray[np.float64]:
+        return np.frombuffer(self._times, np.float64)[rows]
+
+    def merge(self, runs: Sequence[range]) -> Iterator[int]:
+        """The rows of sorted runs in the order of their URLs, with each URL once."""
+        overlapping: list[range] = []
+        reach = ""
+        for run in sorted(runs, key=lambda run: self.url(run[0])):
+            if self.url(run[0]) > reach:
+                yield from self._merge_overlapping(overlapping)
+                overlapping = []
+            overlapping.append(run)
+            reach = max(reach, self.url(run[-1]))
+        yield from self._merge_overlapping(overlapping)
+
+    def _merge_overlapping(self, runs: list[range]) -> Iterator[int]:
+        if len(runs) == 1:
+            yield from runs[0]
+            return
+        last = None
+        for url, row in heapq.merge(*(zip(map(self.url, run), run, strict=True) for run in runs)):
+            if url != last:
+                last = url
+                yield row
 
 
 class Listing(Sequence[File]):
@@ -20,8 +113,7 @@ class Listing(Sequence[File]):
         sizes: Each file's size, or -1 where it is unknown.
     """
 
-    def __init__(self, entries: Sequence[Entry] | tuple[Table, Rows], root: str) -> None:
-        table, rows = _tabulate(entries)
+    def __init__(self, table: FileTable, rows: Rows, root: str) -> None:
         self._table, self._rows, self._root = table, rows, root
         self.sizes = table.sizes(rows)
         self._summary = _summarise(table, rows)
@@ -83,56 +175,41 @@ class Listing(Sequence[File]):
         elif 0 < count < len(self):
             # Not a comparison with the saved time: clocks tick coarsely, and a copy renews every time.
             oldest = np.sort(np.argsort(self._table.times(self._rows), kind="stable")[:count])
-            yield Listing((self._table, self._rows[oldest]), self._root)
-            yield Listing((self._table, self._rows[:count]), self._root)
+            yield Listing(self._table, self._rows[oldest], self._root)
+            yield Listing(self._table, self._rows[:count], self._root)
 
 
-def _tabulate(entries: Sequence[Entry] | tuple[Table, Rows]) -> tuple[Table, Rows]:
-    match entries:
-        case (Table() as table, np.ndarray() as rows):
-            return table, rows
-    table = Table()
-    return table, np.array(table.add(entries), dtype=np.int64)
-
-
-def _summarise(table: Table, rows: Rows) -> dict[str, Any]:
+def _summarise(table: FileTable, rows: Rows) -> dict[str, Any]:
+    """States keep these digests, so what goes into them must never change."""
     folder = common_folder([common_start(_unsigned(table.urls(some))) for some in steps(rows)])
-    names, versions, place = _Digest(8), _Digest(6), _Digest(4)
-    place.add([redact(folder)])
+    remote = "://" in folder and not is_local(folder)
+    names, versions = hashlib.blake2b(digest_size=8), hashlib.blake2b(digest_size=6)
+    gap = b""
     for some in steps(rows):
         urls, sizes = table.urls(some), table.sizes(some).tolist()
         named = zip(_unsigned(urls), sizes, strict=True)
-        names.add([f"{url[len(folder) :]}\0{None if size < 0 else size}" for url, size in named])
-        remote = "://" in folder and not is_local(folder)
+        names.update(gap + _joined(f"{url[len(folder) :]}\0{None if n < 0 else n}" for url, n in named))
         marked = zip(urls, table.versions(some), strict=True)
-        versions.add([mark.strip('"') if remote or not is_local(url) else "" for url, mark in marked])
+        marks = (mark.strip('"') if remote or not is_local(url) else "" for url, mark in marked)
+        versions.update(gap + _joined(marks))
+        gap = b"\0"
     return {
-        "hash": names.text(),
+        "hash": names.hexdigest(),
         "count": len(rows),
         "bytes": sum(int(table.sizes(some).clip(0).sum()) for some in steps(rows)),
         "newest": int(max((table.times(some).max() for some in steps(rows)), default=0)),
-        "place": place.text(),
-        "versions": versions.text(),
+        "place": hashlib.blake2b(_joined([redact(folder)]), digest_size=4).hexdigest(),
+        "versions": versions.hexdigest(),
     }
+
+
+def _joined(texts: Iterable[str]) -> bytes:
+    return "\0".join(texts).encode(errors="surrogatepass")
 
 
 def _unsigned(urls: list[str]) -> list[str]:
     """A signed URL is another one each time it is signed."""
     return [redact(url) if "?" in url and "://" in url else url for url in urls]
-
-
-class _Digest:
-    """The hash of some texts with NULs between them."""
-
-    def __init__(self, size: int) -> None:
-        self._hash, self._gap = hashlib.blake2b(digest_size=size), b""
-
-    def add(self, texts: list[str]) -> None:
-        self._hash.update(self._gap + "\0".join(texts).encode(errors="surrogatepass"))
-        self._gap = b"\0"
-
-    def text(self) -> str:
-        return self._hash.hexdigest()
 
 
 def _is_summary(summary: Any) -> bool:
@@ -153,3 +230,8 @@ def _touched(then: dict[str, Any], now: dict[str, Any]) -> bool:
 
 def _amount(summary: dict[str, Any]) -> str:
     return f"{summary['count']:,} file{'' if summary['count'] == 1 else 's'} of {summary['bytes']:,} bytes"
+
+
+def steps(rows: Rows) -> Iterator[Rows]:
+    """A few rows at a time, so that their strings never all exist at once."""
+    return (rows[start : start + STEP] for start in range(0, len(rows), STEP))

@@ -7,7 +7,7 @@ from glob import escape
 from itertools import product
 
 from asyncdata.errors import StorageError, redact
-from asyncdata.storage.urls import absolute, as_folder, folder_of, origin_of, scheme_of
+from asyncdata.storage.file import absolute, as_folder, folder_of, origin_of, scheme_of
 
 _MOST_NAMES = 10_000_000
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{}]*,[^{}]*)\}")

@@ -1,8 +1,8 @@
 """Listing and reading through any back end, with retries and pinned versions."""
 
-import logging
-import time
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import os
+import re
+from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, suppress
 from dataclasses import replace
 from functools import partial
@@ -11,36 +11,57 @@ from typing import Any
 from asyncdata.errors import StorageError, redact
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import retrying
-from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
-from asyncdata.storage.backends.choice import Backends
-from asyncdata.storage.cache import Cache
-from asyncdata.storage.faults import CURABLE, Fault, Kind, describe
-from asyncdata.storage.file import File
-from asyncdata.storage.finder import Finder, Unlistable
+from asyncdata.storage.backends import BackendPool
+from asyncdata.storage.backends.base import (
+    CURABLE,
+    Access,
+    Backend,
+    Fault,
+    FaultKind,
+    FileInfo,
+    Query,
+    Reply,
+    check_version,
+    describe,
+)
+from asyncdata.storage.cache import DiskCache
+from asyncdata.storage.file import File, is_local, origin_of
 from asyncdata.storage.listing import Listing
-from asyncdata.storage.retry import Retry
-from asyncdata.storage.secrets import scrub
-from asyncdata.storage.traffic import Traffic
+from asyncdata.storage.retry import Retry, Throttle, Watchdog, place
+from asyncdata.storage.search import Search, Unlistable
 from asyncdata.storage.transfer import Transfer
-from asyncdata.storage.urls import is_local, origin_of
-from asyncdata.storage.waits import Waits, place
 
 _SMALL = 8 << 20
 """A file up to this size is first asked for in one piece."""
-WARN_AFTER = 10.0
 _MOST_ORIGINS = 1024
 """For how many hosts the pace is remembered. A list of URLs may name millions."""
+
+_SECRET_NAME = re.compile(r"key|secret|token|passw|credential|auth|cookie|connection_string", re.IGNORECASE)
+_SECRET_VARIABLES = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AZURE_STORAGE_ACCOUNT_KEY",
+    "AZURE_STORAGE_CLIENT_SECRET",
+    "AZURE_STORAGE_CONNECTION_STRING",
+    "AZURE_STORAGE_SAS_TOKEN",
+    "HF_TOKEN",
+)
+_INNER_SECRET = re.compile(r"(?:AccountKey=|\bsig=|Bearer |Basic )([^;&\s]+)", re.IGNORECASE)
+"""The part of a connection string, a signature or a header that may be quoted by itself."""
+_SHORTEST_SECRET = 8
+"""Anything shorter is a placeholder such as "anon", which may well be part of an ordinary word."""
 
 
 class Storage:
     """Every store, as reached with one set of options. Use it from its own loop only."""
 
-    def __init__(self, access: Access, cache: Cache | None = None) -> None:
+    def __init__(self, access: Access, cache: DiskCache | None = None) -> None:
         self._access, self._cache = access, cache
-        self._backends = Backends(access)
+        self._backends = BackendPool(access)
         self._reached: set[str] = set()
-        self._traffic: dict[str, Traffic] = {}
-        self._waits = Waits(WARN_AFTER)
+        self._throttles: dict[str, Throttle] = {}
+        self._watchdog = Watchdog()
 
     @classmethod
     def of(
@@ -52,7 +73,7 @@ class Storage:
         for storage in known:
             if storage._access == access:
                 return storage
-        known.append(storage := cls(access, Cache.of(resources, access.transfer)))
+        known.append(storage := cls(access, DiskCache.of(resources, access.transfer)))
         resources.on_close(storage._aclose)
         return storage
 
@@ -72,18 +93,18 @@ class Storage:
         size, origin = file.size, origin_of(file.url)
         backend, retry = self._backends.ready.get(origin), None
         if backend is not None and backend.gets_whole and (size is None or 0 < size <= _SMALL):
-            ticket = self._waits.begin("read", file.url)
+            ticket = self._watchdog.begin("read", file.url)
             try:
-                data = await self._to(origin).send("get", partial(backend.get, file))
+                data = await self._throttle(origin).send("get", partial(backend.get, file))
                 if size is not None and len(data) != size:
-                    raise Fault(Kind.PASSING, f"{len(data):,} bytes arrived instead of {size:,}")
+                    raise Fault(FaultKind.PASSING, f"{len(data):,} bytes arrived instead of {size:,}")
                 self._reached.add(origin)
                 return data
             except Exception as error:
                 retry = self._retry()
                 await self._recover(error, backend, retry, file, "read")
             finally:
-                self._waits.end(ticket)
+                self._watchdog.end(ticket)
         async with aclosing(self._read(file, 0, None, retry)) as pieces:
             return b"".join([piece async for piece in pieces])
 
@@ -93,44 +114,44 @@ class Storage:
             return self._read(file, start, stop)
         return self._cache.read(file, start, stop, self._read)
 
-    async def scan(self, query: Query, after: str = "") -> AsyncGenerator[list[Entry], None]:
+    async def scan(self, query: Query, after: str = "") -> AsyncGenerator[list[FileInfo], None]:
         """Pages of files, which may leave out those up to `after`. After a fault, some may come again."""
         retry, most = self._retry(), ""
         while True:
-            backend, ticket = None, self._waits.begin("list", query.folder)
+            backend, ticket = None, self._watchdog.begin("list", query.folder)
             try:
                 backend = await self._backends.connect(query.folder)
                 async with aclosing(backend.scan(query, after)) as pages:
                     async for page in pages:
-                        self._waits.end(ticket)
+                        self._watchdog.end(ticket)
                         self._reached.add(origin_of(query.folder))
                         if page and (after := page[-1].url) > most:
                             most = after
                             retry.progress()
                         yield page
-                        ticket = self._waits.begin("list", query.folder)
+                        ticket = self._watchdog.begin("list", query.folder)
                 return
             except Exception as error:
                 await self._recover(error, backend, retry, File(query.folder), "list")
             finally:
-                self._waits.end(ticket)
+                self._watchdog.end(ticket)
 
-    async def stat(self, url: str) -> Entry | None:
+    async def stat(self, url: str) -> FileInfo | None:
         """The file with exactly this URL, if there is one."""
         retry = self._retry()
         while True:
-            backend, ticket = None, self._waits.begin("list", url)
+            backend, ticket = None, self._watchdog.begin("list", url)
             try:
                 backend = await self._backends.connect(url)
-                entry = await self._to(origin_of(url)).send("stat", partial(backend.stat, url))
+                entry = await self._throttle(origin_of(url)).send("stat", partial(backend.stat, url))
                 self._reached.add(origin_of(url))
                 return entry
             except Exception as error:
-                if backend and _diagnose(error, backend).kind is Kind.MISSING:
+                if backend and _diagnose(error, backend).kind is FaultKind.MISSING:
                     return None
                 await self._recover(error, backend, retry, File(url), "list")
             finally:
-                self._waits.end(ticket)
+                self._watchdog.end(ticket)
 
     async def _read(
         self, file: File, at: int, stop: int | None, retry: Retry | None = None
@@ -138,12 +159,12 @@ class Storage:
         retry, origin = retry or self._retry(), origin_of(file.url)
         began, wary = at, retry.failures > 0
         while (end := _earlier(stop, file.size)) is None or at < end:
-            backend, ticket = None, self._waits.begin("read", file.url, at)
+            backend, ticket = None, self._watchdog.begin("read", file.url, at)
             asked_at = at
             try:
                 backend = await self._backends.connect(file.url)
                 async with AsyncExitStack() as stack:
-                    reply = await self._to(origin).send(
+                    reply = await self._throttle(origin).send(
                         "open", partial(_open, stack, backend, file, at, end, wary)
                     )
                     self._reached.add(origin)
@@ -151,36 +172,36 @@ class Storage:
                     end = _earlier(stop, file.size)
                     async for piece in reply.pieces:
                         if end is not None and at + len(piece) > end:
-                            raise Fault(Kind.REFUSED, "the server sent more than the range asked for")
+                            raise Fault(FaultKind.REFUSED, "the server sent more than the range asked for")
                         if piece:
                             at += len(piece)
                             retry.progress()
-                            self._waits.end(ticket)
+                            self._watchdog.end(ticket)
                             yield memoryview(piece)
-                            ticket = self._waits.begin("read", file.url, at)
+                            ticket = self._watchdog.begin("read", file.url, at)
                 if end is None and not (reply.open_ended and at > asked_at):
                     return
                 if end is not None and at < end:
-                    raise Fault(Kind.PASSING, f"the reply ended {end - at:,} bytes early")
+                    raise Fault(FaultKind.PASSING, f"the reply ended {end - at:,} bytes early")
             except Exception as error:
                 if at > began and file.version is None and file.size is None:  # Nothing would show a change.
                     retry = Retry(0)
                 wary = True
                 await self._recover(error, backend, retry, file, "read", at)
             finally:
-                self._waits.end(ticket)
+                self._watchdog.end(ticket)
 
-    def _to(self, origin: str) -> Traffic:
-        if origin not in self._traffic:
-            if len(self._traffic) >= _MOST_ORIGINS:
-                del self._traffic[next(iter(self._traffic))]
-            self._traffic[origin] = Traffic(hedged=not is_local(origin + "/"))
-        return self._traffic[origin]
+    def _throttle(self, origin: str) -> Throttle:
+        if origin not in self._throttles:
+            if len(self._throttles) >= _MOST_ORIGINS:
+                del self._throttles[next(iter(self._throttles))]
+            self._throttles[origin] = Throttle(hedged=not is_local(origin + "/"))
+        return self._throttles[origin]
 
     async def _aclose(self) -> None:
-        self._waits.close()
-        for traffic in self._traffic.values():
-            traffic.close()
+        self._watchdog.close()
+        for throttle in self._throttles.values():
+            throttle.close()
         await self._backends.aclose()
 
     def _retry(self) -> Retry:
@@ -195,41 +216,33 @@ class Storage:
         fault, origin = _diagnose(error, backend), origin_of(file.url)
         if self._backends.adapt(file.url, backend, fault):
             return
-        if fault.kind is Kind.BUSY:
-            self._to(origin).throttle.refused()
+        if fault.kind is FaultKind.BUSY:
+            self._throttle(origin).refused()
         listed = file.version is not None
         if await retry.pause(fault, listed or origin in self._reached):
             if meter := retrying.get():
                 meter.retries += 1
-            self._waits.say(f"{self._explain(fault, file, verb, at)} Trying again.", retry.elapsed)
+            self._watchdog.say(f"{self._explain(fault, file, verb, at)} Trying again.", retry.elapsed)
             return
         text = self._explain(fault, file, verb, at)
         if retry.failures > 1 and fault.kind in CURABLE:
             text += f" Gave up after {retry.failures} attempts in {retry.elapsed:.0f} s."
-        refused = verb == "list" and fault.kind in (Kind.DENIED, Kind.REFUSED)
+        refused = verb == "list" and fault.kind in (FaultKind.DENIED, FaultKind.REFUSED)
         # The client's own error is left out, since it may quote credentials.
         raise (Unlistable if refused else StorageError)(text) from None
 
     def _explain(self, fault: Fault, file: File, verb: str, at: int) -> str:
-        gone = fault.kind is Kind.MISSING and file.version is not None
+        gone = fault.kind is FaultKind.MISSING and file.version is not None
         reason = "it was deleted or replaced after it was listed" if gone else fault.kind.value
         detail = f" ({scrub(fault.detail, self._access.options)})" if fault.detail else ""
         return f"Cannot {verb} {place(file.url, at)}: {reason}{detail}."
 
     async def list(self, urls: Sequence[str]) -> Listing:
         """The files that paths, URLs, folders, globs and brace ranges stand for."""
-        began = said = time.monotonic()
-
-        def progress(count: int) -> None:
-            nonlocal said
-            if (now := time.monotonic()) - said >= self._waits.long:
-                said, what = now, redact(urls[0]) + (f" and {len(urls) - 1:,} more" if len(urls) > 1 else "")
-                text = f"Still listing {what}: {count:,} files after {now - began:.0f} s."
-                self._waits.say(text, now - began, logging.INFO)
-
-        finder = Finder(self, progress)
-        await finder.find(urls)
-        return await self._access.threads.run(finder.listing)
+        what = redact(urls[0]) + (f" and {len(urls) - 1:,} more" if len(urls) > 1 else "")
+        search = Search(self, self._watchdog.listing_progress(what))
+        await search.find(urls)
+        return await self._access.threads.run(search.listing)
 
 
 async def _open(
@@ -242,7 +255,7 @@ async def _open(
 def _diagnose(error: Exception, backend: Backend | None) -> Fault:
     if isinstance(error, Fault):
         return error
-    return backend.diagnose(error) if backend else Fault(Kind.REFUSED, describe(error))
+    return backend.diagnose(error) if backend else Fault(FaultKind.REFUSED, describe(error))
 
 
 def _earlier(stop: int | None, size: int | None) -> int | None:
@@ -253,6 +266,24 @@ def _pin(file: File, reply: Reply) -> File:
     """`file` with what a reply tells about it."""
     check_version(file, reply.version)
     if file.size is not None and reply.size is not None and file.size != reply.size:
-        raise Fault(Kind.CHANGED, f"it had {file.size:,} bytes, and has {reply.size:,}")
+        raise Fault(FaultKind.CHANGED, f"it had {file.size:,} bytes, and has {reply.size:,}")
     size = reply.size if file.size is None else file.size
     return replace(file, size=size, version=file.version or reply.version)
+
+
+def scrub(text: str, options: Mapping[str, Any]) -> str:
+    """`text` without the credentials that are in `options`, in the environment or in its URLs."""
+    secrets = [*_secrets(options, False), *(os.environ.get(name, "") for name in _SECRET_VARIABLES)]
+    secrets += [inner for secret in secrets for inner in _INNER_SECRET.findall(secret)]
+    for secret in sorted(secrets, key=len, reverse=True):
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "...").replace(repr(secret)[1:-1], "...")
+    return redact(text)
+
+
+def _secrets(value: Any, secret: bool) -> Iterator[str]:
+    if isinstance(value, Mapping):
+        for name, part in value.items():
+            yield from _secrets(part, secret or _SECRET_NAME.search(str(name)) is not None)
+    elif secret and isinstance(value, str):
+        yield value

@@ -6,7 +6,7 @@ from typing import Literal
 
 from asyncdata import checks
 from asyncdata.errors import brief
-from asyncdata.storage.urls import absolute, is_local
+from asyncdata.storage.file import absolute, is_local
 
 _LEAST_CACHE = 2 << 20
 

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from asyncdata.errors import brief
-from asyncdata.storage.urls import absolute, folder_of, origin_of
+from asyncdata.storage.file import absolute, folder_of, origin_of
 
 _NUMBER = re.compile(r"\{0?(?::(0\d{1,2})?d?)?\}")
 _HIDDEN = re.compile(r"\.(.+)\.[0-9a-f]{16}\.part")

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
 from asyncdata.errors import FormatError, StorageError, redact, require
-from asyncdata.storage.secrets import scrub
-from asyncdata.storage.urls import is_local, scheme_of
+from asyncdata.storage.file import is_local, scheme_of
+from asyncdata.storage.storage import scrub
 from asyncdata.writing.names import Names
 
 _EXTRAS = {"gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hf")}

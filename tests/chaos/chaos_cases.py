@@ -39,7 +39,7 @@ def setting(folder):
 
     def run(seed):
         dice.seed(seed)
-        with patch("asyncdata.sources.read_ahead._LEAST_RANGE", dice.choice([97, 700, 1 << 16])):
+        with patch("asyncdata.storage.read_ahead._LEAST_RANGE", dice.choice([97, 700, 1 << 16])):
             counts = check(seed, store.url())
         said, complaints[:] = complaints.copy(), []
         assert not said, f"asyncio complains, of this case or an earlier one: {said}"

@@ -10,7 +10,7 @@ from azure.storage.blob import ContentSettings, generate_container_sas
 from real_servers import ACCOUNT, ACCOUNT_KEY
 
 import asyncdata as ad
-from asyncdata.storage.backends import azure as backend
+from asyncdata.storage.backends import base
 
 
 def test_a_shared_access_signature(azure):
@@ -30,7 +30,7 @@ def test_a_shared_access_signature(azure):
 
 
 def test_folder_blobs_gzip_labels_and_many_pieces(azure, monkeypatch):
-    monkeypatch.setattr(backend, "_PIECE", 5000)
+    monkeypatch.setattr(base, "_PIECE", 5000)
     rows = [random.Random(n).randbytes(20).hex() for n in range(1000)]
     azure.put("d", b"", metadata={"hdi_isfolder": "true"})
     data = gzip.compress("\n".join(rows).encode())

@@ -1,10 +1,14 @@
-"""Using a `Storage` from a test."""
+"""Listing and fetching as users do, and a `Storage` for tests of ranges and of single requests."""
 
 import contextlib
 import random
 
+import numpy as np
+
+import asyncdata as ad
 from asyncdata.runtime.loop import Resources
-from asyncdata.storage import Storage, check_urls
+from asyncdata.storage import Listing, Storage
+from asyncdata.storage.listing import FileTable
 
 DATA = random.Random(0).randbytes(300_000)
 
@@ -18,13 +22,21 @@ async def opened(storage_options=None, transfer=None):
         await resources.aclose()
 
 
-async def listed(urls, **options):
-    async with opened(**options) as storage:
-        return await storage.list(check_urls(urls))
+def listed(urls, **options):
+    return list(ad.files(urls, **options))
 
 
-async def names(storage, *urls):
-    return [file.name for file in await storage.list(urls)]
+def names(urls, **options):
+    return [file.name for file in listed(urls, **options)]
+
+
+def fetched(*files, **options):
+    return [blob.data for blob in ad.items(files) | ad.fetch(**options)]
+
+
+def listing_of(infos, root):
+    table = FileTable()
+    return Listing(table, np.array(table.add(infos)), root)
 
 
 async def read(storage, file, start=0, stop=None):

@@ -17,7 +17,7 @@ import pytest
 
 import asyncdata as ad
 from asyncdata.runtime.loop import Resources
-from asyncdata.storage.cache import BLOCK, Cache
+from asyncdata.storage.cache import BLOCK, DiskCache
 
 pytestmark = pytest.mark.anyio
 
@@ -27,8 +27,8 @@ FILE = ad.File("s3://bucket/a", size=len(DATA), version="1")
 PROGRAM = """
 import asyncio, random, sys
 import asyncdata as ad
-from asyncdata.runtime.resources import Resources
-from asyncdata.storage.cache import BLOCK, Cache
+from asyncdata.runtime.loop import Resources
+from asyncdata.storage.cache import BLOCK, DiskCache
 
 data = random.Random(0).randbytes(3 * BLOCK + 1000)
 
@@ -39,7 +39,7 @@ async def fetch(file, start, stop):
     yield memoryview(data)[BLOCK:]
 
 async def main():
-    cache = Cache.of(Resources(), ad.Transfer(cache_dir=sys.argv[1]))
+    cache = DiskCache.of(Resources(), ad.Transfer(cache_dir=sys.argv[1]))
     async for _ in cache.read(ad.File("s3://bucket/a", size=len(data), version="1"), 0, None, fetch):
         pass
 
@@ -75,7 +75,7 @@ async def make(tmp_path):
 
         def make(**options):
             stack.push_async_callback((resources := Resources()).aclose)
-            return Cache.of(
+            return DiskCache.of(
                 resources, ad.Transfer(**{"cache_dir": tmp_path, "stall_timeout": 600, **options})
             )
 

@@ -12,10 +12,8 @@ import pytest
 from storage_harness import DATA, opened, read
 
 import asyncdata as ad
-from asyncdata.storage import File, hedging, retry, throttle
-from asyncdata.storage import storage as storage_module
-from asyncdata.storage.backends.base import Backend, Reply
-from asyncdata.storage.faults import Fault, Kind, from_status
+from asyncdata.storage import retry
+from asyncdata.storage.backends.base import Backend, Fault, FaultKind, Reply, from_status
 
 pytestmark = pytest.mark.anyio
 
@@ -78,7 +76,7 @@ class Scripted(Backend):
 @contextlib.asynccontextmanager
 async def scripted(script, way="get"):
     async def download(name):
-        file = File(f"s3://b/{name}")
+        file = ad.File(f"s3://b/{name}")
         return (await (storage.get(file) if way == "get" else read(storage, file))).decode()
 
     async with opened() as storage, asyncio.timeout(30):
@@ -92,7 +90,7 @@ async def never():
 
 @pytest.fixture
 def hasty(monkeypatch):
-    monkeypatch.setattr(hedging, "SOONEST", 0.005)
+    monkeypatch.setattr(retry, "NEVER_LATE_BEFORE", 0.005)
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
 
 
@@ -150,14 +148,14 @@ async def test_a_winning_copy_does_not_swallow_a_cancellation(hasty):
 
 @pytest.mark.parametrize("way", ["get", "read"])
 async def test_concurrency_falls_under_503s_and_recovers(hasty, way, monkeypatch):
-    monkeypatch.setattr(hedging, "SOONEST", 60)
+    monkeypatch.setattr(retry, "NEVER_LATE_BEFORE", 60)
     capacity, serving, most = 8, 0, 0
 
     async def script(name, attempt):
         nonlocal serving, most
         if serving >= capacity:
             await asyncio.sleep(0)
-            raise Fault(Kind.BUSY)
+            raise Fault(FaultKind.BUSY)
         serving += 1
         most = max(most, serving)
         for _ in range(5):
@@ -175,26 +173,37 @@ async def test_concurrency_falls_under_503s_and_recovers(hasty, way, monkeypatch
 
 
 async def test_a_cancelled_waiter_keeps_no_place():
-    gate = throttle.Throttle()
+    async def hold():
+        admitted.append(asyncio.current_task())
+        await release.wait()
+
+    async def send(count):
+        tasks = [asyncio.create_task(throttle.send("get", hold)) for _ in range(count)]
+        await asyncio.sleep(0)
+        return tasks
+
+    throttle, release, admitted = retry.Throttle(hedged=False), asyncio.Event(), []
     for _ in range(100):
-        gate.refused()
-    assert [gate.enter() for _ in range(5)] == [True] * 4 + [False]
-    tasks = [asyncio.create_task(gate.wait()) for _ in range(2)]
+        throttle.refused()
+    holders, waiters = await send(retry.LEAST_LIMIT), await send(2)
+    waiters[0].cancel()
+    holders[0].cancel()
     await asyncio.sleep(0)
-    tasks[0].cancel()
-    gate.leave(False)
-    tasks[1].cancel()  # It has just been given the place.
-    await asyncio.wait(tasks)
-    assert [gate.enter(), gate.enter()] == [True, False]
+    waiters[1].cancel()  # It has just been given the place.
+    await asyncio.wait(waiters)
+    later = await send(2)
+    assert admitted == [*holders, later[0]]
+    release.set()
+    await asyncio.wait([*holders, *later])
 
 
 @pytest.mark.parametrize("wait", ["get", "body", "list"])
 async def test_a_long_wait_says_what_it_is_for(faulty_s3, wait, caplog, monkeypatch):
     url = faulty_s3.put("d/a.bin", DATA)
-    monkeypatch.setattr(storage_module, "WARN_AFTER", 0.05)
+    monkeypatch.setattr(retry, "WARN_AFTER", 0.05)
     async with opened(**faulty_s3.using("fsspec")) as storage, asyncio.timeout(20):
         (file,) = await storage.list([url])
-        storage._waits._quiet_until = 0  # Connecting may itself have been a long wait.
+        storage._watchdog._quiet_until = 0  # Connecting may itself have been a long wait.
         caplog.clear()
         caplog.set_level(logging.DEBUG, "asyncdata")
         faulty_s3.fail("stall", on="any", after=1000 if wait == "body" else None)

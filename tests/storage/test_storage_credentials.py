@@ -5,11 +5,11 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 import servers
-from storage_harness import opened
+from storage_harness import fetched, listed, opened
 
 import asyncdata as ad
 from asyncdata.storage import retry
-from asyncdata.storage.backends import s3_obstore
+from asyncdata.storage.backends import base
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("engine", ["obstore", "fsspec"])]
 
@@ -28,10 +28,10 @@ def options(bucket, engine, **more):
     return {"storage_options": {"endpoint_url": bucket.endpoint, **more}, "transfer": ad.Transfer(engine)}
 
 
-async def test_keys_tokens_profiles_and_who_pays(faulty_s3, engine, write_keys, monkeypatch):
-    async def sent(**more):
-        async with opened(**options(faulty_s3, engine, **more)) as storage:
-            await storage.get((await storage.list([faulty_s3.url()]))[0])
+def test_keys_tokens_profiles_and_who_pays(faulty_s3, engine, write_keys, monkeypatch):
+    def sent(**more):
+        given = options(faulty_s3, engine, **more)
+        fetched(*listed(faulty_s3.url(), **given), **given)
         (one,) = {
             (seen["key"], *map(seen["headers"].get, ("x-amz-security-token", "x-amz-request-payer")))
             for seen in faulty_s3.requests()
@@ -40,13 +40,13 @@ async def test_keys_tokens_profiles_and_who_pays(faulty_s3, engine, write_keys, 
 
     faulty_s3.put("a", b"a")
     write_keys("LAB")
-    assert await sent(requester_pays=True) == (servers.KEY, None, "requester")
-    assert await sent(key="GIVEN", secret="s", token="t") == ("GIVEN", "t", None)
-    assert await sent(profile="lab") == ("LAB", "token-of-LAB", None)
+    assert sent(requester_pays=True) == (servers.KEY, None, "requester")
+    assert sent(key="GIVEN", secret="s", token="t") == ("GIVEN", "t", None)
+    assert sent(profile="lab") == ("LAB", "token-of-LAB", None)
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
     monkeypatch.setenv("AWS_PROFILE", "lab")
-    assert await sent() == ("LAB", "token-of-LAB", None)
+    assert sent() == ("LAB", "token-of-LAB", None)
 
 
 def test_a_token_that_expires_mid_epoch_is_replaced(faulty_s3, engine, tmp_path, monkeypatch):
@@ -64,12 +64,11 @@ def test_a_token_that_expires_mid_epoch_is_replaced(faulty_s3, engine, tmp_path,
     assert seen == {("OLD", None), ("OLD", "expired"), ("NEW", None)}
 
 
-async def test_a_token_that_nothing_renews_fails_at_once(faulty_s3, engine):
+def test_a_token_that_nothing_renews_fails_at_once(faulty_s3, engine):
     url = faulty_s3.put("a", b"a")
     faulty_s3.fail("expired", None)
-    async with opened(**faulty_s3.using(engine)) as storage:
-        with pytest.raises(ad.StorageError, match="credentials have expired"):
-            await storage.get(url)
+    with pytest.raises(ad.StorageError, match="credentials have expired"):
+        fetched(url, **faulty_s3.using(engine))
     assert len(faulty_s3.requests()) == 2
 
 
@@ -80,7 +79,7 @@ async def test_credentials_are_renewed_ahead_even_if_that_fails_once(
     command = f"sh -c '! rm {broken} && cat {issued}'"
     (tmp_path / "config").write_text(f"[profile lab]\ncredential_process = {command}\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    monkeypatch.setattr(s3_obstore, "RENEW_SECONDS", 0)
+    monkeypatch.setattr(base, "RENEW_SECONDS", 0)
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
     soon = (datetime.now(UTC) + timedelta(minutes=5)).isoformat()
     async with opened(**options(faulty_s3, engine, profile="lab")) as storage:

@@ -10,14 +10,14 @@ from pathlib import Path
 
 import psutil
 import pytest
-from storage_harness import DATA, listed, opened, read
+from storage_harness import DATA, fetched, listed, opened, read
 
-from asyncdata.errors import StorageError
+import asyncdata as ad
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.waiting import stop
-from asyncdata.storage import Storage, Transfer
-from asyncdata.storage.backends.s3_settings import Settings
-from asyncdata.storage.faults import Fault
+from asyncdata.storage import Storage
+from asyncdata.storage.backends.base import Fault
+from asyncdata.storage.backends.s3 import S3Settings
 
 pytestmark = pytest.mark.anyio
 
@@ -40,20 +40,22 @@ async def test_both_engines_list_alike_without_folder_markers(s3):
     for name, data in [("d/", b""), ("d/a", b"a"), ("d/void/", b""), ("d/empty", b""), ("d/a/", b"")]:
         s3.put(name, data)
     for pattern in ("d", "d/*", "d/**"):
-        one, other = [await listed(s3.url(pattern), **s3.using(engine)) for engine in ("obstore", "fsspec")]
+        listings = []
+        for engine in ("obstore", "fsspec"):
+            async with opened(**s3.using(engine)) as storage:
+                listings.append(await storage.list([s3.url(pattern)]))
+        one, other = listings
         assert [(file.name, file.size) for file in one] == [("a", 1), ("empty", 0)]
         assert list(one) == list(other) and one.summary() == other.summary()
 
 
-async def test_an_odd_key_goes_to_s3fs(faulty_s3):
+def test_an_odd_key_goes_to_s3fs(faulty_s3):
     url = faulty_s3.put("d/a//b", b"odd")
-    for look in (lambda storage: storage.list([faulty_s3.url("d/")]), lambda storage: storage.get(url)):
-        async with opened(**faulty_s3.using("obstore")) as storage:
-            with pytest.raises(StorageError, match=r"engine='fsspec'.*a key has an empty"):
-                await look(storage)
-    assert [file.url for file in await listed(faulty_s3.url("d/"), **faulty_s3.options)] == [url]
-    async with opened(**faulty_s3.options) as storage:
-        assert await asyncio.gather(*(storage.get(url) for _ in range(5))) == [b"odd"] * 5
+    for look, target in [(listed, faulty_s3.url("d/")), (fetched, url)]:
+        with pytest.raises(ad.StorageError, match=r"engine='fsspec'.*a key has an empty"):
+            look(target, **faulty_s3.using("obstore"))
+    assert [file.url for file in listed(faulty_s3.url("d/"), **faulty_s3.options)] == [url]
+    assert fetched(*[url] * 5, **faulty_s3.options) == [b"odd"] * 5
 
 
 @pytest.mark.parametrize(
@@ -73,37 +75,34 @@ async def test_options_choose_the_engine(faulty_s3, extra, client):
 
 
 @pytest.mark.parametrize("variable", ["AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3", "AWS_SESSION_TOKEN"])
-async def test_options_beat_the_environment(faulty_s3, s3_server, monkeypatch, variable):
+def test_options_beat_the_environment(faulty_s3, s3_server, monkeypatch, variable):
     url = faulty_s3.put("a", b"a")
     monkeypatch.setenv(variable, s3_server)
-    async with opened({**faulty_s3.storage_options, "key": "FROMOPTIONS"}) as storage:
-        assert await storage.get(url) == b"a"
+    assert fetched(url, storage_options={**faulty_s3.storage_options, "key": "FROMOPTIONS"}) == [b"a"]
     (request,) = faulty_s3.requests()
     assert request["key"] == "FROMOPTIONS" and "x-amz-security-token" not in request["headers"]
 
 
 @pytest.mark.parametrize("engine", ["obstore", "fsspec"])
-async def test_anonymous_and_absent_credentials(faulty_s3, monkeypatch, engine):
+def test_anonymous_and_absent_credentials(faulty_s3, monkeypatch, engine):
     url, where = faulty_s3.put("a", b"a"), {"endpoint_url": faulty_s3.endpoint}
     faulty_s3.fail(403)
-    async with opened({**where, "anon": True}, Transfer(engine)) as storage:
-        with pytest.raises(StorageError, match="denied"):
-            await storage.get(url)
+    with pytest.raises(ad.StorageError, match="denied"):
+        fetched(url, storage_options={**where, "anon": True}, transfer=ad.Transfer(engine))
     assert "authorization" not in faulty_s3.requests()[0]["headers"]
     monkeypatch.delenv("AWS_ACCESS_KEY_ID")
     monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
-    with pytest.raises(StorageError, match=r"no AWS credentials.*'anon': True"):
-        await listed(url, storage_options=where, transfer=Transfer(engine))
+    with pytest.raises(ad.StorageError, match=r"no AWS credentials.*'anon': True"):
+        listed(url, storage_options=where, transfer=ad.Transfer(engine))
 
 
-async def test_an_endpoint_in_the_aws_config_file_is_used(faulty_s3, tmp_path, monkeypatch):
+def test_an_endpoint_in_the_aws_config_file_is_used(faulty_s3, tmp_path, monkeypatch):
     url = faulty_s3.put("a", b"a")
     (tmp_path / "config").write_text(f"[default]\nendpoint_url = {faulty_s3.endpoint}\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     with pytest.raises(Fault, match="obstore cannot"):  # Checked first, so that no request can go astray.
-        Settings({})
-    async with opened() as storage:
-        assert await storage.get(url) == b"a"
+        S3Settings({})
+    assert fetched(url) == [b"a"]
     assert clients(faulty_s3) == {"s3fs"}
 
 
@@ -111,7 +110,7 @@ def test_a_light_start_a_fork_and_a_quiet_exit(faulty_s3):
     faulty_s3.put("a", DATA)
     script = """if True:
     import asyncio, os, sys
-    from asyncdata.runtime.resources import Resources
+    from asyncdata.runtime.loop import Resources
     from asyncdata.storage import Storage
 
     async def main():
@@ -185,17 +184,17 @@ async def test_cancelling_a_stalled_read_leaves_nothing(faulty_s3, engine):
 async def test_equal_options_share_a_storage():
     resources = Resources()
     one = Storage.of(resources, {"client_kwargs": {"region_name": "a"}}, None)
-    assert Storage.of(resources, {"client_kwargs": {"region_name": "a"}}, Transfer()) is one
+    assert Storage.of(resources, {"client_kwargs": {"region_name": "a"}}, ad.Transfer()) is one
     assert Storage.of(resources, {"client_kwargs": {"region_name": "b"}}, None) is not one
     await resources.aclose()
 
 
-async def test_a_missing_extra_gives_its_install_command(gcs, monkeypatch):
+def test_a_missing_extra_gives_its_install_command(gcs, monkeypatch):
     monkeypatch.setitem(sys.modules, "gcsfs.core", None)
     with pytest.raises(ModuleNotFoundError, match=r"pip install 'asyncdata\[gcs\]'"):
-        await listed(gcs.url(), **gcs.options)
+        listed(gcs.url(), **gcs.options)
 
 
-async def test_a_missing_gcs_bucket(gcs):
-    with pytest.raises(StorageError, match=r"gs://absent/.*does not exist"):
-        await listed("gs://absent/*.tar", **gcs.options)
+def test_a_missing_gcs_bucket(gcs):
+    with pytest.raises(ad.StorageError, match=r"gs://absent/.*does not exist"):
+        listed("gs://absent/*.tar", **gcs.options)

@@ -8,11 +8,10 @@ import traceback
 import psutil
 import pytest
 import servers
-from storage_harness import DATA, listed, opened, read
+from storage_harness import DATA, fetched, listed, names, opened, read
 
-from asyncdata.errors import StorageError
-from asyncdata.storage import File, Transfer, retry
-from asyncdata.storage import storage as storage_module
+import asyncdata as ad
+from asyncdata.storage import retry
 
 pytestmark = pytest.mark.anyio
 
@@ -61,8 +60,8 @@ async def test_an_unlisted_file_is_pinned_by_its_first_reply(faulty_s3, engine):
     url = faulty_s3.put("a.bin", DATA)
     faulty_s3.fail("cut", 2, after=1000)
     async with opened(**faulty_s3.using(engine)) as storage:
-        with pytest.raises(StorageError, match="replaced"):
-            async for _ in storage.read(File(url)):
+        with pytest.raises(ad.StorageError, match="replaced"):
+            async for _ in storage.read(ad.File(url)):
                 faulty_s3.put("a.bin", DATA[::-1])
 
 
@@ -71,9 +70,9 @@ async def test_a_server_that_ignores_if_match_is_caught(faulty_s3, engine):
         (file,) = await storage.list([faulty_s3.put("a.bin", DATA)])
         faulty_s3.fail("unconditional", None)
         faulty_s3.put("a.bin", DATA[::-1])
-        with pytest.raises(StorageError, match="replaced"):
+        with pytest.raises(ad.StorageError, match="replaced"):
             await storage.get(file)
-        with pytest.raises(StorageError, match="replaced"):
+        with pytest.raises(ad.StorageError, match="replaced"):
             await read(storage, file, 10, 20)
 
 
@@ -84,22 +83,21 @@ async def test_a_range_is_cut_out_of_a_reply_that_ignores_it(faulty_s3, engine):
         assert await read(storage, file, 10, 20) == DATA[10:20]
 
 
-async def test_only_one_layer_retries(faulty_s3, engine):
+def test_only_one_layer_retries(faulty_s3, engine):
     url = faulty_s3.put("a.bin", DATA)
     faulty_s3.fail(503, None)
-    async with opened(**faulty_s3.using(engine, retry_for=0)) as storage:
-        with pytest.raises(StorageError, match=r"a\.bin.*503 SlowDown"):
-            await storage.get(url)
+    with pytest.raises(ad.StorageError, match=r"a\.bin.*503 SlowDown"):
+        fetched(url, **faulty_s3.using(engine, retry_for=0))
     assert len(faulty_s3.requests()) == 1
 
 
 async def test_a_lasting_fault_warns_once_and_then_raises(faulty_s3, engine, caplog, monkeypatch):
-    monkeypatch.setattr(storage_module, "WARN_AFTER", 0)
+    monkeypatch.setattr(retry, "WARN_AFTER", 0)
     url = faulty_s3.put("a.bin", DATA)
     faulty_s3.fail(503, None)
     async with opened(**faulty_s3.using(engine, retry_for=0.2)) as storage:
         errors = await asyncio.gather(*(storage.get(url) for _ in range(3)), return_exceptions=True)
-    assert all(type(error) is StorageError and "Gave up after" in str(error) for error in errors)
+    assert all(type(error) is ad.StorageError and "Gave up after" in str(error) for error in errors)
     assert [record.levelno for record in caplog.records if record.name == "asyncdata"] == [logging.WARNING]
 
 
@@ -108,31 +106,31 @@ async def test_denied_access_is_final_and_shows_no_credentials(faulty_s3, engine
     faulty_s3.fail(403, None, on="any")
     async with opened(**faulty_s3.using(engine)) as storage:
         for attempt in (storage.get(url), storage.list([faulty_s3.url()]), storage.list([url])):
-            with pytest.raises(StorageError, match=f"{faulty_s3.bucket}.*access is denied") as caught:
+            with pytest.raises(ad.StorageError, match=f"{faulty_s3.bucket}.*access is denied") as caught:
                 await attempt
             shown = "".join(traceback.format_exception(caught.value))
             assert servers.KEY not in shown and servers.SECRET not in shown
     assert len(faulty_s3.requests("get")) == 1
 
 
-async def test_a_missing_bucket(s3, engine):
+def test_a_missing_bucket(s3, engine):
     for url in ("s3://absent", "s3://absent/a.tar", "s3://absent/*.tar", "s3://absent/{0..9}.tar"):
-        with pytest.raises(StorageError, match=r"s3://absent.*no such bucket"):
-            await listed(url, **s3.using(engine))
+        with pytest.raises(ad.StorageError, match=r"s3://absent.*no such bucket"):
+            listed(url, **s3.using(engine))
 
 
 @pytest.mark.parametrize("listening", [False, True], ids=["refusing", "silent"])
-async def test_a_dead_endpoint_is_not_retried_for_long(engine, listening, monkeypatch):
+def test_a_dead_endpoint_is_not_retried_for_long(engine, listening, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_CONTACT", 0.05)
     with socket.socket() as dead:
         dead.bind(("127.0.0.1", 0))
         if listening:
             dead.listen()
         address = f"127.0.0.1:{dead.getsockname()[1]}"
-        options, transfer = {"endpoint_url": f"http://{address}"}, Transfer(engine, 10**6, 0.2)
+        options, transfer = {"endpoint_url": f"http://{address}"}, ad.Transfer(engine, 10**6, 0.2)
         words = "stall_timeout" if listening else f"cannot be reached.*{address}"
-        with pytest.raises(StorageError, match=f"s3://photos.*{words}"):
-            await listed("s3://photos/", storage_options=options, transfer=transfer)
+        with pytest.raises(ad.StorageError, match=f"s3://photos.*{words}"):
+            listed("s3://photos/", storage_options=options, transfer=transfer)
 
 
 async def test_a_server_that_has_answered_gets_all_of_retry_for(faulty_s3, engine, monkeypatch):
@@ -145,34 +143,33 @@ async def test_a_server_that_has_answered_gets_all_of_retry_for(faulty_s3, engin
         assert await storage.get(url) == b"a"
 
 
-async def test_a_brace_range_costs_one_listing_or_no_right_to_list(faulty_s3, engine):
+def test_a_brace_range_costs_one_listing_or_no_right_to_list(faulty_s3, engine):
     for i in range(12):
         faulty_s3.put(f"x-{i:02}.tar", b"x")
     url, options = faulty_s3.url("x-{00..11}.tar"), faulty_s3.using(engine)
-    listing = await listed(url, **options)
+    listing = listed(url, **options)
     assert [request["on"] for request in faulty_s3.requests()] == ["list"]
     faulty_s3.fail(403, None, on="list")
-    assert list(await listed(url, **options)) == list(listing)
+    assert listed(url, **options) == listing
 
 
-async def test_a_long_listing_goes_on_after_its_last_page(faulty_s3):
+def test_a_long_listing_goes_on_after_its_last_page(faulty_s3):
     wanted = [f"{i:04}" for i in range(1010)]
     for name in wanted:
         faulty_s3.put(f"d/{name}", b"x")
     for engine in ("obstore", "fsspec"):
         faulty_s3.fail(503, on="list", skip=1)
-        assert [file.name for file in await listed(faulty_s3.url("d/"), **faulty_s3.using(engine))] == wanted
+        assert names(faulty_s3.url("d/"), **faulty_s3.using(engine)) == wanted
         *_, last = requests = faulty_s3.requests("list")
         assert len(requests) == 3 and "start-after=d%2F0999" in last["path"]
 
 
 @pytest.mark.parametrize("after", [0, 20, 39, None])
-async def test_a_listing_page_that_is_cut_inside_a_sound_reply_is_asked_for_again(faulty_s3, engine, after):
+def test_a_listing_page_that_is_cut_inside_a_sound_reply_is_asked_for_again(faulty_s3, engine, after):
     for name in "abc":
         faulty_s3.put(f"d/{name}", b"x")
     faulty_s3.fail("short", on="list", after=after)
-    async with opened(**faulty_s3.using(engine)) as storage:
-        assert [file.name for file in await storage.list([faulty_s3.url("d/")])] == ["a", "b", "c"]
+    assert names(faulty_s3.url("d/"), **faulty_s3.using(engine)) == ["a", "b", "c"]
 
 
 async def test_an_error_that_lives_on_keeps_no_connection_open(faulty_s3):
@@ -183,9 +180,9 @@ async def test_an_error_that_lives_on_keeps_no_connection_open(faulty_s3):
     url, before = faulty_s3.put("d/empty", b""), connections()
     faulty_s3.fail(403, None, on="any")
     async with opened(**faulty_s3.using("obstore")) as storage:
-        calls = storage.list([faulty_s3.url("d/")]), read(storage, File(url)), storage.get(url)
+        calls = storage.list([faulty_s3.url("d/")]), read(storage, ad.File(url)), storage.get(url)
         errors = await asyncio.gather(*calls, return_exceptions=True)
     async with asyncio.timeout(20):
         while set(connections()) - set(before):
             await asyncio.sleep(0.01)
-    assert all(isinstance(error, StorageError) for error in errors)
+    assert all(isinstance(error, ad.StorageError) for error in errors)

@@ -12,13 +12,11 @@ from bisect import bisect_right
 
 import pytest
 import servers
-from storage_harness import listed, names, opened
+from storage_harness import listed, listing_of
 
-from asyncdata.errors import StorageError
-from asyncdata.storage import Listing, spans, table
-from asyncdata.storage import storage as storage_module
-from asyncdata.storage.backends.base import Entry
-from asyncdata.storage.finder import Finder
+import asyncdata as ad
+from asyncdata.storage import listing, retry, search
+from asyncdata.storage.backends.base import FileInfo
 
 pytestmark = pytest.mark.anyio
 
@@ -49,19 +47,21 @@ class Pages:
                 self.requests += 1
                 for _ in range(20):
                     await asyncio.sleep(0)
-                yield [Entry(url, len(url), f'"{len(url):032}"', 1.8e9) for url in rest[start : start + 100]]
+                yield [
+                    FileInfo(url, len(url), f'"{len(url):032}"', 1.8e9) for url in rest[start : start + 100]
+                ]
         finally:
             self.scans -= 1
 
     async def listing(self):
-        finder = Finder(self, lambda count: None)
+        finder = search.Search(self, lambda count: None)
         await finder.find([ROOT])
         return finder.listing()
 
 
 @pytest.fixture(autouse=True)
 def small_pages(monkeypatch):
-    monkeypatch.setattr(spans, "_ALONE", 300)
+    monkeypatch.setattr(search, "_SPLIT_ABOVE", 300)
 
 
 @pytest.mark.parametrize("kind", KEYS)
@@ -87,44 +87,44 @@ async def test_a_store_that_lists_in_no_order(orderly):
 
 
 async def test_a_listing_never_holds_an_object_for_each_file(monkeypatch):
-    monkeypatch.setattr(table, "STEP", 100)
+    monkeypatch.setattr(listing, "STEP", 100)
     store = Pages(f"photos/train/image-{i:030}.jpeg" for i in range(20_000))
     tracemalloc.start()
     try:
-        listing = await store.listing()
+        found = await store.listing()
         peak = tracemalloc.get_traced_memory()[1]
     finally:
         tracemalloc.stop()
-    assert len(listing) == 20_000 and peak < 20_000 * 170
+    assert len(found) == 20_000 and peak < 20_000 * 170
 
 
 def test_a_summary_does_not_depend_on_the_steps_it_is_made_in(monkeypatch):
-    entries = [Entry(f"{ROOT}{i // 4}/{i}\udc80", i or None, f"v{i}", i) for i in range(10)]
-    whole = Listing(entries, ROOT).summary()
-    monkeypatch.setattr(table, "STEP", 3)
-    assert Listing(entries, ROOT).summary() == whole
+    entries = [FileInfo(f"{ROOT}{i // 4}/{i}\udc80", i or None, f"v{i}", i) for i in range(10)]
+    whole = listing_of(entries, ROOT).summary()
+    monkeypatch.setattr(listing, "STEP", 3)
+    assert listing_of(entries, ROOT).summary() == whole
 
 
-async def test_progress_is_logged(tmp_path, caplog, monkeypatch):
-    monkeypatch.setattr(storage_module, "WARN_AFTER", 0)
+def test_progress_is_logged(tmp_path, caplog, monkeypatch):
+    monkeypatch.setattr(retry, "WARN_AFTER", 0)
     caplog.set_level(logging.INFO, "asyncdata")
     for i in range(1200):
         (tmp_path / str(i)).touch()
-    await listed(tmp_path)
+    listed(tmp_path)
     assert all(f"Still listing {tmp_path}: {count} files" in caplog.text for count in ("1,000", "1,200"))
 
 
 ENDLESS = """
 import itertools
 import asyncdata as ad
-from asyncdata.storage.backends.base import Entry
+from asyncdata.storage.backends.base import FileInfo
 from asyncdata.storage.backends.local import Local
 
 async def scan(self, query, after):
     for page in itertools.count():
         if page == 3:
             print("listing", flush=True)
-        yield [Entry(f"{query.folder}{page}", 1, "v", 0)]
+        yield [FileInfo(f"{query.folder}{page}", 1, "v", 0)]
 
 Local.scan = scan
 try:
@@ -146,26 +146,25 @@ def test_ctrl_c_ends_a_listing():
 
 
 @pytest.mark.parametrize("kind", ["local", "s3"])
-async def test_brackets_are_a_class_unless_a_name_has_them(kind, tmp_path, request):
+def test_brackets_are_a_class_unless_a_name_has_them(kind, tmp_path, request):
     store = servers.Folder(tmp_path) if kind == "local" else request.getfixturevalue("s3")
     for name in ["d/a", "d/b", "d/c", "d/[bc]", "e[1]/x1", "e[1]/x2", "e1/x1", "f/y[1]", "f/y1", "f/*[1]z"]:
         store.put(name, b"x")
-    async with opened(**store.options) as storage:
-        for pattern, found in {
-            "d/[ab]": "d/a d/b",
-            "d/[a-c]": "d/a d/b d/c",
-            "d/[!a]": "d/b d/c",
-            "d/[^a]": "d/b d/c",
-            "d/[bc]": "d/[bc]",
-            "e[1]": "e[1]/x1 e[1]/x2",
-            "e[1]/*": "e[1]/x1 e[1]/x2",
-            "e[1]/x[2-9]": "e[1]/x2",
-            "e[12]/*": "e1/x1",
-            "*/y[1]": "f/y[1]",
-            "*/y[12]": "f/y1",
-            "f/*[1]z": "f/*[1]z",
-        }.items():
-            urls = [file.url for file in await storage.list([store.url(pattern)])]
-            assert urls == [store.url(name) for name in found.split()], pattern
-        with pytest.raises(StorageError, match="No file matches"):
-            await names(storage, store.url("d/[xy]"))
+    for pattern, found in {
+        "d/[ab]": "d/a d/b",
+        "d/[a-c]": "d/a d/b d/c",
+        "d/[!a]": "d/b d/c",
+        "d/[^a]": "d/b d/c",
+        "d/[bc]": "d/[bc]",
+        "e[1]": "e[1]/x1 e[1]/x2",
+        "e[1]/*": "e[1]/x1 e[1]/x2",
+        "e[1]/x[2-9]": "e[1]/x2",
+        "e[12]/*": "e1/x1",
+        "*/y[1]": "f/y[1]",
+        "*/y[12]": "f/y1",
+        "f/*[1]z": "f/*[1]z",
+    }.items():
+        urls = [file.url for file in listed(store.url(pattern), **store.options)]
+        assert urls == [store.url(name) for name in found.split()], pattern
+    with pytest.raises(ad.StorageError, match="No file matches"):
+        listed(store.url("d/[xy]"), **store.options)

@@ -4,17 +4,19 @@ import json
 import pickle
 
 import pytest
+from storage_harness import listing_of
 
-from asyncdata.errors import StateError
-from asyncdata.storage import File, Listing
-from asyncdata.storage.backends.base import Entry
+import asyncdata as ad
+from asyncdata.storage.backends.base import FileInfo
 
 FILES = {"x/b": 2, "x/d": 4, "x/é": 5}
 
 
 def make(root="s3://one/data/", files=FILES, version="v", times=None):
     times = times or {}
-    return Listing([Entry(root + n, files[n], version, times.get(n, 1.8e9)) for n in sorted(files)], root)
+    return listing_of(
+        [FileInfo(root + n, files[n], version, times.get(n, 1.8e9)) for n in sorted(files)], root
+    )
 
 
 def saved(listing):
@@ -23,7 +25,7 @@ def saved(listing):
 
 def test_it_is_a_sequence_that_pickles():
     listing = pickle.loads(pickle.dumps(make(files={**FILES, "z": None})))
-    assert listing[-2] == listing[2] == File("s3://one/data/x/é", "x/é", 5, "v")
+    assert listing[-2] == listing[2] == ad.File("s3://one/data/x/é", "x/é", 5, "v")
     assert listing.take([3, 0]) == [listing[3], listing[0]] and listing.take([]) == []
     assert list(listing) == listing[:] and listing[3].size is None
     assert listing.sizes.tolist() == [2, 4, 5, -1]
@@ -33,7 +35,7 @@ def test_it_is_a_sequence_that_pickles():
 
 def test_a_summary_is_small_and_names_nothing():
     def signed(token):
-        return Listing([Entry(f"https://me:{token}@host/a.tar?sig={token}", 1, None, 0)], "")
+        return listing_of([FileInfo(f"https://me:{token}@host/a.tar?sig={token}", 1, None, 0)], "")
 
     assert signed("secret").summary() == signed("renewed").summary()
     assert "secret" not in repr(signed("secret")[0])
@@ -47,7 +49,7 @@ def test_moved_files_match(root):
 
 
 def test_versions_count_in_the_same_bucket_but_not_on_disk():
-    with pytest.raises(StateError, match="replaced"):
+    with pytest.raises(ad.StateError, match="replaced"):
         make(version="w").matching(saved(make()))
     touched = make("/data/", version="w")
     assert touched.matching(saved(make("/data/"))) is touched
@@ -80,11 +82,11 @@ def test_added_files_are_left_out(root, times):
     ],
 )
 def test_other_changes_are_refused_with_both_counts(files, now):
-    with pytest.raises(StateError, match=f"were 3 files of 11 bytes, and there are {now}"):
+    with pytest.raises(ad.StateError, match=f"were 3 files of 11 bytes, and there are {now}"):
         make(files=files).matching(saved(make()))
 
 
 @pytest.mark.parametrize("summary", [None, [], {}, {**make().summary(), "count": "3"}])
 def test_a_damaged_summary_is_refused(summary):
-    with pytest.raises(StateError, match="damaged"):
+    with pytest.raises(ad.StateError, match="damaged"):
         make().matching(summary)

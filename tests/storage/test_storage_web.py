@@ -15,8 +15,8 @@ from storage_harness import DATA, listed, names, opened, read
 from web_server import TOKEN
 
 import asyncdata as ad
-from asyncdata.storage import File, retry
-from asyncdata.storage.backends import http, hub, web
+from asyncdata.storage import retry
+from asyncdata.storage.backends import base, http
 
 pytestmark = pytest.mark.anyio
 
@@ -81,7 +81,7 @@ async def test_a_cut_is_an_error_where_nothing_would_show_a_change(web_server):
     url = servers.Site(web_server, "flaky+unsized+unversioned").put("a.bin", DATA)
     async with opened() as storage:
         with pytest.raises(ad.StorageError, match=r"a\.bin at byte"):
-            await read(storage, File(url))
+            await read(storage, ad.File(url))
 
 
 def test_brace_ranges_and_signed_urls(site):
@@ -131,7 +131,7 @@ async def test_many_hosts_share_a_bounded_number_of_connections(monkeypatch):
             writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\nhi")
             await reader.read()
 
-    monkeypatch.setattr(web, "MOST_IDLE", 5)
+    monkeypatch.setattr(http, "MOST_IDLE", 5)
     async with contextlib.AsyncExitStack() as stack:
         hosts = [
             await stack.enter_async_context(await asyncio.start_server(answer, "127.0.0.1"))
@@ -157,10 +157,10 @@ async def test_https_checks_the_certificate(tmp_path):
         async with opened({"ssl": trusting}) as storage:
             assert await storage.get(url) == b"hi"
         with pytest.raises(ad.StorageError, match="certificate verify failed"):
-            await listed(url)
+            await asyncio.to_thread(listed, url)  # The server needs this loop.
 
 
-async def test_the_hub_s_own_client_lists_the_mock_alike(web_server):
+def test_the_hub_s_own_client_lists_the_mock_alike(web_server):
     from huggingface_hub import HfFileSystem, close_session
 
     repository = servers.Hub(web_server)
@@ -169,7 +169,7 @@ async def test_the_hub_s_own_client_lists_the_mock_alike(web_server):
     fs = HfFileSystem(**repository.storage_options, skip_instance_cache=True)
     theirs = fs.find(repository.url("d e"), detail=True)
     close_session()
-    ours = await listed(repository.url("d e"), **repository.options)
+    ours = listed(repository.url("d e"), **repository.options)
     assert len(ours) == 12
     assert [(file.url, file.size, file.version) for file in ours] == [
         (f"hf://{name}", info["size"], info["lfs"].sha256 if info["lfs"] else info["blob_id"])
@@ -180,7 +180,7 @@ async def test_the_hub_s_own_client_lists_the_mock_alike(web_server):
 async def test_hub_revisions_and_tokens(web_server, monkeypatch):
     repository = servers.Hub(web_server)
     url, root = repository.put("d/a", DATA), repository.url()[:-1]
-    monkeypatch.setattr(hub, "_RENEW_SECONDS", 0)
+    monkeypatch.setattr(base, "RENEW_SECONDS", 0)
     async with opened({"endpoint": web_server}) as storage:
         with pytest.raises(ad.StorageError, match=r"denied.*HF_TOKEN"):
             await storage.get(url)
@@ -191,7 +191,7 @@ async def test_hub_revisions_and_tokens(web_server, monkeypatch):
             None,
         ]
         for revision in ("", "@main", "@refs/convert/parquet", "@refs%2Fconvert%2Fparquet"):
-            assert await names(storage, root + revision) == ["d/a"]
+            assert names(root + revision, **repository.options) == ["d/a"]
         for bad, words in [(f"{root}@v9/d", "RevisionNotFound"), ("hf://datasets/lab", "OWNER/NAME")]:
             with pytest.raises(ad.StorageError, match=words):
                 await storage.list([bad])

@@ -6,21 +6,19 @@ from typing import Any
 
 import fsspec
 
-from asyncdata.storage.backends.base import Access, Entry, Query
-from asyncdata.storage.backends.blocking import Blocking
-from asyncdata.storage.faults import Fault, Kind
+from asyncdata.storage.backends.base import Access, BlockingBackend, Fault, FaultKind, FileInfo, Query
 
 _VERSIONS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "created")
 _TIMES = ("mtime", "last_modified", "created")
 
 
-class AnyFsspec(Blocking):
+class AnyFsspec(BlockingBackend):
     def __init__(self, origin: str, access: Access) -> None:
         super().__init__(origin, access)
         options = {"skip_instance_cache": True, "use_listings_cache": False, **access.options}
         self._fs = fsspec.core.url_to_fs(origin, **options)[0]
 
-    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         folders = [query]
         while folders:
             folder, stem, depth = folders.pop()
@@ -34,22 +32,24 @@ class AnyFsspec(Blocking):
                     folders.append(Query(f"{folder}{name}/", "", depth and depth - 1))
             yield page
 
-    def look(self, url: str) -> Entry | None:
+    def stat_blocking(self, url: str) -> FileInfo | None:
         info = self._fs.info(url)
         return None if info["type"] == "directory" else _entry(url, info)
 
-    def take(self, url: str, start: int, stop: int | None) -> tuple[bytes, Entry]:
+    def read_blocking(self, url: str, start: int, stop: int) -> tuple[bytes, FileInfo]:
         before = _entry(url, self._fs.info(url))
         if before.size is None:
-            raise Fault(Kind.REFUSED, "the store does not tell its size, so a cut could pass for its end")
-        stop = before.size if stop is None else min(stop, before.size)
+            raise Fault(
+                FaultKind.REFUSED, "the store does not tell its size, so a cut could pass for its end"
+            )
+        stop = min(stop, before.size)
         data = bytes(self._fs.cat_file(url, start=start, end=stop)) if start < stop else b""
         if len(data) == before.size:  # It may have ignored the range.
             data = data[start:stop]
         if len(data) > max(0, stop - start):
-            raise Fault(Kind.REFUSED, "the store sent more than the range asked for")
+            raise Fault(FaultKind.REFUSED, "the store sent more than the range asked for")
         if _entry(url, self._fs.info(url)) != before:
-            raise Fault(Kind.CHANGED)
+            raise Fault(FaultKind.CHANGED)
         return data, before
 
     def _children(self, folder: str) -> list[tuple[str, dict[str, Any]]]:
@@ -61,10 +61,10 @@ class AnyFsspec(Blocking):
         return [(info["name"].rstrip("/").rpartition("/")[2], info) for info in infos]
 
 
-def _entry(url: str, info: dict[str, Any]) -> Entry:
+def _entry(url: str, info: dict[str, Any]) -> FileInfo:
     version, time = (next((info[key] for key in keys if info.get(key)), None) for keys in (_VERSIONS, _TIMES))
     version, time = (value.timestamp() if isinstance(value, datetime) else value for value in (version, time))
-    return Entry(
+    return FileInfo(
         url,
         info.get("size"),
         str(version) if version else None,

@@ -2,17 +2,27 @@
 
 import inspect
 from collections.abc import AsyncGenerator
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AbstractAsyncContextManager
+from functools import partial
 from typing import Any
 
 import aiohttp
 
 from asyncdata.errors import require
-from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, check_version
-from asyncdata.storage.faults import Fault, Kind, describe, from_builtin, from_status
+from asyncdata.storage.backends.base import (
+    Access,
+    Backend,
+    Fault,
+    FaultKind,
+    FileInfo,
+    Query,
+    Reply,
+    describe,
+    from_builtin,
+    from_status,
+    in_pieces,
+)
 from asyncdata.storage.file import File
-
-_PIECE = 4 << 20
 
 
 class Azure(Backend):
@@ -41,7 +51,7 @@ class Azure(Backend):
         if own and inspect.iscoroutinefunction(getattr(credential, "close", None)):
             await credential.close()
 
-    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         lister = self._container.walk_blobs if query.depth == 1 else self._container.list_blobs
         prefix = self.key(query.folder) + query.stem
         async for page in lister(
@@ -49,25 +59,14 @@ class Azure(Backend):
         ).by_page():
             yield [_entry(f"{self.origin}/{blob.name}", blob) async for blob in page if _is_file(blob)]
 
-    async def stat(self, url: str) -> Entry | None:
+    async def stat(self, url: str) -> FileInfo | None:
         blob = await self._container.get_blob_client(self.key(url)).get_blob_properties(**self._once)
         return _entry(url, blob) if _is_file(blob) else None
 
-    @asynccontextmanager
-    async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
-        async def pieces(data: bytes, at: int) -> AsyncGenerator[bytes, None]:
-            while data:
-                yield data
-                at += len(data)
-                if at in (stop, pinned.size):
-                    return
-                data, now = await self._take(file.url, at, stop)
-                check_version(pinned, now.version)
-
-        data, pinned = await self._take(file.url, start, stop)
-        async with aclosing(pieces(data, start)) as rest:
-            del data
-            yield Reply(pinned.size, pinned.version, rest)
+    def open(
+        self, file: File, start: int, stop: int | None, wary: bool
+    ) -> AbstractAsyncContextManager[Reply]:
+        return in_pieces(partial(self._take, file.url), start, stop)
 
     def diagnose(self, error: Exception) -> Fault:
         errors = self._errors
@@ -75,26 +74,25 @@ class Azure(Backend):
             code = getattr(error, "error_code", None) or ""
             return from_status(error.status_code, getattr(code, "value", code))
         if isinstance(error, errors.ClientAuthenticationError):
-            return Fault(Kind.DENIED, f"{describe(error)}; for a public container, pass 'anon': True")
+            return Fault(FaultKind.DENIED, f"{describe(error)}; for a public container, pass 'anon': True")
         if isinstance(error, errors.ServiceRequestError):
-            return Fault(Kind.UNREACHABLE, describe(error))
+            return Fault(FaultKind.UNREACHABLE, describe(error))
         if isinstance(error, errors.AzureError | aiohttp.ClientError):
-            return Fault(Kind.PASSING, describe(error))
+            return Fault(FaultKind.PASSING, describe(error))
         return from_builtin(error)
 
-    async def _take(self, url: str, start: int, stop: int | None) -> tuple[bytes, File]:
+    async def _take(self, url: str, start: int, stop: int) -> tuple[bytes, FileInfo]:
         """One piece, and what the blob was then. The client holds each reply whole."""
-        length = _PIECE if stop is None else min(_PIECE, stop - start)
         try:
             reply = await self._container.download_blob(
-                self.key(url), start, length, decompress=False, **self._once
+                self.key(url), start, stop - start, decompress=False, **self._once
             )
         except self._errors.HttpResponseError as error:
             if error.status_code != 416 or not (entry := await self.stat(url)):
                 raise
-            return b"", File(url, size=entry.size, version=entry.version)
+            return b"", entry
         size = int(reply.properties.content_range.rpartition("/")[2])
-        return await reply.readall(), File(url, size=size, version=reply.properties.etag.strip('"'))
+        return await reply.readall(), FileInfo(url, size, reply.properties.etag.strip('"'), 0.0)
 
 
 def _is_file(blob: Any) -> bool:
@@ -105,5 +103,5 @@ def _is_file(blob: Any) -> bool:
     return "true" not in (marks.get("hdi_isfolder"), marks.get("is_directory"))
 
 
-def _entry(url: str, blob: Any) -> Entry:
-    return Entry(url, blob.size, blob.etag.strip('"'), blob.last_modified.timestamp())
+def _entry(url: str, blob: Any) -> FileInfo:
+    return FileInfo(url, blob.size, blob.etag.strip('"'), blob.last_modified.timestamp())

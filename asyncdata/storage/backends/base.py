@@ -1,19 +1,92 @@
-"""What a back end must do."""
+"""What a back end must do, and what can go wrong, in the same terms for every store."""
 
+import asyncio
+import enum
 import re
+import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AbstractAsyncContextManager
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
 
 from asyncdata.runtime.threads import Threads
-from asyncdata.storage.faults import Fault, Kind, from_builtin
 from asyncdata.storage.file import File
 from asyncdata.storage.transfer import Transfer
 
+T = TypeVar("T")
+
 CONNECT_SECONDS = 5.0
+RENEW_SECONDS = 30.0
+_PIECE = 4 << 20
+_THREADS = 16
 _SPAN = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.ASCII | re.IGNORECASE)
+
+
+class FaultKind(enum.Enum):
+    MISSING = "it does not exist"
+    DENIED = "access is denied"
+    EXPIRED = "access is denied, because the credentials have expired and no new ones were found"
+    CHANGED = "it was changed or replaced after it was listed or opened"
+    REFUSED = "the request failed"
+    UNSUPPORTED = "obstore cannot do this, but Transfer(engine='fsspec') can"
+    ELSEWHERE = "the bucket is in another region"
+    BUSY = "the server is busy or failing"
+    UNREACHABLE = "the server cannot be reached"
+    PASSING = "the transfer keeps failing"
+
+
+CURABLE = (FaultKind.BUSY, FaultKind.UNREACHABLE, FaultKind.PASSING)
+"""The faults that waiting may cure."""
+
+
+class Fault(Exception):
+    """A failed request. Its detail may hold secrets, so it never leaves this package as it is."""
+
+    def __init__(self, kind: FaultKind, detail: str = "") -> None:
+        super().__init__(kind.value)
+        self.kind, self.detail = kind, detail
+
+
+GARBLED = "the reply is cut short or garbled"
+NO_CREDENTIALS = "no AWS credentials were found; for a public bucket, pass storage_options={'anon': True}"
+
+_BY_STATUS = {
+    **dict.fromkeys((401, 403), FaultKind.DENIED),
+    **dict.fromkeys((404, 410), FaultKind.MISSING),
+    **dict.fromkeys((412, 416), FaultKind.CHANGED),
+    **dict.fromkeys((408, 429), FaultKind.BUSY),
+    501: FaultKind.REFUSED,
+}
+_BY_CODE = {"RequestTimeout": FaultKind.BUSY, "InvalidToken": FaultKind.DENIED}
+_BY_CODE |= dict.fromkeys(("ExpiredToken", "TokenRefreshRequired"), FaultKind.EXPIRED)
+
+
+def from_status(status: int, code: str = "") -> Fault:
+    """The meaning of an HTTP status, and of the store's own name for the error."""
+    otherwise = FaultKind.BUSY if status >= 500 else FaultKind.REFUSED
+    kind = _BY_CODE.get(code) or _BY_STATUS.get(status, otherwise)
+    detail = f"HTTP {status} {code}".strip()
+    return Fault(kind, f"there is no such bucket: {detail}" if code == "NoSuchBucket" else detail)
+
+
+def from_builtin(error: BaseException) -> Fault:
+    """The meaning of an error that no back end knows better."""
+    if isinstance(error, FileNotFoundError | NotADirectoryError):
+        return Fault(FaultKind.MISSING)
+    if isinstance(error, PermissionError):
+        return Fault(FaultKind.DENIED)
+    if isinstance(error, TimeoutError):
+        return Fault(FaultKind.PASSING, "nothing arrived within stall_timeout")
+    kind = FaultKind.PASSING if isinstance(error, ConnectionError) else FaultKind.REFUSED
+    return Fault(kind, describe(error))
+
+
+def describe(error: BaseException) -> str:
+    """An error's type and first line. Later lines and XML bodies can echo a request's signature."""
+    line = re.split(r"\n|<\?xml|<Error>", str(error), maxsplit=1)[0].strip()
+    return f"{type(error).__name__}: {line}" if line else type(error).__name__
 
 
 @dataclass(frozen=True)
@@ -29,7 +102,9 @@ class Access:
         return min(CONNECT_SECONDS, self.transfer.stall_timeout)
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
+    """What a store tells about a file."""
+
     url: str
     size: int | None
     version: str | None
@@ -63,6 +138,7 @@ class Backend(ABC):
     def __init__(self, origin: str, access: Access) -> None:
         """Runs in a thread, so it may block."""
         self.origin, self.access = origin, access
+        self._renewing, self._renew_at = asyncio.Lock(), 0.0
 
     async def start(self) -> None:  # noqa: B027
         """Make what belongs to the event loop."""
@@ -71,14 +147,14 @@ class Backend(ABC):
         """Close every connection."""
 
     @abstractmethod
-    def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+    def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         """Pages with the files of `query`, and perhaps others.
 
         `after` is the last URL of a scan that failed. A store that lists in order may go on from there.
         """
 
     @abstractmethod
-    async def stat(self, url: str) -> Entry | None:
+    async def stat(self, url: str) -> FileInfo | None:
         """The file at `url`. If there is none, return None or raise an error that means `MISSING`."""
 
     @abstractmethod
@@ -95,14 +171,57 @@ class Backend(ABC):
     def diagnose(self, error: Exception) -> Fault:
         return from_builtin(error)
 
+    def renew(self) -> None:  # noqa: B027
+        """Load the credentials, so that they hold for some minutes. Runs in a thread, so it may block."""
+
+    async def refresh(self) -> None:
+        """Call `renew` if that is due. A back end that has one awaits this before its requests."""
+        if time.monotonic() >= self._renew_at:
+            async with self._renewing:
+                if time.monotonic() >= self._renew_at:
+                    async with asyncio.timeout(self.access.transfer.stall_timeout):
+                        await self.access.threads.run(self.renew)
+                    self._renew_at = time.monotonic() + RENEW_SECONDS
+
     def key(self, url: str) -> str:
         return url[len(self.origin) + 1 :]
+
+
+class BlockingBackend(Backend):
+    """A back end whose calls block.
+
+    Each call opens, reads and closes in one visit to a thread, so a cancelled one leaves nothing open.
+    """
+
+    def __init__(self, origin: str, access: Access) -> None:
+        super().__init__(origin, access)
+        self._slots = asyncio.Semaphore(_THREADS)
+
+    @abstractmethod
+    def stat_blocking(self, url: str) -> FileInfo | None:
+        """Like `stat`."""
+
+    @abstractmethod
+    def read_blocking(self, url: str, start: int, stop: int) -> tuple[bytes, FileInfo]:
+        """A range, and what the file was once it had been read."""
+
+    async def call(self, fn: Callable[..., T], *args: Any) -> T:
+        async with self._slots, asyncio.timeout(self.access.transfer.stall_timeout):
+            return await self.access.threads.run(fn, *args)
+
+    async def stat(self, url: str) -> FileInfo | None:
+        return await self.call(self.stat_blocking, url)
+
+    def open(
+        self, file: File, start: int, stop: int | None, wary: bool
+    ) -> AbstractAsyncContextManager[Reply]:
+        return in_pieces(partial(self.call, self.read_blocking, file.url), start, stop)
 
 
 def check_version(file: File, served: str | None) -> None:
     """Not every server honours a request's conditions, or quotes a version in the same way each time."""
     if file.version != served and file.version and served and file.version.strip('"') != served.strip('"'):
-        raise Fault(Kind.CHANGED)
+        raise Fault(FaultKind.CHANGED)
 
 
 def byte_range(start: int, stop: int | None) -> str | None:
@@ -116,7 +235,7 @@ def ranged(reply: Reply, content_range: str | None, start: int, stop: int | None
         whole = start == 0 and stop in (None, reply.size)
         return reply if whole else reply._replace(pieces=_Trimmed(reply.pieces, 0, start, stop))
     if not (span := _SPAN.fullmatch(content_range.strip())) or int(span[1]) > start:
-        raise Fault(Kind.REFUSED, "the server sent another range than the one asked for")
+        raise Fault(FaultKind.REFUSED, "the server sent another range than the one asked for")
     exact = int(span[1]) == start and (stop is None or int(span[2]) < stop)
     pieces = reply.pieces if exact else _Trimmed(reply.pieces, int(span[1]), start, stop)
     return Reply(None if span[3] == "*" else int(span[3]), reply.version, pieces, span[3] == "*")
@@ -135,3 +254,28 @@ class _Trimmed(AsyncIterator[bytes]):
             if self._at > self._start:
                 return piece[max(0, self._start - at) : None if self._stop is None else self._stop - at]
         raise StopAsyncIteration
+
+
+@asynccontextmanager
+async def in_pieces(
+    take: Callable[[int, int], Awaitable[tuple[bytes, FileInfo]]], start: int, stop: int | None
+) -> AsyncGenerator[Reply, None]:
+    """A range from a client that cannot stream. `take` gives a piece, and what the file was then."""
+
+    def take_from(at: int) -> Awaitable[tuple[bytes, FileInfo]]:
+        return take(at, at + _PIECE if stop is None else min(at + _PIECE, stop))
+
+    async def pieces(data: bytes, at: int) -> AsyncGenerator[bytes, None]:
+        while data:
+            yield data
+            at += len(data)
+            if at in (stop, first.size):
+                return
+            data, now = await take_from(at)
+            if now != first:
+                raise Fault(FaultKind.CHANGED)
+
+    data, first = await take_from(start)
+    async with aclosing(pieces(data, start)) as rest:
+        del data
+        yield Reply(first.size, first.version, rest)

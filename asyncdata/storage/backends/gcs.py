@@ -1,7 +1,5 @@
 """Google Cloud Storage through gcsfs."""
 
-import asyncio
-import time
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 from datetime import datetime
@@ -11,17 +9,24 @@ from urllib.parse import quote
 import aiohttp
 
 from asyncdata.errors import require
-from asyncdata.storage.backends.base import Access, Entry, Query, Reply
-from asyncdata.storage.backends.web import Web, json_of, range_header, reply_of
-from asyncdata.storage.faults import Fault, Kind, describe, from_status
+from asyncdata.storage.backends.base import (
+    Access,
+    Fault,
+    FaultKind,
+    FileInfo,
+    Query,
+    Reply,
+    describe,
+    from_status,
+)
+from asyncdata.storage.backends.http import Http, json_of, range_header, reply_of
 from asyncdata.storage.file import File
 
-_RENEW_SECONDS = 30.0
 _FIELDS = "nextPageToken,items(name,size,generation,updated,contentEncoding)"
 _ANONYMOUS = "the request was anonymous, as it is whenever gcsfs finds no credentials"
 
 
-class Gcs(Web):
+class Gcs(Http):
     """gcsfs supplies credentials and addresses. Its own requests retry for long, and cannot stream."""
 
     def __init__(self, origin: str, access: Access) -> None:
@@ -30,13 +35,9 @@ class Gcs(Web):
         self._fs = core.GCSFileSystem(**{**access.options, "asynchronous": True, "skip_instance_cache": True})
         self._objects = f"b/{quote(origin.partition('://')[2], safe='')}/o"
         self._headers: dict[str, str] = {}
-        self._due = 0.0
-        self._renewing = asyncio.Lock()
+        self.session_options = dict(self._fs.session_kwargs)
 
-    def session_options(self) -> dict[str, Any]:
-        return dict(self._fs.session_kwargs)
-
-    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         request = {
             "prefix": self.key(query.folder) + query.stem,
             "startOffset": self.key(after),
@@ -52,7 +53,7 @@ class Gcs(Web):
                 return
             request["pageToken"] = page["nextPageToken"]
 
-    async def stat(self, url: str) -> Entry | None:
+    async def stat(self, url: str) -> FileInfo | None:
         async with self._request(self._fs.base + self._object(url), {}) as response:
             row = await json_of(response)
         return self._entry(row) if "size" in row else None
@@ -68,40 +69,37 @@ class Gcs(Web):
                 version = entry.version
             yield reply_of(response, version, start, stop)
 
+    def renew(self) -> None:
+        """gcsfs refreshes a token minutes before it expires."""
+        headers = {"Accept-Encoding": "identity"}
+        self._fs.credentials.apply(headers)
+        self._headers = headers
+
     def diagnose(self, error: Exception) -> Fault:
         if type(error).__name__ == "TransportError":  # From renewing the token.
-            return Fault(Kind.PASSING, describe(error))
+            return Fault(FaultKind.PASSING, describe(error))
         return super().diagnose(error)
 
     @asynccontextmanager
     async def _request(
         self, url: str, query: dict[str, Any], headers: dict[str, Any] | None = None
     ) -> AsyncGenerator[aiohttp.ClientResponse, None]:
-        await self._renew()
+        await self.refresh()
         headers = {name: value for name, value in {**self._headers, **(headers or {})}.items() if value}
         params = self._fs._get_params({name: value for name, value in query.items() if value})
         async with self.session.get(url, params=params, headers=headers) as response:
             if response.status >= 300:
                 fault = from_status(response.status)
-                if fault.kind is Kind.DENIED and self._fs.credentials.credentials is None:
+                if fault.kind is FaultKind.DENIED and self._fs.credentials.credentials is None:
                     fault.detail += f"; {_ANONYMOUS}"
                 elif response.status == 401:
-                    fault = Fault(Kind.EXPIRED, fault.detail)
+                    fault = Fault(FaultKind.EXPIRED, fault.detail)
                 raise fault
             yield response
-
-    async def _renew(self) -> None:
-        """Refreshing a token blocks, so it is done in a thread. gcsfs does it minutes before the expiry."""
-        async with self._renewing:
-            if time.monotonic() >= self._due:
-                headers = {"Accept-Encoding": "identity"}
-                async with asyncio.timeout(self.access.transfer.stall_timeout):
-                    await self.access.threads.run(self._fs.credentials.apply, headers)
-                self._headers, self._due = headers, time.monotonic() + _RENEW_SECONDS
 
     def _object(self, url: str) -> str:
         return f"{self._objects}/{quote(self.key(url), safe='')}"
 
-    def _entry(self, row: dict[str, Any]) -> Entry:
+    def _entry(self, row: dict[str, Any]) -> FileInfo:
         modified = datetime.fromisoformat(row["updated"]).timestamp() if "updated" in row else 0.0
-        return Entry(f"{self.origin}/{row['name']}", int(row["size"]), str(row["generation"]), modified)
+        return FileInfo(f"{self.origin}/{row['name']}", int(row["size"]), str(row["generation"]), modified)

@@ -1,15 +1,31 @@
 """Web servers. One back end serves every host."""
 
+import json
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from contextlib import aclosing, asynccontextmanager
+from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
+from urllib.request import getproxies
 
+import aiohttp
 from aiohttp import ClientResponse
 from yarl import URL
 
-from asyncdata.storage.backends.base import Access, Entry, Query, Reply
-from asyncdata.storage.backends.web import Web, range_header, reply_of
-from asyncdata.storage.faults import Fault, Kind, from_status
+from asyncdata.storage.backends.base import (
+    GARBLED,
+    Access,
+    Backend,
+    Fault,
+    FaultKind,
+    FileInfo,
+    Query,
+    Reply,
+    byte_range,
+    describe,
+    from_builtin,
+    from_status,
+    ranged,
+)
 from asyncdata.storage.file import File
 
 MOST_UNRANGED = 16 << 20
@@ -21,8 +37,18 @@ _UNLISTABLE = (
     "there is no such file, and a web server's folders cannot be listed; name each file, as in {000..127}.tar"
 )
 
+MOST_IDLE = 256
 
-class Http(Web):
+
+class _Connector(aiohttp.TCPConnector):
+    """aiohttp's limit counts only connections in use, and those kept for many hosts exhaust descriptors."""
+
+    def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
+        full = sum(map(len, self._conns.values())) >= MOST_IDLE
+        super()._release(key, protocol, should_close=should_close or full)
+
+
+class Http(Backend):
     """Options that it does not know are left alone, since they may be meant for a bucket in the same list."""
 
     def __init__(self, origin: str, access: Access) -> None:
@@ -30,18 +56,48 @@ class Http(Web):
         options = {**access.options.get("client_kwargs", {}), **access.options}
         self._given = dict(options.get("headers") or {})
         self._settings = {name: options[name] for name in ("ssl", "proxy") if options.get(name) is not None}
+        self.session_options: dict[str, Any] = {}
 
-    def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
-        raise Fault(Kind.REFUSED, _UNLISTABLE)
+    async def start(self) -> None:
+        stall = self.access.transfer.stall_timeout
+        options: dict[str, Any] = {
+            "trust_env": bool({"http", "https"} & getproxies().keys()),  # It costs a visit to a thread.
+            "cookie_jar": aiohttp.DummyCookieJar(),
+            **self.session_options,
+            # Callers bound their requests. A limit here would let paused readers starve the one awaited.
+            "connector": _Connector(limit=0),
+            "timeout": aiohttp.ClientTimeout(sock_connect=self.access.connect_timeout, sock_read=stall),
+            "auto_decompress": False,
+        }
+        self.session = aiohttp.ClientSession(**options)
 
-    async def stat(self, url: str) -> Entry | None:
+    async def aclose(self) -> None:
+        await self.session.close()
+
+    def diagnose(self, error: Exception) -> Fault:
+        if isinstance(error, aiohttp.InvalidURL | aiohttp.NonHttpUrlClientError):
+            return Fault(FaultKind.REFUSED, "the URL is malformed")
+        if isinstance(error, aiohttp.ClientConnectorCertificateError):
+            return Fault(FaultKind.REFUSED, describe(error.certificate_error))
+        if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
+            return Fault(FaultKind.UNREACHABLE, describe(error))
+        if isinstance(error, aiohttp.ClientResponseError):  # Its text quotes the URL.
+            return Fault(FaultKind.PASSING, "the reply is not valid HTTP, or a proxy refused the request")
+        if isinstance(error, aiohttp.ClientError) and not isinstance(error, TimeoutError):
+            return Fault(FaultKind.PASSING, describe(error))
+        return from_builtin(error)
+
+    def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
+        raise Fault(FaultKind.REFUSED, _UNLISTABLE)
+
+    async def stat(self, url: str) -> FileInfo | None:
         async with self._open(url, 0, 1) as (reply, response):  # Not HEAD, which signed URLs do not allow.
             size = reply.size
             if response.status == 206:
                 await anext(reply.pieces, None)  # A body that is left unread costs the connection.
             elif size and size > MOST_UNRANGED and response.headers.get("Accept-Ranges") != "bytes":
                 size = None
-            return Entry(url, size, reply.version, 0.0)
+            return FileInfo(url, size, reply.version, 0.0)
 
     @asynccontextmanager
     async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
@@ -100,7 +156,23 @@ class Http(Web):
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     raise self.refusal(response)
                 target = _parse(response.headers["Location"], str(target))
-        raise Fault(Kind.REFUSED, f"it redirects more than {_MOST_REDIRECTS} times")
+        raise Fault(FaultKind.REFUSED, f"it redirects more than {_MOST_REDIRECTS} times")
+
+
+async def json_of(response: ClientResponse) -> Any:
+    try:
+        return json.loads(await response.read())
+    except ValueError:
+        raise Fault(FaultKind.PASSING, GARBLED) from None
+
+
+def range_header(start: int, stop: int | None) -> dict[str, str]:
+    return {"Range": span} if (span := byte_range(start, stop)) else {}
+
+
+def reply_of(response: ClientResponse, version: str | None, start: int, stop: int | None) -> Reply:
+    span = response.headers.get("Content-Range", "") if response.status == 206 else None
+    return ranged(Reply(response.content_length, version, response.content.iter_any()), span, start, stop)
 
 
 def _parse(url: str, base: str = "") -> URL:
@@ -110,7 +182,7 @@ def _parse(url: str, base: str = "") -> URL:
         rest = quote(parts.path + (f"?{parts.query}" if parts.query else ""), _AS_WRITTEN)
         return URL(str(URL(f"{parts.scheme}://{parts.netloc}")) + rest, encoded=True)
     except ValueError:  # Its text may quote a password.
-        raise Fault(Kind.REFUSED, "the URL is malformed") from None
+        raise Fault(FaultKind.REFUSED, "the URL is malformed") from None
 
 
 def _trusted(first: URL, then: URL) -> bool:

@@ -1,9 +1,6 @@
 """Repositories on the Hugging Face Hub."""
 
-import asyncio
-import math
 import re
-import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, urljoin
@@ -11,13 +8,10 @@ from urllib.parse import quote, unquote, urljoin
 from aiohttp import ClientResponse
 
 from asyncdata.errors import require
-from asyncdata.storage.backends.base import Access, Entry, Query
-from asyncdata.storage.backends.http import Http
-from asyncdata.storage.backends.web import json_of
-from asyncdata.storage.faults import Fault, Kind, from_status
-from asyncdata.storage.urls import origin_of
+from asyncdata.storage.backends.base import Access, Fault, FaultKind, FileInfo, Query, from_status
+from asyncdata.storage.backends.http import Http, json_of
+from asyncdata.storage.file import origin_of
 
-_RENEW_SECONDS = 30.0
 _URL = re.compile(
     r"(?P<root>\w+://(?:(?P<kind>dataset|space|model)s/)?+(?P<id>[\w.-]+/[\w.-]+)"
     r"(?:@(?P<revision>refs/(?:convert|pr)/[^/]+|[^/]+))?)(?:/(?P<path>.*))?",
@@ -27,7 +21,7 @@ _FORM = "the form is hf://datasets/OWNER/NAME/PATH, with @REVISION after NAME if
 _HINT = "a private or gated repository needs a token: set HF_TOKEN, or run `hf auth login`"
 
 
-class _Place(NamedTuple):
+class _RepoPath(NamedTuple):
     root: str
     kind: str
     id: str
@@ -44,10 +38,9 @@ class Hub(Http):
         default = require("huggingface_hub.constants", "hf", "Reading hf://").ENDPOINT
         self._endpoint = (access.options.get("endpoint") or default).rstrip("/")
         self._token = access.options.get("token")
-        self._due = 0.0 if self._token in (None, True) else math.inf
-        self._renewing = asyncio.Lock()
+        self._finds_token = self._token in (None, True)
 
-    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         place = _place(query.folder)
         url = f"{self._endpoint}/api/{place.kind}s/{place.id}/tree/{place.revision}"
         if folder := place.path.rstrip("/"):
@@ -68,7 +61,7 @@ class Hub(Http):
             if origin_of(url) != origin_of(self._endpoint):  # A mirror may pass on the hub's own links.
                 url = origin_of(self._endpoint) + url[len(origin_of(url)) :]
 
-    async def stat(self, url: str) -> Entry | None:
+    async def stat(self, url: str) -> FileInfo | None:
         return await super().stat(url) if _place(url).path else None
 
     async def locate(self, url: str) -> tuple[str, dict[str, str]]:
@@ -84,25 +77,25 @@ class Hub(Http):
 
     def refusal(self, response: ClientResponse) -> Fault:
         fault = from_status(response.status, response.headers.get("X-Error-Code", ""))
-        if fault.kind is Kind.DENIED:
+        if fault.kind is FaultKind.DENIED:
             fault.detail += f"; check the name; {_HINT}"
         return fault
 
+    def renew(self) -> None:
+        if self._finds_token:
+            self._token = self._get_token()
+
     async def _credentials(self) -> dict[str, str]:
-        async with self._renewing:
-            if time.monotonic() >= self._due:
-                async with asyncio.timeout(self.access.transfer.stall_timeout):
-                    self._token = await self.access.threads.run(self._get_token)
-                self._due = time.monotonic() + _RENEW_SECONDS
+        await self.refresh()
         return {"Authorization": f"Bearer {self._token}"} if self._token else {}
 
 
-def _place(url: str) -> _Place:
+def _place(url: str) -> _RepoPath:
     if not (match := _URL.fullmatch(url)):
-        raise Fault(Kind.REFUSED, _FORM)
+        raise Fault(FaultKind.REFUSED, _FORM)
     revision = quote(unquote(match["revision"] or "main"), safe="")
-    return _Place(match["root"], match["kind"] or "model", match["id"], revision, match["path"] or "")
+    return _RepoPath(match["root"], match["kind"] or "model", match["id"], revision, match["path"] or "")
 
 
-def _entry(place: _Place, row: dict[str, Any]) -> Entry:
-    return Entry(f"{place.root}/{row['path']}", row["size"], (row.get("lfs") or row)["oid"], 0.0)
+def _entry(place: _RepoPath, row: dict[str, Any]) -> FileInfo:
+    return FileInfo(f"{place.root}/{row['path']}", row["size"], (row.get("lfs") or row)["oid"], 0.0)

@@ -1,6 +1,6 @@
-"""S3 through s3fs."""
+"""S3 through s3fs, for what obstore cannot do. It is apart from `s3`, as it is slow to import."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, asynccontextmanager
 from typing import Any
 
@@ -9,9 +9,22 @@ import fsspec
 import s3fs
 from botocore import exceptions
 
-from asyncdata.storage.backends.base import Access, Backend, Entry, Query, Reply, byte_range, ranged
-from asyncdata.storage.backends.s3_settings import NO_CREDENTIALS
-from asyncdata.storage.faults import GARBLED, Fault, Kind, causes, describe, from_builtin, from_status
+from asyncdata.storage.backends.base import (
+    GARBLED,
+    NO_CREDENTIALS,
+    Access,
+    Backend,
+    Fault,
+    FaultKind,
+    FileInfo,
+    Query,
+    Reply,
+    byte_range,
+    describe,
+    from_builtin,
+    from_status,
+    ranged,
+)
 from asyncdata.storage.file import File
 
 _CONNECTIONS = 256
@@ -45,7 +58,7 @@ class FsspecS3(Backend):
         if creator := getattr(self._fs, "_s3creator", None):
             await creator.__aexit__(None, None, None)
 
-    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[Entry], None]:
+    async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         request = {"Prefix": self.key(query.folder) + query.stem}
         if self._bucket.endswith("--x-s3"):  # Directory buckets list whole folders only, in no order.
             request = {"Prefix": self.key(query.folder)}
@@ -56,9 +69,9 @@ class FsspecS3(Backend):
         while True:
             page = await self._call("list_objects_v2", **request)
             if not page.keys() & {"IsTruncated", "KeyCount", "Name", "Contents"}:  # It would read as the end.
-                raise Fault(Kind.PASSING, GARBLED)
+                raise Fault(FaultKind.PASSING, GARBLED)
             yield [
-                Entry(f"{self.origin}/{row['Key']}", row["Size"], row.get("ETag"), _time(row))
+                FileInfo(f"{self.origin}/{row['Key']}", row["Size"], row.get("ETag"), _time(row))
                 for row in page.get("Contents", ())
                 if not row["Key"].endswith("/")
             ]
@@ -66,9 +79,9 @@ class FsspecS3(Backend):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
 
-    async def stat(self, url: str) -> Entry:
+    async def stat(self, url: str) -> FileInfo:
         head = await self._call("head_object", Key=self.key(url))
-        return Entry(url, head["ContentLength"], head.get("ETag"), _time(head))
+        return FileInfo(url, head["ContentLength"], head.get("ETag"), _time(head))
 
     @asynccontextmanager
     async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
@@ -79,7 +92,7 @@ class FsspecS3(Backend):
             yield ranged(sent, reply.get("ContentRange"), start, stop)
 
     def diagnose(self, error: Exception) -> Fault:
-        for cause in causes(error):
+        for cause in _causes(error):
             if isinstance(cause, exceptions.ClientError):
                 status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
                 code = str(cause.response.get("Error", {}).get("Code") or "")
@@ -87,15 +100,15 @@ class FsspecS3(Backend):
             if isinstance(cause, exceptions.ReadTimeoutError):
                 return from_builtin(TimeoutError())
             if isinstance(cause, exceptions.NoCredentialsError):
-                return Fault(Kind.DENIED, NO_CREDENTIALS)
+                return Fault(FaultKind.DENIED, NO_CREDENTIALS)
             if isinstance(cause, exceptions.CredentialRetrievalError):
-                return Fault(Kind.UNREACHABLE, f"credentials could not be renewed: {describe(cause)}")
+                return Fault(FaultKind.UNREACHABLE, f"credentials could not be renewed: {describe(cause)}")
             if isinstance(cause, exceptions.ConnectionError | aiohttp.ClientConnectorError):
-                return Fault(Kind.UNREACHABLE, describe(cause))
+                return Fault(FaultKind.UNREACHABLE, describe(cause))
             if isinstance(
                 cause, exceptions.HTTPClientError | exceptions.IncompleteReadError | aiohttp.ClientError
             ):
-                return Fault(Kind.PASSING, describe(cause))
+                return Fault(FaultKind.PASSING, describe(cause))
         return from_builtin(error)
 
     async def _call(self, name: str, **request: Any) -> Any:
@@ -109,6 +122,12 @@ class FsspecS3(Backend):
 async def _pieces(body: Any) -> AsyncGenerator[bytes, None]:
     while piece := await body.read(_PIECE):
         yield piece
+
+
+def _causes(error: BaseException | None) -> Iterator[BaseException]:
+    while error is not None:
+        yield error
+        error = error.__cause__
 
 
 def _time(row: dict[str, Any]) -> float:

@@ -10,7 +10,8 @@ from typing import Any
 
 from asyncdata.runtime.metrics import Meter, retrying
 from asyncdata.runtime.waiting import Signal, stop
-from asyncdata.storage import File, Storage
+from asyncdata.storage.file import File
+from asyncdata.storage.storage import Storage
 
 _FIRST_WINDOW = 16 << 20
 _MOST_WINDOW = 192 << 20
@@ -32,7 +33,7 @@ class _Range:
         self.task: asyncio.Task[None] | None = None
 
 
-class Stream:
+class RangeStream:
     """Consecutive bytes of a file. The loop adds ranges at one end, and one thread uses them at the other."""
 
     def __init__(self, file: File, start: int, end: int | None) -> None:
@@ -58,14 +59,14 @@ class ReadAhead:
     def __init__(self, storage: Storage, memory: int, width: int, meter: Meter) -> None:
         self._storage, self._memory, self._width, self._meter = storage, memory, width, meter
         self._loop = asyncio.get_running_loop()
-        self._streams: set[Stream] = set()
-        self._unrequested: dict[str, deque[Stream]] = {}  # By file, in the order of need.
+        self._streams: set[RangeStream] = set()
+        self._unrequested: dict[str, deque[RangeStream]] = {}  # By file, in the order of need.
         self._held_for: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
         self._held = self._used = 0
         self._closed = False
 
-    def add(self, stream: Stream, urgent: bool = False) -> None:
+    def add(self, stream: RangeStream, urgent: bool = False) -> None:
         if self._closed or stream.closed:
             self.drop(stream)
             return
@@ -76,7 +77,7 @@ class ReadAhead:
             if urgent:
                 self._unrequested = {stream.file.url: streams, **self._unrequested}
 
-    def announce(self, streams: list[Stream]) -> None:
+    def announce(self, streams: list[RangeStream]) -> None:
         """Add streams from a parser's thread."""
         for stream in streams:
             self._tell(self.add, stream)
@@ -87,7 +88,7 @@ class ReadAhead:
             url = min(islice(self._unrequested, self._width), key=self._held_for.__getitem__)
             self._request(self._unrequested[url][0])
 
-    def drop(self, stream: Stream) -> None:
+    def drop(self, stream: RangeStream) -> None:
         stream.closed = True
         self._streams.discard(stream)
         self._withdraw(stream)
@@ -103,7 +104,7 @@ class ReadAhead:
             self.drop(stream)
         await stop(self._tasks)
 
-    def pieces(self, stream: Stream, added: bool) -> Iterator[memoryview]:
+    def pieces(self, stream: RangeStream, added: bool) -> Iterator[memoryview]:
         """The stream's bytes, for a thread that may block."""
         if not added:
             self._tell(self.add, stream, True)
@@ -120,7 +121,7 @@ class ReadAhead:
         finally:
             self._tell(self.drop, stream)
 
-    def _drain(self, stream: Stream, part: _Range) -> Iterator[memoryview]:
+    def _drain(self, stream: RangeStream, part: _Range) -> Iterator[memoryview]:
         while True:
             self._block(stream, lambda: part.pieces or part.ended)
             if not part.pieces:
@@ -132,7 +133,7 @@ class ReadAhead:
         if part.error:
             raise part.error
 
-    def _block(self, stream: Stream, condition: Callable[[], object]) -> None:
+    def _block(self, stream: RangeStream, condition: Callable[[], object]) -> None:
         stream.change.block_until(lambda: condition() or stream.closed or self._closed)
         if stream.closed or self._closed:
             raise Abandoned
@@ -147,33 +148,33 @@ class ReadAhead:
     def _range_size(self) -> int:
         return min(max(_LEAST_RANGE, self._window() // _RANGES_PER_WINDOW), _MOST_RANGE)
 
-    def _hurry(self, stream: Stream) -> None:
+    def _hurry(self, stream: RangeStream) -> None:
         """A range that a thread is waiting for never waits for room."""
         if stream in self._streams and stream.unrequested and not stream.ranges:
             self._request(stream)
         self.top_up()
 
-    def _release(self, stream: Stream, size: int) -> None:
+    def _release(self, stream: RangeStream, size: int) -> None:
         if not stream.closed:
             self._hold(stream, -size)
             self._used += size
             self.top_up()
 
-    def _hold(self, stream: Stream, size: int) -> None:
+    def _hold(self, stream: RangeStream, size: int) -> None:
         stream.held += size
         self._held += size
         self._held_for[stream.file.url] += size
         if not self._held_for[stream.file.url]:
             del self._held_for[stream.file.url]
 
-    def _withdraw(self, stream: Stream) -> None:
+    def _withdraw(self, stream: RangeStream) -> None:
         streams = self._unrequested.get(stream.file.url)
         if streams and stream in streams:
             streams.remove(stream)
             if not streams:
                 del self._unrequested[stream.file.url]
 
-    def _request(self, stream: Stream) -> None:
+    def _request(self, stream: RangeStream) -> None:
         start, size = int(stream.requested), self._range_size()
         if stream.file.size is None or stream.end is None:  # One request, which pauses when it is far ahead.
             end, stream.requested = stream.end, math.inf
@@ -190,7 +191,7 @@ class ReadAhead:
         stream.ranges.append(part)
         stream.change.notify()
 
-    async def _fetch(self, stream: Stream, part: _Range, start: int, end: int | None) -> None:
+    async def _fetch(self, stream: RangeStream, part: _Range, start: int, end: int | None) -> None:
         retrying.set(self._meter)
         try:
             async with contextlib.aclosing(self._storage.read(stream.file, start, end)) as pieces:

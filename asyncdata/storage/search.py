@@ -1,59 +1,70 @@
-"""From paths, folders, globs and brace ranges to files."""
+"""From paths, folders, globs and brace ranges to a listing, with few requests and many at once."""
 
 import asyncio
+import re
 from collections import Counter, defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from itertools import chain, groupby
-from typing import Any, NamedTuple, Protocol, TypeVar
+from itertools import chain, groupby, pairwise
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from asyncdata.errors import StorageError, redact
 from asyncdata.runtime.waiting import stop
-from asyncdata.storage.backends.base import Entry, Query
-from asyncdata.storage.listing import Listing
+from asyncdata.storage.backends.base import FileInfo, Query
+from asyncdata.storage.file import (
+    absolute,
+    as_folder,
+    common_folder,
+    common_start,
+    folder_of,
+    origin_of,
+    scheme_of,
+)
+from asyncdata.storage.listing import FileTable, Listing, Rows, steps
 from asyncdata.storage.patterns import expand, is_glob, is_hidden, readings
-from asyncdata.storage.spans import sweep
-from asyncdata.storage.table import Rows, Table, steps
-from asyncdata.storage.urls import absolute, as_folder, common_folder, common_start, folder_of, origin_of
+
+if TYPE_CHECKING:
+    from asyncdata.storage.storage import Storage
 
 T = TypeVar("T")
 
-_AT_ONCE = 32
+_NAMES_AT_ONCE = 32
 _FEW = 4
 """Up to this many names in a folder are looked up one by one."""
 _ENTRIES_PER_LOOKUP = 250
 """How many entries of a listing cost as much as looking up one name."""
 
-
-class Catalogue(Protocol):
-    def scan(self, query: Query, after: str = "") -> AsyncGenerator[list[Entry], None]: ...
-
-    async def stat(self, url: str) -> Entry | None: ...
+_SPANS_AT_ONCE = 16
+_SPLIT_ABOVE = 3000
+"""A listing of up to this many files is not split."""
+_PLAIN = re.compile(r"[A-Za-z0-9_=./-]*")
+"""The keys from which every client can go on."""
+_RAISABLE = re.compile(r"[0-8A-Ya-y]")
 
 
 class Unlistable(StorageError):
     """The store answers, but will not list this folder."""
 
 
-class _Folder(NamedTuple):
+class _FolderRows(NamedTuple):
     """The files found in a folder, as sorted runs of rows that may overlap."""
 
     runs: list[range]
     root: str
 
 
-_Found = int | _Folder
+_Found = int | _FolderRows
 """What one name stands for. A single file is its row."""
 
 
-class Finder:
+class Search:
     """One search. `progress` hears how many files have been found so far."""
 
-    def __init__(self, catalogue: Catalogue, progress: Callable[[int], None]) -> None:
-        self._catalogue, self._progress = catalogue, progress
-        self._table = Table()
+    def __init__(self, storage: "Storage", progress: Callable[[int], None]) -> None:
+        self._storage, self._progress = storage, progress
+        self._table = FileTable()
         self._found: list[_Found] = []
 
     async def find(self, urls: Sequence[str]) -> None:
@@ -81,14 +92,16 @@ class Finder:
     def listing(self) -> Listing:
         """The files that were found, in order. It takes seconds for a million."""
         table = self._table
-        parts = (table.merge(one.runs) if isinstance(one, _Folder) else (one,) for one in self._found)
+        parts = (table.merge(one.runs) if isinstance(one, _FolderRows) else (one,) for one in self._found)
         rows = np.fromiter(chain.from_iterable(parts), np.int64)
         if len(self._found) > 1:
             _refuse_doubles(table, rows)
-        roots = {one.root if isinstance(one, _Folder) else folder_of(table.url(one)) for one in self._found}
-        return Listing((table, rows), common_folder(list(roots)))
+        roots = {
+            one.root if isinstance(one, _FolderRows) else folder_of(table.url(one)) for one in self._found
+        }
+        return Listing(table, rows, common_folder(list(roots)))
 
-    def _keep(self, entries: Sequence[Entry]) -> range:
+    def _keep(self, entries: Sequence[FileInfo]) -> range:
         rows = self._table.add(entries)
         self._progress(len(self._table))
         return rows
@@ -99,7 +112,7 @@ class Finder:
         missing, budget = len(rows), len(urls) * _ENTRIES_PER_LOOKUP
         query = Query(folder, common_start(urls)[len(folder) :], depth=1)
         try:
-            async with aclosing(self._catalogue.scan(query)) as pages:
+            async with aclosing(self._storage.scan(query)) as pages:
                 async for page in pages:
                     if new := [entry for entry in page if rows.get(entry.url, 0) is None]:
                         rows.update(zip((entry.url for entry in new), self._keep(new), strict=True))
@@ -114,7 +127,7 @@ class Finder:
         url, denial = absolute(name), None
         if not name.endswith("/") and url != origin_of(url):
             try:
-                if entry := await self._catalogue.stat(url):
+                if entry := await self._storage.stat(url):
                     return self._keep([entry])[0]
             except Unlistable as error:  # A policy for "folder/*" does not cover the name "folder".
                 denial = error
@@ -141,12 +154,12 @@ class Finder:
             return found  # A name may contain "*" or "?" too.
         raise denial or StorageError(f"No file matches {redact(pattern)}.")
 
-    async def _collect(self, query: Query, tests: Sequence[Callable[[str], bool]]) -> _Folder | None:
+    async def _collect(self, query: Query, tests: Sequence[Callable[[str], bool]]) -> _FolderRows | None:
         """The files that pass the first test that any file passes."""
         runs: list[list[range]] = [[] for _ in tests]
         start, cut = query.folder + query.stem, len(query.folder)
 
-        def take(page: list[Entry]) -> None:
+        def take(page: list[FileInfo]) -> None:
             for test, kept in zip(tests, runs, strict=True):
                 if found := {e.url: e for e in page if e.url.startswith(start) and test(e.url[cut:])}:
                     kept.append(self._keep([found[url] for url in sorted(found)]))
@@ -154,11 +167,11 @@ class Finder:
                     return
             self._progress(len(self._table))
 
-        await sweep(self._catalogue.scan, query, take)
-        return next((_Folder(kept, query.folder) for kept in runs if kept), None)
+        await _SplitScan(self._storage, query, take).run()
+        return next((_FolderRows(kept, query.folder) for kept in runs if kept), None)
 
 
-def _refuse_doubles(table: Table, rows: Rows) -> None:
+def _refuse_doubles(table: FileTable, rows: Rows) -> None:
     hashes = np.fromiter((hash(url) for some in steps(rows) for url in table.urls(some)), np.int64, len(rows))
     ranked = np.sort(hashes)
     suspects = rows[np.isin(hashes, ranked[1:][ranked[1:] == ranked[:-1]])]
@@ -180,9 +193,81 @@ async def _each(fn: Callable[[str], Awaitable[T]], names: Sequence[str]) -> list
             if place % 1024 == 1023:  # Names that need no request must not hold up the loop.
                 await asyncio.sleep(0)
 
-    tasks = [asyncio.create_task(work()) for _ in range(_AT_ONCE)]
+    tasks = [asyncio.create_task(work()) for _ in range(_NAMES_AT_ONCE)]
     try:
         await asyncio.gather(*tasks)
     finally:
         await stop(tasks)
     return results
+
+
+class _SplitScan:
+    """Lists one folder with several requests at once, where the store lists in order from any key.
+
+    Nothing tells how keys are spread. So each span keeps some ten pages' worth, and hands on the rest.
+    `take` is given every page, in any order. Some files may come again.
+    """
+
+    def __init__(self, storage: "Storage", query: Query, take: Callable[[list[FileInfo]], None]) -> None:
+        self._scan, self._query, self._take = storage.scan, query, take
+        origin = origin_of(query.folder)
+        self._ordered = scheme_of(origin) in ("s3", "s3a", "gs", "gcs") and not origin.endswith("--x-s3")
+        self._seeks = True
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._seen = 0
+        self._split = False
+
+    async def run(self) -> None:
+        await self._scan_all()
+        if self._split and not self._ordered:  # The spans may have missed files. This time none is split.
+            await self._scan_all()
+
+    async def _scan_all(self) -> None:
+        self._begin("", None, 0)
+        try:
+            while self._tasks:
+                done, _ = await asyncio.wait(self._tasks, return_when=asyncio.FIRST_COMPLETED)
+                for task in done:
+                    task.result()
+                self._tasks -= done
+        finally:
+            await stop(self._tasks)
+
+    def _begin(self, after: str, until: str | None, shared: int) -> None:
+        self._tasks.add(asyncio.create_task(self._span(after, until, shared)))
+
+    async def _span(self, after: str, until: str | None, shared: int) -> None:
+        """The files from `after` up to `until`. One that is named just so is in either span, or in both.
+
+        `shared` is how many characters the URLs of the last two pages had in common.
+        """
+        before = ""
+        async with aclosing(self._scan(self._query, after)) as pages:
+            async for page in pages:
+                if not page:
+                    continue
+                last = page[-1].url
+                shared, before = len(common_start([before, last])) if before else shared, page[0].url
+                self._seen += len(page)
+                self._ordered = self._ordered and all(a.url < b.url for a, b in pairwise(page))
+                self._seeks = self._seeks and last >= after
+                self._take([e for e in page if e.url >= after and (until is None or e.url <= until)])
+                if until is not None and last >= until:
+                    return
+                if self._ordered and self._seeks and self._seen > _SPLIT_ABOVE and self._has_room():
+                    point = self._point(last, shared)
+                    if point and (until is None or point < until):
+                        self._begin(point, until, shared)
+                        until, self._split = point, True
+                await asyncio.sleep(0)  # Pages that are at hand must not keep a cancellation waiting.
+
+    def _has_room(self) -> bool:
+        return sum(not task.done() for task in self._tasks) < _SPANS_AT_ONCE
+
+    def _point(self, last: str, shared: int) -> str | None:
+        """A round key some way beyond `last`: "002" for two pages from "0010000" to "0011999"."""
+        fixed, key = len(self._query.folder + self._query.stem), len(origin_of(last))
+        for at in range(max(fixed, shared - 1), fixed - 1, -1):
+            if _RAISABLE.match(last, at) and _PLAIN.fullmatch(last, key, at):
+                return last[:at] + chr(ord(last[at]) + 1)
+        return None
