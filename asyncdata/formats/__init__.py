@@ -1,20 +1,17 @@
 """Parsers without I/O: they are fed bytes, and return records with cursors to resume from."""
 
 from asyncdata.formats.arrow import Arrow
-from asyncdata.formats.base import Format, Records, Source
+from asyncdata.formats.base import Format, RecordChunk, Source
 from asyncdata.formats.choice import check_format, format_for
-from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd
+from asyncdata.formats.compression import Bz2, Gzipped, Lz4, Xz, Zstd
 from asyncdata.formats.csv import Csv
-from asyncdata.formats.gzipped import Gzipped
-from asyncdata.formats.json_array import Json
-from asyncdata.formats.jsonl import Jsonl
-from asyncdata.formats.lines import Lines
-from asyncdata.formats.npy import Npy
+from asyncdata.formats.json import Json, Jsonl
+from asyncdata.formats.npy import Npy, Tokens
 from asyncdata.formats.parquet import Parquet
 from asyncdata.formats.parser import Parser
 from asyncdata.formats.tar import Tar
+from asyncdata.formats.text import Lines
 from asyncdata.formats.tfrecord import TFRecord
-from asyncdata.formats.tokens import Tokens
 from asyncdata.formats.zip import Zip
 
 __all__ = [
@@ -30,7 +27,7 @@ __all__ = [
     "Npy",
     "Parquet",
     "Parser",
-    "Records",
+    "RecordChunk",
     "Source",
     "TFRecord",
     "Tar",

@@ -1,10 +1,14 @@
 """The contract between a file's bytes and its records."""
 
+import re
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from asyncdata.errors import FormatError, redact
+
+_Index = TypeVar("_Index")
 
 
 class Source(Protocol):
@@ -21,11 +25,15 @@ class Source(Protocol):
         """The bytes of a range, in non-empty pieces of any size."""
 
 
-class Records(NamedTuple):
+class RecordChunk(NamedTuple):
     """Some consecutive records, at least one, and the cursor after each."""
 
     items: list[Any]
     cursors: Sequence[int]
+
+
+Parsed = Iterator[RecordChunk | FormatError]
+"""What a format yields: records, and an error in the place of each damaged one."""
 
 
 class Format(ABC):
@@ -36,7 +44,7 @@ class Format(ABC):
         """The name, and the options that cursors and records depend on. It goes into saved states."""
 
     @abstractmethod
-    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
+    def records(self, source: Source, cursor: int = 0) -> Parsed:
         """The records after `cursor`, which is 0 or came with an earlier record.
 
         Damage that spoils one record is yielded in its place. Damage that spoils the rest of the file
@@ -57,7 +65,7 @@ class Format(ABC):
 
     @property
     def takes_turns(self) -> bool:
-        """Whether it runs no user code, and does its long work without the GIL under `core.turns.aside`."""
+        """Whether it runs no user code, and does its long work without the GIL, under `threads.aside`."""
         return False
 
     @property
@@ -65,9 +73,7 @@ class Format(ABC):
         """Whether a file can be entered at any byte, with `between`."""
         return False
 
-    def between(
-        self, source: Source, start: int, stop: int, cursor: int | None = None
-    ) -> Iterator[Records | FormatError]:
+    def between(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
         """Like `records`, for the records whose first byte lies in `[start, stop)`.
 
         Ranges that partition a file give each record and each damage once. `cursor` came with an earlier
@@ -83,21 +89,74 @@ class Format(ABC):
         return None
 
 
-class Ready:
-    """The records that a parser has completed and not yet handed over."""
+class IndexedFormat(Format, Generic[_Index]):
+    """A format that reads its index first, and can then give any part of a file with `between`."""
+
+    @abstractmethod
+    def _index(self, source: Source) -> _Index:
+        """What it takes to read any part of the file, or a `FormatError`."""
+
+    @abstractmethod
+    def _part(self, source: Source, index: _Index, start: int, stop: int, cursor: int | None) -> Parsed:
+        """What `between` gives."""
+
+    def between(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
+        try:
+            index = self._index(source)
+        except FormatError:
+            if start:  # The range that begins the file reports it.
+                return
+            raise
+        yield from self._part(source, index, start, stop, cursor)
+
+    def first_byte(self, cursor: int) -> None:
+        return None
+
+    @property
+    def splittable(self) -> bool:
+        return True
+
+    def records(self, source: Source, cursor: int = 0) -> Parsed:
+        return self.between(source, 0, sys.maxsize, cursor)
+
+
+class ChunkBuilder:
+    """The records that a parser has completed and not yet handed over. `chunked` is simpler, but slower."""
 
     def __init__(self) -> None:
         self.items: list[Any] = []
         self.cursors: list[int] = []
 
-    def flush(self) -> Iterator[Records]:
+    def flush(self) -> Iterator[RecordChunk]:
         if self.items:
             yield self._take()
 
-    def _take(self) -> Records:
-        records = Records(self.items, self.cursors)
+    def _take(self) -> RecordChunk:
+        records = RecordChunk(self.items, self.cursors)
         self.items, self.cursors = [], []
         return records
+
+
+OneByOne = Iterator[tuple[Any, int] | FormatError | None]
+"""Each record with its cursor, or the error in its place. None ends a chunk, as before a wait for bytes."""
+
+
+def chunked(records: OneByOne) -> Parsed:
+    """Gather records into chunks. Those before an error come first, whether it is yielded or raised."""
+    ready = ChunkBuilder()
+    try:
+        for record in records:
+            if isinstance(record, tuple):
+                ready.items.append(record[0])
+                ready.cursors.append(record[1])
+                continue
+            yield from ready.flush()
+            if record:
+                yield record
+    except Exception:
+        yield from ready.flush()
+        raise
+    yield from ready.flush()
 
 
 def damage(source: Source, offset: int, problem: str, line: int | None = None) -> FormatError:
@@ -106,6 +165,11 @@ def damage(source: Source, offset: int, problem: str, line: int | None = None) -
     if getattr(source, "decompressed", False):
         place += " after decompression"
     return FormatError(f"{redact(source.url)}, {place}: {problem}")
+
+
+def without_query(url: str) -> str:
+    """Anywhere but on the web, "?" and "#" are ordinary characters of a name."""
+    return re.split("[?#]", url)[0] if url.lower().startswith(("http://", "https://")) else url
 
 
 def is_built_in(format: Format) -> bool:

@@ -6,18 +6,15 @@ from typing import Any, cast
 
 from asyncdata.errors import FormatError, redact
 from asyncdata.formats.arrow import Arrow
-from asyncdata.formats.base import Format
-from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd
-from asyncdata.formats.compressed import Compressed
+from asyncdata.formats.base import Format, without_query
+from asyncdata.formats.compression import Bz2, Compressed, Gzipped, Lz4, Xz, Zstd
 from asyncdata.formats.csv import Csv, Tsv
-from asyncdata.formats.gzipped import Gzipped
-from asyncdata.formats.json_array import Json
-from asyncdata.formats.jsonl import Jsonl
-from asyncdata.formats.lines import Lines
+from asyncdata.formats.json import Json, Jsonl
 from asyncdata.formats.npy import Npy
 from asyncdata.formats.parquet import Parquet
 from asyncdata.formats.parser import Parser
 from asyncdata.formats.tar import Tar
+from asyncdata.formats.text import Lines
 from asyncdata.formats.tfrecord import TFRecord
 from asyncdata.formats.zip import Zip
 
@@ -34,7 +31,7 @@ _NAMES: dict[str, Format] = {
     "zip": Zip(),
     "npy": Npy(),
 }
-_EXTENSIONS = {
+EXTENSIONS = {
     **{name: name for name in _NAMES if name != "lines"},
     "ndjson": "jsonl",
     "txt": "lines",
@@ -70,7 +67,7 @@ def check_format(format: str | Format | Callable[..., Any] | None) -> Format | N
         return Parser(cast(Callable[..., Any], format))
     if not isinstance(format, str):
         raise TypeError(f"format must be one of {_CHOICES}, an object such as Tar(), or None, not {format!r}")
-    name, codec = _split("." + format)
+    name, codec = split_extension("." + format)
     if name not in _NAMES or format.count(".") > (codec is not None):
         raise ValueError(f"Unknown format {format!r}. Choose from {_CHOICES}, alone or as in 'jsonl.gz'.")
     return codec(_NAMES[name]) if codec else _NAMES[name]
@@ -78,23 +75,22 @@ def check_format(format: str | Format | Callable[..., Any] | None) -> Format | N
 
 def format_for(url: str, format: Format | None) -> Format:
     """The format of one file, with the decompression that its name calls for."""
-    # Anywhere but on the web, "?" and "#" are ordinary characters of a name.
-    path = re.split("[?#]", url)[0] if url.lower().startswith(("http://", "https://")) else url
-    extension, codec = _split(path.rpartition("/")[2])
+    path = without_query(url)
+    extension, codec = split_extension(path.rpartition("/")[2])
     if format is None:
-        if extension not in _EXTENSIONS:
-            known = ", ".join(f".{known}" for known in [*_EXTENSIONS, *_CONTRACTIONS])
+        if extension not in EXTENSIONS:
+            known = ", ".join(f".{known}" for known in [*EXTENSIONS, *_CONTRACTIONS])
             raise FormatError(
                 f"{redact(url)}: cannot tell the format from the name (known extensions: {known}, "
                 f"and a compression after any). Pass format= with one of {_CHOICES}, or leave this file out."
             )
-        format = _NAMES[_EXTENSIONS[extension]]
+        format = _NAMES[EXTENSIONS[extension]]
     if isinstance(format, Parquet) and path.lower().endswith(".gzip"):
         return format  # pandas' name for a file whose pages are compressed.
     return codec(format) if codec and not isinstance(format, Compressed) else format
 
 
-def _split(name: str) -> tuple[str, type[Compressed] | None]:
+def split_extension(name: str) -> tuple[str, type[Compressed] | None]:
     """The extension that tells the content, and the codec named after it."""
     extensions = _SHARD_NUMBER.sub("", name.lower()).split(".")[1:] or [""]
     *others, last = ["", *extensions[:-1], *_CONTRACTIONS.get(extensions[-1], extensions[-1]).split(".")]

@@ -1,20 +1,197 @@
-"""NumPy's `.npy` files, row by row."""
+"""Arrays whose records all have one size, so that a file can be entered anywhere: `.npy` rows and tokens."""
 
+import ast
 import math
+import re
 import sys
+from abc import abstractmethod
 from collections.abc import Iterator
-from dataclasses import dataclass
+from contextlib import ExitStack, closing
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
+from numpy.lib.format import MAGIC_PREFIX, descr_to_dtype
 
+from asyncdata import checks
 from asyncdata.errors import FormatError
-from asyncdata.formats.base import Records, Source, check_limits, damage
-from asyncdata.formats.npy_header import Header
-from asyncdata.formats.strided import Layout, Strided
+from asyncdata.formats.base import Format, Parsed, RecordChunk, Source, check_limits, damage
+from asyncdata.formats.streams import ByteStream
+
+_VERSIONS = {b"\1\0": (2, "latin-1"), b"\2\0": (4, "latin-1"), b"\3\0": (4, "utf-8")}
+_PLAIN_TYPE = re.compile(r"[<>|=]?(?:[biufcSUVO][0-9]*|[mM]8(?:\[(?:[1-9][0-9]*)?[a-zA-Z]+\])?)")
+_PYTHON_2_LONG = re.compile(r"(?<=[0-9])L(?=[,)])")
+_MOST_AXES = 32
+
+_HEAD = 4096
+_STEP_BYTES, _STEP_RECORDS = 1 << 20, 4096
+_ENDLESS = sys.maxsize
+
+
+class _NpyHeader(NamedTuple):
+    dtype: np.dtype[Any]
+    shape: tuple[int, ...]
+    by_column: bool
+    """Whether the data is in Fortran order, and that makes a difference."""
+    start: int
+
+    @property
+    def end(self) -> int:
+        return self.start + math.prod(self.shape) * self.dtype.itemsize
+
+
+def _read_header(source: Source, stream: ByteStream, owner: str, limit: int) -> _NpyHeader | None:
+    """Move past the header, if the file begins like a `.npy` file."""
+    if bytes(stream.peek(len(MAGIC_PREFIX), at_least=len(MAGIC_PREFIX))) != MAGIC_PREFIX:
+        return None
+
+    def take(size: int) -> bytes:
+        if len(data := stream.take(size)) < size:
+            raise damage(source, stream.offset, "the file is cut short within its .npy header.")
+        return data
+
+    if (version := take(len(MAGIC_PREFIX) + 2)[-2:]) not in _VERSIONS:
+        raise damage(source, len(MAGIC_PREFIX), f"version {version[0]}.{version[1]} of .npy is unknown.")
+    width, encoding = _VERSIONS[version]
+    if (size := int.from_bytes(take(width), "little")) > limit:
+        raise damage(source, 0, f"a header of {size} bytes is over {owner}(max_header_bytes={limit}).")
+    text = take(size)
+    try:
+        header = _parse_header(text.decode(encoding), stream.offset)
+    except (ValueError, TypeError, LookupError, SyntaxError, OverflowError, RecursionError, MemoryError):
+        raise damage(source, 0, "the .npy header is corrupt.") from None
+    if header.dtype.hasobject:
+        raise damage(source, 0, "the array holds pickled Python objects, which are never loaded.")
+    return header
+
+
+def _parse_header(text: str, start: int) -> _NpyHeader:
+    """A header is a literal, and is never run.
+
+    NumPy's `read_array_header_*` build the dtype before it can be checked, and some, such as "M8[s/0]", kill
+    the process. They also lack version 3.0, and take negative lengths.
+    """
+    fields = ast.literal_eval(_PYTHON_2_LONG.sub("", text))
+    descr, shape, fortran = fields["descr"], fields["shape"], fields["fortran_order"]
+    if not (type(shape) is tuple and len(shape) <= _MOST_AXES and type(fortran) is bool and _is_plain(descr)):
+        raise ValueError
+    if not all(type(length) is int and 0 <= length < 1 << 63 for length in shape):
+        raise ValueError
+    by_column = fortran and sum(length > 1 for length in shape) > 1
+    return _NpyHeader(descr_to_dtype(descr), shape, by_column, start)
+
+
+def _is_plain(descr: Any) -> bool:
+    """Whether a type is spelt as `np.save` spells it. NumPy's parser of types takes much more."""
+    if type(descr) is str:
+        return bool(_PLAIN_TYPE.fullmatch(descr))
+    return type(descr) is list and all(_is_plain(field[1]) for field in descr)
+
+
+class _ArrayFormat(Format):
+    """A cursor is the offset where a record ends."""
+
+    max_header_bytes: int
+    max_record_bytes: int
+
+    @abstractmethod
+    def _stride(self, source: Source, header: _NpyHeader | None) -> int:
+        """The bytes of one record, or a `FormatError`. A file of bare values has no header."""
+
+    @abstractmethod
+    def _cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
+        """The records in some whole strides, or in what the array has after the last of those."""
+
+    def _check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
+        if header and size < header.end:
+            raise damage(source, size, f"the file is cut short: its array has the shape {header.shape}.")
+        if header and size > header.end:
+            problem = "the array is followed by something else. Save one array to a file."
+            raise damage(source, header.end, problem)
+
+    @property
+    def splittable(self) -> bool:
+        return True
+
+    def first_range(self, start: int, stop: int, cursor: int | None = None) -> tuple[int, int] | None:
+        return (begin, stop) if (begin := cursor or start) < stop else None
+
+    def records(self, source: Source, cursor: int = 0) -> Parsed:
+        return self.between(source, 0, _ENDLESS, cursor)
+
+    def between(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
+        """The range that begins the file reports a bad header, and the one that ends it a bad length."""
+        begin = cursor or start
+        is_last = stop >= (_ENDLESS if source.size is None else source.size)
+        with ExitStack() as stack:
+            whole = begin == 0 and is_last
+            stream = stack.enter_context(
+                closing(ByteStream(_joined(source, 0, _ENDLESS if whole else _HEAD)))
+            )
+            try:
+                header, stride = self._open(source, stream)
+            except FormatError:
+                if start:
+                    return
+                raise
+            origin, end = (header.start, header.end) if header else (0, _ENDLESS)
+            first = max(begin, origin) + (origin - max(begin, origin)) % stride
+            stop_of_last = min(stop + (origin - stop) % stride, end)
+            if header and header.by_column:
+                rows = ByteStream(_by_row(header, stream.take(end - origin)), origin)
+            else:
+                if not whole:
+                    stream.close()
+                    pieces = _joined(source, begin, stop, stop_of_last)
+                    stream = stack.enter_context(closing(ByteStream(pieces, begin)))
+                rows = stream
+            if first < stop_of_last and rows.skip_to(first):
+                yield from self._strides(source, header, stride, rows, stop_of_last)
+            if is_last:
+                if source.size is None:
+                    stream.skip_to(end + 1)
+                self._check_size(source, header, stream.offset if source.size is None else source.size)
+
+    def _open(self, source: Source, stream: ByteStream) -> tuple[_NpyHeader | None, int]:
+        name = type(self).__name__
+        stride = self._stride(source, header := _read_header(source, stream, name, self.max_header_bytes))
+        limit = f"{name}(max_record_bytes={self.max_record_bytes})"
+        if stride > self.max_record_bytes:
+            raise damage(source, 0, f"a record of {stride} bytes is over {limit}.")
+        if header and header.by_column and header.end - header.start > self.max_record_bytes:
+            problem = f"an array in Fortran order must be held whole, and this is over {limit}."
+            raise damage(source, 0, f"{problem} Save np.ascontiguousarray(array) instead.")
+        return header, stride
+
+    def _strides(
+        self, source: Source, header: _NpyHeader | None, stride: int, stream: ByteStream, stop: int
+    ) -> Parsed:
+        while (offset := stream.offset) < stop:
+            count = min(len(stream.peek(min(_STEP_BYTES, stop - offset))) // stride, _STEP_RECORDS)
+            size = min(max(count, 1) * stride, stop - offset)
+            data = stream.take(size)
+            if len(data) < size:  # Only bare values may end anywhere.
+                if header is None:
+                    yield from self._cut(source, header, offset, data)
+                return
+            yield from self._cut(source, header, offset, data)
+
+
+def _joined(source: Source, start: int, middle: int, stop: int = _ENDLESS) -> Iterator[memoryview]:
+    """Up to `middle`, and then with another request, made only if need be, up to `stop`."""
+    for first, last in (start, middle), (max(start, middle), stop):
+        if first < min(last, _ENDLESS if source.size is None else source.size):
+            yield from source.pieces(first, None if last >= _ENDLESS else last)
+
+
+def _by_row(header: _NpyHeader, data: bytes) -> Iterator[memoryview]:
+    if data and len(data) == header.end - header.start:
+        values = np.frombuffer(data, f"V{header.dtype.itemsize}")
+        yield memoryview(values.reshape(header.shape, order="F").tobytes())
 
 
 @dataclass(frozen=True, kw_only=True)
-class Npy(Strided):
+class Npy(_ArrayFormat):
     """`array[i]` for each `i`, with memory of its own and in this machine's byte order.
 
     Args:
@@ -31,7 +208,7 @@ class Npy(Strided):
     def describe(self) -> str:
         return "npy"
 
-    def _layout(self, source: Source, header: Header | None) -> Layout:
+    def _stride(self, source: Source, header: _NpyHeader | None) -> int:
         if header is None:
             problem = (
                 "this is not a .npy file, or it is cut short. For bare values, use Tokens(dtype, length)."
@@ -40,12 +217,10 @@ class Npy(Strided):
         stride = math.prod(header.shape[1:]) * header.dtype.itemsize
         if not header.shape or (header.shape[0] and not stride):
             raise damage(source, 0, f"an array of the shape {header.shape} has no rows with data.")
-        return Layout(header, max(stride, 1), header.dtype.itemsize)
+        return max(stride, 1)
 
-    def _cut(
-        self, source: Source, layout: Layout, offset: int, data: bytes
-    ) -> Iterator[Records | FormatError]:
-        header, stride, _ = layout
+    def _cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
+        stride = self._stride(source, header)
         assert header
         dtype = header.dtype.newbyteorder("=")
         table = np.frombuffer(data, header.dtype).astype(dtype, copy=False).reshape(-1, *header.shape[1:])
@@ -56,6 +231,64 @@ class Npy(Strided):
         are_views = table.ndim > 1 or dtype.kind == "V"  # One in a shuffle would keep all the others' memory.
         for first, stop in zip([0, *(row + 1 for row in broken)], [*broken, len(table)], strict=True):
             if rows := [row.copy() for row in table[first:stop]] if are_views else list(table[first:stop]):
-                yield Records(rows, range(offset + (first + 1) * stride, offset + stop * stride + 1, stride))
+                yield RecordChunk(
+                    rows, range(offset + (first + 1) * stride, offset + stop * stride + 1, stride)
+                )
             if stop < len(table):
                 yield damage(source, offset + stop * stride, "the row is corrupt: its text is not Unicode.")
+
+
+@dataclass(frozen=True)
+class Tokens(_ArrayFormat):
+    """An int64 array for each `length` consecutive ids of a file.
+
+    Args:
+        dtype: The integer type in the file, such as "uint16". A `.npy` file must agree with it.
+        length: The ids in a block.
+        tail: What becomes of each file's last, short block.
+        max_record_bytes: The largest block, and the largest array in Fortran order, which is held whole.
+        max_header_bytes: The largest `.npy` header.
+    """
+
+    dtype: Any
+    length: int
+    _: KW_ONLY
+    tail: Literal["drop", "keep"] = "drop"
+    max_record_bytes: int = 1 << 30
+    max_header_bytes: int = 64 << 10
+
+    def __post_init__(self) -> None:
+        try:
+            dtype = np.dtype(self.dtype)
+        except (TypeError, ValueError):
+            dtype = None
+        if dtype is None or dtype.kind not in "iu":
+            raise TypeError(f"Tokens(dtype=...) must be an integer type such as 'uint16', not {self.dtype!r}")
+        object.__setattr__(self, "dtype", dtype)
+        check_limits(self, "length", "max_record_bytes", "max_header_bytes")
+        checks.choice("Tokens(tail=...)", self.tail, ("drop", "keep"))
+
+    def describe(self) -> str:
+        return f"tokens({self.dtype.str}, {self.length}, {self.tail})"
+
+    def _stride(self, source: Source, header: _NpyHeader | None) -> int:
+        if header and header.dtype.newbyteorder("=") != self.dtype.newbyteorder("="):
+            raise damage(source, 0, f"the array holds {header.dtype}, but Tokens was given {self.dtype}.")
+        return int(self.length * self.dtype.itemsize)
+
+    def _cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
+        width = self.dtype.itemsize
+        ids = np.frombuffer(data, header.dtype if header else self.dtype, len(data) // width)
+        if len(ids) >= self.length:
+            blocks, stride = (
+                [block.astype(np.int64) for block in ids.reshape(-1, self.length)],
+                self.length * width,
+            )
+            yield RecordChunk(blocks, range(offset + stride, offset + len(data) + 1, stride))
+        elif len(ids) and self.tail == "keep":
+            yield RecordChunk([ids.astype(np.int64)], [offset + ids.nbytes])
+
+    def _check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
+        if header is None and size % self.dtype.itemsize:
+            raise damage(source, size, "the file is cut short within a value, or has another dtype.")
+        super()._check_size(source, header, size)

@@ -12,8 +12,8 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.errors import Error, FormatError, brief, redact
-from asyncdata.formats.base import Format, Ready, Records, Source, damage
-from asyncdata.formats.feed import Feed
+from asyncdata.formats.base import ChunkBuilder, Format, Parsed, Source, damage
+from asyncdata.formats.streams import ByteStream
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.sizing import ChunkSizer
 
@@ -44,9 +44,9 @@ class Parser(Format):
     def first_byte(self, cursor: int) -> int:
         return 0
 
-    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
-        ready, pace, count = Ready(), ChunkSizer(), 0
-        raw = _File(source)
+    def records(self, source: Source, cursor: int = 0) -> Parsed:
+        ready, pace, count = ChunkBuilder(), ChunkSizer(), 0
+        raw = _SourceFile(source)
         with (
             closing(io.BufferedReader(raw, _BUFFER)) as file,
             finishing(items := self._run(source, raw, file)),
@@ -69,7 +69,7 @@ class Parser(Format):
             )
             raise Error(f"{redact(source.url)}: {problem} A parser must yield the same records every time.")
 
-    def _run(self, source: Source, raw: "_File", file: BinaryIO) -> Iterator[Any]:
+    def _run(self, source: Source, raw: "_SourceFile", file: BinaryIO) -> Iterator[Any]:
         """A failure to get bytes stays what it is, whatever `fn` makes of it. Its own errors are damage."""
         count, last = 0, None
         try:
@@ -99,7 +99,7 @@ class Parser(Format):
             raise raw.failure
 
 
-class _File(io.RawIOBase):
+class _SourceFile(io.RawIOBase):
     """A read is short only at the end, so that no parser can tell how the bytes were cut."""
 
     def __init__(self, source: Source) -> None:
@@ -107,7 +107,7 @@ class _File(io.RawIOBase):
         self.offset = 0
         self.failure: Exception | None = None
         self._source = source
-        self._feed = Feed(source.pieces())
+        self._stream = ByteStream(source.pieces())
 
     def readable(self) -> bool:
         return True
@@ -129,11 +129,11 @@ class _File(io.RawIOBase):
             raise self.failure
         view, count = memoryview(buffer).cast("B"), 0
         try:
-            if not 0 <= self.offset - self._feed.offset < _NEAR:
-                self._feed.close()
-                self._feed = Feed(self._source.pieces(self.offset), self.offset)
-            self._feed.skip_to(self.offset)
-            for part in self._feed.parts(len(view)):
+            if not 0 <= self.offset - self._stream.offset < _NEAR:
+                self._stream.close()
+                self._stream = ByteStream(self._source.pieces(self.offset), self.offset)
+            self._stream.skip_to(self.offset)
+            for part in self._stream.parts(len(view)):
                 view[count : count + len(part)] = part
                 count += len(part)
         except Exception as error:
@@ -143,5 +143,5 @@ class _File(io.RawIOBase):
         return count
 
     def close(self) -> None:
-        self._feed.close()
+        self._stream.close()
         super().close()

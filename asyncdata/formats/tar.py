@@ -1,17 +1,48 @@
-"""WebDataset shards: tar archives in which neighbouring files with one key form a sample."""
+"""WebDataset shards: tar archives in which neighbouring files with one key form a sample.
 
-from collections.abc import Iterator
+Zip archives follow the same rules for names.
+"""
+
+import re
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
 from asyncdata.errors import FormatError
-from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage, is_built_in
-from asyncdata.formats.feed import Feed
-from asyncdata.formats.member_names import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names
-from asyncdata.formats.tar_headers import BLOCK
-from asyncdata.formats.tar_members import Absent, Walk
+from asyncdata.formats.base import (
+    ChunkBuilder,
+    Format,
+    Parsed,
+    Source,
+    check_limits,
+    damage,
+    is_built_in,
+    without_query,
+)
+from asyncdata.formats.streams import ByteStream
+from asyncdata.formats.tar_members import BLOCK, MemberReader, NoContent, decode_name
 from asyncdata.storage import Blob
+
+NO_SAMPLES = (
+    "there are files but no samples, whose files are named KEY.EXTENSION. group=False gives each file."
+)
+REPEATED = "repeats an extension within its sample. Neighbouring samples need different keys."
+
+_NAME = re.compile(
+    r"""
+    (?! (?:\./)? __[^/\0]*__[/\0] )       # WebDataset keeps such names for metadata
+    ( (?:[^/\0]*+/)*+ [^.\0]++ ) \. ([^\0]*+) \0
+    | [^\0]*+ \0                          # hidden, or without an extension
+    """,
+    re.VERBOSE,
+)
+_WHOLE_NAME = re.compile(
+    r"""
+    ( (?:[^/\0]*+/)*+ (?! \._ | \.DS_Store\0 ) [^\0]++ ) () \0
+    | [^\0]*+ \0                          # a folder, or what macOS adds
+    """,
+    re.VERBOSE,
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,30 +73,28 @@ class Tar(Format):
     def takes_turns(self) -> bool:
         return is_built_in(self)
 
-    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
-        with closing(Feed(source.pieces(cursor), cursor)) as feed:
-            ready = Ready()
+    def records(self, source: Source, cursor: int = 0) -> Parsed:
+        with closing(ByteStream(source.pieces(cursor), cursor)) as stream:
+            ready = ChunkBuilder()
             split = split_names if self.group else whole_names
-            walk = Walk(source, feed, split, self.max_header_bytes, self.max_padding_bytes)
+            reader = MemberReader(source, stream, split, self.max_header_bytes, self.max_padding_bytes)
             try:
                 if self.group:
-                    yield from self._samples(source, walk, ready, cursor)
+                    yield from self._samples(source, reader, ready, cursor)
                 else:
-                    yield from self._blobs(source, walk, ready)
+                    yield from self._blobs(source, reader, ready)
             except FormatError:
                 yield from ready.flush()
                 raise
 
-    def _samples(
-        self, source: Source, walk: Walk, ready: Ready, cursor: int
-    ) -> Iterator[Records | FormatError]:
+    def _samples(self, source: Source, reader: MemberReader, ready: ChunkBuilder, cursor: int) -> Parsed:
         """Group the members. A sample is complete once the next key, or the end marker, has been seen."""
         url = source.url
         current: str | None = None
         sample: dict[str, Any] | None = None  # None under a key: it is spoilt, and that was reported
         limit = last_end = 0
         strays = False
-        for run in walk.members():
+        for run in reader.members():
             if run is None:
                 yield from ready.flush()
                 continue
@@ -91,17 +120,17 @@ class Tar(Format):
                     sample[extension] = content
                     continue
                 yield from ready.flush()
-                if fits and content is Absent.NOT_AT_HAND:
-                    sample[extension] = walk.content()
+                if fits and content is NoContent.NOT_AT_HAND:
+                    sample[extension] = reader.content()
                 else:
                     sample, name = None, f"{key}.{extension}"
                     yield damage(source, start - BLOCK, f"{name!r} {self._problem(content, end > limit)}")
         if strays and not cursor and not last_end:
             raise damage(source, 0, NO_SAMPLES)
 
-    def _blobs(self, source: Source, walk: Walk, ready: Ready) -> Iterator[Records | FormatError]:
+    def _blobs(self, source: Source, reader: MemberReader, ready: ChunkBuilder) -> Parsed:
         folder = folder_url(source.url)
-        for run in walk.members():
+        for run in reader.members():
             if run is None:
                 yield from ready.flush()
                 continue
@@ -111,18 +140,35 @@ class Tar(Format):
                 fits = end - start <= self.max_record_bytes
                 if not (fits and isinstance(content, bytes)):
                     yield from ready.flush()
-                    if not (fits and content is Absent.NOT_AT_HAND):
+                    if not (fits and content is NoContent.NOT_AT_HAND):
                         yield damage(source, start - BLOCK, f"{name!r} {self._problem(content, not fits)}")
                         continue
-                    content = walk.content()
+                    content = reader.content()
                 ready.items.append(Blob(folder + name, content))
                 ready.cursors.append(end)
 
-    def _problem(self, content: bytes | Absent, too_large: bool) -> str:
-        if content is Absent.HARD_LINK:
+    def _problem(self, content: bytes | NoContent, too_large: bool) -> str:
+        if content is NoContent.HARD_LINK:
             return "is a hard link, with no data of its own. Pack it with tar --hard-dereference."
-        if content is Absent.SYMBOLIC_LINK:
+        if content is NoContent.SYMBOLIC_LINK:
             return "is a symbolic link, with no data of its own. Pack it with tar --dereference."
         if too_large:
             return f"takes its record over Tar(max_record_bytes={self.max_record_bytes})."
         return REPEATED
+
+
+def split_names(names: list[bytes]) -> tuple[list[str | None], list[str | None]]:
+    """The key and the extension of each name. Both are None for a file that belongs to no sample."""
+    parts = _NAME.split(decode_name(b"\0".join([*names, b""])))
+    return parts[1::3], parts[2::3]
+
+
+def whole_names(names: list[bytes]) -> tuple[list[str | None], list[str | None]]:
+    """Like `split_names`, for members that are not grouped: the key is the whole name."""
+    parts = _WHOLE_NAME.split(decode_name(b"\0".join([*names, b""])))
+    return parts[1::3], parts[2::3]
+
+
+def folder_url(url: str) -> str:
+    """What precedes a member's name in its URL. A query would hide the member's extension."""
+    return without_query(url) + "/"

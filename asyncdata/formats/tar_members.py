@@ -1,29 +1,63 @@
-"""Walking through the members of a tar archive."""
+"""The tar parser: an archive's members, in the ustar, GNU and PAX dialects.
 
-from collections.abc import Iterable, Iterator
+`tarfile` decodes every header in Python, which would bound the rate of small samples, and it takes a cut or
+corrupt header for the archive's end. Here `_ordinary_run` decodes many members at once with NumPy, and
+`MemberReader` steps through whatever is unusual or damaged.
+"""
+
+import re
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum, auto
+from itertools import compress
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from asyncdata.errors import FormatError
 from asyncdata.formats.base import Source, damage
-from asyncdata.formats.feed import Feed
-from asyncdata.formats.magic import hidden_compression
-from asyncdata.formats.member_names import Split, decode_name
-from asyncdata.formats.tar_headers import (
-    BLOCK,
-    HARD_LINK,
-    LONG_NAME,
-    PAX,
-    SPARSE_ADVICE,
-    SYMBOLIC_LINK,
-    Header,
-    only_times,
-    parse_extension,
-    parse_header,
+from asyncdata.formats.compression import hidden_compression
+from asyncdata.formats.streams import ByteStream
+
+BLOCK = 512
+
+# Where the fields of a header begin, and how long the two parts of its name may be.
+SIZE, CHECKSUM, TYPE, MAGIC, PREFIX = 124, 148, 156, 257, 345
+NAME_LENGTH, PREFIX_LENGTH = 100, 155
+
+FILE, HARD_LINK, SYMBOLIC_LINK, FOLDER, LONG_NAME, PAX = b"0125Lx"
+SPARSE_ADVICE = (
+    "is a sparse file, which cannot be read. Pack it without --sparse, or with bsdtar --no-read-sparse."
 )
-from asyncdata.formats.tar_runs import ordinary_run
+
+# As POSIX asks, a type that is not listed here means a file.
+_EXTENSIONS = frozenset((LONG_NAME, PAX, ord("X")))
+_EMPTY = frozenset(b"3456")  # devices, folders and pipes, whatever their size field says
+_NOTES = frozenset(b"gK")  # global PAX headers and long link targets
+_LISTINGS = frozenset(b"VD")  # volume labels and the folders of incremental backups
+_UNSUPPORTED = {ord("S"): SPARSE_ADVICE, ord("M"): "continues a file from another volume of the archive."}
+
+_WINDOW = 4 << 20
+_ZEROS = bytes(BLOCK)
+_BLANK_CHECKSUM = 8 * ord(" ")  # a header is summed as if its checksum were spaces
+_OCTAL = re.compile(rb" *([0-7]*) *(?:\0|\Z)")
+_PAX_LENGTH = re.compile(rb"([0-9]{1,10}) ")
+
+# Python's tarfile puts such a PAX header before every member whose time is a float.
+_only_times = re.compile(rb"(?:[0-9]++ [acm]time=[0-9.]++\n)*+").fullmatch
+
+Numbers = NDArray[np.int64]
+Blocks = NDArray[np.uint8]
+
+_MIN_HEADERS = 16  # fewer do not repay the fixed cost of the array operations
+_USTAR = int.from_bytes(b"usta", "little")
+_EIGHTS = 8 ** np.arange(10, -1, -1, dtype=np.int64)
+_ZERO, _SPACE = b"0 "
 
 
-class Absent(Enum):
+class NoContent(Enum):
     """Why a member comes without its content."""
 
     NOT_AT_HAND = auto()
@@ -32,29 +66,35 @@ class Absent(Enum):
     END_OF_ARCHIVE = auto()
 
 
-Member = tuple[str | None, str | None, bytes | Absent, int, int]
+_LINKS = {HARD_LINK: NoContent.HARD_LINK, SYMBOLIC_LINK: NoContent.SYMBOLIC_LINK}
+
+Member = tuple[str | None, str | None, bytes | NoContent, int, int]
 """Key, extension, content, and the offsets where the content begins and where its last block ends."""
 
-# As POSIX asks, a type that is not listed here means a file.
-_EXTENSIONS = frozenset((LONG_NAME, PAX, ord("X")))
-_LINKS = {HARD_LINK: Absent.HARD_LINK, SYMBOLIC_LINK: Absent.SYMBOLIC_LINK}
-_EMPTY = frozenset(b"3456")  # devices, folders and pipes, whatever their size field says
-_NOTES = frozenset(b"gK")  # global PAX headers and long link targets
-_LISTINGS = frozenset(b"VD")  # volume labels and the folders of incremental backups
-_UNSUPPORTED = {ord("S"): SPARSE_ADVICE, ord("M"): "continues a file from another volume of the archive."}
 
-_WINDOW = 4 << 20
-_ZEROS = bytes(BLOCK)
+SplitNames = Callable[[list[bytes]], tuple[list[str | None], list[str | None]]]
+"""Gives the keys and the extensions of some names."""
 
 
-class Walk:
+class _TarHeader(NamedTuple):
+    name: bytes
+    kind: int
+    size: int
+
+
+class MemberReader:
     """One pass over an archive, from a header on."""
 
     def __init__(
-        self, source: Source, feed: Feed, split: Split, max_header_bytes: int, max_padding_bytes: int
+        self,
+        source: Source,
+        stream: ByteStream,
+        split: SplitNames,
+        max_header_bytes: int,
+        max_padding_bytes: int,
     ) -> None:
         self._source = source
-        self._feed = feed
+        self._stream = stream
         self._split = split
         self._max_header_bytes = max_header_bytes
         self._max_padding_bytes = max_padding_bytes
@@ -65,48 +105,48 @@ class Walk:
 
     def members(self) -> Iterator[Iterable[Member] | None]:
         """Runs of files, links and end markers, and None before each step that may need another piece."""
-        feed = self._feed
-        while len(view := feed.peek(_WINDOW, at_least=BLOCK)) >= BLOCK:
+        stream = self._stream
+        while len(view := stream.peek(_WINDOW, at_least=BLOCK)) >= BLOCK:
             # The shortcut looks at the whole window, so it gets one try in each.
-            stop, tried = feed.offset + len(view), False
-            while feed.offset + BLOCK <= stop:
+            stop, tried = stream.offset + len(view), False
+            while stream.offset + BLOCK <= stop:
                 if not tried and not self._zeros and self._long_name is None and self._long_size is None:
-                    run, length = ordinary_run(
-                        feed.at_hand(_WINDOW), feed.offset, self._max_header_bytes, self._split
+                    run, length = _ordinary_run(
+                        stream.at_hand(_WINDOW), stream.offset, self._max_header_bytes, self._split
                     )
-                    feed.skip_to(feed.offset + length)
+                    stream.skip_to(stream.offset + length)
                     tried = True
                     yield run
                 else:
                     yield from self._step()
             yield None
-        if feed.offset == 0 and view:
+        if stream.offset == 0 and view:
             raise self._not_a_header(0, bytes(view))
         if self._zeros < 2 or any(view):
-            raise self._cut(feed.offset + len(view))
+            raise self._cut(stream.offset + len(view))
 
     def content(self) -> bytes:
         """Wait for the content of the member that was just given as `NOT_AT_HAND`."""
-        data = self._feed.take(self._size)
+        data = self._stream.take(self._size)
         if len(data) < self._size:
-            raise self._cut(self._feed.offset)
+            raise self._cut(self._stream.offset)
         return data
 
     def _step(self) -> Iterator[Iterable[Member] | None]:
         """Move past one header and its content, or one block of zeros."""
-        feed = self._feed
-        offset, block = feed.offset, feed.take(BLOCK)
+        stream = self._stream
+        offset, block = stream.offset, stream.take(BLOCK)
         if block == _ZEROS and self._long_name is None and self._long_size is None:
             self._zeros += 1
             if self._zeros == 2:
-                yield [("", "", Absent.END_OF_ARCHIVE, feed.offset, feed.offset)]
+                yield [("", "", NoContent.END_OF_ARCHIVE, stream.offset, stream.offset)]
             elif (self._zeros - 2) * BLOCK > self._max_padding_bytes:
-                raise self._unwritten(feed.offset - self._zeros * BLOCK)
+                raise self._unwritten(stream.offset - self._zeros * BLOCK)
             return
         if self._zeros == 1:
             raise self._not_a_header(offset - BLOCK, _ZEROS)
         self._zeros = 0
-        header = parse_header(block)
+        header = _parse_header(block)
         if header is None:
             raise self._not_a_header(offset, block)
 
@@ -117,8 +157,8 @@ class Walk:
             limit = f"Tar(max_header_bytes={self._max_header_bytes})"
             raise damage(self._source, offset, f"an extended header of {size} bytes is over {limit}.")
         self._size = size = 0 if kind in _LINKS or kind in _EMPTY else size
-        start, padded = feed.offset, size + -size % BLOCK
-        at_hand = len(feed.at_hand(min(padded, _WINDOW))) == padded
+        start, padded = stream.offset, size + -size % BLOCK
+        at_hand = len(stream.at_hand(min(padded, _WINDOW))) == padded
 
         if kind in _EXTENSIONS:
             if not at_hand:
@@ -126,30 +166,30 @@ class Walk:
             self._remember(offset, kind, self.content())
         elif kind not in _EMPTY and kind not in _NOTES and kind not in _LISTINGS:
             (key,), (extension,) = self._split([name])
-            content = _LINKS.get(kind) or (self.content() if at_hand else Absent.NOT_AT_HAND)
+            content = _LINKS.get(kind) or (self.content() if at_hand else NoContent.NOT_AT_HAND)
             yield [(key, extension, content, start, start + padded)]
         if not at_hand:
             yield None
-        if not feed.skip_to(start + padded):
-            raise self._cut(feed.offset)
+        if not stream.skip_to(start + padded):
+            raise self._cut(stream.offset)
 
     def _remember(self, offset: int, kind: int, data: bytes) -> None:
-        if kind != LONG_NAME and only_times(data):
+        if kind != LONG_NAME and _only_times(data):
             return
         try:
-            name, size = parse_extension(kind, data)
+            name, size = _parse_extension(kind, data)
         except ValueError as error:
             raise damage(self._source, offset, str(error)) from None
         self._long_name = self._long_name if name is None else name
         self._long_size = self._long_size if size is None else size
 
-    def _extended(self, header: Header) -> Header:
+    def _extended(self, header: _TarHeader) -> _TarHeader:
         """A member's header, with what the extended headers before it said."""
         name, size = self._long_name, self._long_size
         if (name is None and size is None) or header.kind in _EXTENSIONS or header.kind in _NOTES:
             return header
         self._long_name = self._long_size = None
-        return Header(
+        return _TarHeader(
             header.name if name is None else name, header.kind, header.size if size is None else size
         )
 
@@ -166,3 +206,178 @@ class Walk:
 
     def _cut(self, offset: int) -> FormatError:
         return damage(self._source, offset, "the archive is cut short: it has no end-of-archive marker.")
+
+
+def _parse_header(block: bytes) -> _TarHeader | None:
+    """Decode a block, if it is a header with a correct checksum."""
+    # Adler-32's low half is one plus the sum of up to 256 bytes, and much quicker than `sum`.
+    total = (zlib.adler32(block[:256]) & 0xFFFF) + (zlib.adler32(block[256:]) & 0xFFFF) - 2
+    total += _BLANK_CHECKSUM - sum(block[CHECKSUM:TYPE])
+    checksum = _number(block[CHECKSUM:TYPE])
+    # Some old writers summed signed bytes.
+    if checksum != total and checksum != total - 256 * sum(byte > 127 for byte in block):
+        return None
+    size = _number(block[SIZE : SIZE + 12])
+    return None if size is None else _TarHeader(_header_name(block), block[TYPE], size)
+
+
+def _header_name(block: bytes) -> bytes:
+    name = _up_to_nul(block[:NAME_LENGTH])
+    # GNU's magic ends in a space, and its headers keep times where the prefix would be.
+    if block[PREFIX] and block.startswith(b"ustar\0", MAGIC):
+        return _up_to_nul(block[PREFIX : PREFIX + PREFIX_LENGTH]) + b"/" + name
+    return name
+
+
+def _parse_extension(kind: int, data: bytes) -> tuple[bytes | None, int | None]:
+    """The name and size that a GNU long name or a PAX header gives the next member, or a `ValueError`."""
+    if kind == LONG_NAME:
+        return _up_to_nul(data), None
+    fields = _pax_fields(data)
+    if fields is None or ((size := fields.get(b"size")) and not (size.isdigit() and len(size) <= 20)):
+        raise ValueError("a PAX extended header is corrupt.")
+    if b"GNU.sparse.major" in fields or b"GNU.sparse.size" in fields:
+        raise ValueError(f"the next member {SPARSE_ADVICE}")
+    return _up_to_nul(fields.get(b"path", b"")) or None, int(size) if size else None
+
+
+def decode_name(name: bytes) -> str:
+    return name.decode("utf-8", "surrogateescape")
+
+
+def _up_to_nul(field: bytes) -> bytes:
+    return field.partition(b"\0")[0]
+
+
+def _number(field: bytes) -> int | None:
+    if field[0] == 0x80:
+        return int.from_bytes(field[1:], "big")
+    match = _OCTAL.match(field)
+    return int(match[1] or b"0", 8) if match else None
+
+
+def _pax_fields(data: bytes) -> dict[bytes, bytes] | None:
+    """Decode lines of the form `LENGTH key=value`."""
+    fields = {}
+    at = 0
+    while at < len(data) and data[at]:
+        match = _PAX_LENGTH.match(data, at)
+        if not match:
+            return None
+        at += int(match[1])
+        key, equals, value = data[match.end() : at].partition(b"=")
+        if at > len(data) or not equals or not value.endswith(b"\n"):
+            return None
+        fields[key] = value[:-1]
+    return fields
+
+
+def _ordinary_run(
+    view: memoryview, base: int, max_header_bytes: int, split: SplitNames
+) -> tuple[Iterable[Any], int]:
+    """The ordinary files at the start of `view`, as `_step` would give them, and the bytes they take up.
+
+    It reports nothing. It stops before whatever is unusual or damaged, and leaves that to `_step`.
+    """
+    count = len(view) // BLOCK
+    if count < _MIN_HEADERS:
+        return (), 0
+    (found,) = (np.ndarray(count, "<u4", view, MAGIC, (BLOCK,)) == _USTAR).nonzero()
+    if len(found) < _MIN_HEADERS:
+        return (), 0
+    headers = np.frombuffer(view, np.uint8, count * BLOCK).reshape(count, BLOCK).take(found, axis=0)
+    sizes, valid = _decode(headers)
+    kinds = headers[:, TYPE]
+    starts = (found + 1) * BLOCK
+    ends = starts + sizes + -sizes % BLOCK
+    extension = ((kinds == PAX) | (kinds == LONG_NAME)) & (sizes <= max_header_bytes)
+    ordinary = (kinds == FILE) | extension | ((kinds == FOLDER) & (sizes == 0))
+
+    rows = _chain(starts - BLOCK, ends, valid & ordinary & (ends <= len(view)))
+    (whole,) = (~extension[rows]).nonzero()
+    if not len(whole):
+        return (), 0
+    rows = rows[: whole[-1] + 1]  # an extended header stays with its member
+    sizes, kinds, starts, ends = sizes[rows], kinds[rows], starts[rows], ends[rows]
+
+    contents = _contents(view, starts, sizes)
+    files = rows[kinds == FILE]
+    names = _names(headers, files)
+    if len(whole) < len(rows) and not _apply_extensions(names, kinds, contents):
+        return (), 0
+    keys, extensions = split(names)
+    if len(keys) != len(names):  # some name has leftovers behind its NUL
+        return (), 0
+    is_file = kinds == FILE
+    places = (starts[is_file] + base).tolist(), (ends[is_file] + base).tolist()
+    return zip(keys, extensions, compress(contents, is_file.tolist()), *places, strict=True), int(ends[-1])
+
+
+def _decode(headers: Blocks) -> tuple[Numbers, NDArray[np.bool_]]:
+    """Each block's size field, and whether it and the checksum are sound and written the usual way."""
+    size = headers[:, SIZE : SIZE + 11] - np.uint8(_ZERO)
+    checksum = headers[:, CHECKSUM : CHECKSUM + 6] - np.uint8(_ZERO)
+    valid = (size.max(axis=1) < 8) & (checksum.max(axis=1) < 8)
+    valid &= headers[:, SIZE + 11] | _SPACE == _SPACE
+    # Most writers end the checksum with NUL and a space, and some with a seventh digit and NUL.
+    seventh = headers[:, CHECKSUM + 6] - np.uint8(_ZERO)
+    has_seventh = (seventh < 8) & (headers[:, CHECKSUM + 7] == 0)
+    valid &= has_seventh | (headers[:, CHECKSUM + 6] == 0)
+    stated = checksum @ _EIGHTS[-6:]
+    headers[:, CHECKSUM:TYPE] = _SPACE
+    valid &= headers.sum(axis=1, dtype=np.uint32) == np.where(has_seventh, stated * 8 + seventh, stated)
+    return size @ _EIGHTS, valid
+
+
+def _chain(offsets: Numbers, ends: Numbers, usable: NDArray[np.bool_]) -> Numbers:
+    """The rows reached from offset 0 by going from each member's end to the next header.
+
+    A file's content may look like headers, as a nested archive does. No such row is ever reached.
+    """
+    (rows,) = usable.nonzero()
+    offsets, ends = offsets[rows], ends[rows]
+    if len(rows) and offsets[0] == 0 and (offsets[1:] == ends[:-1]).all():
+        return rows
+    reached, expected = [], 0
+    for row, offset, end in zip(rows.tolist(), offsets.tolist(), ends.tolist(), strict=True):
+        if offset == expected:
+            reached.append(row)
+            expected = end
+    return np.array(reached, np.int64)
+
+
+def _contents(view: memoryview, starts: Numbers, sizes: Numbers) -> tuple[bytes, ...]:
+    """Copy ranges out of `view`. One struct does it in half the time of a slice each."""
+    layout = np.empty((len(starts), 2), np.int64)
+    layout[:, 0], layout[:, 1] = starts, sizes
+    layout[1:, 0] -= (starts + sizes)[:-1]
+    return struct.Struct(b"%dx%ds" * len(starts) % tuple(layout.ravel().tolist())).unpack_from(view)
+
+
+def _names(headers: Blocks, rows: Numbers) -> list[bytes]:
+    names: list[bytes] = headers[rows, :NAME_LENGTH].view(f"S{NAME_LENGTH}").ravel().tolist()
+    for index in headers[rows, PREFIX].nonzero()[0].tolist():
+        names[index] = _header_name(headers[rows[index]].tobytes())
+    return names
+
+
+def _apply_extensions(names: list[bytes], kinds: Blocks, contents: tuple[bytes, ...]) -> bool:
+    """Put in the long names, and say whether the extended headers ask for nothing more."""
+    is_extension = (kinds == PAX) | (kinds == LONG_NAME)
+    if LONG_NAME not in kinds and all(map(_only_times, compress(contents, is_extension.tolist()))):
+        return True
+    index, long_name = 0, None
+    for kind, data in zip(kinds.tolist(), contents, strict=True):
+        if kind in (FILE, FOLDER):
+            if kind == FILE and long_name is not None:
+                names[index] = long_name
+            index, long_name = index + (kind == FILE), None
+        elif kind == LONG_NAME or not _only_times(data):
+            try:
+                name, size = _parse_extension(kind, data)
+            except ValueError:
+                return False
+            if size is not None:
+                return False
+            long_name = long_name if name is None else name
+    return True

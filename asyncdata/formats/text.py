@@ -1,18 +1,32 @@
-"""What formats with one record per line share: finding lines, and entering a file midway."""
+"""Plain lines, and what the text formats share: encodings, finding lines, and entering a file midway."""
 
+import codecs
+import re
 import sys
 from abc import abstractmethod
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from itertools import compress
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncdata.errors import FormatError
-from asyncdata.formats.base import Format, Ready, Records, Source, check_limits, damage, is_built_in
-from asyncdata.formats.encoding import BARE_CR, BOM, UTF8, Encoding, Offsets, encoding_of, unreadable
-from asyncdata.formats.feed import Feed, close_pieces
+from asyncdata.formats.base import ChunkBuilder, Format, Parsed, Source, check_limits, damage, is_built_in
+from asyncdata.formats.compression import MAGIC_BYTES, hidden_compression
+from asyncdata.formats.streams import ByteStream, close_pieces
+
+Offsets = NDArray[np.intp]
+
+BOM = "\ufeff"
+"""Dropped from the start of any line, where joining files leaves it."""
+
+BARE_CR = "the file holds a bare CR and no LF. Convert its line endings to LF or CRLF."
+LF, CR = b"\n\r"
+_WIDE_WITHOUT_BOM = re.compile(rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]")
+
 
 BLANK: Any = object()
 """Stands for a line that gives no record."""
@@ -21,6 +35,95 @@ _HEAD = 4  # bytes that tell the encoding
 _WINDOW = 2 << 20
 _STEP = 16 << 10  # how far to look at once for the end of one line
 _OVERHANG = 64 << 10  # asked for beyond a range, in the hope that its last line ends there
+
+
+class Encoding(NamedTuple):
+    """Cursors are byte offsets, so lines are found among the code units, and only then decoded.
+
+    The `utf-8-sig` and `utf-16` codecs cannot begin midway through a file, so we look up its mark.
+    """
+
+    name: str
+    bom: bytes
+    unit: np.dtype[Any]
+
+    def units(self, view: bytes | memoryview) -> NDArray[Any]:
+        """The whole code units."""
+        return np.frombuffer(view, self.unit, len(view) // self.unit.itemsize)
+
+    def line_ends(self, view: bytes | memoryview) -> Offsets:
+        """The offset after each LF."""
+        ends: Offsets = ((self.units(view) == LF).nonzero()[0] + 1) * self.unit.itemsize
+        return ends
+
+    def complaint(self, error: UnicodeDecodeError, offset: int) -> str:
+        """What is wrong with text that begins at `offset`."""
+        return (
+            f"not valid {self.name} ({error.reason} at byte {offset + error.start})."
+            " If the file has another encoding, convert it to UTF-8."
+        )
+
+
+UTF8 = Encoding("UTF-8", b"", np.dtype("u1"))
+_ENCODINGS = (
+    UTF8._replace(bom=codecs.BOM_UTF8),
+    Encoding("UTF-16-LE", codecs.BOM_UTF16_LE, np.dtype("<u2")),
+    Encoding("UTF-16-BE", codecs.BOM_UTF16_BE, np.dtype(">u2")),
+    UTF8,
+)
+
+
+def _encoding_of(source: Source, head: bytes, format: str) -> Encoding:
+    """UTF-8, unless a byte order mark says UTF-16. What would be misread as one of those is refused."""
+    if head.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)):
+        raise damage(source, 0, "the text is UTF-32. Convert it to UTF-8.")
+    if _WIDE_WITHOUT_BOM.match(head):
+        raise damage(source, 0, "the text looks like UTF-16 without a byte order mark. Convert it to UTF-8.")
+    if problem := hidden_compression(head, format):
+        raise damage(source, 0, problem)
+    return next(encoding for encoding in _ENCODINGS if head.startswith(encoding.bom))
+
+
+class TextHead(NamedTuple):
+    """The first bytes of a file. They are the same wherever reading resumes."""
+
+    data: bytes
+    encoding: Encoding
+    whole: bool  # nothing follows them
+    error: FormatError | None  # what kept them from being more
+
+
+@contextmanager
+def open_text(source: Source, cursor: int, size: int, format: str) -> Iterator[tuple[TextHead, ByteStream]]:
+    """Up to `size` bytes of the head, and a stream that stands at `cursor`."""
+    size = max(size, MAGIC_BYTES)
+    one_pass = not cursor or getattr(source, "decompressed", False)
+    stop = None if one_pass else size + 1 if source.size is None else min(size + 1, source.size)
+    with closing(ByteStream(source.pieces(0, stop))) as first:
+        held, error = bytearray(), None
+        try:
+            for part in first.parts(size + 1):
+                held += part
+        except FormatError as failure:  # the records before it are still due
+            error = failure
+        data = bytes(held)
+        head = TextHead(
+            data[:size], _encoding_of(source, data, format), len(data) <= size and not error, error
+        )
+        if one_pass:
+            stream = ByteStream(_raising(error)) if error else first
+            stream.offset = len(data)
+            stream.put_back(data)
+            stream.skip_to(cursor)
+            yield head, stream
+            return
+    with closing(ByteStream(source.pieces(cursor), cursor)) as stream:
+        yield head, stream
+
+
+def _raising(error: FormatError) -> Iterator[memoryview]:
+    yield from ()
+    raise error
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -49,16 +152,14 @@ class LineFormat(Format):
     def takes_turns(self) -> bool:
         return is_built_in(self)
 
-    def records(self, source: Source, cursor: int = 0) -> Iterator[Records | FormatError]:
-        with closing(Feed(_pieces_to_the_end(source, cursor), cursor)) as feed:
-            yield from self._read(source, feed, 0, sys.maxsize, cursor)
+    def records(self, source: Source, cursor: int = 0) -> Parsed:
+        with closing(ByteStream(_pieces_to_the_end(source, cursor), cursor)) as stream:
+            yield from self._read(source, stream, 0, sys.maxsize, cursor)
 
-    def between(
-        self, source: Source, start: int, stop: int, cursor: int | None = None
-    ) -> Iterator[Records | FormatError]:
+    def between(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
         if span := self.first_range(start, stop, cursor):
-            with closing(Feed(_pieces_on_demand(source, *span), span[0])) as feed:
-                yield from self._read(source, feed, start, stop, cursor or 0)
+            with closing(ByteStream(_pieces_on_demand(source, *span), span[0])) as stream:
+                yield from self._read(source, stream, start, stop, cursor or 0)
 
     def first_range(self, start: int, stop: int, cursor: int | None = None) -> tuple[int, int] | None:
         if (cursor or start) >= stop:
@@ -66,56 +167,93 @@ class LineFormat(Format):
         # Whether a line begins at `start` shows in the character before it, which may take two bytes.
         return cursor or max(0, start - 2), stop + _OVERHANG
 
-    def _read(
-        self, source: Source, feed: Feed, start: int, stop: int, cursor: int
-    ) -> Iterator[Records | FormatError]:
+    def _read(self, source: Source, stream: ByteStream, start: int, stop: int, cursor: int) -> Parsed:
         from_top = not start and not cursor
-        head = _head(source) if feed.offset else bytes(feed.peek(_HEAD, at_least=_HEAD))
-        if problem := unreadable(head, self.name):
+        head = _head(source) if stream.offset else bytes(stream.peek(_HEAD, at_least=_HEAD))
+        try:
+            encoding = _encoding_of(source, head, self.name)
+        except FormatError:
             if from_top:  # this damage lies at byte 0, so other ranges keep quiet
-                raise damage(source, 0, problem)
+                raise
             return
-        encoding = encoding_of(head)
         if from_top:
-            feed.skip_to(len(encoding.bom))
-            stop = max(stop, feed.offset + 1)  # the mark counts as part of the first line
+            stream.skip_to(len(encoding.bom))
+            stop = max(stop, stream.offset + 1)  # the mark counts as part of the first line
         elif not cursor:
             width = encoding.unit.itemsize
-            feed.skip_to(start + -start % width - width)
-            for _ in _rest_of_line(feed, encoding):
-                if feed.offset >= stop:
+            stream.skip_to(start + -start % width - width)
+            for _ in rest_of_line(stream, encoding):
+                if stream.offset >= stop:
                     return
-        yield from LineReader(self, source, feed, encoding, 1 if from_top else None).read(stop)
+        yield from LineReader(self, source, stream, encoding, 1 if from_top else None).read(stop)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lines(LineFormat):
+    """Each line as a `str`, without its LF or CRLF.
+
+    Args:
+        keep_blank: Also give the lines that are empty or only white space.
+        max_record_bytes: The longest line, with its ending.
+    """
+
+    name = "lines"
+    keep_blank: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.keep_blank, bool):
+            raise TypeError(f"Lines(keep_blank=...) must be True or False, not {self.keep_blank!r}")
+
+    def describe(self) -> str:
+        return "lines(keep_blank=True)" if self.keep_blank else "lines"
+
+    def parse(self, line: str) -> Any:
+        return line if self.keep_blank or line.strip() else BLANK
+
+    def parse_many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets] | None:
+        try:
+            text = str(data, "utf-8")
+        except UnicodeDecodeError:
+            return None
+        if BOM in text:
+            text = text.removeprefix(BOM).replace("\n" + BOM, "\n")
+        lines = (text.replace("\r\n", "\n") if "\r" in text else text).split("\n")
+        del lines[-1]
+        if self.keep_blank:
+            return lines, ends
+        kept = bytes(map(bool, map(str.strip, lines)))
+        return list(compress(lines, kept)), ends[np.frombuffer(kept, np.bool_)]
 
 
 class LineReader:
     """Reads on from the beginning of a line."""
 
     def __init__(
-        self, format: LineFormat, source: Source, feed: Feed, encoding: Encoding, line: int | None
+        self, format: LineFormat, source: Source, stream: ByteStream, encoding: Encoding, line: int | None
     ) -> None:
         self._format = format
         self._source = source
-        self._feed = feed
+        self._stream = stream
         self._encoding = encoding
         self._line = line  # the number of the next line, where known
-        self._ready = Ready()
+        self._ready = ChunkBuilder()
 
-    def read(self, stop: int) -> Iterator[Records | FormatError]:
+    def read(self, stop: int) -> Parsed:
         """The lines that begin before `stop`. Only the first line of each round may wait for pieces."""
-        while self._feed.offset < stop and self._feed.peek(1):
+        while self._stream.offset < stop and self._stream.peek(1):
             yield from self._next_line()
-            if self._feed.offset < stop:
+            if self._stream.offset < stop:
                 yield from self._lines_at_hand(stop)
             yield from self._ready.flush()
 
-    def _next_line(self) -> Iterator[Records | FormatError]:
-        offset = self._feed.offset
+    def _next_line(self) -> Parsed:
+        offset = self._stream.offset
         parts = []
-        rest = _rest_of_line(self._feed, self._encoding)
+        rest = rest_of_line(self._stream, self._encoding)
         for part in rest:
             parts.append(part)
-            if self._feed.offset - offset > self._format.max_record_bytes:
+            if self._stream.offset - offset > self._format.max_record_bytes:
                 parts.clear()
                 yield self._too_long(offset)  # at once, for the line may never end
                 for _ in rest:
@@ -126,16 +264,11 @@ class LineReader:
         parts.clear()
         yield from self._parse(data, offset)
 
-    def _lines_at_hand(self, stop: int) -> Iterator[Records | FormatError]:
-        base = self._feed.offset
-        view = self._feed.at_hand(_WINDOW)
-        ends = self._encoding.line_ends(view)
-        ends = ends[: ends.searchsorted(stop - base) + 1]
+    def _lines_at_hand(self, stop: int) -> Parsed:
+        base = self._stream.offset
+        view, ends = lines_at_hand(self._stream, self._encoding, stop)
         if not len(ends):
             return
-        view = view[: int(ends[-1])]
-        self._feed.skip_to(base + len(view))
-
         limit = self._format.max_record_bytes
         within_limit = len(view) <= limit or np.diff(ends, prepend=0).max() <= limit
         if (
@@ -152,7 +285,7 @@ class LineReader:
             yield from self._parse(view[start:end], base + start)
             start = end
 
-    def _parse(self, data: bytes | memoryview, offset: int) -> Iterator[Records | FormatError]:
+    def _parse(self, data: bytes | memoryview, offset: int) -> Parsed:
         record = self._record(data, offset)
         self._count(1)
         if isinstance(record, FormatError):
@@ -190,20 +323,30 @@ class LineReader:
             self._line += lines
 
 
-def _rest_of_line(feed: Feed, encoding: Encoding) -> Iterator[memoryview]:
+def rest_of_line(stream: ByteStream, encoding: Encoding) -> Iterator[memoryview]:
     """Move past the next LF, or to the end of the file, yielding the bytes on the way."""
     width = encoding.unit.itemsize
-    while view := feed.peek(_STEP, at_least=width):
+    while view := stream.peek(_STEP, at_least=width):
         ends = encoding.line_ends(view)
         if len(ends):
-            yield from feed.parts(int(ends[0]))
+            yield from stream.parts(int(ends[0]))
             return
-        yield from feed.parts(max(width, len(view) - len(view) % width))
+        yield from stream.parts(max(width, len(view) - len(view) % width))
+
+
+def lines_at_hand(stream: ByteStream, encoding: Encoding, stop: int) -> tuple[memoryview, Offsets]:
+    """Move past some whole lines that begin before `stop`, without waiting. Gives them, and their ends."""
+    view = stream.at_hand(_WINDOW)
+    ends = encoding.line_ends(view)
+    ends = ends[: ends.searchsorted(stop - stream.offset) + 1]
+    view = view[: int(ends[-1]) if len(ends) else 0]
+    stream.skip_to(stream.offset + len(view))
+    return view, ends
 
 
 def _head(source: Source) -> bytes:
-    with closing(Feed(source.pieces(0, _clip(source, _HEAD)))) as feed:
-        return feed.take(_HEAD)
+    with closing(ByteStream(source.pieces(0, _clip(source, _HEAD)))) as stream:
+        return stream.take(_HEAD)
 
 
 def _pieces_to_the_end(source: Source, start: int) -> Iterator[memoryview]:

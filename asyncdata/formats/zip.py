@@ -1,30 +1,228 @@
 """Zip archives. The directory is fetched first, and then the members, in one range."""
 
+import struct
+import zlib
+from array import array
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from importlib import import_module
 from itertools import groupby
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple
 
-from asyncdata.errors import FormatError
-from asyncdata.formats.base import Ready, Records, Source, check_limits, damage
-from asyncdata.formats.feed import Feed
-from asyncdata.formats.member_names import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names
-from asyncdata.formats.ranges import Indexed, Ranges
-from asyncdata.formats.zip_directory import TAIL, Directory, Entry
-from asyncdata.formats.zip_members import Spoilt, content
+import numpy as np
+
+from asyncdata.formats.base import IndexedFormat, OneByOne, Parsed, Source, check_limits, chunked, damage
+from asyncdata.formats.streams import ByteStream, RandomAccess
+from asyncdata.formats.tar import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names
 from asyncdata.storage import Blob
 
 _STEP_BYTES = 1 << 20
 
-_Index = tuple[Ranges, Directory]
-_Member = tuple[int, Entry, str, str]
+_TAIL = 128 << 10
+"""More than the end records and the longest comment."""
+
+_END = struct.Struct("<4sHHHHIIH")
+_END_64 = struct.Struct("<4s12xIIQQQQ")
+_LOCATOR_BYTES = 20
+_ENTRY = struct.Struct("<4sxB2xHH4xIIIHHH4xII")
+_EXTRA = struct.Struct("<HH")
+_WIDE, _ZIP64 = 0xFFFFFFFF, 1
+_DOS, _UNIX = 0, 3
+_ENCRYPTED = 1
+_LINK = 0o12
+_STORED, _DEFLATED, _BZIP2, _LZMA = _METHODS = 0, 8, 12, 14
+
+_LOCAL = struct.Struct("<4s22xHH")
+_LZMA_HEADER = struct.Struct("<4xBI")
+
+
+class _ZipEntry(NamedTuple):
+    stored_name: bytes
+    offset: int
+    method: int
+    crc: int
+    packed: int
+    size: int
+    flags: int
+    system: int
+    attributes: int
+
+    @property
+    def name(self) -> bytes:
+        """In UTF-8, which many writers use without saying so."""
+        name = self.stored_name.partition(b"\0")[0]
+        try:
+            name.decode()
+        except UnicodeDecodeError:
+            name = name.decode("cp437").encode()
+        return name.replace(b"\\", b"/") if self.system == _DOS else name
+
+    @property
+    def encrypted(self) -> bool:
+        return bool(self.flags & _ENCRYPTED)
+
+    @property
+    def is_link(self) -> bool:
+        return self.system == _UNIX and self.attributes >> 28 == _LINK
+
+
+class _ZipDirectory:
+    """The entries in the order of their data. They are kept as bytes, and decoded when asked for.
+
+    `zipfile` makes an object of each: for a million members it takes 7 s and holds 510 MiB, against 1.3 s and
+    85 MiB here. It would also read only the last of several joined archives.
+    """
+
+    def __init__(self, source: Source, file: RandomAccess, limit: int) -> None:
+        tail_start = max(0, file.size - _TAIL)
+        tail = file.read(tail_start, file.size)
+        start, size, count = _locate(source, tail, tail_start)
+        if size > limit:
+            raise damage(
+                source, start, f"a directory of {size} bytes is over Zip(max_directory_bytes={limit})."
+            )
+        front = file.read(start, tail_start) if start < tail_start else b""
+        self._data = front + tail[max(0, start - tail_start) : start + size - tail_start]
+        places, offsets, at = array("q"), array("q"), 0
+        try:
+            while at < size:
+                entry, end = self._parse(at)
+                if entry.offset >= start:
+                    raise ValueError
+                places.append(at)
+                offsets.append(entry.offset)
+                at = end
+            if at != size or (len(places) - count) % 0x10000:  # Some writers let the count wrap around.
+                raise ValueError
+        except (ValueError, struct.error):
+            raise damage(source, start + min(at, size), "the zip directory is corrupt.") from None
+        order = np.argsort(offsets, kind="stable")
+        self._places = np.array(places)[order]
+        self.offsets = np.append(np.array(offsets)[order], start)
+        """Where each member begins, and then the directory."""
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> _ZipEntry:
+        return self._parse(int(self._places[index]))[0]
+
+    def _parse(self, at: int) -> tuple[_ZipEntry, int]:
+        fields = _ENTRY.unpack_from(self._data, at)
+        magic, system, flags, method, crc, packed, size, named, extra, comment, attributes, offset = fields
+        if magic != b"PK\1\2":
+            raise ValueError
+        at += _ENTRY.size + named
+        if _WIDE in (size, packed, offset):
+            size, packed, offset = _widen(self._data[at : at + extra], [size, packed, offset])
+        entry = _ZipEntry(
+            self._data[at - named : at], offset, method, crc, packed, size, flags, system, attributes
+        )
+        return entry, at + extra + comment
+
+
+def _widen(extra: bytes, values: list[int]) -> list[int]:
+    """Replace the values that did not fit by those of the zip64 field."""
+    at = 0
+    while (field := _EXTRA.unpack_from(extra, at))[0] != _ZIP64:
+        at += _EXTRA.size + field[1]
+    wide = iter(struct.unpack_from(f"<{values.count(_WIDE)}Q", extra, at + _EXTRA.size))
+    return [next(wide) if value == _WIDE else value for value in values]
+
+
+def _locate(source: Source, tail: bytes, tail_start: int) -> tuple[int, int, int]:
+    """The directory's offset, size and number of entries."""
+    at, padding = max(0, len(tail) - _END.size + 4), len(tail.rstrip(b"\0"))
+    while (at := tail.rfind(b"PK\5\6", 0, at)) >= 0:
+        _, disk, _, _, count, size, start, comment = _END.unpack_from(tail, at)
+        if padding <= at + _END.size + comment <= len(tail):
+            break
+    else:
+        problem = "the file does not end in a zip directory: it is cut short, or is not a zip archive."
+        raise damage(source, tail_start + len(tail), problem)
+    wide = at - _LOCATOR_BYTES - _END_64.size
+    if wide >= 0 and tail.startswith(b"PK\6\6", wide) and tail.startswith(b"PK\6\7", at - _LOCATOR_BYTES):
+        at = wide
+        _, disk, _, _, count, size, start = _END_64.unpack_from(tail, at)
+    if disk:
+        raise damage(source, tail_start + at, "this is one part of a split archive, which cannot be read.")
+    # Such a directory may belong to a nested archive, or to the last of several that were joined.
+    if start + size != tail_start + at:
+        problem = (
+            "the zip directory is not where it should be: the file is corrupt, or has other data in front."
+        )
+        raise damage(source, tail_start + at, problem)
+    return start, size, count
+
+
+class _BadMember(Exception):
+    """What is wrong with a member, to follow its name."""
+
+
+def _content(stream: ByteStream, entry: _ZipEntry, stop: int) -> bytes:
+    """Read a member that must end by `stop`, so that no bytes can serve two members."""
+    if entry.is_link:
+        raise _BadMember("is a symbolic link, with no data of its own. Pack it without --symlinks.")
+    if entry.encrypted:
+        raise _BadMember("is encrypted, which cannot be read.")
+    if entry.method not in _METHODS:
+        raise _BadMember(f"is compressed by method {entry.method}. Use stored, deflate, bzip2 or LZMA.")
+    stream.skip_to(entry.offset)
+    if len(local := stream.take(min(_LOCAL.size, stop - entry.offset))) < _LOCAL.size:
+        raise _BadMember("is corrupt: it overlaps what follows it.")
+    magic, named, extra = _LOCAL.unpack(local)
+    if stream.offset + named + extra + entry.packed > stop:
+        raise _BadMember("is corrupt: it overlaps what follows it.")
+    if magic != b"PK\3\4" or stream.take(named) != entry.stored_name:
+        raise _BadMember("is corrupt: its header does not match the directory.")
+    stream.skip_to(stream.offset + extra)
+    data = _decompress(entry.method, stream.take(entry.packed), entry.size)
+    if data is None or len(data) != entry.size or zlib.crc32(data) != entry.crc:
+        raise _BadMember("is corrupt: its data does not match its size and checksum.")
+    return data
+
+
+def _decompress(method: int, data: bytes, size: int) -> bytes | None:
+    """None for corrupt data. It stops at about the stated size, whatever the data would inflate to."""
+    if method == _STORED:
+        return data
+    if method == _LZMA:
+        return _decompress_lzma(data, size)
+    decoder = (
+        zlib.decompressobj(-zlib.MAX_WBITS) if method == _DEFLATED else import_module("bz2").BZ2Decompressor()
+    )
+    try:
+        return decoder.decompress(data, size + 1)
+    except (zlib.error, OSError):
+        return None
+
+
+def _decompress_lzma(data: bytes, size: int) -> bytes | None:
+    import lzma
+
+    try:
+        bits, window = _LZMA_HEADER.unpack_from(data)
+        options = {
+            "lc": bits % 9,
+            "lp": bits // 9 % 5,
+            "pb": bits // 45,
+            "dict_size": min(window, size + 4096),
+        }
+        decoder = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA1, **options}])
+        return decoder.decompress(data[_LZMA_HEADER.size :], size)  # The data need not mark its own end.
+    except (lzma.LZMAError, struct.error):
+        return None
+
+
+_Index = tuple[RandomAccess, _ZipDirectory]
+_Member = tuple[int, _ZipEntry, str, str]
 """Its index in the directory, its entry, its key and its extension."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Zip(Indexed[_Index]):
+class Zip(IndexedFormat[_Index]):
     """Samples, as `Tar` makes them. A cursor is a count of members.
 
     Args:
@@ -47,27 +245,25 @@ class Zip(Indexed[_Index]):
 
     @property
     def tail_bytes(self) -> int:
-        return TAIL
+        return _TAIL
 
     def _index(self, source: Source) -> _Index:
-        file = Ranges(source, self.max_held_bytes, "max_held_bytes")
-        return file, Directory(source, file, self.max_directory_bytes)
+        file = RandomAccess(source, self.max_held_bytes, "max_held_bytes")
+        return file, _ZipDirectory(source, file, self.max_directory_bytes)
 
-    def _part(
-        self, source: Source, index: _Index, start: int, stop: int, cursor: int | None
-    ) -> Iterator[Records | FormatError]:
+    def _part(self, source: Source, index: _Index, start: int, stop: int, cursor: int | None) -> Parsed:
         file, directory = index
         first, end = cursor or self._border(directory, start), self._border(directory, stop)
         if first < end:
             edges = int(directory.offsets[first]), int(directory.offsets[end])
-            with closing(Feed(file.pieces(*edges), edges[0])) as feed:
-                yield from self._read(source, feed, directory, range(first, end))
+            with closing(ByteStream(file.pieces(*edges), edges[0])) as stream:
+                yield from chunked(self._read(source, stream, directory, range(first, end)))
         elif not start and not cursor and first == len(directory):
             names, _ = whole_names([directory[member].name for member in range(first)])
             if any(names):
                 raise damage(source, 0, NO_SAMPLES)
 
-    def _members(self, directory: Directory, indices: range) -> Iterator[_Member]:
+    def _members(self, directory: _ZipDirectory, indices: range) -> Iterator[_Member]:
         split = split_names if self.group else whole_names
         for index in indices:
             entry = directory[index]
@@ -75,37 +271,34 @@ class Zip(Indexed[_Index]):
             if key is not None and extension is not None:
                 yield index, entry, key, extension
 
-    def _border(self, directory: Directory, offset: int) -> int:
+    def _border(self, directory: _ZipDirectory, offset: int) -> int:
         """The index of the first member that begins a record at or after `offset`."""
         index = int(directory.offsets[:-1].searchsorted(offset))
         before = next(self._members(directory, range(index - 1, -1, -1)), None) if self.group else None
         after = self._members(directory, range(index, len(directory)))
         return next((index for index, _, key, _ in after if not before or key != before[2]), len(directory))
 
-    def _read(
-        self, source: Source, feed: Feed, directory: Directory, indices: range
-    ) -> Iterator[Records | FormatError]:
-        ready, held, folder = Ready(), 0, folder_url(source.url)
+    def _read(self, source: Source, stream: ByteStream, directory: _ZipDirectory, indices: range) -> OneByOne:
+        held, folder = 0, folder_url(source.url)
         for _, members in groupby(self._members(directory, indices), itemgetter(2 if self.group else 0)):
             sample: dict[str, Any] = {"__key__": "", "__url__": source.url}
             room = self.max_record_bytes
             for index, entry, key, extension in members:
                 stop = int(directory.offsets[index + 1])
-                if held > _STEP_BYTES or len(feed.at_hand(stop - feed.offset)) < stop - feed.offset:
-                    yield from ready.flush()
+                if held > _STEP_BYTES or len(stream.at_hand(stop - stream.offset)) < stop - stream.offset:
+                    yield None
                     held = 0
                 try:
                     if (room := room - max(entry.size, entry.packed)) < 0:
-                        raise Spoilt(f"takes its record over Zip(max_record_bytes={self.max_record_bytes}).")
+                        raise _BadMember(
+                            f"takes its record over Zip(max_record_bytes={self.max_record_bytes})."
+                        )
                     if extension.lower() in sample:
-                        raise Spoilt(REPEATED)
-                    sample["__key__"], sample[extension.lower()] = key, content(feed, entry, stop)
+                        raise _BadMember(REPEATED)
+                    sample["__key__"], sample[extension.lower()] = key, _content(stream, entry, stop)
                     held += entry.size
-                except Spoilt as problem:
-                    yield from ready.flush()
+                except _BadMember as problem:
                     yield damage(source, entry.offset, f"{entry.name.decode()!r} {problem}")
                     break
             else:
-                ready.items.append(sample if self.group else Blob(folder + key, sample[""]))
-                ready.cursors.append(index + 1)
-        yield from ready.flush()
+                yield sample if self.group else Blob(folder + key, sample[""]), index + 1

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from asyncdata.errors import FormatError
-from asyncdata.formats import Format, Records
+from asyncdata.formats import Format, RecordChunk
 from asyncdata.order.shares import dealt
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.functions import finishing
@@ -106,7 +106,7 @@ class Reader:
             self._parsed.append(None)
             self._change.notify()
 
-    def _open(self) -> tuple[Iterator[Records | FormatError], Callable[[Records], Any]]:
+    def _open(self) -> tuple[Iterator[RecordChunk | FormatError], Callable[[RecordChunk], Any]]:
         part, size = self._part, self.size
         if part is None or size is None:
             return self._format.records(self, self._start or 0), lambda found: found
@@ -114,7 +114,7 @@ class Reader:
             return self._format.between(self, *part, self._start), lambda found: found
         cursor, seen = self._start or (0, 0)
 
-        def keep(found: Records) -> tuple[list[Any], list[Json]]:
+        def keep(found: RecordChunk) -> tuple[list[Any], list[Json]]:
             nonlocal seen
             first, seen = seen, seen + len(found.items)
             places = dealt(first, len(found.items), part, size).tolist()

@@ -1,5 +1,5 @@
 """Saving samples as shards."""
 
-from asyncdata.writing.shards import write
+from asyncdata.writing.write import write
 
 __all__ = ["write"]

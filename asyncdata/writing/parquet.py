@@ -1,4 +1,4 @@
-"""Dicts as rows, with one schema for all shards."""
+"""The Parquet encoder: dicts as rows, with one schema for all shards."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -7,8 +7,8 @@ from typing import IO, Any
 
 import numpy as np
 
-from asyncdata.errors import brief, require
-from asyncdata.writing.encoder import Encoder, Unwritable
+from asyncdata.errors import FormatError, brief, require
+from asyncdata.writing.encoders import Encoder, unwritable
 
 _GROUP_BYTES = 32 << 20
 _GROUP_ROWS = 10_000
@@ -66,7 +66,7 @@ class ParquetEncoder(Encoder):
             )
             self._writer.write_table(table)
         except (self._arrow.ArrowNotImplementedError, self._arrow.ArrowInvalid) as error:
-            raise Unwritable(f"Cannot write the samples from {self._written:,} on: {error}") from None
+            raise FormatError(f"Cannot write the samples from {self._written:,} on: {error}") from None
         self._written += len(self._rows)
         self._rows, self._held = [], 0
 
@@ -138,7 +138,7 @@ class ParquetEncoder(Encoder):
             return lambda value: not most < abs(float(value)) < math.inf
         return None
 
-    def _culprit(self, error: Exception) -> Unwritable:
+    def _culprit(self, error: Exception) -> FormatError:
         """Find the first row with which the rows do not make a table."""
         good, bad = 0, len(self._rows)
         while bad - good > 1:
@@ -147,7 +147,7 @@ class ParquetEncoder(Encoder):
                 good = middle
             except self._refusals as earlier:
                 bad, error = middle, earlier
-        return Unwritable.of(self._written + good, self._rows[good], f"{error}{self._advice}")
+        return unwritable(self._written + good, self._rows[good], f"{error}{self._advice}")
 
 
 def _integers(values: Any) -> bool:

@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from asyncdata.errors import FormatError
-from asyncdata.formats import Format, Records
+from asyncdata import FormatError
+from asyncdata.formats import Format, RecordChunk
 
 URL = "s3://bucket/file"
 WHOLE = 1 << 40
@@ -60,7 +60,7 @@ class Outcome:
     error: str = ""
 
 
-def drain(output: Iterable[Records | FormatError]) -> Outcome:
+def drain(output: Iterable[RecordChunk | FormatError]) -> Outcome:
     outcome = Outcome()
     try:
         for records in output:

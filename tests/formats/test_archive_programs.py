@@ -7,8 +7,7 @@ import subprocess
 import pytest
 from format_harness import URL, clean, read, read_every_way
 
-from asyncdata.formats.tar import Tar
-from asyncdata.formats.zip import Zip
+from asyncdata import Tar, Zip
 
 LONG = "folder" * 10 + "/" + "é猫" * 12
 KEYS = ["0", "v1.2/a b+%#[1]", f"{LONG}/key"]

@@ -15,13 +15,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from samples import tfrecord_of
 
 import asyncdata as ad
-from asyncdata.formats.gzipped import Gzipped
-from asyncdata.formats.npy import Npy
-from asyncdata.formats.parser import Parser
-from asyncdata.formats.tar import Tar
-from asyncdata.formats.tfrecord import TFRecord
-from asyncdata.formats.tokens import Tokens
-from asyncdata.formats.zip import Zip
+from asyncdata import Npy, Parser, Tar, TFRecord, Tokens, Zip
+from asyncdata.formats import Gzipped
 
 
 def example_class():

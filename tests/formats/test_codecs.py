@@ -8,10 +8,8 @@ import lz4.frame
 import pytest
 from format_harness import Memory, clean, drain, place, read, read_every_way
 
-from asyncdata.formats import Lines
-from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd
-from asyncdata.formats.csv import Csv
-from asyncdata.formats.json_array import Json
+from asyncdata import Csv, Json, Lines
+from asyncdata.formats import Bz2, Lz4, Xz, Zstd
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -2,13 +2,14 @@ import csv
 import io
 import json
 import random
+import tracemalloc
 
 import pytest
 from format_harness import Memory, clean, place, read, read_every_way
 
 import asyncdata as ad
-from asyncdata.formats.csv import Csv, Tsv
-from asyncdata.formats.json_array import Json
+from asyncdata import Csv, Json
+from asyncdata.formats import check_format
 
 ENCODINGS = pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 ALPHABET = 'ab ,;\t\n\r""\\\\[]{}é😀\0\u0a0a\u2c22\u225c'
@@ -89,9 +90,9 @@ def test_an_ambiguous_table_names_the_option_that_settles_it(text, advice, forma
 
 def test_a_tsv_file_with_another_delimiter_is_refused():
     data = b"a;b\n1;2\n"
-    assert "Csv(delimiter=';')" in read(Tsv(), data).error
+    assert "Csv(delimiter=';')" in read(check_format("tsv"), data).error
     assert clean(read(Csv(delimiter="\t"), data)) == [{"a;b": "1;2"}]
-    assert clean(read(Tsv(), b"a\n1;2\n3;4\n")) == [{"a": "1;2"}, {"a": "3;4"}]
+    assert clean(read(check_format("tsv"), b"a\n1;2\n3;4\n")) == [{"a": "1;2"}, {"a": "3;4"}]
 
 
 def test_a_single_column_is_not_taken_for_a_title():
@@ -117,9 +118,31 @@ def test_a_bad_row_spoils_only_itself():
     assert [message.split(", ")[1] for _, message in outcome.spoilt] == [f"line {n}" for n in (4, 5, 6, 8)]
 
 
+def test_after_a_resume_an_error_names_its_byte_and_no_line():
+    data = b"a,b\n" + b"1,2\n" * 9 + b"3\n"
+    ((_, message),) = read(Csv(max_header_bytes=12), data, cursor=36).spoilt
+    assert ("line" in message.partition(": ")[0], place(message)) == (False, 40)
+
+
 def test_a_cell_may_be_longer_than_python_csv_allows():
     cell = "x\n" * 10 + "y" * 600_000
     assert clean(read(Csv(), f'a\n"{cell}"\n'.encode())) == [{"a": cell}]
+    with pytest.raises(csv.Error, match="field limit"):  # The user's own readers keep theirs.
+        next(csv.reader([cell[20:]]))
+
+
+@ENCODINGS
+def test_a_bare_cr_is_text_and_a_mark_is_dropped_only_before_a_row(encoding):
+    text = 'a,b\n\r1,2\r3\r\n\ufeff"4\r\r\n\ufeff",5\n6,7\r8'
+    rows = clean(read_and_resume(Csv(), text.encode(encoding)))
+    assert [list(row.values()) for row in rows] == [["\r1", "2\r3"], ["4\r\r\n\ufeff", "5"], ["6", "7\r8"]]
+    assert "bare CR" in read(Csv(), 'a,"b"\r1,"2\n"\r'.encode(encoding)).error
+
+
+def test_a_long_table_is_streamed():
+    source = Memory(b"a,b\n" + b'"1\n",2\n' * 500_000, 10_001)
+    assert next(Csv().records(source)).items[0] == {"a": "1\n", "b": "2"}
+    assert source.served < 2 << 20
 
 
 @pytest.mark.parametrize(
@@ -248,3 +271,17 @@ def test_files_are_read_by_their_extensions(tmp_path):
     (tmp_path / "b.tsv").write_text("id\tnote\n007\tnull\n2\tNA\n")
     (tmp_path / "c.json").write_text(json.dumps(ROWS))
     assert list(ad.read(f"{tmp_path}/*")) == ROWS * 3
+
+
+@pytest.mark.parametrize("ending", ["x\n", '"x\ny",z\n'])
+def test_a_row_of_millions_of_cells_is_skipped_without_making_them(tmp_path, ending):
+    sound = ('x,""' * 1000 + "\n") * 1100
+    (tmp_path / "a.csv").write_text(f'a,b\n1,2\n{"xy," * 3_000_000}{ending}3,"{sound}"\n')
+    tracemalloc.start()
+    try:
+        rows = list(ad.read(tmp_path, on_error=ad.Skip()))
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert rows == [{"a": "1", "b": "2"}, {"a": "3", "b": sound.replace('""', '"')}]
+    assert peak < 120 << 20  # The cells alone would take 170 MiB.

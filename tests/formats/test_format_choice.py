@@ -4,11 +4,8 @@ import pickle
 import pytest
 from format_harness import Memory, archive, drain, entry
 
-from asyncdata.errors import FormatError
-from asyncdata.formats import Gzipped, Jsonl, Lines, Tar, check_format, format_for
-from asyncdata.formats.codecs import Bz2, Lz4, Xz, Zstd
-from asyncdata.formats.csv import Csv, Tsv
-from asyncdata.formats.json_array import Json
+from asyncdata import Csv, FormatError, Json, Jsonl, Lines, Tar
+from asyncdata.formats import Bz2, Gzipped, Lz4, Xz, Zstd, check_format, format_for
 
 
 @pytest.mark.parametrize(
@@ -25,7 +22,7 @@ from asyncdata.formats.json_array import Json
         ("a.jsonl", "lines", Lines()),
         ("a", "tar.gz", Gzipped(Tar())),
         ("A.CSV.BZ2", None, Bz2(Csv())),
-        ("a.tsv.lz4", None, Lz4(Tsv())),
+        ("a.tsv.lz4", None, Lz4(check_format("tsv"))),
         ("c4-00001-of-01024.json.zst", None, Zstd(Json())),
         ("a.txz", None, Xz(Tar())),
         ("a.zst", Zstd(Jsonl(), max_window_bytes=2**31), Zstd(Jsonl(), max_window_bytes=2**31)),

@@ -7,7 +7,8 @@ import zlib
 import pytest
 from format_harness import Memory, archive, clean, drain, entry, place, read, read_every_way, tar_model
 
-from asyncdata.formats import Gzipped, Jsonl, Lines, Tar
+from asyncdata import Jsonl, Lines, Tar
+from asyncdata.formats import Gzipped
 
 LINES = Gzipped(Lines())
 

@@ -16,8 +16,8 @@ from format_harness import (
     tar_model,
 )
 
-from asyncdata.errors import FormatError
-from asyncdata.formats import Tar, tar_members
+from asyncdata import FormatError, Tar
+from asyncdata.formats import tar_members
 
 USTAR, GNU, PAX = tarfile.USTAR_FORMAT, tarfile.GNU_FORMAT, tarfile.PAX_FORMAT
 DIALECTS = pytest.mark.parametrize("dialect", [USTAR, GNU, PAX], ids=["ustar", "gnu", "pax"])
@@ -84,8 +84,8 @@ def test_every_cursor_resumes_into_the_rest(dialect):
 @DIALECTS
 def test_ordinary_members_are_not_decoded_one_at_a_time(dialect, monkeypatch):
     blocks = []
-    parse = tar_members.parse_header
-    monkeypatch.setattr(tar_members, "parse_header", lambda block: blocks.append(block) or parse(block))
+    parse = tar_members._parse_header
+    monkeypatch.setattr(tar_members, "_parse_header", lambda block: blocks.append(block) or parse(block))
     assert len(read(Tar(), random_archive(0, dialect)).items) == 40
     seven_digits = archive(*(patched(member, 0, b"", checksum=b"%07o\0") for member in plain(20)))
     assert len(read(Tar(), seven_digits).items) == 20
@@ -249,3 +249,9 @@ def test_complete_samples_are_handed_over_before_waiting_for_bytes():
             for records in Tar().records(Failing(data[:cut])):
                 samples += records.items
         assert len(samples) == max(0, (cut - 1536) // 2048)
+
+
+def test_a_resume_after_the_last_sample_is_no_error_though_only_other_files_follow():
+    data = archive(entry("k.a", b"x"), entry("README", b"y"))
+    (cursor,) = read(Tar(), data).cursors
+    assert clean(read(Tar(), data, cursor=cursor)) == []

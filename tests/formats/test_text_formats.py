@@ -7,7 +7,7 @@ import random
 import pytest
 from format_harness import Failing, Memory, clean, drain, place, read, read_every_way
 
-from asyncdata.formats import Jsonl, Lines
+from asyncdata import Jsonl, Lines
 
 ENCODINGS = pytest.mark.parametrize(
     ("encoding", "bom"),

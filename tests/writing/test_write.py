@@ -20,7 +20,7 @@ import pytest
 import servers
 
 import asyncdata as ad
-from asyncdata.writing import write
+from asyncdata import write
 
 KINDS = ["tar", "jsonl", "parquet"]
 
@@ -170,7 +170,7 @@ def test_only_complete_shards_are_seen_or_left(tmp_path, kind):
 def test_a_kill_leaves_nothing_that_is_read_and_the_next_run_tidies_up(tmp_path):
     program = """if True:
         import os, sys
-        from asyncdata.writing import write
+        from asyncdata import write
         samples = ({"txt": "a"} if n < 3 else os.kill(os.getpid(), 9) for n in range(4))
         write(samples, sys.argv[1], max_count=2)
     """

@@ -1,12 +1,17 @@
-"""Reading forward through pieces of any size, copying only what crosses their borders."""
+"""The two ways in which formats read a `Source`: forward through its pieces, or by ranges."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator
+
+from asyncdata.formats.base import Source, damage
 
 _NOTHING = memoryview(b"")
 
 
-class Feed:
-    """A stream of pieces, and the offset reached in it. It asks for a piece only when it must."""
+class ByteStream:
+    """Reads forward through pieces of any size, copying only what crosses their borders.
+
+    It asks for a piece only when it must.
+    """
 
     def __init__(self, pieces: Iterator[memoryview], offset: int = 0) -> None:
         self.offset = offset
@@ -64,3 +69,35 @@ def close_pieces(pieces: Iterator[memoryview]) -> None:
     """Release a range now: the traceback of an error could keep it open for long."""
     if isinstance(pieces, Generator):
         pieces.close()
+
+
+class RandomAccess:
+    """Reads any range. A file of unknown size, such as a compressed one, is held whole, up to `limit`."""
+
+    def __init__(self, source: Source, limit: int, option: str) -> None:
+        self._source = source
+        self._whole: bytearray | None = None
+        if source.size is None:
+            self._whole = bytearray()
+            for piece in source.pieces():
+                self._whole += piece
+                if len(self._whole) > limit:
+                    problem = f"a file of unknown size must be held whole, and this is over {option}={limit}."
+                    raise damage(source, limit, problem)
+        self.size = source.size or len(self._whole or b"")
+
+    def expect(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Say which ranges will be read next, exactly and in order, so that they are fetched ahead."""
+        if self._whole is None and (expect := getattr(self._source, "expect", None)):
+            expect(list(ranges))
+
+    def pieces(self, start: int, stop: int) -> Iterator[memoryview]:
+        if self._whole is None:
+            yield from self._source.pieces(start, stop)
+        elif piece := memoryview(self._whole)[start:stop]:
+            yield piece
+
+    def read(self, start: int, stop: int) -> bytes:
+        if self._whole is None:
+            return b"".join(self._source.pieces(start, stop))
+        return bytes(memoryview(self._whole)[start:stop])

@@ -8,12 +8,12 @@ from typing import IO, Any
 
 from asyncdata import checks
 from asyncdata.errors import brief, redact, warn
+from asyncdata.formats.choice import EXTENSIONS, split_extension
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.sources.files import check_access
-from asyncdata.writing.choice import encoder_for
-from asyncdata.writing.encoder import Encoder, Unwritable
-from asyncdata.writing.names import Names
-from asyncdata.writing.places import Place, place_for
+from asyncdata.writing.destinations import Destination, ShardNames, destination_for
+from asyncdata.writing.encoders import Encoder, JsonlEncoder, TarEncoder, unwritable
+from asyncdata.writing.parquet import ParquetEncoder
 
 _SHARD_BYTES = 256 << 20
 
@@ -55,12 +55,12 @@ def write(
         raise ValueError("write needs a pipeline that ends. Add asyncdata.take(n).")
     if not isinstance(overwrite, bool):
         raise TypeError(f"write's overwrite must be True or False, not {brief(overwrite)}.")
-    names = Names(url)
+    names = ShardNames(url)
     most_count, most_bytes = _limits(names, max_count, max_bytes)
-    encoder = encoder_for(names.last, format, schema)
-    place = place_for(names, check_access("write", storage_options, None) or {})
-    with place.explained("write to"):
-        present = sorted(place.list())
+    encoder = _encoder_for(names.last, format, schema)
+    destination = destination_for(names, check_access("write", storage_options, None) or {})
+    with destination.explained("write to"):
+        present = sorted(destination.list())
     old = [name for name in present if names.is_shard(name)]
     if old and not overwrite:
         more = f", with {len(old) - 1:,} more like it" if old[1:] else ""
@@ -69,7 +69,7 @@ def write(
             "Choose other names, or pass overwrite=True to replace them all."
         )
 
-    shards = _Shards(names, place, encoder, old)
+    shards = _ShardWriter(names, destination, encoder, old)
     try:
         with contextlib.closing(_records(pipeline, encoder)) as records:
             for record, size in records:
@@ -90,11 +90,11 @@ def write(
     shards.replace_old()
     for name in filter(names.is_leftover, present):  # Of a run that was killed.
         with contextlib.suppress(Exception):
-            place.remove(name)
+            destination.remove(name)
     return [names.folder + name for name in shards.done]
 
 
-def _limits(names: Names, count: Any, size: Any) -> tuple[float, float]:
+def _limits(names: ShardNames, count: Any, size: Any) -> tuple[float, float]:
     if count is None and size is None:
         return math.inf, _SHARD_BYTES if names.numbered else math.inf
     if not names.numbered:
@@ -105,6 +105,27 @@ def _limits(names: Names, count: Any, size: Any) -> tuple[float, float]:
     )
 
 
+def _encoder_for(name: str, format: str | None, schema: Any) -> Encoder:
+    """As in `read`, a compression that the name ends in applies even if `format` does not mention it."""
+    if not isinstance(format, str | None):
+        raise TypeError(f"write's format must be a name such as 'tar' or 'jsonl.gz', not {brief(format)}.")
+    extension, codec = split_extension(name)
+    if format is not None:
+        extension, told = split_extension(f".{format}")
+        codec = told or codec
+    kind = EXTENSIONS.get(extension)
+    if kind not in ("tar", "jsonl", "parquet") or (kind == "parquet" and codec):
+        raise ValueError(
+            "write makes 'tar' or 'jsonl', which may be followed by one of gz, zst, bz2, xz, lz4, or "
+            f"'parquet', not {brief(format or name.partition('?')[0])}. Name the files so, or pass format=."
+        )
+    if kind == "parquet":
+        return ParquetEncoder(schema)
+    if schema is not None:
+        raise ValueError(f"write's schema is for Parquet, not for {kind}.")
+    return (TarEncoder if kind == "tar" else JsonlEncoder)(codec.extension if codec else None)
+
+
 def _records(samples: Iterable[Any], encoder: Encoder) -> Generator[tuple[Any, int], None, None]:
     source = iter(samples)
     try:
@@ -112,21 +133,21 @@ def _records(samples: Iterable[Any], encoder: Encoder) -> Generator[tuple[Any, i
             try:
                 record = encoder.encode(sample, index)
             except (TypeError, ValueError, RuntimeError) as error:
-                raise Unwritable.of(index, sample, error) from None
+                raise unwritable(index, sample, error) from None
             yield record
     finally:
         if source is not samples and hasattr(source, "close"):  # A traceback would keep its threads alive.
             source.close()
 
 
-class _Shards:
+class _ShardWriter:
     """The shards of one run. While there are old ones, they are kept under hidden names.
 
     So the two runs never show side by side, a failure loses nothing, and the old shards may be the source.
     """
 
-    def __init__(self, names: Names, place: Place, encoder: Encoder, old: list[str]) -> None:
-        self._names, self._place, self._encoder, self._old = names, place, encoder, old
+    def __init__(self, names: ShardNames, destination: Destination, encoder: Encoder, old: list[str]) -> None:
+        self._names, self._destination, self._encoder, self._old = names, destination, encoder, old
         self._spool: IO[bytes] | None = None
         self.done: list[str] = []
         self.count, self.size = 0, encoder.overhead
@@ -134,20 +155,20 @@ class _Shards:
     def add(self, record: Any, size: int) -> None:
         try:
             if self._spool is None:
-                self._spool = self._place.spool(self._stored(self._name))
+                self._spool = self._destination.spool(self._stored(self._name))
                 self._encoder.begin(self._spool)
             self._encoder.add(record)
         except OSError:
-            with self._place.explained("write", self._name):
+            with self._destination.explained("write", self._name):
                 raise
         self.count, self.size = self.count + 1, self.size + size
 
     def cut(self) -> None:
         if self._spool is None:
             return
-        with self._place.explained("write", self._name):
+        with self._destination.explained("write", self._name):
             self._encoder.end()
-            self._place.publish(self._spool, self._stored(self._name))
+            self._destination.publish(self._spool, self._stored(self._name))
         self.done.append(self._name)
         self._drop_spool()
         self.count, self.size = 0, self._encoder.overhead
@@ -158,16 +179,16 @@ class _Shards:
         self._drop_spool()
         with contextlib.suppress(Exception):
             for name in self.done if self._old else ():
-                self._place.remove(self._stored(name))
+                self._destination.remove(self._stored(name))
 
     def replace_old(self) -> None:
         """If this fails, the hidden shards stay, since they may be the only copy."""
         for name in self._old:
-            with self._place.explained("remove", name):
-                self._place.remove(name)
+            with self._destination.explained("remove", name):
+                self._destination.remove(name)
         for name in self.done if self._old else ():
-            with self._place.explained("rename", self._stored(name)):
-                self._place.move(self._stored(name), name)
+            with self._destination.explained("rename", self._stored(name)):
+                self._destination.move(self._stored(name), name)
 
     @property
     def _name(self) -> str:

@@ -1,17 +1,22 @@
-"""WebDataset samples, with values encoded as `decode` would decode them."""
+"""Samples to the bytes of tar and JSONL shards, plain or compressed, and the contract of an encoder."""
 
 import io
+import json
 import re
+import sys
 import tarfile
-from collections.abc import Mapping
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import partial
+from importlib import import_module
 from numbers import Integral
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
-from asyncdata.errors import brief, require
-from asyncdata.writing.encoder import BytesEncoder
-from asyncdata.writing.jsonl import json_bytes
+from asyncdata.errors import FormatError, brief, name_sample, require
+
+_NESTING = (dict, list, tuple)
 
 _IMAGES = {"jpg": "JPEG", "jpeg": "JPEG", "png": "PNG", "webp": "WEBP", "bmp": "BMP", "ppm": "PPM"}
 _IMAGES |= {"tif": "TIFF", "tiff": "TIFF"}
@@ -19,7 +24,90 @@ _NOTE = re.compile(r"__.*__")
 _CONTROL = re.compile(r"[\0\n]")
 
 
+class Encoder(ABC):
+    """Fills one shard after another."""
+
+    overhead = 0
+    """The bytes that a shard has besides its samples."""
+
+    @abstractmethod
+    def encode(self, sample: Any, index: int) -> tuple[Any, int]:
+        """A record that later changes to the sample do not affect, and its size before compression."""
+
+    @abstractmethod
+    def begin(self, file: IO[bytes]) -> None: ...
+
+    @abstractmethod
+    def add(self, record: Any) -> None: ...
+
+    @abstractmethod
+    def end(self) -> None: ...
+
+    def abandon(self) -> None:  # noqa: B027
+        """Let go of an unfinished shard, before its file is closed."""
+
+
+class BytesEncoder(Encoder):
+    """A format whose records are bytes, one after another, which may be compressed."""
+
+    def __init__(self, codec: str | None) -> None:
+        self._make_compressor = _compressor(codec) if codec else None
+
+    def begin(self, file: IO[bytes]) -> None:
+        self._file, self._compressor = file, self._make_compressor and self._make_compressor()
+
+    def add(self, record: list[bytes]) -> None:
+        for part in record:
+            self._file.write(self._compressor.compress(part) if self._compressor else part)
+
+    def end(self) -> None:
+        self.add([bytes(self.overhead)])
+        if self._compressor:
+            self._file.write(self._compressor.flush())
+
+
+def unwritable(index: int, sample: Any, problem: object) -> FormatError:
+    return FormatError(f"Cannot write sample {index:,}, {name_sample(sample)}: {str(problem).rstrip('.')}.")
+
+
+class JsonlEncoder(BytesEncoder):
+    """One JSON value to a line."""
+
+    def encode(self, sample: Any, index: int) -> tuple[list[bytes], int]:
+        line = _json_bytes(sample) + b"\n"
+        return [line], len(line)
+
+
+def _json_bytes(value: Any) -> bytes:
+    text = json.dumps(value, ensure_ascii=False, separators=(",", ":"), default=_plain)
+    _check_keys(value)
+    return text.encode("utf-8", "backslashreplace")  # For half a surrogate pair, that is JSON's own escape.
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        _check_keys(plain := dict(value))
+        return plain
+    if hasattr(value, "tolist") and not isinstance(value, memoryview):
+        return value.tolist()
+    raise TypeError(f"JSON cannot hold {brief(value)}")
+
+
+def _check_keys(value: Any) -> None:
+    if isinstance(value, dict):
+        for key in value:
+            if not isinstance(key, str):
+                raise TypeError(f"JSON would turn the key {brief(key)} into a str")
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        for part in value:
+            if isinstance(part, _NESTING):
+                _check_keys(part)
+
+
 class TarEncoder(BytesEncoder):
+    """WebDataset samples, with values encoded as `decode` would decode them."""
+
     overhead = 2 * tarfile.BLOCKSIZE
     _previous: str | None = None
 
@@ -76,7 +164,7 @@ def _content(extension: str, value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if extension == "json":
-        return json_bytes(value)
+        return _json_bytes(value)
     file = io.BytesIO()
     if extension == "npy":
         if (array := np.asarray(value)).dtype.hasobject:
@@ -108,3 +196,29 @@ def _image(value: Any) -> Any:
             f"not {array.dtype} of shape {array.shape}"
         )
     return pillow.fromarray(array)
+
+
+def _compressor(codec: str) -> Callable[[], Any]:
+    """What makes objects with `compress` and `flush`. Each writes a checksum, and no time."""
+    if codec == "gz":
+        return partial(import_module("zlib").compressobj, wbits=31)
+    if codec == "zst":
+        module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
+        zstd = require(module, "zstd", "Writing zstd files")
+        return partial(zstd.ZstdCompressor, options={zstd.CompressionParameter.checksum_flag: 1})
+    if codec == "lz4":
+        return partial(_Lz4Compressor, require("lz4.frame", "lz4", "Writing lz4 files"))
+    return partial(
+        import_module("bz2").BZ2Compressor if codec == "bz2" else import_module("lzma").LZMACompressor
+    )
+
+
+class _Lz4Compressor:
+    def __init__(self, module: Any) -> None:
+        self._frame = module.LZ4FrameCompressor(content_checksum=True)
+        self._header: bytes = self._frame.begin()
+        self.flush = self._frame.flush
+
+    def compress(self, data: bytes) -> bytes:
+        header, self._header = self._header, b""
+        return header + bytes(self._frame.compress(data))

@@ -1,16 +1,19 @@
-"""The folder that shards go to, on a local disk or in a store."""
+"""Where shards go: their names, and their folder on a local disk or in a store."""
 
 import contextlib
 import os
+import re
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import IO, Any
 
-from asyncdata.errors import FormatError, StorageError, redact, require
-from asyncdata.storage.file import is_local, scheme_of
+from asyncdata.errors import FormatError, StorageError, brief, redact, require
+from asyncdata.storage.file import absolute, folder_of, is_local, origin_of, scheme_of
 from asyncdata.storage.storage import scrub
-from asyncdata.writing.names import Names
+
+_NUMBER = re.compile(r"\{0?(?::(0\d{1,2})?d?)?\}")
+_HIDDEN = re.compile(r"\.(.+)\.[0-9a-f]{16}\.part")
 
 _EXTRAS = {"gs": ("gcsfs", "gcs"), "gcs": ("gcsfs", "gcs"), "hf": ("huggingface_hub", "hf")}
 _EXTRAS |= dict.fromkeys(("az", "abfs", "abfss"), ("adlfs", "azure"))
@@ -18,10 +21,47 @@ _OBJECT_STORES = ("s3", "s3a", "gs", "gcs", "az", "abfs", "abfss", "hf")
 """They have no folders, and show an upload only once it is complete."""
 
 
-class Place(ABC):
-    """Every name is that of a file in the folder."""
+class ShardNames:
+    """A URL whose last part may have a place for the shard's number."""
 
-    def __init__(self, names: Names, options: Mapping[str, Any]) -> None:
+    def __init__(self, url: Any) -> None:
+        text = os.fspath(url) if isinstance(url, os.PathLike) else url
+        if not isinstance(text, str):
+            raise TypeError(f"write's url must be a path or a URL, not {brief(url)}.")
+        self.last = text.rpartition("/")[2]
+        if not self.last or "\0" in text or text == origin_of(text):
+            raise ValueError(f"write's url must end in a name such as 'out-{{:05}}.tar', not {brief(text)}.")
+        if re.search(r"[{}]", folder_of(text) + _NUMBER.sub("", self.last, 1)) or re.search(
+            r"%(0\d+)?d\b", self.last
+        ):
+            raise ValueError(
+                "write's url takes the shard's number once, in its last part, as in 'out-{:05}.tar'. "
+                f"It is {brief(text)}."
+            )
+        self.folder = absolute(folder_of(text) or ".").removesuffix("/") + "/"
+        self.numbered = _NUMBER.search(self.last) is not None
+        self._pattern = re.compile("[0-9]+".join(map(re.escape, _NUMBER.split(self.last)[::2])))
+        self._run = os.urandom(8).hex()
+
+    def shard(self, number: int) -> str:
+        return self.last.format(number)
+
+    def hidden(self, name: str) -> str:
+        """Where a shard waits until it may be seen. Listings leave such names out."""
+        return f".{name}.{self._run}.part"
+
+    def is_shard(self, name: str) -> bool:
+        return self._pattern.fullmatch(name) is not None
+
+    def is_leftover(self, name: str) -> bool:
+        match = _HIDDEN.fullmatch(name)
+        return match is not None and (self.is_shard(match[1]) or self.is_leftover(match[1]))
+
+
+class Destination(ABC):
+    """The shards' folder. Every name is that of a file in it."""
+
+    def __init__(self, names: ShardNames, options: Mapping[str, Any]) -> None:
         self._names, self._options = names, options
 
     @abstractmethod
@@ -49,22 +89,22 @@ class Place(ABC):
             yield
         except (ImportError, FormatError):  # They say what to install, or which sample is at fault.
             raise
-        except _Taken:
+        except _NameTaken:
             raise FileExistsError(f"{url} has appeared meanwhile. Give each writer its own names.") from None
         except Exception as error:
             detail = scrub(f"{type(error).__name__}: {error}", self._options)
             raise StorageError(f"Cannot {verb} {url}: {detail}") from None
 
 
-class _Taken(Exception):
+class _NameTaken(Exception):
     """Another writer was quicker."""
 
 
-def place_for(names: Names, options: Mapping[str, Any]) -> Place:
-    return (_Disk if is_local(names.folder) else _Store)(names, options)
+def destination_for(names: ShardNames, options: Mapping[str, Any]) -> Destination:
+    return (_LocalDestination if is_local(names.folder) else _RemoteDestination)(names, options)
 
 
-class _Disk(Place):
+class _LocalDestination(Destination):
     def list(self) -> list[str]:
         os.makedirs(self._names.folder, exist_ok=True)
         return os.listdir(self._names.folder)
@@ -79,7 +119,7 @@ class _Disk(Place):
             os.link(spool.name, self._path(name))  # Unlike renaming, it never replaces.
         except OSError:  # Some disks have no links.
             if os.path.lexists(self._path(name)):
-                raise _Taken from None
+                raise _NameTaken from None
             spool.close()
             os.rename(spool.name, self._path(name))
 
@@ -93,8 +133,8 @@ class _Disk(Place):
         return self._names.folder + name
 
 
-class _Store(Place):
-    def __init__(self, names: Names, options: Mapping[str, Any]) -> None:
+class _RemoteDestination(Destination):
+    def __init__(self, names: ShardNames, options: Mapping[str, Any]) -> None:
         import fsspec
 
         super().__init__(names, options)
@@ -125,7 +165,7 @@ class _Store(Place):
     def publish(self, spool: IO[bytes], name: str) -> None:
         spool.close()
         if self._fs.exists(self._folder + name):
-            raise _Taken
+            raise _NameTaken
         if self._flat:
             self._fs.put_file(spool.name, self._folder + name)
             return
