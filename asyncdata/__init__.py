@@ -4,7 +4,7 @@ from asyncdata.errors import Error, FormatError, StateError, StorageError, Worke
 from asyncdata.formats import Arrow, Csv, Json, Jsonl, Lines, Npy, Parquet, Parser, Tar, TFRecord, Tokens, Zip
 from asyncdata.integrations import as_dataset
 from asyncdata.loader import Loader, Stats, merge_states
-from asyncdata.loader.progress import progress
+from asyncdata.loader.progress_bar import progress
 from asyncdata.media.images import Image
 from asyncdata.pipeline.context import Context
 from asyncdata.pipeline.pipeline import Pipeline, Stage

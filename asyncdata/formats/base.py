@@ -65,7 +65,7 @@ class Format(ABC):
 
     @property
     def takes_turns(self) -> bool:
-        """Whether it runs no user code, and does its long work without the GIL, under `threads.aside`."""
+        """Whether it runs no user code, and does long work without the GIL, under `without_turn`."""
         return False
 
     @property

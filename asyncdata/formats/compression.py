@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 from asyncdata.errors import FormatError, require
 from asyncdata.formats.base import Format, Parsed, Source, check_limits, damage
 from asyncdata.formats.streams import ByteStream
-from asyncdata.runtime.threads import aside
+from asyncdata.runtime.threads import without_turn
 
 # A decoder loses the output of a call that fails. So the size of each call depends only on the place in
 # the file, never on the pieces. Calls start small, since whatever follows a member's end gets copied.
@@ -110,7 +110,7 @@ class Compressed(Format):
                     raise self._cut(source, stream)
             try:
                 # Tiny members are not worth giving up the turn.
-                with aside() if len(block) != _FIRST_INPUT else nullcontext():
+                with without_turn() if len(block) != _FIRST_INPUT else nullcontext():
                     data = decoder.decompress(block, _MAX_OUTPUT)
             except failure as error:
                 raise damage(source, start, self._refusal(error, stream.offset)) from None

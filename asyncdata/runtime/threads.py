@@ -124,7 +124,7 @@ class Turns:
 
     @contextmanager
     def taken(self) -> Iterator[None]:
-        """Hold the turn. The code within must step `aside` before it waits for anything."""
+        """Hold the turn. The code within must wait for anything `without_turn`."""
         if self._lock is None:
             yield
             return
@@ -137,7 +137,7 @@ class Turns:
 
 
 @contextmanager
-def aside() -> Iterator[None]:
+def without_turn() -> Iterator[None]:
     """Give up this thread's turn, if it has one, for a wait or for long work without the GIL."""
     lock, _mine.lock = _mine.lock, None
     if lock:

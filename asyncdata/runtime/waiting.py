@@ -9,7 +9,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from asyncdata.runtime.threads import PoolClosed, PoolThread, aside
+from asyncdata.runtime.threads import PoolClosed, PoolThread, without_turn
 
 CLOSE_SECONDS = 3.0
 """How long one step of a shutdown may take before it is given up."""
@@ -63,7 +63,7 @@ class Signal:
                     if thread.pool_closed:
                         raise PoolClosed
                 if not condition():
-                    with aside():
+                    with without_turn():
                         bell.get(timeout=left)
             except Empty:
                 pass

@@ -26,8 +26,8 @@ from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import ErrorBudget, OnError, check_on_error
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.threads import Threads
+from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.files import FileSource, Urls, check_access
-from asyncdata.sources.reader import Reader
 from asyncdata.storage import Listing, Transfer, check_urls
 from asyncdata.storage.read_ahead import ReadAhead
 
@@ -90,10 +90,10 @@ class Read(FileSource, Downloader):
         # Half of the memory is left for the records that the bytes turn into.
         ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, self._width, ctx.meter)
 
-        def open(place: int, mark: Json) -> Reader:
+        def open(place: int, mark: Json) -> FileReader:
             index, part = spans[place]
             file = listing[index]
-            return Reader(file, part, format_for(file.url, self.format), mark, ahead)
+            return FileReader(file, part, format_for(file.url, self.format), mark, ahead)
 
         budget = ErrorBudget(ctx, self, self.on_error)
         turns = Interleave(len(spans), self._width, state, open, ahead.top_up, ctx.resources.threads, budget)
@@ -145,7 +145,7 @@ def _check_formats(listing: Listing) -> None:
 class _Slot:
     """An open span, and its records that are at hand."""
 
-    def __init__(self, span: int, mark: Json, reader: Reader) -> None:
+    def __init__(self, span: int, mark: Json, reader: FileReader) -> None:
         self.span, self.mark, self.reader = span, mark, reader
         self.items: list[Any] = []
         self.marks: Sequence[Json] = ()
@@ -167,7 +167,7 @@ class Interleave:
         spans: int,
         width: int,
         state: Json,
-        open: Callable[[int, Json], Reader],
+        open: Callable[[int, Json], FileReader],
         opened: Callable[[], None],
         threads: Threads,
         budget: ErrorBudget,
@@ -179,7 +179,7 @@ class Interleave:
         self._opened: int = state[0]
         self._first: list[tuple[int, Json]] = state[1]
         self._slots: deque[_Slot] = deque()
-        self._upcoming: deque[Reader] = deque()
+        self._upcoming: deque[FileReader] = deque()
 
     async def chunks(self) -> Chunks:
         slots = self._slots

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 import asyncdata as ad
-from asyncdata.runtime.threads import Turns, aside
+from asyncdata.runtime.threads import Turns, without_turn
 from asyncdata.runtime.waiting import Signal
 
 
@@ -15,7 +15,7 @@ def test_a_thread_that_waits_gives_up_its_turn_and_takes_it_again():
     def wait():
         with turns.taken():
             inside.set()
-            with aside():  # It may be nested.
+            with without_turn():  # It may be nested.
                 pass
             signal.block_until(lambda: events)
             events.append("woken")

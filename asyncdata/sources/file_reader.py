@@ -16,7 +16,7 @@ from asyncdata.storage import File
 from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 
 
-class Reader:
+class FileReader:
     """The records of one span. It is also the `Source` that their format reads from.
 
     A mark says where a record ends: the format's cursor, or `[cursor, records so far]` in a file whose
