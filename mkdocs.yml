@@ -17,7 +17,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Guides: [distributed.md, trainers.md, speed.md, inspecting.md, cache.md, writing.md, migration.md]
-  - Data: [storage.md, stores.md, formats.md, binary-formats.md]
+  - Guides: [images.md, distributed.md, trainers.md, speed.md, inspecting.md, migration.md]
+  - Data: [storage.md, formats.md, writing.md]
   - Reference: [operators.md, states.md, limits.md, reference.md]
-  - Development: [architecture.md, contributing.md, chaos.md]
+  - Development: [architecture.md, contributing.md]

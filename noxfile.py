@@ -81,7 +81,8 @@ def freethreaded(session: nox.Session) -> None:
     session.run(python, "-m", "pip", *install, *tools, external=True)
     # PYTHON_GIL=0 would hide an import that switches the GIL on.
     env = {"PYTHON_GIL": None, "ASYNCDATA_TEST_STORES": "local s3-obstore s3-fsspec hf memory"}
-    tests = ["-p", "benchmarks.without_gil", "tests/pipelines", "tests/operators", "tests/loader"]
+    env["PYTHONPATH"] = str(ROOT / "tests")  # For the plugin.
+    tests = ["-p", "without_gil", "tests/pipelines", "tests/operators", "tests/loader"]
     session.run(python, "-m", "pytest", *PARALLEL, *tests, *session.posargs, env=env, external=True)
     session.run(python, "-m", "benchmarks", "threads", env=env, external=True)
 
@@ -180,5 +181,5 @@ def compare(session: nox.Session) -> None:
 
 @nox.session
 def benchmark(session: nox.Session) -> None:
-    """Measure the figures of benchmarks/README.md. Arguments go to `python -m benchmarks`."""
+    """Run the benchmarks of benchmarks/README.md. Arguments go to `python -m benchmarks`."""
     session.run(sys.executable, "-m", "benchmarks", *session.posargs)

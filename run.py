@@ -17,7 +17,7 @@ usage: python run.py TASK [ARGUMENTS]
   check         check style, types and layering
   freethreaded  run the core tests on Python without the GIL; needs micromamba
   compare       compare the speed with other loaders'; needs curl
-  benchmark     measure the figures of benchmarks/README.md
+  benchmark     run the benchmarks of benchmarks/README.md
 """
 
 import hashlib

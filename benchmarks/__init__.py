@@ -1,1 +1,1 @@
-"""What resuming, read-ahead and importing cost. README.md gives the method."""
+"""The measurements behind README.md and docs/speed.md. They use only public names."""

@@ -1,35 +1,63 @@
-"""How far a process grows when its consumer stalls and read-ahead has all the time it wants."""
+"""How far a fresh process grows, beyond its size after `import asyncdata`."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from multiprocessing.connection import Connection
+from typing import Any
 
 import psutil
 
 import asyncdata as ad
-from benchmarks.finding import Finding, mib
-from benchmarks.growth import growth
-from benchmarks.server import Meter
-from benchmarks.workload import IMAGE_BYTES, Images
-
-ALLOWED = 400 * 2**20
-PREFETCH = 2
+from benchmarks.server import SPAWN, Meter, Object, serving_objects
+from benchmarks.shards import Images
 
 
-def measure(images: Images, meter: Meter) -> Iterator[Finding]:
-    buffer = images.scaled(1000)
-    buffers = (buffer + (PREFETCH + 1) * images.batch) * IMAGE_BYTES  # One batch is in the consumer's hands.
-    grown = growth(_consume, images, buffer, meter)
-    yield Finding(
-        f'Memory, memory="256MiB", shuffle({buffer})',
-        f"grew by {mib(grown)} at its peak, reading {mib(images.samples * IMAGE_BYTES)}",
-        f"under {mib(ALLOWED)} plus {mib(buffers)} of the user's buffers",
-        grown < ALLOWED + buffers,
-    )
+def stalled(scale: float) -> Iterator[str]:
+    """The loop stalls twice, so that read-ahead has all the time it wants."""
+    images = Images(scale)
+    with images.serving() as meter:
+        grown = _growth(_consume, images, meter)
+    yield f'{grown / 2**20:,.0f} MiB at the peak, with memory="256MiB"'
 
 
-def _consume(images: Images, buffer: int, meter: Meter, start: Connection) -> None:
-    start.send(psutil.Process().memory_info().rss)
-    with ad.Loader(images.pipeline(buffer), memory="256MiB", prefetch=PREFETCH) as loader:
+def listing(scale: float) -> Iterator[str]:
+    """Keys have 56 characters and ETags 32, with 1,300 objects to a folder."""
+    count = max(1, round(1_000_000 * scale))
+    keys = (f"datasets/photos/train/n{n // 1300:08}/image-{n:013}.jpeg" for n in range(count))
+    with serving_objects(dict.fromkeys(keys, Object(10_000, "0123456789abcdef" * 2, bytes(10_000)))):
+        grown = _growth(_list, count)
+    yield f"{grown / 1e6:.0f} MB at the peak, for {count:,} keys"
+
+
+def _consume(images: Images, meter: Meter) -> None:
+    with ad.Loader(images.pipeline(1000), memory="256MiB") as loader:
         for _ in loader:
             if loader.step in (1, images.steps // 2):
                 meter.settle()
+
+
+def _list(count: int) -> None:
+    with ad.Loader(ad.files("s3://loose/datasets/")) as loader:
+        if len(loader) != count:
+            raise AssertionError(f"{len(loader):,} keys were listed instead of {count:,}.")
+
+
+def _growth(work: Callable[..., None], *arguments: Any) -> int:
+    """The process is watched from outside, where its threads cannot delay a reading."""
+    receiver, sender = SPAWN.Pipe(duplex=False)
+    child = SPAWN.Process(target=_run, args=(sender, work, *arguments), daemon=True)
+    child.start()
+    sender.close()
+    peak = start = receiver.recv()
+    watched = psutil.Process(child.pid)
+    while child.is_alive():
+        peak = max(peak, watched.memory_info().rss)
+        time.sleep(0.005)
+    if child.exitcode:
+        raise ChildProcessError(f"The measured process failed, with exit status {child.exitcode}.")
+    return peak - start
+
+
+def _run(start: Connection, work: Callable[..., None], *arguments: Any) -> None:
+    start.send(psutil.Process().memory_info().rss)
+    work(*arguments)

@@ -1,57 +1,82 @@
-"""Train on two ranks under torchrun, kill one mid-epoch, and compare with an unbroken run.
+"""Train on several ranks under torchrun, with the model and pipeline of train.py. Run it again to resume.
 
-torchrun restarts both ranks, and they resume from the checkpoint that rank 0 wrote alone. ddp_job.py is
-what each rank runs. This exits with an error unless the weights are the same, bit for bit.
+    python examples/digits.py digits/
+    torchrun --standalone --nproc-per-node=2 examples/ddp.py digits/
+
+Rank 0 alone writes the checkpoint, which loads on any number of ranks.
 """
 
+import argparse
 import os
-import subprocess
-import sys
-import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
-from demo import compare, digits_bucket, heading, say
+import torch
+from torch import distributed, nn
 
-RANKS = 2  # With more, the order in which gradients are summed can change at a restart.
-KILL_AT = 60
-# Keeps torch's traffic on this machine. Its store still listens on every interface.
-LOOPBACK = {
-    "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
-    "RES_OPTIONS": "attempts:0",  # torch would ask a name server what 127.0.0.1 is called,
-    "TORCH_CPP_LOG_LEVEL": "ERROR",  # and warns when it gets no answer.
-}
+import asyncdata as ad
+from train import CHECKPOINT_EVERY, batches, classifier, images_and_labels, save
 
 
-def torchrun(url: str, checkpoint: Path, kill_at: int | None = None) -> None:
-    command = [
-        *(sys.executable, "-m", "torch.distributed.run"),  # This is `torchrun`.
-        f"--nproc-per-node={RANKS}",
-        f"--max-restarts={1 if kill_at else 0}",
-        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
-        f"--log-dir={checkpoint.parent}",
-        *(Path(__file__).with_name("ddp_job.py"), url, f"--checkpoint={checkpoint}"),
-        *([f"--kill-at={kill_at}"] if kill_at else []),
-    ]
-    settings = LOOPBACK | {
-        "OMP_NUM_THREADS": "1",
-        # A new store for each attempt. In the old one, gloo can find the addresses of the dead ranks.
-        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
-    }
-    with subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.PIPE, text=True) as job:
-        for line in job.stdout:
-            say(line.rstrip())
-    if job.returncode:
-        sys.exit(f"torchrun failed, with exit status {job.returncode}.")
+def fit(url: str, steps: int, classes: int, saved: dict | None, keep: Callable[[dict], None]) -> None:
+    """Train in the default process group, from the checkpoint `saved` if there is one.
+
+    At each checkpoint every rank calls `keep` with the whole job's states.
+    """
+    torch.manual_seed(0)
+    torch.set_num_threads(1)  # The thread count can change how sums are rounded.
+    model = classifier(classes)
+    parallel = nn.parallel.DistributedDataParallel(model)
+    optimizer = torch.optim.Adam(model.parameters(), lr=2e-3)
+
+    # The loader finds its rank in the process group. With "repeat", no rank leaves an all-reduce early.
+    with ad.Loader(batches(url), seed=0, uneven="repeat") as loader:
+        parts = {"model": model, "optimizer": optimizer, "loader": loader}
+        if saved:
+            for name, part in parts.items():
+                part.load_state_dict(saved[name])
+            say(f"resumed after step {loader.step}")
+
+        while loader.step < steps:
+            for batch in loader:
+                images, labels = images_and_labels(batch)
+                loss = nn.functional.cross_entropy(parallel(images), labels)
+                optimizer.zero_grad()
+                (0 * loss if loader.repeated else loss).backward()  # Each sample counts once in an epoch.
+                optimizer.step()
+
+                if loader.step % CHECKPOINT_EVERY == 0 or loader.step == steps:
+                    keep({name: part.state_dict() for name, part in parts.items()})
+                    say(f"epoch {loader.epoch}  step {loader.step:3}  loss {loss:.6f}")
+                if loader.step == steps:
+                    break
+            if loader.step == 0:
+                raise ValueError(f"{url} holds no samples.")
+
+
+def say(text: str) -> None:
+    if distributed.get_rank() == 0:
+        print(text, flush=True)
 
 
 def main() -> None:
-    with digits_bucket() as url, tempfile.TemporaryDirectory() as folder:
-        unbroken, resumed = Path(folder, "unbroken.pt"), Path(folder, "resumed.pt")
-        heading(f"Training on {RANKS} ranks without a break")
-        torchrun(url, unbroken)
-        heading(f"Training again. A rank is killed at step {KILL_AT}, so expect errors and a restart")
-        torchrun(url, resumed, KILL_AT)
-        compare(unbroken, resumed)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("url", help="the shards: a path, URL, folder, glob or brace range")
+    parser.add_argument("--checkpoint", type=Path, default=Path("ddp.pt"))
+    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--classes", type=int, default=10)
+    options = parser.parse_args()
+    os.environ.setdefault("AWS_EC2_METADATA_DISABLED", "true")
+    os.environ.setdefault("NO_GCE_CHECK", "true")
+
+    def keep(states: dict) -> None:
+        if distributed.get_rank() == 0:
+            save(states, options.checkpoint)
+
+    distributed.init_process_group("gloo")
+    saved = torch.load(options.checkpoint, weights_only=True) if options.checkpoint.exists() else None
+    fit(options.url, options.steps, options.classes, saved, keep)
+    distributed.destroy_process_group()
 
 
 if __name__ == "__main__":

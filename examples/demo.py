@@ -26,8 +26,8 @@ KILL_AT = 90
 @contextmanager
 def digits_bucket() -> Iterator[str]:
     heading("Packing handwritten digits into an S3 bucket")
-    shards = digits.shards()
-    with local_s3.serving("digits", shards) as endpoint:
+    with local_s3.serving("digits", {}) as endpoint:
+        shards = digits.write("s3://digits")
         url = "s3://digits/train-*.tar"
         say(f"{url}: {len(shards)} WebDataset shards, served at {endpoint}")
         say(f"Data: {digits.CREDIT}")

@@ -1,11 +1,16 @@
-"""The examples' data: 1,797 handwritten digits, as PNG files or WebDataset shards."""
+"""The examples' images: 1,797 handwritten digits. As a script, it writes them as WebDataset shards.
 
+python examples/digits.py digits/
+"""
+
+import argparse
 import io
-import tarfile
 
 import numpy as np
 from PIL import Image
 from sklearn.datasets import load_digits
+
+import asyncdata as ad
 
 CREDIT = "Optical Recognition of Handwritten Digits, by E. Alpaydin (UCI), as shipped with scikit-learn"
 
@@ -17,15 +22,10 @@ def images() -> list[tuple[bytes, int]]:
     return [(_png(image), int(label)) for image, label in zip(pixels, digits.target, strict=True)]
 
 
-def shards(per_shard: int = 225) -> dict[str, bytes]:
-    """Tar files by name. A sample is two members with one key: `0007.png` and `0007.cls`."""
-    members = []
-    for number, (png, label) in enumerate(images()):
-        members += [(f"{number:04}.png", png), (f"{number:04}.cls", b"%d" % label)]
-    size = 2 * per_shard
-    return {
-        f"train-{at // size:02}.tar": _tar(members[at : at + size]) for at in range(0, len(members), size)
-    }
+def write(folder: str) -> list[str]:
+    """Write tar shards, and give their URLs. A sample is two members: `0007.png` and `0007.cls`."""
+    samples = ({"__key__": f"{n:04}", "png": png, "cls": label} for n, (png, label) in enumerate(images()))
+    return ad.write(samples, folder.rstrip("/") + "/train-{:02}.tar", max_count=225)
 
 
 def _png(pixels: np.ndarray) -> bytes:
@@ -34,11 +34,7 @@ def _png(pixels: np.ndarray) -> bytes:
     return file.getvalue()
 
 
-def _tar(members: list[tuple[str, bytes]]) -> bytes:
-    file = io.BytesIO()
-    with tarfile.open(fileobj=file, mode="w") as tar:
-        for name, data in members:
-            header = tarfile.TarInfo(name)
-            header.size = len(data)
-            tar.addfile(header, io.BytesIO(data))
-    return file.getvalue()
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("folder", help="where the shards go")
+    print(f"Wrote {len(write(parser.parse_args().folder))} shards. Data: {CREDIT}")

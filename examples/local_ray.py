@@ -2,13 +2,12 @@
 
 import os
 import site
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
-
-from ddp import LOOPBACK
 
 
 @contextmanager
@@ -18,7 +17,11 @@ def settings() -> Iterator[None]:
         # Even without usage statistics and dashboard, Ray asks the clouds' metadata addresses where it
         # runs, unless the home folder has this file.
         Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        changes = LOOPBACK | {
+        changes = {
+            # This keeps torch's traffic on this machine. Its store still listens on every interface.
+            "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+            "RES_OPTIONS": "attempts:0",  # torch would ask a name server what 127.0.0.1 is called,
+            "TORCH_CPP_LOG_LEVEL": "ERROR",  # and warns when it gets no answer.
             "HOME": home,
             "PYTHONUSERBASE": site.getuserbase(),  # Packages in the real home folder are still found.
             "RAY_USAGE_STATS_ENABLED": "0",

@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
 from aiohttp import web
@@ -12,9 +12,8 @@ from aiohttp import web
 class Service:
     """Answers 429 beyond `limit` requests in a second. Of every 50, it fails one and ignores another."""
 
-    def __init__(self, limit: int, clock: Callable[[], float] = time.monotonic) -> None:
+    def __init__(self, limit: int) -> None:
         self.outcomes: Counter[str] = Counter()
-        self._clock = clock
         self._recent: deque[float] = deque(maxlen=limit)
         self._admitted = 0
 
@@ -32,7 +31,7 @@ class Service:
             await runner.cleanup()
 
     async def _answer(self, request: web.Request) -> web.Response:
-        text, now = await request.text(), self._clock()
+        text, now = await request.text(), time.monotonic()
         if len(self._recent) == self._recent.maxlen and now - self._recent[0] < 1:
             self.outcomes["over the limit"] += 1
             raise web.HTTPTooManyRequests(headers={"Retry-After": "1"})

@@ -1,19 +1,21 @@
-"""The job of ddp_job.py on Ray Train: once unbroken, and once with a rank killed mid-epoch.
+"""The training of ddp.py on Ray Train, on a cluster that it starts on this machine. Run it again to resume.
 
-Ray restarts the ranks from the last checkpoint reported to it. This needs `pip install -e ".[dev-ray]"`, and
-exits with an error unless the weights are the same, bit for bit.
+    python examples/digits.py digits/
+    python examples/ray_train.py digits/
+
+It needs `pip install -e ".[dev-ray]"`.
 """
 
+import argparse
 import tempfile
 from pathlib import Path
 
 import torch
 
 import local_ray
-from ddp import KILL_AT, RANKS
-from ddp_job import fit
-from demo import compare, digits_bucket, heading, say
+from ddp import fit
 
+RANKS = 2
 FILE = "states.pt"
 
 
@@ -26,41 +28,40 @@ def run_rank(config: dict) -> None:
         with checkpoint.as_directory() as folder:
             saved = torch.load(Path(folder, FILE), weights_only=True)
 
-    def keep(states: dict | None) -> None:
+    def keep(states: dict) -> None:
         with tempfile.TemporaryDirectory() as folder:
-            if states:
+            checkpoint = None
+            if ray.train.get_context().get_world_rank() == 0:
                 torch.save(states, Path(folder, FILE))
-            checkpoint = ray.train.Checkpoint.from_directory(folder) if states else None
+                checkpoint = ray.train.Checkpoint.from_directory(folder)
             ray.train.report({"resumed": saved is not None}, checkpoint)  # Every rank must report.
 
-    fit(config["url"], saved, keep, kill_at=config["kill_at"])
-
-
-def train(url: str, folder: str, name: str, kill_at: int | None = None) -> Path:
-    """Run the job, and return its last checkpoint."""
-    from ray.train import FailureConfig, RunConfig, ScalingConfig
-    from ray.train.torch import TorchTrainer
-
-    result = TorchTrainer(
-        run_rank,
-        train_loop_config={"url": url, "kill_at": kill_at},
-        scaling_config=ScalingConfig(num_workers=RANKS),
-        run_config=RunConfig(
-            name=name, storage_path=folder, failure_config=FailureConfig(max_failures=1 if kill_at else 0)
-        ),
-    ).fit()
-    say("It resumed from a checkpoint." if result.metrics["resumed"] else "It ran in one go.")
-    return Path(result.checkpoint.path, FILE)
+    fit(config["url"], config["steps"], classes=10, saved=saved, keep=keep)
 
 
 def main() -> None:
-    # The bucket comes first, so that Ray's processes inherit its address.
-    with digits_bucket() as url, tempfile.TemporaryDirectory() as folder, local_ray.cluster(cpus=RANKS):
-        heading(f"Training on {RANKS} ranks without a break")
-        unbroken = train(url, folder, "unbroken")
-        heading(f"Training again. A rank is killed at step {KILL_AT}, so expect errors and a restart")
-        resumed = train(url, folder, "resumed", KILL_AT)
-        compare(unbroken, resumed)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shards", type=Path, help="the folder that digits.py has written")
+    parser.add_argument("--results", type=Path, default=Path("ray-results"), help="for the checkpoints")
+    parser.add_argument("--steps", type=int, default=100)
+    options = parser.parse_args()
+
+    with local_ray.cluster(cpus=RANKS):
+        from ray.train import FailureConfig, RunConfig, ScalingConfig
+        from ray.train.torch import TorchTrainer
+
+        result = TorchTrainer(
+            run_rank,
+            train_loop_config={"url": str(options.shards.resolve()), "steps": options.steps},
+            scaling_config=ScalingConfig(num_workers=RANKS),
+            run_config=RunConfig(
+                name="digits",
+                storage_path=str(options.results.resolve()),
+                failure_config=FailureConfig(max_failures=1),  # Ray restarts from the last checkpoint.
+            ),
+        ).fit()
+    print("It resumed from a checkpoint." if result.metrics["resumed"] else "It ran in one go.")
+    print(f"The last checkpoint is {Path(result.checkpoint.path, FILE)}")
 
 
 if __name__ == "__main__":

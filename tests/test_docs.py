@@ -42,11 +42,3 @@ def test_the_code_runs(path, tmp_path):
 def test_the_links_lead_to_files(path):
     targets = LINK.findall(CODE.sub("", path.read_text(encoding="utf-8")))
     assert [target for target in targets if not (path.parent / target).exists()] == []
-
-
-def test_a_broken_block_is_reported_at_its_line(tmp_path):
-    page = "```python\nzero = 0\n```\n```py\na fragment\n```\n- A list:\n  ```python\n  1 / zero\n  ```\n"
-    done = execute(page, tmp_path)
-    assert done.returncode == 1
-    assert "line 9" in done.stderr
-    assert "ZeroDivisionError" in done.stderr

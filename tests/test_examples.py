@@ -1,6 +1,7 @@
 """The examples, run as a user runs them."""
 
 import importlib
+import os
 import re
 import subprocess
 import sys
@@ -13,9 +14,9 @@ EXAMPLES = Path(__file__).parents[1] / "examples"
 pytestmark = pytest.mark.timeout(300)
 
 
-def run(script, *arguments, cwd):
+def run(script, *arguments, cwd, env=None):
     command = [sys.executable, EXAMPLES / script, *arguments]
-    return subprocess.run(command, cwd=cwd, capture_output=True, text=True)
+    return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
 
 
 @pytest.fixture
@@ -57,8 +58,8 @@ def test_demo_fails_if_one_bit_of_the_weights_differs(example, monkeypatch, tmp_
 
 @pytest.mark.slow
 def test_demo_reads_the_url_it_is_given(example, tmp_path):
-    tar = example("digits").shards()["train-00.tar"]
-    with example("local_s3").serving("my-bucket", {"mine/a.tar": tar}):
+    with example("local_s3").serving("my-bucket", {}):
+        example("digits").write("s3://my-bucket/mine/")
         done = run("demo.py", "s3://my-bucket/mine/", "--classes=5", cwd=tmp_path)
     assert done.returncode == 1
     assert "Give the number of classes with --classes" in done.stderr
@@ -75,12 +76,68 @@ def test_async_loop_learns_from_every_image_in_every_epoch(tmp_path):
     assert int(epochs[-1][1]) > 80
 
 
-@pytest.mark.slow
-def test_torchrun_restarts_a_killed_rank_and_reaches_the_same_weights(tmp_path):
-    done = run("ddp.py", cwd=tmp_path)
+def test_every_sample_gets_its_answer_in_order_and_within_the_limit(example, tmp_path):
+    done = run("rate_limited.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 
-    _, unbroken, killed, resumed = re.split(r"^Training.*|resumed after step 50", done.stdout, flags=re.M)
+    words = [int(count) for line in re.findall(r"words (.*)", done.stdout) for count in line.split()]
+    assert words == [len(text.split()) for text in example("python_texts").reference()[:48]]
+    assert re.search(r"[1-9]\d* failed, [1-9]\d* ignored, 0 over the limit", done.stdout), done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+def test_pretraining_learns(tmp_path, tmp_path_factory, hub_environment):
+    """It downloads GPT-2's tokenizer."""
+    env = hub_environment | {"HF_HOME": str(tmp_path_factory.mktemp("hub"))}
+    done = run("pretrain.py", cwd=tmp_path, env=env)
+    assert done.returncode == 0, done.stderr
+
+    losses = {int(step): float(loss) for step, loss in re.findall(r"step +(\d+) +loss (\S+)", done.stdout)}
+    assert list(losses) == [1, 10, 20, 30, 40]
+    assert losses[40] < losses[1] - 2
+    assert not list(tmp_path.iterdir())
+
+
+# ddp.py, with rank 1 dying on step 60 of torchrun's first attempt.
+DYING = """
+import itertools, os, signal
+from torch.optim.optimizer import register_optimizer_step_post_hook
+import ddp
+
+steps = itertools.count(1)
+if (os.environ["RANK"], os.environ["TORCHELASTIC_RESTART_COUNT"]) == ("1", "0"):
+    register_optimizer_step_post_hook(lambda *_: next(steps) == 60 and os.kill(os.getpid(), signal.SIGKILL))
+ddp.main()
+"""
+
+
+def torchrun(script, checkpoint, restarts):
+    """Two ranks. With more, the order in which gradients are summed can change at a restart."""
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", f"--max-restarts={restarts}"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "--log-dir=logs"),
+        *(script, "digits/", f"--checkpoint={checkpoint}"),
+    ]
+    env = os.environ | {
+        "PYTHONPATH": os.pathsep.join([str(EXAMPLES), *filter(None, [os.environ.get("PYTHONPATH")])]),
+        "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
+        "OMP_NUM_THREADS": "1",
+        # A new store for each attempt. In the old one, gloo can find the addresses of the dead ranks.
+        "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1",
+    }
+    done = subprocess.run(command, cwd=checkpoint.parent, env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+@pytest.mark.slow
+def test_torchrun_restarts_a_killed_rank_and_reaches_the_same_weights(example, tmp_path):
+    assert run("digits.py", "digits/", cwd=tmp_path).returncode == 0
+    (dying := tmp_path / "dying.py").write_text(DYING)
+    unbroken = torchrun(EXAMPLES / "ddp.py", tmp_path / "unbroken.pt", restarts=0)
+    killed, resumed = torchrun(dying, tmp_path / "resumed.pt", restarts=1).split("resumed after step 50")
+
     whole, before, after = (
         re.findall(r"epoch (\d+) +step +(\d+) +loss (\S+)", part) for part in (unbroken, killed, resumed)
     )
@@ -88,6 +145,5 @@ def test_torchrun_restarts_a_killed_rank_and_reaches_the_same_weights(tmp_path):
     # One rank alone would take 57 steps over an epoch.
     assert [(int(epoch), int(step)) for epoch, step, _ in whole] == [(0, 25), (1, 50), (2, 75), (3, 100)]
     assert float(whole[-1][2]) < 1, "guessing among ten digits has a loss of 2.3"
-    first, second = re.findall(r"sha256 (\w{64})", done.stdout)
-    assert first == second
-    assert not list(tmp_path.iterdir())
+    digest = example("demo").digest
+    assert digest(tmp_path / "resumed.pt") == digest(tmp_path / "unbroken.pt")

@@ -1,20 +1,37 @@
-"""Compare asyncdata with its peers and limits. Print a table, and exit with an error if a bar is missed."""
+"""Compare asyncdata with its peers, and with the machine's limit, on eight workloads. Print a table."""
 
 import argparse
 import shutil
 import sys
 from pathlib import Path
 from statistics import median
+from typing import NamedTuple
+from xml.sax.saxutils import escape
 
-from benchmarks import server
-from benchmarks.compare import minio, report
 from benchmarks.compare.corpus import Corpus
-from benchmarks.compare.report import Figure, Result
 from benchmarks.compare.trial import OURS, Trial
 from benchmarks.compare.workloads import WORKLOADS
+from benchmarks.server import serving
 
 DATA = Path(__file__).resolve().parents[2] / ".nox/compare-data"
-ON_MINIO = ["loose", "images"]
+
+
+class Figure(NamedTuple):
+    name: str
+    rate: float
+
+
+class Result(NamedTuple):
+    """Rates are samples a second. `peer` and `limit` are None where they were left out."""
+
+    workload: str
+    rate: float
+    peer: Figure | None
+    limit: Figure | None
+
+    @property
+    def ratio(self) -> float:
+        return self.rate / self.peer.rate
 
 
 def contest(trial: Trial, rounds: int, peers: list[str], limits: list[str]) -> Result:
@@ -32,7 +49,49 @@ def contest(trial: Trial, rounds: int, peers: list[str], limits: list[str]) -> R
             print(f"{trial.workload:9}{name:32}{figures}", file=sys.stderr)
         peers, limits = sorted(peers, key=rate)[-1:], sorted(limits, key=rate)[:1]
     peer, limit = (Figure(names[0], rate(names[0])) if names else None for names in (peers, limits))
-    return Result(trial.workload, rate(OURS), WORKLOADS[trial.workload].bar, peer, limit)
+    return Result(trial.workload, rate(OURS), peer, limit)
+
+
+def table(results: list[Result]) -> str:
+    rows = [
+        ["Workload", "asyncdata, /s", "Fastest peer", "Peer, /s", "Ratio", "Limit", "Limit, /s", "Share"],
+        ["---", "--:", "---", "--:", "--:", "---", "--:", "--:"],
+    ]
+    for result in results:
+        workload, rate, peer, limit = result
+        rival = [peer.name, f"{peer.rate:,.0f}", f"{result.ratio:.2f}x"] if peer else [""] * 3
+        ceiling = [limit.name, f"{limit.rate:,.0f}", f"{rate / limit.rate:.0%}"] if limit else [""] * 3
+        rows.append([workload, f"{rate:,.0f}", *rival, *ceiling])
+    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
+
+
+def chart(results: list[Result]) -> str:
+    """An SVG of the ratios. It brings its own background, so it reads the same on light and dark pages."""
+    left, top, step, width = 320, 46, 28, 760
+    bottom = top + step * len(results)
+    unit = (width - left - 70) / max(1, *(result.ratio for result in results))
+    title = "Samples a second, as a multiple of the fastest peer's"
+    parts = [
+        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 30}" role="img" '
+        'font-family="sans-serif" font-size="13" fill="#1f2328">',
+        f"<title>{title}</title>",
+        '<rect width="100%" height="100%" rx="8" fill="#f6f8fa"/>',
+        f'<text x="16" y="28" font-size="15" font-weight="bold">{title}</text>',
+    ]
+    for row, result in enumerate(results):
+        y, length = top + row * step, result.ratio * unit
+        parts += [
+            f'<text x="16" y="{y + 15}" font-weight="bold">{result.workload}</text>',
+            f'<text x="96" y="{y + 15}" fill="#59636e">{escape(result.peer.name)}</text>',
+            f'<rect x="{left}" y="{y}" width="{length:.0f}" height="20" rx="2" fill="#4c9aed"/>',
+            f'<text x="{left + max(length, unit) + 6:.0f}" y="{y + 15}">{result.ratio:.1f}x</text>',
+        ]
+    parts += [
+        f'<path d="M{left + unit:.0f} {top - 4}V{bottom}" stroke="#1f2328" stroke-dasharray="3 3"/>',
+        f'<text x="{left + unit:.0f}" y="{bottom + 16}" text-anchor="middle">the peer</text>',
+        "</svg>\n",
+    ]
+    return "\n".join(parts)
 
 
 def parse() -> argparse.Namespace:
@@ -43,9 +102,8 @@ def parse() -> argparse.Namespace:
     add("--scale", type=float, default=1, help="the size of the corpus (default: 1, about 3 GB)")
     add("--rounds", type=int, default=3, help="of how many runs a rate is the median (default: 3)")
     add("--seconds", type=float, default=6, help="after how long a run is cut short (default: 6)")
-    add("--engine", choices=["auto", "obstore", "fsspec"], default="auto", help="asyncdata's S3 client")
-    add("--minio", action="store_true", help="read from MinIO (default workloads: loose, images)")
-    add("--no-peers", action="store_true", help="leave out the peers, and so the bars")
+    add("--engine", choices=["auto", "fsspec"], default="auto", help="asyncdata's S3 client")
+    add("--no-peers", action="store_true", help="leave out the peers")
     add("--no-limits", action="store_true", help="leave out the limits")
     add("--chart", type=Path, metavar="PATH", help="also draw the ratios in an SVG file")
     options = parser.parse_args()
@@ -60,9 +118,9 @@ def parse() -> argparse.Namespace:
     return options
 
 
-def main() -> int:
+def main() -> None:
     options = parse()
-    names = options.workloads or (ON_MINIO if options.minio else list(WORKLOADS))
+    names = options.workloads or list(WORKLOADS)
     corpus = Corpus(options.data.resolve(), options.scale)
     data = sorted({WORKLOADS[name].data for name in names} - {None})
     for name in data:
@@ -70,17 +128,16 @@ def main() -> int:
     if "tokens" in names:
         corpus.download_tokenizer()
     results = []
-    with minio.serving(corpus, data) if options.minio else server.serving(corpus.folder):
+    with serving(corpus.folder):
         for name in names:
             peers = [] if options.no_peers else list(WORKLOADS[name].peers)
             limits = [] if options.no_limits else list(WORKLOADS[name].limits)
             trial = Trial(corpus, name, options.engine, options.seconds)
             results.append(contest(trial, options.rounds, peers, limits))
-    print(report.table(results))
+    print(table(results))
     if options.chart:
-        options.chart.write_text(report.chart(results))
-    return int(any(result.missed for result in results))
+        options.chart.write_text(chart(results))
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    main()

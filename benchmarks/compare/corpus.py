@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.shards import tar_of
+from benchmarks.shards import write_tar
 
 BUCKET = "compare"
 
@@ -78,7 +78,7 @@ class Corpus:
         self.folder.mkdir(exist_ok=True)
         make, each = _MAKERS[name](random.Random(0)), self.samples_each(name)
         for number, path in enumerate(self.paths(name)):
-            (draft / path.name).write_bytes(make(range(number * each, (number + 1) * each)))
+            make(draft / path.name, range(number * each, (number + 1) * each))
         draft.rename(self.folder / name)
 
     def download_tokenizer(self) -> None:
@@ -89,29 +89,31 @@ class Corpus:
             shutil.copyfile(hf_hub_download("openai-community/gpt2", "tokenizer.json"), self.tokenizer)
 
 
-_Maker = Callable[[range], bytes]
-"""From the numbers of some samples to the file that holds them."""
+_Maker = Callable[[Path, range], object]
+"""Writes a file with the samples of these numbers."""
 
 
 def _loose(rng: random.Random) -> _Maker:
-    return lambda numbers: rng.randbytes(16 * 1024)
+    return lambda path, numbers: path.write_bytes(rng.randbytes(16 * 1024))
 
 
 def _small(rng: random.Random) -> _Maker:
-    return lambda numbers: tar_of("bin", ((n, rng.randbytes(700), n % 1000) for n in numbers))
+    return lambda path, numbers: write_tar(path, "bin", (rng.randbytes(700) for _ in numbers), numbers.start)
 
 
 def _images(rng: random.Random) -> _Maker:
     pictures = [_picture(rng) for _ in range(64)]
-    return lambda numbers: tar_of("jpg", ((n, rng.choice(pictures), n % 1000) for n in numbers))
+    return lambda path, numbers: write_tar(
+        path, "jpg", (rng.choice(pictures) for _ in numbers), numbers.start
+    )
 
 
 def _jsonl(rng: random.Random) -> _Maker:
     rows = _rows(rng)
 
-    def make(numbers: range) -> bytes:
+    def make(path: Path, numbers: range) -> None:
         lines = "".join(f"{json.dumps(row)}\n" for row in rows(numbers))
-        return gzip.compress(lines.encode(), compresslevel=4, mtime=0)
+        path.write_bytes(gzip.compress(lines.encode(), compresslevel=4, mtime=0))
 
     return make
 
@@ -122,10 +124,8 @@ def _parquet(rng: random.Random) -> _Maker:
 
     rows = _rows(rng)
 
-    def make(numbers: range) -> bytes:
-        file = io.BytesIO()
-        pq.write_table(pa.Table.from_pylist(rows(numbers)), file, row_group_size=5000)
-        return file.getvalue()
+    def make(path: Path, numbers: range) -> None:
+        pq.write_table(pa.Table.from_pylist(rows(numbers)), path, row_group_size=5000)
 
     return make
 

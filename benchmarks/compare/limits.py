@@ -1,6 +1,9 @@
 """The bare transport, parser, decoder or tokenizer of each workload, with no pipeline around it.
 
 What they make is dropped at once, so they give `range(n)` in the place of a batch of `n` samples.
+
+A loader also pays for what these leave out: the listing and start-up, a dict or an array for each sample
+under the GIL, copying images out of their ranges, page faults, and freeing rows that a shuffle has scattered.
 """
 
 import asyncio

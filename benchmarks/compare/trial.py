@@ -10,9 +10,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from typing import NamedTuple
 
-from benchmarks.compare import ours
 from benchmarks.compare.corpus import Corpus
-from benchmarks.compare.workloads import WORKLOADS
+from benchmarks.compare.workloads import WORKLOADS, loader
 from benchmarks.server import SPAWN
 
 OURS = "asyncdata"
@@ -60,7 +59,7 @@ def _measure(trial: Trial, contestant: str, result: Connection) -> None:
     importlib.import_module("torch")  # Any training script has done so.
     workload = WORKLOADS[trial.workload]
     if contestant == OURS:
-        batches = ours.loader(trial.workload, trial.corpus, trial.engine)
+        batches = loader(trial.workload, trial.corpus, trial.engine)
     else:
         batches = (workload.peers | workload.limits)[contestant](trial.corpus)
     if contestant in workload.limits:

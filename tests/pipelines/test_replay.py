@@ -98,6 +98,28 @@ def test_failures_that_heal_lose_and_repeat_no_sample(name, lanes):
                 assert found == [size * n + k for n in samples for k in range(size)], f"after {done} batches"
 
 
+AROUND = {
+    "repeat": lambda source: source | ad.repeat(3),
+    "cache": lambda source: source | ad.cache() | ad.repeat(3),
+    "concat": lambda source: ad.concat(ad.items(range(100, 150)), source),
+    "mix": lambda source: ad.mix([ad.items(range(100, 150)), source], until="all_exhausted"),
+}
+
+
+@pytest.mark.parametrize("size", [30, 1000])
+@pytest.mark.parametrize("name", AROUND)
+def test_a_replay_repeats_the_skips_of_inputs_and_rounds_that_it_has_yet_to_open(name, size):
+    """Everything has been read before the last 20 items leave the shuffle."""
+    first, healed = (ad.Loader(AROUND[name](failing_on(each)) | ad.shuffle(size)) for each in (FAILING, ()))
+    with first, healed:
+        items, states = walk(first)
+        healed.load_state_dict(states[-21])
+        rest, later = walk(healed)
+        assert rest == items[-20:]
+        healed.load_state_dict(later[1])
+        assert list(healed) == items[-19:]
+
+
 @pytest.mark.parametrize("name", REPLAYING | COUNTING)
 def test_an_unordered_map_keeps_its_order_before_a_stage_that_replays(name):
     stages, _ = (REPLAYING | COUNTING)[name]

@@ -6,10 +6,11 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
-pytestmark = pytest.mark.timeout(600)
+pytestmark = pytest.mark.timeout(1200)  # It starts three clusters.
 
 # Both of Ray's ways to ask the outside are replaced, so nothing is sent even when the settings fail.
 FINDING_ITSELF = """
@@ -36,12 +37,24 @@ def ray_keeps_to_itself():
     assert done.stdout.split() == ["127.0.0.1", "local", "False"], done.stderr
 
 
-def test_ray_restarts_a_killed_rank_and_reaches_the_same_weights(tmp_path):
-    command = [sys.executable, EXAMPLES / "ray_train.py"]
-    done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+def run(script, *arguments, cwd):
+    command = [sys.executable, EXAMPLES / script, "digits/", *arguments]
+    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+    return done.stdout
 
-    assert re.findall(r"It (ran in one go|resumed)", done.stdout) == ["ran in one go", "resumed"]
-    first, second = re.findall(r"sha256 (\w{64})", done.stdout)
-    assert first == second
-    assert not list(tmp_path.iterdir())
+
+def weights(output):
+    [path] = re.findall(r"The last checkpoint is (.*)", output)
+    model = torch.load(path, weights_only=True)["model"]
+    return {name: tensor.numpy().tobytes() for name, tensor in model.items()}
+
+
+def test_a_run_that_ray_resumes_mid_epoch_reaches_the_same_weights(tmp_path):
+    run("digits.py", cwd=tmp_path)
+    unbroken = run("ray_train.py", "--results=unbroken", cwd=tmp_path)
+    stopped = run("ray_train.py", "--steps=50", cwd=tmp_path)
+    resumed = run("ray_train.py", cwd=tmp_path)
+
+    assert "It ran in one go." in unbroken and "It resumed from a checkpoint." in resumed
+    assert weights(resumed) == weights(unbroken) != weights(stopped)

@@ -1,1 +1,0 @@
-"""asyncdata beside its peers, and beside the limit of the machine, on eight workloads."""
