@@ -24,30 +24,44 @@ _Range: TypeAlias = tuple[_Batch, _Batch | None, _Size]
 
 
 class _Summary(msgspec.Struct):
-    """Of a listing."""
+    """What a state keeps of a listing, in about 130 bytes."""
 
     hash: str
+    """Of the files' sizes and their names within their common folder, in order."""
     count: _Count
     bytes: _Count
     newest: int
+    """The latest modification time, in seconds."""
     place: str
+    """A hash of the common folder."""
     versions: str
+    """A hash of their ETags or generations, which is compared only while `place` is the same."""
 
 
 class _Fields(msgspec.Struct):
-    """The present format version. A stage's own state is not looked into, as only that stage knows it."""
+    """Format version 2, besides `version` and `checksum`. `State` and `EpochPosition` explain the rest.
+
+    A position is null at the start, and otherwise `[state, *positions of the inputs]`. A stage's own state
+    is not looked into, as only that stage knows it.
+    """
 
     seed: int
     epoch: _Count
+    """The one under way, or next to begin."""
     step: _Count
+    """The batches that a rank has delivered, across epochs and resumes."""
     taken: _Count | None
     pipeline: Json
+    """`[name, arguments, *inputs]` for the last stage, with each input in the same form."""
     data: list[_Summary] | None
+    """For each `read` and `files`, in the pipeline's order."""
     lanes: _Size
     world_size: _Size
     rank: _Count | None
     at: dict[_Count, list[Json] | None] | None
+    """By lane, as `order.dealer` describes. A local state needs only its rank's lanes."""
     fillers: dict[_Count, tuple[_Count, Position]]
+    """By rank, `[lane, position]`."""
     pooled: bool
     batch_sizes: list[Annotated[int, msgspec.Meta(ge=1)]] | None
 
