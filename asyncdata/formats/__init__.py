@@ -5,10 +5,10 @@ from asyncdata.formats.base import Format, RecordChunk, Source
 from asyncdata.formats.choice import check_format, format_for
 from asyncdata.formats.compression import Bz2, Gzipped, Lz4, Xz, Zstd
 from asyncdata.formats.csv import Csv
+from asyncdata.formats.custom import Parser
 from asyncdata.formats.json import Json, Jsonl
 from asyncdata.formats.npy import Npy, Tokens
 from asyncdata.formats.parquet import Parquet
-from asyncdata.formats.parser import Parser
 from asyncdata.formats.tar import Tar
 from asyncdata.formats.text import Lines
 from asyncdata.formats.tfrecord import TFRecord

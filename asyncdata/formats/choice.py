@@ -9,10 +9,10 @@ from asyncdata.formats.arrow import Arrow
 from asyncdata.formats.base import Format, without_query
 from asyncdata.formats.compression import Bz2, Compressed, Gzipped, Lz4, Xz, Zstd
 from asyncdata.formats.csv import Csv, Tsv
+from asyncdata.formats.custom import Parser
 from asyncdata.formats.json import Json, Jsonl
 from asyncdata.formats.npy import Npy
 from asyncdata.formats.parquet import Parquet
-from asyncdata.formats.parser import Parser
 from asyncdata.formats.tar import Tar
 from asyncdata.formats.text import Lines
 from asyncdata.formats.tfrecord import TFRecord

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from asyncdata.errors import Error, StateError, require
-from asyncdata.integrations.trainer_loader import Bookmark, TrainerLoader
+from asyncdata.integrations.trainer_loader import Snapshot, TrainerLoader
 from asyncdata.loader import Loader
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class LightningLoader(TrainerLoader[T], Callback):
     def __init__(self, loader: Loader[T]) -> None:
         super().__init__(loader)
         self._trainer: Any = None
-        self._unfinished: Bookmark | None = None
+        self._unfinished: Snapshot | None = None
         """The place before a step that is under way."""
         self._restored: Mapping[str, Any] | None = None
 

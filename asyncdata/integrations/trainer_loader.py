@@ -21,8 +21,8 @@ class TrainerLoader(Generic[T]):
         if not isinstance(loader, Loader):
             raise TypeError(f"Expected an asyncdata.Loader, not {brief(loader)}.")
         self.loader = loader
-        self._given: deque[Bookmark] = deque()
-        self._trained: Bookmark | None = None
+        self._given: deque[Snapshot] = deque()
+        self._trained: Snapshot | None = None
 
     @property
     def repeated(self) -> bool:
@@ -47,12 +47,12 @@ class TrainerLoader(Generic[T]):
         if self._trained:  # The rest of an abandoned pass has not been trained on.
             self._trained.return_to()
         self._given.clear()
-        self._trained = Bookmark(loader)
+        self._trained = Snapshot(loader)
         batches = iter(loader)
         if (batch := next(batches, _END)) is _END and self._trained.is_midway:
             batch = next(batches := iter(loader), _END)
         while batch is not _END:
-            mark, following = Bookmark(loader), next(batches, _END)
+            mark, following = Snapshot(loader), next(batches, _END)
             if following is _END:
                 mark.end_epoch()
             self._given.append(mark)
@@ -69,14 +69,14 @@ class TrainerLoader(Generic[T]):
             self._trained.end_epoch()
 
 
-class Bookmark:
+class Snapshot:
     """A position of a loader that stays valid when it reads on. Nothing is worked out before it is saved."""
 
     def __init__(self, loader: Loader[Any]) -> None:
         self._loader, self._engine = loader, engine_of(loader)
         self._epochs = copy.copy(self._engine.epochs)
         self.repeated = loader.repeated
-        self._engine.bookmarked = True
+        self._engine.has_snapshots = True
 
     @property
     def is_midway(self) -> bool:

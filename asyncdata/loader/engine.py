@@ -33,7 +33,7 @@ class Engine:
         self.stopwatch = Stopwatch(Meters(node.nodes()))
         self.repeated = False
         """Whether the last batch only kept this rank in step."""
-        self.bookmarked = False
+        self.has_snapshots = False
         """Positions of a pass may be asked for after its end."""
         self._loop: LoopThread | None = None
         self._run: Run | None = None
@@ -67,7 +67,7 @@ class Engine:
         infos = self.infos
         self.epochs.data = infos.summaries(infos.whole) if infos.complete else None
         self.epochs.end()
-        if self._run and not (self.settings.steps_per_epoch or self.bookmarked):
+        if self._run and not (self.settings.steps_per_epoch or self.has_snapshots):
             self._run.leave()
 
     def load(self, state: State, reason: str) -> None:

@@ -12,7 +12,7 @@ from asyncdata.order.dealer import Dealer, Hand, LaneState
 from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
-from asyncdata.runtime.waiting import stop
+from asyncdata.runtime.signals import stop
 
 OpenLane: TypeAlias = Callable[[int, Position, Hand | None], Chunks]
 """The batches of a lane from a position: those of a hand, or else all."""

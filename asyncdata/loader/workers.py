@@ -18,12 +18,12 @@ from asyncdata.pipeline.context import RunContext, SourceInfo
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import OpenStage, Segment, uses_helpers
 from asyncdata.runtime.connection import Connection, Unsendable, Wire
+from asyncdata.runtime.executor import NoResult
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meters, Reading
 from asyncdata.runtime.pickling import pack, portable
 from asyncdata.runtime.pool import Dispatcher, Pool, Worker, receive_setup, report_failure
-from asyncdata.runtime.tasks import NoResult
-from asyncdata.runtime.waiting import Signal, stop
+from asyncdata.runtime.signals import Signal, stop
 
 
 class Workers:

@@ -13,8 +13,8 @@ from asyncdata import checks
 from asyncdata.errors import FormatError, brief
 from asyncdata.media import crops
 from asyncdata.media.crops import TURNS, UPRIGHT, Box, Turn
-from asyncdata.media.image_files import Color, Pixels, is_image, library, read_pages
 from asyncdata.media.jpeg import JPEG_MAGIC, Jpeg
+from asyncdata.media.pillow import Color, Pixels, is_image, library, read_pages
 
 __all__ = ["EXTENSIONS", "Image", "is_image"]
 

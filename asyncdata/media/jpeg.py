@@ -8,8 +8,8 @@ import struct
 import numpy as np
 
 from asyncdata.errors import FormatError
-from asyncdata.media.image_files import (
-    Faults,
+from asyncdata.media.pillow import (
+    DecodeErrors,
     Pixels,
     as_array,
     check_size,
@@ -135,7 +135,7 @@ class Jpeg:
         _, _, first_scan = _segments(self._data)[-1]
         if self._data.find(_END, first_scan) < 0:
             raise FormatError("the JPEG is cut short")
-        with Faults("JPEG"):
+        with DecodeErrors("JPEG"):
             image = strict_opener("Jpeg")(io.BytesIO(data))
             if image.size != (self.width, self.height):
                 raise FormatError("the JPEG's header gives two sizes")

@@ -10,7 +10,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from asyncdata.errors import Error
-from asyncdata.runtime.waiting import Signal
+from asyncdata.runtime.signals import Signal
 
 Json: TypeAlias = Any
 

@@ -20,7 +20,7 @@ from asyncdata.pipeline.node import Locate, Upstream
 from asyncdata.pipeline.operator import Kind, operator
 from asyncdata.pipeline.segment import Segment, Stateless
 from asyncdata.pipeline.skip import ErrorBudget, OnError, Skip
-from asyncdata.runtime.tasks import DROPPED, NoResult
+from asyncdata.runtime.executor import DROPPED, NoResult
 
 
 @operator
@@ -151,7 +151,7 @@ class _Link:
 
 
 @dataclass(slots=True)
-class _Reach:
+class _Furthest:
     value: int
 
 
@@ -166,7 +166,7 @@ class Completed:
         self.promised: int = reach
         self.remembers = remember_skips
         self._beyond: frozenset[int] = frozenset()
-        self._reach = _Reach(reach)
+        self._reach = _Furthest(reach)
         self._link = self._newest = _Link()
 
     def opening(self) -> Callable[[], Json]:
@@ -213,7 +213,7 @@ def _locate(
     used: Sequence[int],
     old_gaps: frozenset[int],
     link: _Link,
-    reach: _Reach,
+    reach: _Furthest,
     k: int,
 ) -> tuple[Json, int]:
     mark, beyond = _advance(mark, beyond, indexes[: used[k - 1]])

@@ -26,7 +26,7 @@ from asyncdata.pipeline.chunks import (
 )
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Downloader, Kind, Lister, Operator
-from asyncdata.runtime.waiting import stop
+from asyncdata.runtime.signals import stop
 
 Locate: TypeAlias = Callable[[int], tuple[Json, int]]
 """For the k-th output, from 1: the state or a function for it, and the count to reopen the input at."""

@@ -101,8 +101,12 @@ class Operator:
         return self.kind.one_to_one and inputs[0]
 
     def demand(self, ctx: RunContext) -> Demand:
-        """What becomes of its inputs, given `ctx.demand` for its outputs."""
-        return ctx.demand if self.kind in (Kind.TRANSPARENT, Kind.ONE_TO_ONE) else Demand()
+        """What becomes of its inputs, given `ctx.demand` for its outputs.
+
+        Inputs that only other ranks want arrive as None. So only a stage whose output depends on no other
+        input may pass a demand on.
+        """
+        return ctx.demand if self.kind is Kind.TRANSPARENT else Demand()
 
     @property
     def random(self) -> bool:

@@ -18,11 +18,11 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Locate, Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.runtime.calls import Known, OrderedCalls, call_all
+from asyncdata.runtime.executor import NoResult, Step, width
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.metrics import Meter
 from asyncdata.runtime.pool import Dispatcher
 from asyncdata.runtime.sizing import LINGER, ChunkSizer
-from asyncdata.runtime.tasks import NoResult, Step, width
 
 Seed: TypeAlias = tuple[int, int]
 """A key for the stage, epoch and round, and an item's number among the stage's inputs in all lanes."""

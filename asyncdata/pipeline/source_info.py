@@ -11,7 +11,7 @@ from asyncdata.pipeline.context import SourceInfo
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, Operator
 from asyncdata.runtime.loop import LoopThread, Resources
-from asyncdata.runtime.waiting import stop
+from asyncdata.runtime.signals import stop
 
 
 class SourceInfos:

@@ -7,10 +7,10 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from time import perf_counter
 from typing import Any
 
+from asyncdata.runtime.executor import Executor, Job, Step, Task
 from asyncdata.runtime.loop import Resources
+from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.sizing import ChunkSizer
-from asyncdata.runtime.tasks import Executor, Job, Step, Task
-from asyncdata.runtime.waiting import Signal, stop
 
 _MOST_UNORDERED = 256
 """The window of unordered calls, unless their concurrency needs more. It bounds the gaps in a state."""

@@ -24,8 +24,8 @@ import numpy as np
 from asyncdata.errors import WorkerError
 from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Lease, address_of, borrow, retire
 from asyncdata.runtime.pickling import pack, portable, unpack
+from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.threads import Threads
-from asyncdata.runtime.waiting import Signal, stop
 
 _ALIGNMENT = 64
 _LENGTH = struct.Struct("q")

@@ -8,9 +8,9 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclo
 from functools import lru_cache, partial
 from typing import Any, cast
 
+from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.sizing import LINGER, ChunkSizer
 from asyncdata.runtime.threads import Threads
-from asyncdata.runtime.waiting import Signal, stop
 
 
 @lru_cache(maxsize=1024)

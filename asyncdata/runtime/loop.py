@@ -11,8 +11,8 @@ from concurrent.futures import Future
 from typing import Any, TypeAlias, TypeVar, cast
 
 from asyncdata.runtime.buffers import BufferPool
+from asyncdata.runtime.signals import CLOSE_SECONDS, Signal, stop
 from asyncdata.runtime.threads import Threads
-from asyncdata.runtime.waiting import CLOSE_SECONDS, Signal, stop
 
 T = TypeVar("T")
 

@@ -23,8 +23,8 @@ from asyncdata.errors import WorkerError
 from asyncdata.runtime.connection import Connection, Message, Unsendable, Wire
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.pickling import pack, portable, unpack
+from asyncdata.runtime.signals import CLOSE_SECONDS
 from asyncdata.runtime.threads import Threads
-from asyncdata.runtime.waiting import CLOSE_SECONDS
 
 log = logging.getLogger("asyncdata")
 

@@ -1,21 +1,14 @@
-"""How much to work on at once: the cores of a rank, and the items of a chunk."""
+"""How many items to work on at once: many when they are quick and small, few otherwise."""
 
-import os
-import re
-import sys
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 from itertools import islice
-from pathlib import Path
 from typing import Any
 
 MOST_ITEMS = 4096
 MOST_BYTES = 16 << 20
 LINGER = 0.01
 """How long a finished item may wait for company, so that a thread hop serves many."""
-
-_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 
 
 class ChunkSizer:
@@ -72,17 +65,3 @@ def weigh(item: Any, depth: int = 4) -> int:
         return weigh(tuple(getattr(item, name, None) for name in islice(names, 64)), depth)
     except Exception:  # A user's property may do anything, and a guess is not worth an error.
         return 64
-
-
-def rank_cores() -> int:
-    """The host's or container's cores over its ranks, within those that this process is bound to."""
-    host = os.cpu_count() or 1
-    bound = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else host
-    with suppress(OSError, ValueError):  # There is no such file, or it says "max".
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        host = min(host, -(-quota // period))
-    counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _RANKS_ON_HOST)
-    ranks = next((int(count[0]) for count in counts if count), 1)
-    data = sys.modules.get("torch.utils.data")
-    worker = data and data.get_worker_info()  # A DataLoader's workers divide their rank's share.
-    return max(1, min(bound, host // ranks) // (worker.num_workers if worker else 1))

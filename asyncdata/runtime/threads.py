@@ -105,11 +105,11 @@ def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[], None]) -
         settle()
 
 
-class _Mine(threading.local):
+class _HeldTurn(threading.local):
     lock: "threading.Lock | None" = None
 
 
-_mine = _Mine()
+_held = _HeldTurn()
 
 
 class Turns:
@@ -129,17 +129,17 @@ class Turns:
             yield
             return
         with self._lock:
-            _mine.lock = self._lock
+            _held.lock = self._lock
             try:
                 yield
             finally:
-                _mine.lock = None
+                _held.lock = None
 
 
 @contextmanager
 def without_turn() -> Iterator[None]:
     """Give up this thread's turn, if it has one, for a wait or for long work without the GIL."""
-    lock, _mine.lock = _mine.lock, None
+    lock, _held.lock = _held.lock, None
     if lock:
         lock.release()
     try:
@@ -147,4 +147,4 @@ def without_turn() -> Iterator[None]:
     finally:
         if lock:
             lock.acquire()
-        _mine.lock = lock
+        _held.lock = lock

@@ -10,8 +10,8 @@ from asyncdata.formats import Format, RecordChunk
 from asyncdata.order.shares import dealt
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.functions import finishing
+from asyncdata.runtime.signals import Signal
 from asyncdata.runtime.threads import Threads
-from asyncdata.runtime.waiting import Signal
 from asyncdata.storage import File
 from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 

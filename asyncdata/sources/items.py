@@ -17,8 +17,8 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.segment import Seed
+from asyncdata.runtime.executor import Step
 from asyncdata.runtime.sizing import MOST_ITEMS
-from asyncdata.runtime.tasks import Step
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)

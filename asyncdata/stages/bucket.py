@@ -13,7 +13,7 @@ from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.runtime.functions import around
 from asyncdata.stages.batch import Gathering
 from asyncdata.stages.map import Measure
-from asyncdata.stages.rows import token_count
+from asyncdata.stages.row_fields import token_count
 
 
 def bucket(

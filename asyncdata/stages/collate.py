@@ -14,10 +14,10 @@ from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Bytes, address_of
+from asyncdata.runtime.executor import Step
 from asyncdata.runtime.pickling import is_plain_tensor
-from asyncdata.runtime.tasks import Step
 from asyncdata.stages.map import Map, Options
-from asyncdata.stages.rows import get_field, id_array, token_ids
+from asyncdata.stages.row_fields import get_field, id_array, token_ids
 
 T = TypeVar("T")
 U = TypeVar("U")

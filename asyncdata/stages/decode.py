@@ -19,11 +19,11 @@ from asyncdata.pipeline.operator import Kind, Part, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.buffers import Rows
-from asyncdata.runtime.sizing import rank_cores
-from asyncdata.runtime.tasks import Step
+from asyncdata.runtime.cores import rank_cores
+from asyncdata.runtime.executor import Step
 from asyncdata.stages.decoders import Decoders
 from asyncdata.stages.map import Map, Options
-from asyncdata.stages.rows import get_field
+from asyncdata.stages.row_fields import get_field
 
 _MOST_UNMATCHED = 100
 

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from asyncdata.errors import FormatError, brief, redact
-from asyncdata.media.image_files import is_image
 from asyncdata.media.images import EXTENSIONS, Image
+from asyncdata.media.pillow import is_image
 from asyncdata.order.randomness import uniforms
 from asyncdata.pipeline.segment import Seed
 from asyncdata.storage import Blob

@@ -12,11 +12,11 @@ from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError, Skip, check_on_error
+from asyncdata.runtime.executor import Step
 from asyncdata.runtime.metrics import retrying
 from asyncdata.runtime.sizing import ChunkSizer, weigh
-from asyncdata.runtime.tasks import Step
 from asyncdata.sources.files import ListedBuckets, check_access
-from asyncdata.stages.rows import get_field, with_field
+from asyncdata.stages.row_fields import get_field, with_field
 from asyncdata.storage import Blob, File, Storage, Transfer
 
 _MOST_REQUESTS = 256

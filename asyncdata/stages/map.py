@@ -15,17 +15,17 @@ from asyncdata.pipeline.operator import Part, operator
 from asyncdata.pipeline.pipeline import Keeping, Stage
 from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError, check_on_error
+from asyncdata.runtime.executor import DROPPED, Step
 from asyncdata.runtime.functions import around, is_async
-from asyncdata.runtime.tasks import DROPPED, Step
-from asyncdata.stages.call_options import with_call_options
-from asyncdata.stages.rows import get_field, with_field
+from asyncdata.stages.call_wrappers import with_call_options
+from asyncdata.stages.row_fields import get_field, with_field
 from asyncdata.stages.seeding import Seeded, generator, with_seed
 
 T = TypeVar("T")
 U = TypeVar("U")
 
 
-class Calling(TypedDict, total=False):
+class CallOptions(TypedDict, total=False):
     """The options of `map` that say how calls are made."""
 
     concurrency: int
@@ -38,7 +38,7 @@ class Calling(TypedDict, total=False):
     seed_globals: bool
 
 
-class Options(Calling, total=False):
+class Options(CallOptions, total=False):
     """All the options of `map`, which the other mapping stages take too."""
 
     field: Hashable
@@ -46,9 +46,9 @@ class Options(Calling, total=False):
 
 
 @overload
-def map(fn: Callable[[T], Awaitable[U]], **options: Unpack[Calling]) -> Stage[T, U]: ...
+def map(fn: Callable[[T], Awaitable[U]], **options: Unpack[CallOptions]) -> Stage[T, U]: ...
 @overload
-def map(fn: Callable[[T], U], **options: Unpack[Calling]) -> Stage[T, U]: ...
+def map(fn: Callable[[T], U], **options: Unpack[CallOptions]) -> Stage[T, U]: ...
 @overload
 def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]: ...
 def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]:
@@ -74,10 +74,10 @@ def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]
 
 @overload
 def random_map(
-    fn: Callable[[T, np.random.Generator], Awaitable[U]], **options: Unpack[Calling]
+    fn: Callable[[T, np.random.Generator], Awaitable[U]], **options: Unpack[CallOptions]
 ) -> Stage[T, U]: ...
 @overload
-def random_map(fn: Callable[[T, np.random.Generator], U], **options: Unpack[Calling]) -> Stage[T, U]: ...
+def random_map(fn: Callable[[T, np.random.Generator], U], **options: Unpack[CallOptions]) -> Stage[T, U]: ...
 @overload
 def random_map(
     fn: Callable[[Any, np.random.Generator], Any], **options: Unpack[Options]

@@ -22,7 +22,7 @@ from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.runtime.functions import around
 from asyncdata.stages.map import Measure
 from asyncdata.stages.repeat import Rounds, in_round
-from asyncdata.stages.rows import token_count
+from asyncdata.stages.row_fields import token_count
 
 T = TypeVar("T")
 

@@ -15,10 +15,10 @@ from asyncdata.pipeline.node import Upstream, at
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
-from asyncdata.runtime.tasks import Step
+from asyncdata.runtime.executor import Step
 from asyncdata.stages.collate import IGNORED
 from asyncdata.stages.map import Prepare
-from asyncdata.stages.rows import cut, id_array, joined, token_ids
+from asyncdata.stages.row_fields import cut, id_array, joined, token_ids
 
 _CHUNK_TOKENS = 1 << 19
 

@@ -8,7 +8,7 @@ from asyncdata import checks
 from asyncdata.errors import StateError, warn
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunks, Json
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node, Upstream, at
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
@@ -168,3 +168,6 @@ class Enumerate(Operator):
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         return state
+
+    def demand(self, ctx: RunContext) -> Demand:
+        return ctx.demand

@@ -21,10 +21,10 @@ from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError
+from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
-from asyncdata.runtime.tasks import Step
 from asyncdata.stages.map import Map
-from asyncdata.stages.rows import cut, get_field, id_array, joined, token_ids, with_field
+from asyncdata.stages.row_fields import cut, get_field, id_array, joined, token_ids, with_field
 
 _ROWS = (dict, tuple, list, Mapping)
 _PROBE = " The QUICK, naïve fox's 1234567 words:\n\t東京  ﬁn."

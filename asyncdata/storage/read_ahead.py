@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from asyncdata.runtime.metrics import Meter, retrying
-from asyncdata.runtime.waiting import Signal, stop
+from asyncdata.runtime.signals import Signal, stop
 from asyncdata.storage.file import File
 from asyncdata.storage.storage import Storage
 

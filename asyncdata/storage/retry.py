@@ -14,7 +14,7 @@ from time import monotonic
 from typing import Any, Literal, TypeVar
 
 from asyncdata.errors import redact
-from asyncdata.runtime.waiting import stop
+from asyncdata.runtime.signals import stop
 from asyncdata.storage.backends.base import CURABLE, Fault, FaultKind
 
 T = TypeVar("T")

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 import numpy as np
 
 from asyncdata.errors import StorageError, redact
-from asyncdata.runtime.waiting import stop
+from asyncdata.runtime.signals import stop
 from asyncdata.storage.backends.base import FileInfo, Query
 from asyncdata.storage.file import (
     absolute,

@@ -13,7 +13,7 @@ from resuming import check_every_save_point, walk
 from samples import tar_of
 
 import asyncdata as ad
-from asyncdata.runtime.sizing import rank_cores
+from asyncdata.runtime.cores import rank_cores
 from asyncdata.stages import decode as decoding
 
 CROP = ad.Image(96, crop="random", flip=True)

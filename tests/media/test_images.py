@@ -18,7 +18,7 @@ from PIL import Image as Pillow
 from PIL import ImageFile, ImageOps, PngImagePlugin
 
 from asyncdata import FormatError, Image
-from asyncdata.media import crops, image_files, images
+from asyncdata.media import crops, images, pillow
 
 pytestmark = pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
 
@@ -130,7 +130,7 @@ def subsampled_jpeg(*factors):
 @pytest.fixture(params=[False, True], ids=["strict", "lenient"])
 def any_pillow_setting(request, monkeypatch):
     monkeypatch.setattr(ImageFile, "LOAD_TRUNCATED_IMAGES", request.param)
-    image_files.strict_opener.cache_clear()
+    pillow.strict_opener.cache_clear()
 
 
 # The interface
@@ -221,8 +221,8 @@ def test_threads_share_a_decoder():
 @pytest.mark.parametrize(("module", "format"), [("simplejpeg", "JPEG"), ("PIL.ImageFile", "PNG")])
 def test_a_missing_library_is_no_fault_of_the_data(monkeypatch, module, format):
     data = encode(photo(), format)
-    image_files.library.cache_clear()
-    image_files.strict_opener.cache_clear()
+    pillow.library.cache_clear()
+    pillow.strict_opener.cache_clear()
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ImportError, match=r"asyncdata\[images\]"):
         Image()(data)

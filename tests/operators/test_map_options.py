@@ -17,7 +17,7 @@ from PIL import Image
 from resuming import check_every_save_point
 
 import asyncdata as ad
-from asyncdata.stages import call_options
+from asyncdata.stages import call_wrappers
 
 Pair = namedtuple("Pair", "left right")
 
@@ -117,7 +117,7 @@ def test_a_thread_that_timed_out_keeps_its_slot_until_it_returns():
 
 
 def test_threads_that_never_return_are_an_error_and_no_skip(monkeypatch):
-    monkeypatch.setattr(call_options, "_STUCK_SECONDS", 0.05)
+    monkeypatch.setattr(call_wrappers, "_STUCK_SECONDS", 0.05)
     go = threading.Event()
     with pytest.raises(ad.Error, match="Every thread is stuck"):
         list(ad.items([0, 1]) | ad.map(lambda n: go.wait(), timeout=0.01, on_error=ad.Skip()))

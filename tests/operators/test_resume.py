@@ -3,9 +3,11 @@
 from itertools import islice
 
 import pytest
-from resuming import check_every_save_point, walk
+from resuming import check_every_save_point, on_ranks, walk
 
 import asyncdata as ad
+from asyncdata.pipeline.node import at
+from asyncdata.pipeline.operator import Kind, Operator, operator
 
 NUMBERS = ad.items(range(24))
 FEW = ad.items(range(100, 105), shuffle=True)
@@ -81,3 +83,21 @@ def test_take_refuses_a_state_that_counted_other_items():
         other.load_state_dict(loader.state_dict())
         with pytest.raises(ad.StateError, match="another on_error"):
             list(other)
+
+
+@operator
+class WithPrevious(Operator):
+    name = "with_previous"
+    kind = Kind.ONE_TO_ONE
+
+    async def run(self, ctx, state, source):
+        async for items in source:
+            counts = range(source.count - len(items) + 1, source.count + 1)
+            yield source.output(list(zip([state, *items], items, strict=False)), at(counts, items))
+            state = items[-1]
+
+
+@pytest.mark.filterwarnings("ignore:asyncdata")
+def test_a_one_to_one_stage_sees_the_items_of_other_ranks_too():
+    pipeline = NUMBERS | ad.map(abs) | ad.Stage(WithPrevious())
+    assert on_ranks(pipeline, 2, lanes=1)[0][1] == [(n - 1, n) for n in range(1, 24, 2)]

@@ -5,8 +5,8 @@ import threading
 import pytest
 
 import asyncdata as ad
+from asyncdata.runtime.signals import Signal
 from asyncdata.runtime.threads import Turns, without_turn
-from asyncdata.runtime.waiting import Signal
 
 
 def test_a_thread_that_waits_gives_up_its_turn_and_takes_it_again():

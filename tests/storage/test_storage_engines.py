@@ -14,7 +14,7 @@ from storage_harness import DATA, fetched, listed, opened, read
 
 import asyncdata as ad
 from asyncdata.runtime.loop import Resources
-from asyncdata.runtime.waiting import stop
+from asyncdata.runtime.signals import stop
 from asyncdata.storage import Storage
 from asyncdata.storage.backends.base import Fault
 from asyncdata.storage.backends.s3 import S3Settings

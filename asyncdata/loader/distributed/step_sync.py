@@ -12,8 +12,8 @@ from typing import Any
 from asyncdata.errors import Error, StateError, brief, redact
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.lanes import OpenLane
-from asyncdata.loader.merge import join_lanes
 from asyncdata.loader.state import EpochPosition, State, difference
+from asyncdata.loader.state_merging import join_lanes
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.runtime.threads import Threads

@@ -75,7 +75,7 @@ _SAMPLES, _PLANAR, _EXTRA_SAMPLES, _SAMPLE_FORMAT = 277, 284, 338, 339
 _NATIVE_LAYOUTS = {"I;16BS": "I;16NS", "I;32BS": "I;32NS", "F;32BF": "F;32NF"}
 
 
-class Faults:
+class DecodeErrors:
     """Turns whatever Pillow raises for a bad file, which may be nearly anything, into a `FormatError`."""
 
     def __init__(self, format_name: str) -> None:
@@ -132,7 +132,7 @@ def read_pages(data: bytes, mode: str, background: Color, max_pixels: int) -> li
     magic = _MAGIC.match(data)
     if magic is None or magic.lastgroup is None:
         raise FormatError("it is no JPEG, PNG, WebP, AVIF, GIF, TIFF, BMP or PPM image")
-    with Faults(magic.lastgroup.upper()):
+    with DecodeErrors(magic.lastgroup.upper()):
         image = _open(magic.lastgroup, data, max_pixels)
         numbers = _page_numbers(image, max_pixels)
         if len(numbers) > 1 and mode != "raw":

@@ -17,7 +17,7 @@ from asyncdata.runtime.functions import is_async, is_awaitable
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.pickling import pack
 from asyncdata.runtime.pool import Pool, Worker, receive_setup, report_failure
-from asyncdata.runtime.waiting import Signal
+from asyncdata.runtime.signals import Signal
 
 if TYPE_CHECKING:
     from asyncdata.stages.map import Map

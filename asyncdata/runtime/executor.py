@@ -17,7 +17,7 @@ from asyncdata.errors import name_sample
 from asyncdata.runtime.functions import is_async, is_awaitable
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import profiled
-from asyncdata.runtime.waiting import Signal, stop
+from asyncdata.runtime.signals import Signal, stop
 
 _SAMPLE = 8
 _WORTH_THREADS = 150e-6
