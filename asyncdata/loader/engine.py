@@ -8,12 +8,13 @@ from dataclasses import replace
 from typing import Any
 
 from asyncdata.errors import Error, StateError, warn
+from asyncdata.loader.adapt import adapt
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import EpochIterator
 from asyncdata.loader.run import Run, Settings
-from asyncdata.loader.state import EpochPosition, State, difference, fingerprint_of
+from asyncdata.loader.state import EpochPosition, State, batch_sizes, check_rank, difference, fingerprint_of
 from asyncdata.loader.state_format import encode
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.node import Node
@@ -69,6 +70,33 @@ class Engine:
         self.epochs.end()
         if self._run and not (self.settings.steps_per_epoch or self.has_snapshots):
             self._run.leave()
+
+    def restore(self, loaded: State, strict: bool) -> None:
+        """Load a state, unless it does not fit."""
+        fingerprint = fingerprint_of(self.node)
+        if (loaded.taken is None) != (self.settings.steps_per_epoch is None):
+            how = "without" if loaded.taken is None else "with"
+            raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
+        if not strict:
+            self.infos.make_now()
+            loaded = adapt(loaded, self.node, fingerprint, self.infos.whole)
+        if found := difference(loaded.pipeline, fingerprint, "in the state"):
+            raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
+        sizes = batch_sizes(self.node)
+        if strict and loaded.position.counts_batches and loaded.batch_sizes != sizes:
+            raise StateError(
+                f"The state was saved with batches of {loaded.batch_sizes}, and these are of {sizes}. Its "
+                "ranks had come unequally far in a lane that they shared, so only the same batches can go on "
+                "exactly. Change the size at the next epoch, or let strict=False repeat some samples."
+            )
+        if (ranks := self.settings.ranks.find()).origin:  # Otherwise a group may yet be made.
+            check_rank(loaded.position, ranks)
+            if loaded.step and loaded.position.rank not in (None, ranks.rank):
+                warn(
+                    f"This is the local state of rank {loaded.position.rank}, from the end of an epoch. "
+                    "It is right here only if every rank had finished that epoch. merge_states makes sure."
+                )
+        self.load(replace(loaded, batch_sizes=sizes), "a state was loaded")
 
     def load(self, state: State, reason: str) -> None:
         self._stop(reason)

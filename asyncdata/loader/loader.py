@@ -2,12 +2,10 @@
 
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from dataclasses import replace
 from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from asyncdata import checks
-from asyncdata.errors import StateError, warn
-from asyncdata.loader.adapt import adapt
+from asyncdata.errors import warn
 from asyncdata.loader.device import check_device
 from asyncdata.loader.distributed.ranks import RankOptions
 from asyncdata.loader.engine import Engine
@@ -15,7 +13,7 @@ from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import AsyncEpochIterator, SyncEpochIterator
 from asyncdata.loader.length import epoch_length
 from asyncdata.loader.run import Settings
-from asyncdata.loader.state import State, batch_sizes, check_rank, difference, fingerprint_of
+from asyncdata.loader.state import State, batch_sizes, fingerprint_of
 from asyncdata.loader.state_format import decode
 from asyncdata.loader.stats import Stats, stats_of
 from asyncdata.pipeline.node import Node
@@ -140,31 +138,7 @@ class Loader(Generic[T_co]):
             StateError: The state is damaged, from another pipeline, or local to another rank. The loader
                 stays as it was. The files are compared when they are listed, before the first batch.
         """
-        engine = self._engine
-        loaded, fingerprint = decode(state), fingerprint_of(engine.node)
-        if (loaded.taken is None) != (engine.settings.steps_per_epoch is None):
-            how = "without" if loaded.taken is None else "with"
-            raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
-        if not strict:
-            engine.infos.make_now()
-            loaded = adapt(loaded, engine.node, fingerprint, engine.infos.whole)
-        if found := difference(loaded.pipeline, fingerprint, "in the state"):
-            raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
-        sizes = batch_sizes(engine.node)
-        if strict and loaded.position.counts_batches and loaded.batch_sizes != sizes:
-            raise StateError(
-                f"The state was saved with batches of {loaded.batch_sizes}, and these are of {sizes}. Its "
-                "ranks had come unequally far in a lane that they shared, so only the same batches can go on "
-                "exactly. Change the size at the next epoch, or let strict=False repeat some samples."
-            )
-        if (ranks := engine.settings.ranks.find()).origin:  # Otherwise a group may yet be made.
-            check_rank(loaded.position, ranks)
-            if loaded.step and loaded.position.rank not in (None, ranks.rank):
-                warn(
-                    f"This is the local state of rank {loaded.position.rank}, from the end of an epoch. "
-                    "It is right here only if every rank had finished that epoch. merge_states makes sure."
-                )
-        engine.load(replace(loaded, batch_sizes=sizes), "a state was loaded")
+        self._engine.restore(decode(state), strict)
 
     def stats(self) -> Stats:
         """Where this rank's time has gone since the loader was made, workers included."""

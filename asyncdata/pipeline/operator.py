@@ -78,6 +78,10 @@ class Operator:
         """The arguments that positions depend on. `replayed` says that a later stage counts the output."""
         return {}
 
+    def content(self) -> str | None:
+        """For a source in memory: a digest of a few of its items, by which a state knows the same data."""
+        return None
+
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         """What is left of its state under `strict=False`. `before` is what `describe` said then.
 
