@@ -80,7 +80,7 @@ class Snapshot:
 
     @property
     def is_midway(self) -> bool:
-        return self._epochs.start.position.at is not None or bool(self._epochs.last)
+        return self._epochs.is_midway
 
     def state_dict(self) -> dict[str, str]:
         return self._engine.save(self._epochs, local=False)

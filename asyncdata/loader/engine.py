@@ -17,6 +17,7 @@ from asyncdata.loader.run import Run, Settings
 from asyncdata.loader.state import EpochPosition, State, batch_sizes, check_rank, difference, fingerprint_of
 from asyncdata.loader.state_format import encode
 from asyncdata.order.dealer import Dealer
+from asyncdata.pipeline.context import differ
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import uses_helpers
 from asyncdata.pipeline.source_info import SourceInfos
@@ -50,6 +51,7 @@ class Engine:
 
     def begin(self, iterator: EpochIterator[Any], loop: asyncio.AbstractEventLoop | None) -> Run:
         """Start a pass, on the caller's loop or else in a thread."""
+        self.epochs.check_next_pass()
         if earlier := self.iterator:
             earlier.cut("a newer iterator of the same loader has started")
         self.epochs.begin()
@@ -57,9 +59,9 @@ class Engine:
             self.close("it was replaced")
             self._loop = LoopThread(loop)
             self._release_when_dropped(self._loop, None)
-        if not (self._run and self._run.open):
+        if self.epochs.jumped or not (self._run and self._run.open):
             self._stop("it was replaced")
-            self._run = self._plan(self._loop)
+            self._run, self.epochs.jumped = self._plan(self._loop), False
             self._release_when_dropped(self._loop, self._run.peers)
         self._iterator, self.repeated = weakref.ref(iterator), False
         return self._run
@@ -78,10 +80,17 @@ class Engine:
             how = "without" if loaded.taken is None else "with"
             raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
         if not strict:
-            self.infos.make_now()
+            self.infos.make_now(sampled=True)
             loaded = adapt(loaded, self.node, fingerprint, self.infos.whole)
         if found := difference(loaded.pipeline, fingerprint, "in the state"):
             raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
+        sources = self.node.sources()
+        for source, saved in zip(sources, loaded.position.contents or (), strict=False):
+            if differ([saved], [source.content()]):
+                raise StateError(
+                    f"The state is from other data: {type(source).name} has as many items as it had, but not "
+                    "the same ones in the same order. With strict=False, that source begins again."
+                )
         sizes = batch_sizes(self.node)
         if strict and loaded.position.counts_batches and loaded.batch_sizes != sizes:
             raise StateError(
@@ -91,19 +100,15 @@ class Engine:
             )
         if (ranks := self.settings.ranks.find()).origin:  # Otherwise a group may yet be made.
             check_rank(loaded.position, ranks)
-            if loaded.step and loaded.position.rank not in (None, ranks.rank):
-                warn(
-                    f"This is the local state of rank {loaded.position.rank}, from the end of an epoch. "
-                    "It is right here only if every rank had finished that epoch. merge_states makes sure."
-                )
         self.load(replace(loaded, batch_sizes=sizes), "a state was loaded")
 
     def load(self, state: State, reason: str) -> None:
         self._stop(reason)
-        self.epochs = EpochCounter(state, loaded=True)
+        self.epochs = EpochCounter(state, self.settings.steps_per_epoch, loaded=True)
 
     def save(self, epochs: EpochCounter, local: bool) -> dict[str, str]:
-        state = epochs.state(local)
+        """It may be called from any thread, while the loader goes on."""
+        state = self._state_of(epochs, local)
         if state.position.rank is None:
             ranks = self.settings.ranks.find()
             alone = ranks.world_size > 1 and (local or self.settings.ending(ranks) == "allow")
@@ -119,6 +124,15 @@ class Engine:
     async def aclose(self, reason: str) -> None:
         if loop := self._detach(reason):
             await loop.aclose()
+
+    def _state_of(self, epochs: EpochCounter, local: bool) -> State:
+        while True:
+            before = epochs.now
+            try:
+                return epochs.state(local)
+            except StateError:  # The other ranks' positions are deleted once the loader has moved on.
+                if epochs.now is before:
+                    raise
 
     def _stop(self, reason: str) -> None:
         run, self._run, self.repeated = self._run, None, False
@@ -149,9 +163,9 @@ class Engine:
         now, epochs = fingerprint_of(self.node), self.epochs
         if not (found := difference(epochs.start.pipeline, now, "before", "now")):
             return False
-        if epochs.last or epochs.start.position.at is not None:
+        if epochs.is_midway:
             raise StateError(f"The pipeline has changed in the middle of its data: {found}.")
-        epochs.start = replace(epochs.start, pipeline=now)
+        epochs.now = replace(epochs.start, pipeline=now), None
         return True
 
     def _plan(self, loop: LoopThread) -> Run:

@@ -5,83 +5,135 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from asyncdata.errors import warn
+from asyncdata.errors import StateError, warn
 from asyncdata.loader.state import EpochPosition, State
 from asyncdata.pipeline.chunks import Json
 
 Delivered: TypeAlias = tuple[Callable[[int], EpochPosition], int, int]
-"""A chunk's `after`, the `k` of the last batch delivered from it, and the batches of this pass."""
+"""A chunk's `after`, the `k` of the last batch delivered from it, and the batches since the start."""
 
 
 class EpochCounter:
-    def __init__(self, start: State, loaded: bool = False) -> None:
-        self.start = start
-        self.last: Delivered | None = None
-        """Set in one assignment for each batch, so that an interrupt never finds it half changed."""
+    """One thread changes it. Any thread or signal handler may read it.
+
+    Args:
+        steps: The loader's `steps_per_epoch`, with which each pass goes on where the one before stopped.
+    """
+
+    def __init__(self, start: State, steps: int | None, loaded: bool = False) -> None:
+        self.now: tuple[State, Delivered | None] = start, None
+        """Where the pass started, and its last batch. One assignment changes both, so it is never torn."""
+        self.unanswered = False
+        """A batch was asked for and not delivered, as after an error, a timeout or Ctrl-C."""
+        self.jumped = False
+        """The next batch is not the one that follows the last in the same run."""
         self.data: Json = None
         """The summaries of the whole listings, once they are made."""
-        self._continuous = start.taken is not None  # Each pass goes on where the one before stopped.
-        self._loaded = loaded
+        self._steps, self._loaded = steps, loaded
         self._chosen: int | None = None
 
     @property
+    def start(self) -> State:
+        return self.now[0]
+
+    @property
     def delivered(self) -> int:
-        return self.last[2] if self.last else 0
+        return last[2] if (last := self.now[1]) else 0
 
     @property
     def step(self) -> int:
-        return self.start.step + self.delivered
+        start, last = self.now
+        return start.step + (last[2] if last else 0)
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether the next batch is any but the data's first."""
+        start, last = self.now
+        return bool(last) or start.position.at is not None
 
     def state(self, local: bool = False) -> State:
-        if not self.last:
-            return self.start
-        after, k, delivered = self.last
-        position = after(k) if local else after(k).whole()
-        taken = None if self.start.taken is None else self.start.taken + delivered
-        return replace(self.start, step=self.start.step + delivered, taken=taken, position=position)
+        start, last = self.now
+        if not last:
+            return start
+        after, k, delivered = last
+        return replace(
+            start,
+            step=start.step + delivered,
+            taken=None if start.taken is None else start.taken + delivered,
+            skip=0 if delivered else start.skip,
+            position=after(k) if local else after(k).whole(),
+        )
 
     def settle(self) -> None:
         """Work the position out now, so that it no longer depends on the run that it came from."""
-        if self.last:
+        if self.now[1]:
             local = self.state(local=True).position
             position = replace(local, join=partial(_given, local.whole()))
-            self.last = ({1: position}.__getitem__, 1, self.delivered)
+            self.now = self.start, ({1: position}.__getitem__, 1, self.delivered)
+
+    def check_next_pass(self) -> None:
+        if self._may_be_a_look:
+            epoch = self.start.epoch
+            raise StateError(
+                f"One batch has been taken since a state of epoch {epoch} was loaded, and a new pass would "
+                "leave out the rest of that epoch. To go on with it, load the state again, or keep the first "
+                f"iterator. To move on to the next epoch, call set_epoch({epoch + 1})."
+            )
 
     def begin(self) -> None:
-        """A pass starts."""
-        if self.delivered:
-            if self._loaded and not self._continuous:
-                warn(
-                    f"The rest of epoch {self.start.epoch}, which a state restored, is left out: a new pass "
-                    "starts a new epoch. To go on, keep the iterator, or load the state again."
-                )
+        """A pass starts. It ends the one before, unless that was interrupted."""
+        if self.unanswered and self._chosen in (None, self.start.epoch):
+            self._chosen = None
+        elif self.delivered:
             self.end()
         elif self._chosen is not None:
-            self.start, self._chosen = replace(self.start, epoch=self._chosen), None
+            self._move(ended=bool(self.start.taken))
 
     def end(self) -> None:
         """The pass is over."""
-        start, last = self.start, self.last
-        epoch = start.epoch + 1 if self._chosen is None else self._chosen
-        if self._continuous:
-            position, last = start.position, last and (last[0], last[1], 0)
-        else:
-            position, last = EpochPosition(data=self.data), None
-        self.start, self.last = (
-            replace(start, epoch=epoch, step=self.step, taken=start.taken and 0, position=position),
-            last,
-        )
-        self._loaded, self._chosen = False, None
+        self._move(ended=True)
 
     def choose(self, epoch: int, live: bool) -> None:
         """Choose the epoch of the next pass. `live` says that a pass is under way."""
-        if self._loaded and not self.delivered:
-            if epoch != self.start.epoch:
+        if self._loaded and not self.delivered and epoch <= self.start.epoch:
+            if epoch < self.start.epoch:
                 warn(f"set_epoch({epoch}) is ignored, as a state from epoch {self.start.epoch} is loaded.")
             return
         self._chosen = epoch
-        if not live:
+        if not (live or self._may_be_a_look):
             self.begin()
+
+    @property
+    def _may_be_a_look(self) -> bool:
+        """Looking at one batch after a load cannot be told from a `break`, unless `set_epoch` says which."""
+        start, chosen = self.start, self._chosen
+        if (
+            not self._loaded
+            or self.delivered != 1
+            or self.unanswered
+            or (start.taken or 0) + 1 == self._steps
+        ):
+            return False
+        restarts = chosen == start.epoch and start.position.at is None
+        return chosen is None or not (chosen > start.epoch or restarts)
+
+    def _move(self, ended: bool) -> None:
+        """To the start of the chosen epoch, or else of the next."""
+        (start, last), delivered = self.now, self.delivered
+        following = start.epoch + ended
+        epoch = following if self._chosen is None else self._chosen
+        if self._steps and epoch >= following:
+            skip = (0 if delivered else start.skip) + (epoch - following) * self._steps
+            position, last = start.position, last and (last[0], last[1], 0)
+        else:
+            skip, position, last = epoch * (self._steps or 0), EpochPosition(data=self.data), None
+        self.jumped |= not self._steps or epoch != following
+        self._loaded = self.unanswered = False
+        self._chosen, step = None, start.step + delivered
+        self.now = (
+            replace(start, epoch=epoch, step=step, taken=start.taken and 0, skip=skip, position=position),
+            last,
+        )
 
 
 def _given(whole: EpochPosition, local: EpochPosition) -> EpochPosition:

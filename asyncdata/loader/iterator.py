@@ -1,11 +1,14 @@
 """The iterator of one epoch, which hands a run's batches to the training loop."""
 
 import asyncio
+import os
+import weakref
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from asyncdata.errors import Error, warn
 from asyncdata.loader.distributed.step_sync import Repeated
 from asyncdata.loader.run import Run
+from asyncdata.pipeline.chunks import INHERITED
 
 if TYPE_CHECKING:
     from asyncdata.loader.engine import Engine
@@ -13,25 +16,28 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 
+_started: "weakref.WeakSet[EpochIterator[Any]]" = weakref.WeakSet()
+
+
 class EpochIterator(Generic[T]):
     """It starts nothing before the first batch is asked for, and keeps its loader's engine alive."""
 
     def __init__(self, engine: "Engine") -> None:
-        self.live = False
-        self._engine = engine
+        self.live = self.inherited = False
+        self._engine, self._epochs = engine, engine.epochs
         self._run: Run | None = None
-        self._left: int | None = None
+        self._most: int | None = None
         """The steps that `steps_per_epoch` leaves for this pass."""
         self._delivered = 0
         self._cut: str | None = None
 
     def cut(self, reason: str) -> None:
-        """End the pass early. The run of `steps_per_epoch` stays, for the next one."""
-        if self.live and self._run:
+        """End the pass early. The run stays if the next pass may go on with it."""
+        if self.live and (run := self._run):
             self.live, self._cut = False, reason
-            self._run.stopwatch.stop()
-            if self._left is None:
-                self._run.cancel()
+            run.stopwatch.stop()
+            if self._most is None and not (self._epochs.unanswered and run.open):
+                run.cancel()
 
     def __del__(self) -> None:
         self.cut("it was dropped")
@@ -39,21 +45,28 @@ class EpochIterator(Generic[T]):
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> Run:
         engine = self._engine
         run, steps = engine.begin(self, loop), engine.settings.steps_per_epoch
-        self._left = None if steps is None else steps - (engine.epochs.start.taken or 0)
+        self._epochs, self._delivered = engine.epochs, engine.epochs.delivered
+        self._most = None if steps is None else steps - (engine.epochs.start.taken or 0)
         run.stopwatch.start()
+        _started.add(self)
         self._run, self.live = run, True
         return run
 
-    def _wants_more(self) -> bool:
-        return self.live and (self._left is None or self._delivered < self._left)
+    def _ask(self) -> bool:
+        """Whether the pass may have another batch."""
+        if self.live:
+            self._epochs.unanswered = True
+        return self.live and (self._most is None or self._delivered < self._most)
 
     def _deliver(self, run: Run) -> Any:
+        """No call follows the first change, so Ctrl-C cannot come between them."""
         assert run.chunk
-        batch = run.items[run.used]
+        batch, epochs = run.items[run.used], self._epochs
         self._engine.repeated = type(run.chunk) is Repeated
         run.used += 1
         self._delivered += 1
-        self._engine.epochs.last = run.chunk.after, run.used, self._delivered
+        epochs.now = epochs.now[0], (run.chunk.after, run.used, self._delivered)
+        epochs.unanswered = False
         return batch
 
     def _end(self, run: Run) -> None:
@@ -61,6 +74,8 @@ class EpochIterator(Generic[T]):
             self.live = False
             run.stopwatch.stop()
             self._engine.end_epoch()
+        elif self.inherited:
+            raise Error(INHERITED)
         elif self._cut:
             warn(f"This iterator ends before its epoch does, because {self._cut}.")
 
@@ -71,7 +86,7 @@ class SyncEpochIterator(EpochIterator[T]):
 
     def __next__(self) -> T:
         run = self._run or self._begin(None)
-        if self._wants_more() and (run.used < len(run.items) or run.block()) and self.live:
+        if self._ask() and (run.used < len(run.items) or run.block()) and self.live:
             batch: T = self._deliver(run)
             return batch
         self._end(run)
@@ -85,7 +100,7 @@ class AsyncEpochIterator(EpochIterator[T]):
     async def __anext__(self) -> T:
         run = self._run or self._begin(asyncio.get_running_loop())
         try:
-            if self._wants_more() and (run.used < len(run.items) or await run.wait()) and self.live:
+            if self._ask() and (run.used < len(run.items) or await run.wait()) and self.live:
                 batch: T = self._deliver(run)
                 return batch
         except Error:
@@ -93,3 +108,12 @@ class AsyncEpochIterator(EpochIterator[T]):
                 raise
         self._end(run)
         raise StopAsyncIteration
+
+
+def _after_fork() -> None:
+    for iterator in list(_started):
+        iterator.live, iterator.inherited = False, iterator.live
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

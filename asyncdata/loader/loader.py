@@ -94,7 +94,9 @@ class Loader(Generic[T_co]):
         node = Node(Repeat(), (node,)) if steps_per_epoch and not node.endless else node
         seed, taken = checks.whole("seed", seed, least=None), 0 if steps_per_epoch else None
         start = State(fingerprint_of(node), seed, taken=taken, batch_sizes=batch_sizes(node))
-        self._engine = Engine(node, SourceInfos(node), settings, EpochCounter(start))
+        self._engine = Engine(
+            node, SourceInfos(node), settings, EpochCounter(start, settings.steps_per_epoch)
+        )
 
     @property
     def epoch(self) -> int:
@@ -112,14 +114,18 @@ class Loader(Generic[T_co]):
         return self._engine.repeated
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. It never discards a state that has just been loaded."""
+        """Choose the epoch of the next pass. After a load, only a later epoch than the state's has effect.
+
+        Under `steps_per_epoch`, the batches of the epochs between are made and thrown away.
+        """
         self._engine.epochs.choose(checks.whole("epoch", epoch, least=0), bool(self._engine.iterator))
 
     def state_dict(self, *, local: bool = False) -> dict[str, str]:
         """The position after the last batch delivered, as JSON text under one key.
 
         In a process group it describes the whole job, and any rank may call it alone. With `local`, under
-        `uneven="allow"` or without a group, it describes this rank: see `merge_states`.
+        `uneven="allow"` or without a group, it describes this rank: see `merge_states`. Any thread or signal
+        handler may call it.
         """
         if sys._getframe(1).f_globals.get("__name__", "").endswith("utilities.combined_loader"):
             warn(

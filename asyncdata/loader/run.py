@@ -28,6 +28,7 @@ from asyncdata.order.dealer import Dealer, Hand
 from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.skip import SkipAudit
 from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Stopwatch
@@ -181,9 +182,13 @@ class Run:
         """The rank's batches. Their `after` gives an `EpochPosition`."""
         dealer, peers, uneven = self.dealer, self.peers, self.settings.ending(self.ranks)
         try:
-            ctx, position = await self._prepare(resources)
+            audit = SkipAudit(self.node, self.stopwatch.meters)
+            ctx, position = await self._prepare(resources, audit)
             open_lane = self._opener(ctx)
             chunks = deal(dealer, position.at, open_lane)
+            if self.state.skip:
+                log.info("Passing over the %d steps before epoch %d.", self.state.skip, self.state.epoch)
+                chunks = _without_first(chunks, self.state.skip)
         except Exception as error:
             if peers:
                 reason = failure_text(dealer.rank, error)
@@ -204,9 +209,9 @@ class Run:
                     await resources.threads.run(peers.leave)
                 else:
                     chunks = synchronized(
-                        chunks, open_lane, position, dealer, uneven, peers, resources.threads
+                        chunks, open_lane, position, dealer, uneven, peers, resources.threads, audit
                     )
-            chunks = _positioned(chunks, position) if uneven == "allow" else chunks
+            chunks = _positioned(chunks, position, audit) if uneven == "allow" else chunks
             async with aclosing(
                 self.copier.moved(chunks, resources.threads) if self.copier else chunks
             ) as steps:
@@ -217,18 +222,19 @@ class Run:
                 peers.quit(failure_text(dealer.rank, error) if isinstance(error, Exception) else None)
             raise
 
-    async def _prepare(self, resources: Resources) -> tuple[RunContext, EpochPosition]:
+    async def _prepare(self, resources: Resources, audit: SkipAudit) -> tuple[RunContext, EpochPosition]:
         state, dealer = self.state, self.dealer
         check_rank(state.position, self.ranks)
-        await self.infos.make(resources)
+        infos = await self.infos.confirmed(resources, state.position.data)
         if self.copier and not self.settings.workers:
             resources.buffers.pinned = self.copier.allocator
-        infos = self.infos.matching(state.position.data)
+        exchanges = dealer.world_size == 1 or self.settings.ending(self.ranks) != "allow"
         ctx = RunContext(
             state.seed,
             0 if self.settings.steps_per_epoch else state.epoch,
             lanes=dealer.lanes,
             shared=dealer.pooled or self.ranks.copied,
+            audit=audit.tag if exchanges and not self.ranks.copied else None,
             memory=self.node.share(self.settings.memory // len(dealer.mine)),
             processes=max(1, processes(self.node, self.settings.workers, len(dealer.mine))),
             resources=resources,
@@ -238,6 +244,7 @@ class Run:
         return ctx, replace(
             state.position.dealt_by(dealer),
             data=self.infos.summaries(infos),
+            contents=[source.content() for source in self.node.sources()],
             rank=dealer.rank if dealer.world_size > 1 else None,
         )
 
@@ -262,10 +269,25 @@ class Run:
         return open_lane
 
 
-async def _positioned(chunks: Chunks, position: EpochPosition) -> Chunks:
+async def _without_first(chunks: Chunks, count: int) -> Chunks:
     async with aclosing(chunks):
         async for chunk in chunks:
+            if count < len(chunk.items):
+                yield Chunk(chunk.items[count:], partial(_later, chunk.after, count)) if count else chunk
+            count = max(0, count - len(chunk.items))
+
+
+def _later(after: After, count: int, k: int) -> Position:
+    return after(count + k)
+
+
+async def _positioned(chunks: Chunks, position: EpochPosition, audit: SkipAudit) -> Chunks:
+    """The chunks of a rank that exchanges nothing with others."""
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            audit.compare(audit.take())
             yield Chunk(chunk.items, partial(_position, position, chunk.after))
+    audit.compare(audit.take())
 
 
 def _position(position: EpochPosition, after: After, k: int) -> EpochPosition:

@@ -33,6 +33,8 @@ class EpochPosition:
     """Set if this knows of one rank among several only."""
     pooled: bool = False
     """See `Dealer`. It holds for as long as the lanes and the world size do."""
+    contents: list[str | None] | None = None
+    """By source, as `Operator.content` gives it."""
     join: Callable[["EpochPosition"], "EpochPosition"] | None = field(default=None, compare=False)
     """Adds the other ranks' parts."""
 
@@ -71,22 +73,21 @@ class State:
     position: EpochPosition = field(default_factory=EpochPosition)
     batch_sizes: list[int] | None = None
     """Of each `batch`, including those that the fingerprint leaves free."""
+    skip: int = 0
+    """The steps between the position and this pass, after `set_epoch` under `steps_per_epoch`."""
 
     def with_position(self, **changes: Any) -> "State":
         return replace(self, position=replace(self.position, **changes))
 
 
 def check_rank(position: EpochPosition, ranks: Ranks) -> None:
-    if (
-        position.rank is None
-        or position.at is None
-        or (position.rank, position.world_size) == (ranks.rank, ranks.world_size)
-    ):
+    fits = position.at is None or position.world_size == ranks.world_size
+    if position.rank is None or (position.rank == ranks.rank and fits):
         return
     raise StateError(
-        f"This is the local state of rank {position.rank} of {position.world_size}, and lacks lanes that "
-        f"rank {ranks.rank} of {ranks.world_size} needs. Load each rank's own state, or join them all with "
-        "asyncdata.merge_states."
+        f"This is the local state of rank {position.rank} of {position.world_size}, and does not say how "
+        f"far rank {ranks.rank} of {ranks.world_size} has come. Load each rank's own state, or join them "
+        "all with asyncdata.merge_states."
     )
 
 
@@ -119,3 +120,9 @@ def _outline(fingerprint: Json) -> str:
     if len(inputs) == 1:
         return f"{_outline(inputs[0])} | {name}"
     return f"{name}({', '.join(map(_outline, inputs))})" if inputs else str(name)
+
+
+def digests(position: EpochPosition) -> list[str | None]:
+    """All that a position knows of what its data holds, to be compared with `differ`."""
+    files = [digest for data in position.data or () for digest in data.get("content") or [None] * 3]
+    return [*files, *(position.contents or ())]

@@ -24,7 +24,7 @@ _Range: TypeAlias = tuple[_Batch, _Batch | None, _Size]
 
 
 class _Summary(msgspec.Struct):
-    """What a state keeps of a listing, in about 130 bytes."""
+    """What a state keeps of a listing, in about 180 bytes."""
 
     hash: str
     """Of the files' sizes and their names within their common folder, in order."""
@@ -36,6 +36,8 @@ class _Summary(msgspec.Struct):
     """A hash of the common folder."""
     versions: str
     """A hash of their ETags or generations, which is compared only while `place` is the same."""
+    content: tuple[str | None, str | None, str | None] | None = None
+    """Hashes of some of their bytes, as `Listing.samples` chooses them."""
 
 
 class _Fields(msgspec.Struct):
@@ -64,6 +66,8 @@ class _Fields(msgspec.Struct):
     """By rank, `[lane, position]`."""
     pooled: bool
     batch_sizes: list[Annotated[int, msgspec.Meta(ge=1)]] | None
+    contents: list[str | None] | None = None
+    skip: _Count = 0
 
 
 def encode(state: State) -> dict[str, str]:
@@ -83,6 +87,8 @@ def encode(state: State) -> dict[str, str]:
         "fillers": _by_text(position.fillers),
         "pooled": position.pooled,
         "batch_sizes": state.batch_sizes,
+        **({"contents": position.contents} if any(position.contents or ()) else {}),
+        **({"skip": state.skip} if state.skip else {}),
     }
     return {KEY: json.dumps({**fields, "checksum": _checksum(fields)}, separators=(",", ":"))}
 
@@ -104,10 +110,24 @@ def decode(saved: Any) -> State:
         raise StateError(f"The state is damaged or cut short: {type(error).__name__}: {error}.") from None
     fillers = {rank: list(filler) for rank, filler in fields.fillers.items()}
     position = EpochPosition(
-        fields.lanes, given["data"], fields.at, fillers, fields.world_size, fields.rank, fields.pooled
+        fields.lanes,
+        given["data"],
+        fields.at,
+        fillers,
+        fields.world_size,
+        fields.rank,
+        fields.pooled,
+        fields.contents,
     )
     return State(
-        fields.pipeline, fields.seed, fields.epoch, fields.step, fields.taken, position, fields.batch_sizes
+        fields.pipeline,
+        fields.seed,
+        fields.epoch,
+        fields.step,
+        fields.taken,
+        position,
+        fields.batch_sizes,
+        fields.skip,
     )
 
 
@@ -166,6 +186,9 @@ def _count_listings(stage: Json) -> int:
 def _check_position(lane: int, position: Position, stage: Json) -> None:
     if position is not None:
         name, _, *inputs = stage
+        if isinstance(position, list) and len(inputs) == 1 and len(position) == 3:
+            msgspec.convert(position[2], tuple[_Size, str])
+            position = position[:2]
         fits = isinstance(position, list) and len(position) == 1 + len(inputs)
         _expect(fits, f"the position of {name!r:.60} in lane {lane} must be a list of {1 + len(inputs)}")
         for part, each in zip(position[1:], inputs, strict=True):

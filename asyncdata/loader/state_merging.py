@@ -7,10 +7,11 @@ from itertools import count
 from typing import Any
 
 from asyncdata.errors import StateError
-from asyncdata.loader.state import LaneStates, State, difference
+from asyncdata.loader.state import LaneStates, State, difference, digests
 from asyncdata.loader.state_format import decode, encode
 from asyncdata.order.dealer import Dealer, LaneState
 from asyncdata.pipeline.chunks import Json
+from asyncdata.pipeline.context import differ
 
 
 def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
@@ -79,6 +80,7 @@ def _check_alike(first: State, part: State, rank: int) -> None:
         pairs |= {
             "epoch": (part.epoch, first.epoch),
             "lanes": (part.position.lanes or 0, first.position.lanes or 0),
+            "steps to skip": (part.skip, first.skip),
             "dealing": (part.position.pooled, first.position.pooled),
         }
     for name, (theirs, ours) in pairs.items():
@@ -88,6 +90,8 @@ def _check_alike(first: State, part: State, rank: int) -> None:
             )
     if part.position.at is not None and _hashes(part) != _hashes(first):
         raise StateError(f"Rank {rank} read other files than another rank did.")
+    if part.position.at is not None and differ(digests(part.position), digests(first.position)):
+        raise StateError(f"Rank {rank} read other data than another rank did, or in another order.")
 
 
 def _hashes(state: State) -> list[str]:

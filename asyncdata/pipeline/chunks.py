@@ -1,6 +1,7 @@
 """Chunks, which carry items between stages and say lazily where each leaves the stream, and their queue."""
 
 import asyncio
+import os
 from bisect import bisect_left
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
@@ -12,10 +13,18 @@ from typing import Any, TypeAlias
 from asyncdata.errors import Error
 from asyncdata.runtime.signals import Signal
 
+INHERITED = (
+    "This iterator was started in the process that this one was forked from, and its threads are there. "
+    "Start a new one in this process."
+)
+
 Json: TypeAlias = Any
 
 Position: TypeAlias = Any
-"""JSON: `None` at the start, otherwise a stage's state followed by the position of each input."""
+"""JSON: `None` at the start, otherwise a stage's state followed by the position of each input.
+
+A stage that replays may add a check: how many inputs it must find as they were, and a digest of them.
+"""
 
 After: TypeAlias = Callable[[int], Position]
 Mark: TypeAlias = Callable[[], Position]
@@ -94,7 +103,8 @@ class StartPosition:
             now is origin.position for now, origin in zip(inputs, self.inputs, strict=True)
         ):
             return self.position
-        return [self.state() if self.state else self.position and self.position[0], *inputs]
+        state, *rest = self.position or [None]
+        return [self.state() if self.state else state, *inputs, *rest[len(inputs) :]]
 
 
 class ChunkQueue:
@@ -110,6 +120,7 @@ class ChunkQueue:
         self._error: BaseException | None = None
         self._arrival = Signal()
         self._room = Signal()
+        self._pid = os.getpid()
 
     async def fill(self) -> None:
         chunks, self._source = self._source, None
@@ -181,6 +192,8 @@ class ChunkQueue:
         self._room.notify()
 
     def _ask(self) -> None:
+        if self._pid != os.getpid():
+            raise Error(INHERITED)
         if not self._count:
             self._wanted = self._taken
             self._room.notify()

@@ -1,6 +1,6 @@
 """What a stage knows of the run that it is part of."""
 
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, Protocol, Self
 
@@ -19,6 +19,11 @@ class SourceInfo(Protocol):
 
     def matching(self, summary: Json) -> Self:
         """The part of the data that `summary` was made from, or a `StateError`."""
+
+
+def differ(ours: Iterable[str | None], theirs: Iterable[str | None]) -> bool:
+    """Whether two lists of digests show different data. None stands for one that is unknown."""
+    return any(one and other and one != other for one, other in zip(ours, theirs, strict=False))
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +75,8 @@ class RunContext(Context):
     """A later stage reads these items again on a resume, and needs the same ones."""
     shared: bool = False
     """Another lane or rank computes these items too, and needs the same ones."""
+    audit: int | None = 0
+    """Tags the skips of shared items for a loader's `SkipAudit`. None if that cannot hear of them all."""
     memory: int = DEFAULT_MEMORY
     """The bytes that one stage may read ahead in this lane."""
     processes: int = 1

@@ -1,10 +1,12 @@
 """The base of the stages that call a function on each item: their results, failures and state.
 
-An input is settled once it is delivered, dropped or skipped. The state is `mark`, or `[mark, gaps, reach]`:
+An input is settled once it is delivered, dropped or skipped.
+The state is `mark`, or `[mark, gaps, reach]`, or that and `dropped`:
 
 - every input before `mark` is settled, and the input reopens there;
 - `gaps` are the later ones that must not come again;
-- before `reach`, every other input has succeeded once, and a later stage relies on that.
+- before `reach`, every other input has succeeded once, and a later stage relies on that;
+- `dropped` is a checksum of the inputs before `mark` that gave no output, if a later stage replays.
 """
 
 import asyncio
@@ -13,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from asyncdata.errors import Error, StateError, blame, warn
+from asyncdata.errors import Error, StateError, blame
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Locate, Upstream
@@ -22,10 +24,16 @@ from asyncdata.pipeline.segment import Segment, Stateless
 from asyncdata.pipeline.skip import ErrorBudget, OnError, Skip
 from asyncdata.runtime.executor import DROPPED, NoResult
 
+_PRIME = 999_983
+
 
 @operator
 class Mapper(Stateless):
     """A subclass gives its `step`. This adds concurrency, order, `Skip` and workers."""
+
+    @property
+    def chooses(self) -> bool:
+        return False  # A replay repeats its skips.
 
     if TYPE_CHECKING:
 
@@ -47,17 +55,19 @@ class Mapper(Stateless):
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         skips = isinstance(self.on_error, Skip)
-        completed = Completed(state, remember_skips=ctx.replayed and skips)
+        completed = Completed(state, ctx.replayed, skips)
         if completed.remembers:
             source.amend(completed.opening())
         if completed.gaps:  # Its outputs no longer line up with its inputs.
             source.ctx = source.ctx.without_demand()
         budget = ErrorBudget(ctx, self, self.on_error)
         segment = Segment.ending_with(ctx, source, completed.mark)
-        if ctx.shared and skips:
-            warn(
-                f"{self!r} runs on the same items in several ranks or lanes here. Unless an item always "
-                "fails or always succeeds, skipping it loses and repeats other samples."
+        if (audited := ctx.shared and skips) and ctx.audit is None and not self.fails_alike:
+            raise Error(
+                f"{self!r} cannot skip here: other ranks run it on the same items, and one that fails for "
+                "some of them only would lose and repeat samples. They can compare their skips only within "
+                "one process group, and without uneven='allow'. Otherwise use a world size that divides the "
+                "lanes and put take, skip and zip before this stage, or drop bad samples with filter."
             )
         wanted = ctx.demand.wants if ctx.demand.kept and self.in_step(ctx) and not completed.gaps else None
         known = partial(_known, {gap - completed.mark for gap in completed.gaps}, wanted)
@@ -73,12 +83,25 @@ class Mapper(Stateless):
                     used = [k for k in used[:stop] if type(results[k - 1]) is not NoResult]
                     indexes, results = indexes[:stop], [results[k - 1] for k in used]
                 locate = completed.settle(indexes, used)
+                if audited and ctx.audit:
+                    budget.report(ctx, source.reader, indexes, completed.gaps)
+                budget.passed(len(indexes))
                 if results:
                     yield segment.output(results, locate)
                 if failure:
                     raise failure
                 segment.forget(completed.mark)
                 del collected, results
+        budget.finish(whole=not first)
+
+    @property
+    def fails_alike(self) -> bool:
+        """Whether an item that fails does so every time."""
+        return False
+
+    def witness(self, state: Json) -> Json:
+        mark, _, _, dropped = _parts(state)
+        return mark and [mark, dropped]
 
     def in_step(self, ctx: RunContext) -> bool:
         return self.kind.one_to_one and (self.ordered or ctx.needs_order)
@@ -128,7 +151,7 @@ async def _skip_failures(
         if refused or not is_last:
             return place, error
         try:
-            await budget.skip(error, sample)
+            await budget.skip(error, sample, index)
         except asyncio.CancelledError:
             raise
         except BaseException as unskipped:
@@ -158,13 +181,14 @@ class _Furthest:
 class Completed:
     """Which inputs are settled. It is pure."""
 
-    def __init__(self, state: Json, remember_skips: bool) -> None:
-        mark, gaps, reach = state if isinstance(state, list) else (state or 0, [], 0)
+    def __init__(self, state: Json, replayed: bool, skips: bool) -> None:
+        mark, gaps, reach, dropped = _parts(state)
+        self._dropped, self._replayed = dropped, replayed
         self.mark: int = mark
         self.gaps: frozenset[int] = frozenset(gaps)
         """The gaps that the stage was opened with."""
         self.promised: int = reach
-        self.remembers = remember_skips
+        self.remembers = replayed and skips
         self._beyond: frozenset[int] = frozenset()
         self._reach = _Furthest(reach)
         self._link = self._newest = _Link()
@@ -181,7 +205,10 @@ class Completed:
 
     def settle(self, indexes: Sequence[int], used: Sequence[int]) -> Locate:
         """Settle inputs, in this order. The k-th output stands after `used[k - 1]` of them."""
-        locate = partial(_locate, self.mark, self._beyond, indexes, used, self.gaps, self._link, self._reach)
+        before = self.mark, self._beyond, self._dropped if self._replayed else None
+        locate = partial(_locate, *before, indexes, used, self.gaps, self._link, self._reach)
+        if self._replayed:
+            self._dropped = _add_dropped(self._dropped, self.mark, len(indexes), used)
         self.mark, self._beyond = _advance(self.mark, self._beyond, indexes)
         self._link = self._newest
         if self.remembers:
@@ -194,6 +221,19 @@ def relaxed(state: Json, keep_gaps: bool) -> Json:
     if not isinstance(state, list):
         return state
     return [state[0], state[1], 0] if keep_gaps else state[0]
+
+
+def _parts(state: Json) -> tuple[int, list[int], int, int]:
+    mark, gaps, reach, *dropped = state if isinstance(state, list) else (state or 0, [], 0)
+    return mark, gaps, reach, dropped[0] if dropped else 0
+
+
+def _add_dropped(checksum: int, mark: int, count: int, used: Sequence[int]) -> int:
+    """Add the cubes of the numbers, from 1, of those among `count` inputs from `mark` that gave no output."""
+    if len(used) >= count:
+        return checksum
+    every = ((mark + count) * (mark + count + 1) // 2) ** 2 - (mark * (mark + 1) // 2) ** 2
+    return (checksum + every - sum([(n := mark + k) * n * n for k in used])) % _PRIME
 
 
 def _advance(mark: int, beyond: frozenset[int], indexes: Sequence[int]) -> tuple[int, frozenset[int]]:
@@ -209,6 +249,7 @@ def _advance(mark: int, beyond: frozenset[int], indexes: Sequence[int]) -> tuple
 def _locate(
     mark: int,
     beyond: frozenset[int],
+    dropped: int | None,
     indexes: Sequence[int],
     used: Sequence[int],
     old_gaps: frozenset[int],
@@ -216,6 +257,8 @@ def _locate(
     reach: _Furthest,
     k: int,
 ) -> tuple[Json, int]:
+    if dropped is not None:
+        dropped = _add_dropped(dropped, mark, used[k - 1], used[:k])
     mark, beyond = _advance(mark, beyond, indexes[: used[k - 1]])
     limit = reach.value  # Read before the chain, which another thread extends first.
     gaps = {*beyond, *old_gaps}
@@ -223,4 +266,6 @@ def _locate(
         link = link.next
         gaps.add(link.index)
     later = sorted(index for index in gaps if index >= mark)
+    if dropped:
+        return [mark, later, limit if limit > mark else 0, dropped], mark
     return ([mark, later, limit] if later or limit > mark else mark), mark

@@ -11,7 +11,8 @@ from functools import partial
 from time import perf_counter
 from typing import Any, Self, TypeAlias
 
-from asyncdata.errors import blame
+from asyncdata.errors import StateError, blame
+from asyncdata.order.randomness import derive
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import (
     After,
@@ -59,6 +60,8 @@ class Node:
         ]
         for upstream, name in zip(inputs, self.operator.branches, strict=False):
             upstream.ctx = replace(inner, branch=(*ctx.branch, name))
+        if not self.transparent and (checks := (origin.position or [])[1 + len(inputs) :]):
+            inputs[0].expect(*checks[0])
         origin.transparent, origin.inputs = self.transparent, [upstream.origin for upstream in inputs]
         return inputs
 
@@ -68,7 +71,17 @@ class Node:
 
     def parts(self, position: Position) -> list[Json]:
         """The state of a position, and then the position of each input."""
-        return [None, position] if self.transparent else position or [None] * (1 + len(self.inputs))
+        size = 1 + len(self.inputs)
+        return [None, position] if self.transparent else position[:size] if position else [None] * size
+
+    def witness(self, position: Position) -> list[Json]:
+        """What a position says of the items that were passed on. See `Operator.witness`."""
+        if not position:
+            return []
+        state, *inputs = self.parts(position)
+        own = [] if self.transparent else [self.operator.witness(state), *position[1 + len(inputs) :]]
+        earlier = (part for node, at in zip(self.inputs, inputs, strict=True) for part in node.witness(at))
+        return [*earlier, *filter(None, own)]
 
     async def _run(self, ctx: RunContext, state: Json, inputs: list[Upstream]) -> Chunks:
         operator = self.operator
@@ -119,6 +132,9 @@ class Node:
         """Each stage's part of a lane's read-ahead."""
         return memory // max(1, sum(isinstance(each, Downloader) for each in self.operators()))
 
+    def sources(self) -> list[Operator]:
+        return [node.operator for node in self.nodes() if not node.inputs]
+
     def listers(self) -> list[Lister]:
         return [operator for operator in self.operators() if isinstance(operator, Lister)]
 
@@ -145,6 +161,9 @@ class Upstream:
         self.ctx = ctx
         """What the input is opened with, at the first read."""
         self._reader_origin = weakref.ref(origin)
+        self._may_vary = any(each.chooses for each in node.operators())
+        self._expected: tuple[int, str] | None = None
+        """How many more items a replay must read, and the digest that it must then find."""
         self._begin(position)
 
     def _begin(self, position: Position) -> None:
@@ -168,6 +187,10 @@ class Upstream:
     def count_from(self, count: int) -> None:
         """Say, before reading, how many items came before the position at which the input opens."""
         self._log = PositionLog(count, self.origin)
+
+    def expect(self, count: int, digest: str) -> None:
+        """Raise unless the first `count` items are the records that they were when a state was saved."""
+        self._expected = count, digest
 
     def amend(self, state: Callable[[], Json]) -> None:
         """Say how to bring up to date the state with which the reading stage was opened."""
@@ -210,17 +233,44 @@ class Upstream:
         return self
 
     async def __anext__(self) -> list[Any]:
-        if (chunk := await self._next()) is None:
+        chunk = await self._next()
+        if self._expected:
+            self._check_replay(chunk, *self._expected)
+        if chunk is None:
             raise StopAsyncIteration
         self._log.add(chunk)
         return chunk.items
 
-    def output(self, items: list[Any], locate: Locate) -> Chunk:
-        """A chunk of the stage's own. Counts must never fall, within it or from one chunk to the next."""
-        high = locate(len(items))[1]
-        chunk = Chunk(items, partial(_position, locate, self._log.span(locate(1)[1], high)))
+    def _check_replay(self, chunk: Chunk | None, left: int, digest: str) -> None:
+        if chunk and len(chunk.items) < left:
+            self._expected = left - len(chunk.items), digest
+        elif chunk and _digest(self.node, chunk.after(left)) == digest:
+            self._expected = None
+        else:
+            stages = dict.fromkeys(repr(each) for each in self.node.operators() if each.chooses)
+            raise StateError(
+                f"{self.reader.operator!r} reads its input again for the resume, and gets other records than "
+                f"before, so it would lose and repeat samples. {' or '.join(stages) or repr(self.node)} must "
+                "give the same result for the same sample: draw random numbers in random_map. To go on "
+                "regardless, load the state with strict=False."
+            )
+
+    def output(self, items: list[Any], locate: Locate, reach: Callable[[int], int] | None = None) -> Chunk:
+        """A chunk of the stage's own. Counts must never fall, within it or from one chunk to the next.
+
+        A stage that replays gives `reach`: for the k-th output, the count of inputs that its state relies on.
+        """
+        low, high = locate(1)[1], locate(len(items))[1]
+        if reach and self._may_vary:
+            after = partial(_checked_position, self.node, locate, reach, self._log.span(low, self.count))
+        else:
+            after = partial(_position, locate, self._log.span(low, high))
         self.forget(high)
-        return chunk
+        return Chunk(items, after)
+
+    def check(self, count: int, reach: int) -> Callable[[], list[Json]]:
+        """For a stage that makes positions itself: what to add to one that relies on inputs up to `reach`."""
+        return partial(_check, self.node, count, reach, self.span(reach, reach)) if self._may_vary else list
 
     def mark(self, count: int) -> Mark:
         """The input's position after `count` items, for later."""
@@ -249,6 +299,25 @@ class Upstream:
 def _position(locate: Locate, upstream: After, k: int) -> Position:
     state, count = locate(k)
     return [state() if callable(state) else state, upstream(count)]
+
+
+def _checked_position(
+    node: Node, locate: Locate, reach: Callable[[int], int], upstream: After, k: int
+) -> Position:
+    return [*_position(locate, upstream, k), *_check(node, locate(k)[1], reach(k), upstream)]
+
+
+def _check(node: Node, count: int, reach: int, upstream: After) -> list[Json]:
+    return [[reach - count, _digest(node, upstream(reach))]] if reach > count else []
+
+
+def _digest(node: Node, position: Position) -> str:
+    return f"{derive(node.witness(position)) >> 32:08x}"
+
+
+def within_next(locate: Locate) -> Callable[[int], int]:
+    """The `reach` of a stage whose state says how much of its next input it has delivered."""
+    return lambda k: (found := locate(k))[1] + bool(found[0])
 
 
 def at(counts: Sequence[int], states: Sequence[Json] | None = None) -> Locate:

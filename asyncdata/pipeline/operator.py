@@ -82,6 +82,13 @@ class Operator:
         """For a source in memory: a digest of a few of its items, by which a state knows the same data."""
         return None
 
+    def witness(self, state: Json) -> Json:
+        """What of its state tells which items it has passed on, and nothing that depends on timing.
+
+        A later stage keeps a digest of that, and so notices a replay that comes out differently.
+        """
+        return None
+
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         """What is left of its state under `strict=False`. `before` is what `describe` said then.
 
@@ -118,6 +125,11 @@ class Operator:
         return False
 
     @property
+    def chooses(self) -> bool:
+        """Whether its inputs' values, or a function's results, may decide which items it gives."""
+        return self.kind in (Kind.SELECTING, Kind.BUFFERING)
+
+    @property
     def branches(self) -> tuple[str, ...]:
         """The names of its inputs, if it combines pipelines."""
         return ()
@@ -136,6 +148,9 @@ class Lister(Operator):
         """Look at the data, once for all lanes and epochs. `run` finds it as `ctx.infos[self]`."""
         raise NotImplementedError
 
+    async def sample(self, resources: Resources, info: Any) -> None:
+        """Read a little of the data, so that `info`'s summary knows it by its content."""
+
 
 @operator
 class Downloader(Operator):
@@ -147,6 +162,10 @@ class Part(Operator):
     """Does some of the work of the `whole` beside it. Users see only that one."""
 
     whole: Operator = field(kw_only=True)
+
+    @property
+    def chooses(self) -> bool:
+        return self.kind is not Kind.TRANSPARENT
 
 
 @display.code.register

@@ -1,16 +1,27 @@
 """Going on after a failed sample."""
 
+import json
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
+from itertools import count
 from typing import Any, Literal, TypeAlias
 
 from asyncdata import checks
-from asyncdata.errors import Fatal, WorkerError, brief, redact
+from asyncdata.errors import Error, Fatal, WorkerError, brief, redact
+from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator
+from asyncdata.runtime.metrics import Meters
 
 _ALWAYS_ALLOWED = 100
+_FEWEST_HOPELESS = 10
+"""A pass of which everything was skipped raises, unless it had fewer items than this."""
+_AUDITED_ITEMS, _AUDITED_STREAMS = 1 << 16, 1024
+"""How far back skips are compared. Ranks and lanes go in step, so they are much closer than that."""
+
+_tags = count(1)
 
 log = logging.getLogger("asyncdata")
 
@@ -21,7 +32,8 @@ class Skip:
 
     Attributes:
         max_fraction: The error is raised after all once a stage has skipped over 100 samples in this
-            process, and they are more than this share of its input.
+            process, and they are more than this share of its input. Below 1, it is also
+            raised when all of a pass of ten or more samples has failed.
         errors: The exception class, or a tuple of them, to skip.
         callback: Called with each skipped exception, in a thread.
     """
@@ -54,6 +66,8 @@ class Counts:
 
     seen: int = 0
     skipped: int = 0
+    streak: int = 0
+    """The skips since an input last succeeded."""
 
 
 class ErrorBudget:
@@ -62,12 +76,16 @@ class ErrorBudget:
         self._threads = ctx.resources.threads
         self._stage, self._meter = stage, ctx.meter
         self._skip = on_error if isinstance(on_error, Skip) else None
+        self._passed = False
+        self._unsettled: list[int] = []
+        """The indexes that were skipped since the last call of `passed`."""
+        self._last_error: BaseException | None = None
 
     def covers(self, error: BaseException) -> bool:
         general = isinstance(error, Fatal | WorkerError | ImportError)  # Every sample would meet these.
         return self._skip is not None and isinstance(error, self._skip.errors) and not general
 
-    async def skip(self, error: BaseException, what: str) -> None:
+    async def skip(self, error: BaseException, what: str, index: int | None = None) -> None:
         """Count a skip, or raise `error` if it may not be skipped."""
         if not (self._skip and self.covers(error)):
             raise error
@@ -80,10 +98,72 @@ class ErrorBudget:
             )
             raise error
         self._meter.skips += 1
+        counts.streak += 1
+        self._last_error = None if self._passed else error
+        if index is not None:
+            self._unsettled.append(index)
         reason = redact(f"{type(error).__name__}: {error}")
         log.warning("%r skipped %s (%d so far). %s", self._stage, what, counts.skipped, reason)
         if self._skip.callback:
             await self._threads.run(self._skip.callback, error)
+
+    def passed(self, inputs: int) -> None:
+        """So many inputs have been settled, with those whose indexes were given to `skip`."""
+        if inputs > len(self._unsettled):
+            self._passed, self._last_error, self.counts.streak = True, None, 0
+        self._unsettled.clear()
+
+    def finish(self, whole: bool) -> None:
+        """The lane's input has ended. `whole` says that it was read from its start."""
+        hopeless = self.counts.streak >= _FEWEST_HOPELESS and self._skip and self._skip.max_fraction < 1
+        if whole and hopeless and (error := self._last_error):
+            error.add_note(f"Not skipped: every one of the last {self.counts.streak:,} inputs has failed.")
+            raise error
+
+    def report(self, ctx: RunContext, node: Node, indexes: Sequence[int], gaps: Collection[int]) -> None:
+        """Before `passed`: tell the `SkipAudit` which of these consecutive inputs were skipped."""
+        if indexes:
+            stream = json.dumps([ctx.meters.number(node), ctx.lane, ctx.lanes, ctx.rounds, ctx.branch])
+            skipped = sorted({*self._unsettled, *(gap for gap in gaps if gap in indexes)})
+            ctx.meters.skips.append([ctx.audit, stream, indexes[0], indexes[-1] + 1, skipped])
+
+
+class SkipAudit:
+    """Compares the skips of all lanes and ranks that run a stage on the same items. They must not differ."""
+
+    def __init__(self, root: Node, meters: Meters) -> None:
+        self.tag = next(_tags)
+        self._meters = meters
+        self._stages = {meters.number(node): node.operator for node in root.nodes()}
+        self._streams: dict[str, tuple[list[range], set[int]]] = {}
+        """The inputs that have been reported, and those of them that were skipped."""
+
+    def take(self) -> list[Json]:
+        """This rank's new reports."""
+        reports, self._meters.skips = self._meters.skips, []
+        return [report for tag, *report in reports if tag == self.tag]
+
+    def compare(self, reports: Iterable[Json]) -> None:
+        for stream, start, stop, skipped in reports:
+            covered, known = self._streams.pop(stream, ([], set()))
+            disputed = {*(n for n in known if start <= n < stop)}.symmetric_difference(skipped)
+            if culprits := [n for n in disputed if any(n in each for each in covered)]:
+                raise Error(
+                    f"{self._stages[json.loads(stream)[0]]!r} runs on the same items in several ranks or "
+                    f"lanes, and item {min(culprits)} of its input has failed in some of them only. Skipping "
+                    "it would lose and repeat other samples. Give the stage retries, or put take, skip and "
+                    "zip before it and use a world size that divides the lanes."
+                )
+            oldest = stop - _AUDITED_ITEMS
+            touching = [each for each in covered if each.start <= stop and start <= each.stop]
+            start, stop = min([start, *(r.start for r in touching)]), max([stop, *(r.stop for r in touching)])
+            covered = [*(each for each in covered if each not in touching), range(start, stop)]
+            self._streams[stream] = (
+                [each[max(0, oldest - each.start) :] for each in covered if each.stop > oldest],
+                {n for n in (*known, *skipped) if n >= oldest},
+            )
+            if len(self._streams) > _AUDITED_STREAMS:
+                del self._streams[next(iter(self._streams))]
 
 
 def skips(stage: Operator) -> bool:

@@ -1,9 +1,10 @@
 """Looking at a pipeline's data before its lanes start."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Coroutine, Iterable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 from asyncdata.errors import StateError, blame, warn
 from asyncdata.pipeline.chunks import Json
@@ -31,17 +32,26 @@ class SourceInfos:
 
     async def make(self, resources: Resources) -> None:
         missing = dict.fromkeys(operator for operator in self._operators if operator not in self._made)
-        tasks = [asyncio.create_task(self._make(operator, resources)) for operator in missing]
-        try:
-            await asyncio.gather(*tasks)
-        finally:
-            await stop(tasks)
+        await _together(self._make(operator, resources) for operator in missing)
 
-    def make_now(self) -> None:
-        """Like `make`, blocking, on a loop of its own."""
-        if not self.complete:
+    def make_now(self, sampled: bool = False) -> None:
+        """Like `make`, or `confirmed` for all of the data, blocking, on a loop of its own."""
+        if not self.complete or (sampled and self._operators):
             with closing(LoopThread()) as loop:
-                loop.call(partial(self.make, loop.resources))
+                loop.call(partial(self.confirmed if sampled else self.make, loop.resources))
+
+    async def confirmed(
+        self, resources: Resources, summaries: Sequence[Json] | None = None
+    ) -> Mapping[Operator, SourceInfo]:
+        """Like `matching`, after a look at the data's content."""
+        await self.make(resources)
+        await _together(each.sample(resources, self._made[each]) for each in dict.fromkeys(self._operators))
+        infos = self.matching(summaries)
+        for operator, summary in zip(self._operators, summaries or (), strict=False):
+            if infos[operator] is not self._made[operator]:
+                await operator.sample(resources, infos[operator])
+                _matching(operator, infos[operator], summary)
+        return infos
 
     def matching(self, summaries: Sequence[Json] | None) -> Mapping[Operator, SourceInfo]:
         """The data as it was when a state was saved."""
@@ -49,10 +59,7 @@ class SourceInfos:
         for operator, summary in zip(self._operators, summaries or (), strict=False):
             if summary is None:
                 continue
-            try:
-                infos[operator] = self._made[operator].matching(summary)
-            except StateError as error:
-                raise StateError(f"The state does not fit {operator!r}: {error}") from None
+            infos[operator] = _matching(operator, self._made[operator], summary)
             if infos[operator] is not self._made[operator]:
                 warn(
                     f"{operator!r} has files that are newer than the state. "
@@ -69,3 +76,18 @@ class SourceInfos:
         except Exception as error:
             blame(error, repr(operator))
             raise
+
+
+def _matching(operator: Operator, info: SourceInfo, summary: Json) -> SourceInfo:
+    try:
+        return info.matching(summary)
+    except StateError as error:
+        raise StateError(f"The state does not fit {operator!r}: {error}") from None
+
+
+async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        await asyncio.gather(*tasks)
+    finally:
+        await stop(tasks)

@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from time import perf_counter
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 _MOST_EVENTS = 20_000
 
@@ -40,7 +40,7 @@ class TraceEvent(NamedTuple):
     process: int
 
 
-Reading = tuple[list[list[float]], list[TraceEvent]]
+Reading = tuple[list[list[float]], list[TraceEvent], list[Any]]
 
 retrying: ContextVar[Meter | None] = ContextVar("retrying", default=None)
 """Where the storage counts the retries of the current task."""
@@ -53,6 +53,8 @@ class Meters:
         self._numbers = {key: number for number, key in enumerate(dict.fromkeys(map(id, nodes)))}
         self._meters = [Meter() for _ in self._numbers]
         self.events: deque[TraceEvent] = deque(maxlen=_MOST_EVENTS)
+        self.skips: list[Any] = []
+        """Reports of skips that other lanes or ranks must make too."""
 
     def of(self, node: object) -> Meter:
         return self._meters[self._numbers[id(node)]] if id(node) in self._numbers else Meter()
@@ -69,7 +71,8 @@ class Meters:
 
     def take(self) -> Reading:
         """What has been counted since the last call, for a worker to send."""
-        reading = [[getattr(meter, name) for name in _COUNTS] for meter in self._meters], list(self.events)
+        counts = [[getattr(meter, name) for name in _COUNTS] for meter in self._meters]
+        reading, self.skips = (counts, list(self.events), self.skips), []
         for meter in self._meters:
             Meter.__init__(meter)
         self.events.clear()
@@ -80,6 +83,7 @@ class Meters:
             for name, count in zip(_COUNTS, counts, strict=True):
                 setattr(meter, name, getattr(meter, name) + count)
         self.events.extend(reading[1])
+        self.skips += reading[2]
 
 
 def profiled(name: str) -> AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """Files as items, and what all sources that list files have in common."""
 
+import asyncio
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
@@ -37,6 +38,10 @@ class FileSource(Lister):
 
     async def source_info(self, resources: Resources) -> Listing:
         return await self.storage(resources).list(self.urls)
+
+    async def sample(self, resources: Resources, info: Listing) -> None:
+        if info.content is None:
+            info.content = await asyncio.gather(*map(self.storage(resources).digest, info.samples()))
 
     def storage(self, resources: Resources) -> Storage:
         return Storage.of(resources, self.storage_options, self.transfer)

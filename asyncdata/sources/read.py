@@ -100,6 +100,7 @@ class Read(FileSource, Downloader):
         async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
             async for chunk in chunks:
                 yield chunk
+        budget.finish(whole=state is None)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         format = self.format and self.format.describe()
@@ -209,6 +210,7 @@ class Interleave:
             tracks.append(track)
         slots.rotate(-total)
         self._budget.counts.seen += total
+        self._budget.passed(total)
         return Chunk(items, partial(_position, self._opened, tracks))
 
     async def _refill(self, slot: _Slot) -> None:

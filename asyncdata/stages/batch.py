@@ -13,7 +13,7 @@ from asyncdata import checks
 from asyncdata.errors import name_sample
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext
-from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.node import Node, Upstream, at, within_next
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, Stage
 from asyncdata.pipeline.segment import Batcher
@@ -87,7 +87,8 @@ class Unbatch(Operator):
                     groups = list(run)
                     if flat := list(chain.from_iterable(groups))[delivered:]:
                         ends = [0, *accumulate(map(len, groups))]
-                        yield source.output(flat, partial(_locate, count, ends, delivered))
+                        locate = partial(_locate, count, ends, delivered)
+                        yield source.output(flat, locate, within_next(locate))
                     delivered, count = 0, count + len(groups)
                     continue
                 for group in run:
@@ -96,6 +97,9 @@ class Unbatch(Operator):
                             yield chunk
                     delivered, count = 0, count + 1
             source.forget(count)
+
+    def witness(self, state: Json) -> Json:
+        return state
 
 
 def is_in_memory(group: Any) -> bool:
@@ -126,4 +130,5 @@ async def _stream(ctx: RunContext, source: Upstream, group: Any, count: int, del
         async for items in lists:
             seen += len(items)
             if new := items[max(0, len(items) - (seen - delivered)) :]:
-                yield source.output(new, at([count] * len(new), range(seen - len(new) + 1, seen + 1)))
+                locate = at([count] * len(new), range(seen - len(new) + 1, seen + 1))
+                yield source.output(new, locate, within_next(locate))

@@ -63,8 +63,9 @@ class _Bucket(Operator):
             del held[: self.buffer]
             lists, first, delivered = self._cut(window), delivered, 0
             states = [*range(first + 1, len(lists)), 0]
+            end = start + len(window)
             return source.output(
-                lists[first:], at([start if state else start + len(window) for state in states], states)
+                lists[first:], at([start if n else end for n in states], states), lambda _: end
             )
 
         async for pairs in source:

@@ -122,8 +122,8 @@ class _Custom(Operator):
         outputs = self._outputs(Input(source, ctx.public, saved), delivered, read)
         async with aclosing(pull(outputs, ctx.resources.threads)) as lists:
             async for entries in lists:
-                items, restarts, counts, reads = zip(*entries, strict=True)
-                yield Chunk(list(items), functools.partial(_position, restarts, counts, reads))
+                items, restarts, counts, reads, checks = zip(*entries, strict=True)
+                yield Chunk(list(items), functools.partial(_position, restarts, counts, reads, checks))
 
     async def _outputs(
         self, given: Input[Any], drop: int, read: int
@@ -134,7 +134,8 @@ class _Custom(Operator):
                 async for item in items:
                     restart, since = given._restart, since + 1 if given._restart is restart else 1
                     if not drop:
-                        yield item, restart, since, given._count
+                        count = given._count
+                        yield item, restart, since, count, given._source.check(restart.count, count)
                     elif not (drop := drop - 1) and given._count != read:
                         raise StateError(_UNREPEATABLE)
         except Exception as error:
@@ -153,6 +154,9 @@ class _Custom(Operator):
         }
         return {name: text if len(text) < 40 else f"{derive(text):x}" for name, text in numeric.items()}
 
+    def witness(self, state: Json) -> Json:
+        return state and state[1:]
+
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         return [state[0], 0, 0] if state and changed else state
 
@@ -162,10 +166,14 @@ def _is_numeric(value: Any) -> bool:
 
 
 def _position(
-    restarts: Sequence[_Restart], outputs: Sequence[int], inputs: Sequence[int], k: int
+    restarts: Sequence[_Restart],
+    outputs: Sequence[int],
+    inputs: Sequence[int],
+    checks: Sequence[Mark],
+    k: int,
 ) -> Position:
     restart = restarts[k - 1]
-    return [[restart.saved, outputs[k - 1], inputs[k - 1] - restart.count], restart.input()]
+    return [[restart.saved, outputs[k - 1], inputs[k - 1] - restart.count], restart.input(), *checks[k - 1]()]
 
 
 @display.title.register

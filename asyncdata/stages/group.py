@@ -7,7 +7,7 @@ from itertools import accumulate, groupby, pairwise
 from typing import Any, TypeVar
 
 from asyncdata import checks
-from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
@@ -81,12 +81,12 @@ class _Group(Operator):
                 ):
                     out.release(next(iter(waiting.groups)), index + 1)
             if out.items:
-                yield source.output(out.items, out.locate())
+                yield out.chunk(source)
         out = _Output(waiting)
         for key in list(waiting.groups):
             out.release(key, source.count)
         if out.items:
-            yield source.output(out.items, out.locate())
+            yield out.chunk(source)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"size": self.size, "buffer": self.buffer}
@@ -131,9 +131,13 @@ class _Output:
         self.items.append((key, items))
         self._events.append((first, seen, self._waiting.oldest if self._waiting.groups else seen))
 
-    def locate(self) -> Callable[[int], tuple[Json, int]]:
+    def chunk(self, source: Upstream) -> Chunk:
         firsts, events = self.firsts, self._events
-        return lambda k: (partial(_state, firsts, events, k), events[k - 1][2])
+        return source.output(
+            self.items,
+            lambda k: (partial(_state, firsts, events, k), events[k - 1][2]),
+            lambda k: events[k - 1][1],
+        )
 
 
 def _state(firsts: list[int], events: list[tuple[int, int, int]], k: int) -> Json:

@@ -201,7 +201,7 @@ class _RandomMap(Map):
 @operator
 class Filter(Map):
     name = "filter"
-    drops = True
+    drops = chooses = True
 
     def finish(self) -> Callable[[Any, Any], Any]:
         return lambda item, keep: item if keep else DROPPED

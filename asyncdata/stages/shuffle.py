@@ -28,6 +28,7 @@ def shuffle(buffer: int) -> Keeping:
 @operator
 class _Shuffle(Operator):
     name = "shuffle"
+    chooses = False
     buffer: int
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
@@ -40,7 +41,10 @@ class _Shuffle(Operator):
         held = _Ring(source.count, 2 * self.buffer)
 
         def release(keys: Ints, indexes: Ints) -> Chunk:
-            return source.output(held.take(indexes), partial(locate, self.buffer, keys, indexes))
+            found, count = partial(locate, self.buffer, keys, indexes), source.count
+            return source.output(
+                held.take(indexes), found, lambda k: int(min(count, max(keys[k - 1], indexes[k - 1] + 1)))
+            )
 
         step = 1
         async for items in source:

@@ -11,12 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata.errors import StateError, redact, warn
+from asyncdata.pipeline.context import differ
 from asyncdata.storage.backends.base import FileInfo
 from asyncdata.storage.file import File, common_folder, common_start, folder_of, is_local
 
 Rows = NDArray[np.int64]
 
 STEP = 4096
+_SAMPLED_FILES, _SAMPLED_LOCAL_FILES, _SAMPLED_BYTES = 3, 64, 8 << 10
 
 
 class _PackedStrings:
@@ -111,11 +113,13 @@ class Listing(Sequence[File]):
 
     Attributes:
         sizes: Each file's size, or -1 where it is unknown.
+        content: A digest for each of `samples`, once they have been read.
     """
 
     def __init__(self, table: FileTable, rows: Rows, root: str) -> None:
         self._table, self._rows, self._root = table, rows, root
         self.sizes = table.sizes(rows)
+        self.content: list[str | None] | None = None
         self._summary = _summarise(table, rows)
 
     def __len__(self) -> int:
@@ -143,7 +147,27 @@ class Listing(Sequence[File]):
 
     def summary(self) -> dict[str, Any]:
         """What a state keeps of this listing. It holds no name and no credentials."""
-        return dict(self._summary)
+        return self._summary | ({"content": self.content} if any(self.content or ()) else {})
+
+    def samples(self) -> list[list[tuple[File, int, int]]]:
+        """The ranges by which a state knows these files elsewhere too. States depend on this choice.
+
+        They are the heads of a few files; their middles and ends, unless a web server might send all that
+        comes before; and on a disk, all three of more files.
+        """
+        few = self._spread(_SAMPLED_FILES)
+        on_web = any(file.url.lower().startswith(("http://", "https://")) for file in few)
+        many = self._spread(_SAMPLED_LOCAL_FILES) if len(self) > _SAMPLED_FILES else []
+        return [
+            [_ranges(file)[0] for file in few],
+            [] if on_web else [each for file in few for each in _ranges(file)[1:]],
+            [each for file in many for each in _ranges(file)] if all(is_local(f.url) for f in many) else [],
+        ]
+
+    def _spread(self, count: int) -> list[File]:
+        sized = np.flatnonzero(self.sizes > 0)
+        places = sorted({n * (len(sized) - 1) // (count - 1) for n in range(count)}) if len(sized) else []
+        return self.take(sized[places].tolist())
 
     def matching(self, summary: Any) -> "Listing":
         """The files that `summary` was made from: all of these, or these without the ones added since."""
@@ -157,10 +181,14 @@ class Listing(Sequence[File]):
                         "a file has been replaced since, by one of the same name and size. "
                         f"There were {_amount(summary)}, and there are {_amount(now)}."
                     )
+                if differ(summary.get("content") or (), listing.content or ()):
+                    raise StateError(
+                        f"its {_amount(summary)} have the same names and sizes now, but other contents."
+                    )
                 if is_local(self._root) and _touched(summary, listing._summary):
                     warn(
-                        f"Files in {self._root!r} have been written since the state was saved. Their names "
-                        "and sizes are the same, but the resume is exact only if their contents are too."
+                        f"Files in {self._root!r} have been written since the state was saved. Their names, "
+                        "sizes and sampled bytes are the same, but an exact resume needs the rest to be too."
                     )
                 return listing
         same = _amount(summary) == _amount(now)
@@ -177,6 +205,14 @@ class Listing(Sequence[File]):
             oldest = np.sort(np.argsort(self._table.times(self._rows), kind="stable")[:count])
             yield Listing(self._table, self._rows[oldest], self._root)
             yield Listing(self._table, self._rows[:count], self._root)
+
+
+def _ranges(file: File) -> list[tuple[File, int, int]]:
+    """The head, middle and end of a file, or all of a small one."""
+    size = file.size or 0
+    if size <= 8 * _SAMPLED_BYTES:
+        return [(file, 0, size)]
+    return [(file, start, start + _SAMPLED_BYTES) for start in (0, size // 2, size - _SAMPLED_BYTES)]
 
 
 def _summarise(table: FileTable, rows: Rows) -> dict[str, Any]:

@@ -1,5 +1,7 @@
 """Listing and reading through any back end, with retries and pinned versions."""
 
+import asyncio
+import hashlib
 import os
 import re
 from collections.abc import AsyncGenerator, Iterator, Mapping, Sequence
@@ -11,6 +13,7 @@ from typing import Any
 from asyncdata.errors import StorageError, redact
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import retrying
+from asyncdata.runtime.signals import stop
 from asyncdata.storage.backends import BackendPool
 from asyncdata.storage.backends.base import (
     CURABLE,
@@ -33,6 +36,7 @@ from asyncdata.storage.transfer import Transfer
 
 _SMALL = 8 << 20
 """A file up to this size is first asked for in one piece."""
+_DIGEST_SECONDS = 10.0
 _MOST_ORIGINS = 1024
 """For how many hosts the pace is remembered. A list of URLs may name millions."""
 
@@ -113,6 +117,22 @@ class Storage:
         if self._cache is None or is_local(file.url):
             return self._read(file, start, stop)
         return self._cache.read(file, start, stop, self._read)
+
+    async def digest(self, ranges: Sequence[tuple[File, int, int]]) -> str | None:
+        """A hash of some small ranges, or None if there are none or they cannot be had soon."""
+
+        async def fetch(file: File, start: int, stop: int) -> bytes:
+            async with aclosing(self.read(file, start, stop)) as pieces:
+                return b"".join([piece async for piece in pieces])
+
+        tasks = [asyncio.create_task(fetch(*each)) for each in ranges]
+        try:
+            found = await asyncio.wait_for(asyncio.gather(*tasks), _DIGEST_SECONDS)
+        except (StorageError, TimeoutError):  # If the file is needed, reading it reports that.
+            return None
+        finally:
+            await stop(tasks)
+        return hashlib.blake2b(b"".join(found), digest_size=4).hexdigest() if found else None
 
     async def scan(self, query: Query, after: str = "") -> AsyncGenerator[list[FileInfo], None]:
         """Pages of files, which may leave out those up to `after`. After a fault, some may come again."""

@@ -4,9 +4,13 @@ import asyncio
 import copy
 import gc
 import itertools
+import json
+import os
 import pickle
+import signal
 import sys
 import threading
+import time
 import weakref
 from itertools import islice
 
@@ -91,11 +95,102 @@ def test_a_new_pass_ends_the_earlier_iterator_with_a_warning(epochs):
     assert list(second) == epochs[1][1:]
 
 
-def test_throwing_away_a_restored_remainder_warns(epochs):
-    loader = resumed(walk(ad.Loader(PIPELINE), 1)[1][-1])
-    next(iter(loader))
-    with pytest.warns(UserWarning, match="rest of epoch 0"):
-        assert list(loader) == epochs[1]
+@pytest.mark.parametrize("steps", [None, 5])
+@pytest.mark.parametrize("chosen", [None, 0])
+def test_a_look_at_one_batch_after_a_load_loses_nothing(epochs, chosen, steps):
+    rest, states = walk(ad.Loader(PIPELINE, steps_per_epoch=steps))
+    loader = resumed(states[2], steps_per_epoch=steps)
+    next(first := iter(loader))
+    if chosen is not None:
+        loader.set_epoch(chosen)
+    with pytest.raises(ad.StateError, match=r"load the state again.*set_epoch\(1\)"):
+        list(loader)
+    assert next(first) == rest[3]
+    loader.load_state_dict(states[2])
+    assert list(loader) == rest[2:]
+
+
+def test_after_a_load_set_epoch_or_a_later_break_ends_the_epoch(epochs):
+    state = walk(ad.Loader(PIPELINE), 1)[1][-1]
+    looked, broken = resumed(state), resumed(state)
+    next(iter(looked))
+    looked.set_epoch(1)
+    list(islice(broken, 2))
+    assert list(looked) == list(broken) == epochs[1]
+
+
+def failing_once(at, error=ConnectionError):
+    failed = []
+
+    def check(n):
+        if n == at and not failed:
+            failed.append(n)
+            raise error
+        return n
+
+    return ad.map(check)
+
+
+@pytest.mark.parametrize("steps", [None, 10])
+@pytest.mark.parametrize("at", [0, 50, 99])
+@pytest.mark.parametrize("chooses", [False, True])
+def test_the_pass_after_an_error_goes_on_with_the_same_batch(at, steps, chooses):
+    loader = ad.Loader(ad.items(range(100)) | failing_once(at) | ad.batch(10), steps_per_epoch=steps)
+    seen, errors = [], 0
+    while loader.epoch < 1:
+        if chooses:
+            loader.set_epoch(loader.epoch)
+        try:
+            for batch in loader:
+                seen += batch
+        except ConnectionError:
+            errors += 1
+    assert (seen, errors, loader.step) == (list(range(100)), 1, 10)
+
+
+def test_set_epoch_may_give_up_a_pass_that_has_failed(epochs):
+    loader = ad.Loader(ad.items(range(20), shuffle=True) | failing_once(epochs[0][2][0]) | ad.batch(4))
+    with pytest.raises(ConnectionError):
+        list(loader)
+    loader.set_epoch(1)
+    assert list(loader) == epochs[1]
+
+
+@pytest.mark.parametrize("how", ["timeout", "cancellation", "Ctrl-C"])
+def test_the_pass_after_a_wait_that_was_given_up_goes_on(how):
+    go, seen = threading.Event(), []
+
+    def held(n):
+        if n == 3 and how == "Ctrl-C":
+            while len(seen) < 3 or not waiting():
+                time.sleep(0.01)
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return (n != 3 or go.wait()) and n
+
+    def waiting():
+        return sys._current_frames()[threading.main_thread().ident].f_code.co_name == "block_until"
+
+    async def cancelled():
+        async with asyncio.timeout(None) as deadline:
+            async for n in loader:
+                seen.append(n)
+                deadline.reschedule(0 if n == 2 else None)
+
+    with ad.Loader(ad.items(range(6)) | ad.map(held), timeout=1 if how == "timeout" else None) as loader:
+        with pytest.raises((TimeoutError, KeyboardInterrupt)):
+            asyncio.run(cancelled()) if how == "cancellation" else seen.extend(loader)
+        go.set()
+        assert seen + list(loader) == list(range(6))
+
+
+def test_a_break_after_a_timeout_that_passed_ends_the_epoch():
+    go = threading.Event()
+    loader = ad.Loader(ad.items([1, 2, 3]) | ad.map(lambda n: go.wait() and n), timeout=0.5)
+    with pytest.raises(TimeoutError):
+        next(batches := iter(loader))
+    go.set()
+    next(batches)
+    assert (list(loader), loader.epoch) == ([1, 2, 3], 2)
 
 
 def test_set_epoch_chooses_the_next_pass(epochs):
@@ -109,12 +204,75 @@ def test_set_epoch_chooses_the_next_pass(epochs):
     assert [list(loader), list(loader)] == epochs[:2]
 
 
-def test_set_epoch_never_discards_a_loaded_state(epochs):
-    loader = resumed(walk(ad.Loader(PIPELINE), 2)[1][-1])
-    loader.set_epoch(0)
+def test_set_epoch_never_goes_back_from_a_loaded_state(epochs):
+    loader = ad.Loader(PIPELINE)
+    loader.set_epoch(1)
+    loader = resumed(walk(loader, 2)[1][-1])
+    loader.set_epoch(1)
     with pytest.warns(UserWarning, match="ignored"):
-        loader.set_epoch(3)
-    assert [list(loader), list(loader)] == [epochs[0][2:], epochs[1]]
+        loader.set_epoch(0)
+    assert [list(loader), list(loader)] == [epochs[1][2:], epochs[2]]
+
+
+@pytest.mark.parametrize("steps", [None, 5])
+@pytest.mark.parametrize("later", [1, 2])
+def test_a_later_epoch_than_a_loaded_states_is_honoured(later, steps):
+    unbroken = ad.Loader(PIPELINE, steps_per_epoch=steps)
+    loader = resumed(walk(unbroken)[1][-1], steps_per_epoch=steps)
+    loader.set_epoch(later)
+    assert list(loader) == [list(unbroken) for _ in range(later)][-1]
+
+
+@pytest.mark.parametrize("lanes", [1, 2])
+def test_set_epoch_finds_its_stretch_of_the_endless_stream(lanes):
+    options = {"pipeline": ad.items(range(100)), "steps_per_epoch": 5, "lanes": lanes}
+    loader = ad.Loader(**options)
+    for epoch in (2, 3, 7, 7, 1, 0):
+        loader.set_epoch(epoch)
+        batches, states = walk(loader)
+        assert batches == list(range(5 * epoch, 5 * epoch + 5))
+        assert [list(resumed(state, **options)) for state in states[:2]] == [batches, batches[1:]]
+
+
+def test_a_state_is_whole_at_any_instant():
+    """A trace function saves between any two bytecodes of the loader, as a signal handler could."""
+    states = set()
+
+    def save(frame, event, argument):
+        frame.f_trace_opcodes = "loader" in frame.f_code.co_filename
+        states.add(loader.state_dict()["asyncdata"])
+        return save if frame.f_trace_opcodes else None
+
+    with ad.Loader(ad.items(range(3), shuffle=True)) as loader:
+        sys.settrace(save)
+        try:
+            stream = [*loader, *loader, *loader]
+        finally:
+            sys.settrace(None)
+    assert len(states) > 12
+    for text in states:
+        again, rest = resumed({"asyncdata": text}, ad.items(range(3), shuffle=True)), []
+        while again.epoch < 3:
+            rest += again
+        assert rest == stream[json.loads(text)["step"] :]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+@pytest.mark.parametrize("make", [ad.Loader, lambda pipeline: pipeline], ids=["loader", "pipeline"])
+def test_an_iterator_that_a_forked_child_inherits_raises_there(make):
+    items = iter(make(ad.items(range(10_000))))
+    next(items)
+    if not (child := os.fork()):
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(20)
+        try:
+            list(items)
+        except ad.Error as error:
+            os._exit(0 if "forked" in str(error) else 1)
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0
+    assert list(items) == list(range(1, 10_000))
 
 
 def test_steps_per_epoch_cuts_one_endless_stream_into_passes():

@@ -106,8 +106,8 @@ class Peers:
     def lines(self, turn: int) -> dict[int, Json]:
         """What each rank has said in an exchange."""
         with _store_errors():
-            key = self._key("lines", turn)
-            text = self._store.get(key) if self._store.check([key]) else b""
+            # Unlike `get`, this does not wait for a key that has been deleted meanwhile. It changes nothing.
+            text = self._store.compare_set(self._key("lines", turn), ",", ",")
         return dict(json.loads(b"[" + text[:-1] + b"]"))
 
     def missing(self) -> list[int]:

@@ -12,10 +12,12 @@ from typing import Any
 from asyncdata.errors import Error, StateError, brief, redact
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.lanes import OpenLane
-from asyncdata.loader.state import EpochPosition, State, difference
+from asyncdata.loader.state import EpochPosition, State, difference, digests
 from asyncdata.loader.state_merging import join_lanes
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
+from asyncdata.pipeline.context import differ
+from asyncdata.pipeline.skip import SkipAudit
 from asyncdata.runtime.threads import Threads
 
 UNEVEN = (
@@ -49,17 +51,21 @@ async def synchronized(
     uneven: str | None,
     peers: Peers,
     threads: Threads,
+    audit: SkipAudit,
 ) -> Chunks:
     """One chunk for each step. A step is given only once every rank has published its position after it."""
     rank, size = dealer.rank, dealer.world_size
-    ended, fresh = dict.fromkeys(dealer.mine), position.at is None
+    ended, fresh, audited = dict.fromkeys(dealer.mine), position.at is None, False
     filler_batches = _filler_batches(open_lane, dealer.lanes, position.fillers.get(rank))
     async with aclosing(_singly(own)) as batches, aclosing(filler_batches):
         while True:
             found = await anext(batches, None)
             batch, at = found or (None, ended)
             lanes, filler = list(at.items()), None
-            turn, having = await peers.exchange(threads, [lanes, None], bool(found))
+            turn, having = await peers.exchange(threads, [lanes, None, skips := audit.take()], bool(found))
+            if audited := audited or bool(skips):
+                lines = await threads.run(peers.lines, turn)
+                audit.compare(report for *_, reports in lines.values() for report in reports)
             if having < size and not (having and uneven == "repeat"):
                 peers.finish()
                 _check_ending(having, size, uneven, fresh)
@@ -67,7 +73,7 @@ async def synchronized(
             if having < size:
                 if not found:
                     batch, filler = await anext(filler_batches)
-                turn, _ = await peers.exchange(threads, [lanes, filler], True)
+                turn, _ = await peers.exchange(threads, [lanes, filler, []], True)
             fillers = {} if found else {rank: filler}
             after = replace(position, at=at, fillers=fillers, join=partial(_join, dealer, peers, turn))
             yield (Chunk if found else Repeated)([batch], {1: after}.__getitem__)
@@ -112,8 +118,8 @@ def _join(dealer: Dealer, peers: Peers, turn: int, position: EpochPosition) -> E
     lines = peers.lines(turn)
     if len(lines) != position.world_size:
         raise StateError("The other ranks' positions are no longer known. Use state_dict(local=True).")
-    at = join_lanes(dealer, {rank: dict(lanes) for rank, (lanes, _) in lines.items()})
-    fillers = {rank: filler for rank, (_, filler) in lines.items() if filler}
+    at = join_lanes(dealer, {rank: dict(lanes) for rank, (lanes, *_) in lines.items()})
+    fillers = {rank: filler for rank, (_, filler, _) in lines.items() if filler}
     return replace(position, at=at, fillers=fillers, rank=None, join=None)
 
 
@@ -126,12 +132,13 @@ def handshake(state: State, uneven: str | None, steps_per_epoch: int | None, pre
         "steps_per_epoch": steps_per_epoch,
         "epoch": state.epoch,
         "step": None if uneven == "allow" else state.step,
+        "steps to skip": state.skip,
         "lanes": position.lanes,
         "position": whole and hashlib.blake2b(json.dumps(sorted(whole.items())).encode()).hexdigest()[:12],
         # Ranks may each have a copy of the files, made at another time or in another place.
         "files": [{name: data[name] for name in ("count", "bytes", "hash")} for data in position.data],
     }
-    return {"pipeline": state.pipeline, "terms": terms, "prefetch": prefetch}
+    return {"pipeline": state.pipeline, "terms": terms, "digests": digests(position), "prefetch": prefetch}
 
 
 def failure_text(rank: int, error: BaseException) -> str:
@@ -153,4 +160,9 @@ def compare_terms(handshakes: dict[int, Json]) -> int | str:
                     f"The ranks disagree on the {name}: {brief(other)} on rank {rank}, and {brief(value)} on "
                     f"rank 0. {_ADVICE.get(name, 'Give every rank the same.')}"
                 )
+        if differ(theirs["digests"], ours["digests"]):
+            return (
+                f"The ranks disagree on the data: rank {rank} has other contents than rank 0, or another "
+                "order. Give every rank the same data, and sort what comes from a set or a folder's listing."
+            )
     return int(max(theirs["prefetch"] for theirs in handshakes.values()))
