@@ -225,7 +225,7 @@ class Run:
     async def _prepare(self, resources: Resources, audit: SkipAudit) -> tuple[RunContext, EpochPosition]:
         state, dealer = self.state, self.dealer
         check_rank(state.position, self.ranks)
-        infos = await self.infos.confirmed(resources, state.position.data)
+        infos = await self.infos.confirmed(resources, state.position.data, self.stopwatch.meters)
         if self.copier and not self.settings.workers:
             resources.buffers.pinned = self.copier.allocator
         exchanges = dealer.world_size == 1 or self.settings.ending(self.ranks) != "allow"

@@ -67,7 +67,8 @@ class Mapper(Stateless):
                 f"{self!r} cannot skip here: other ranks run it on the same items, and one that fails for "
                 "some of them only would lose and repeat samples. They can compare their skips only within "
                 "one process group, and without uneven='allow'. Otherwise use a world size that divides the "
-                "lanes and put take, skip and zip before this stage, or drop bad samples with filter."
+                "lanes and put take, skip and zip before this stage, or pass Skip(repeatable=True) if a "
+                "sample that fails always does."
             )
         wanted = ctx.demand.wants if ctx.demand.kept and self.in_step(ctx) and not completed.gaps else None
         known = partial(_known, {gap - completed.mark for gap in completed.gaps}, wanted)
@@ -97,7 +98,7 @@ class Mapper(Stateless):
     @property
     def fails_alike(self) -> bool:
         """Whether an item that fails does so every time."""
-        return False
+        return isinstance(self.on_error, Skip) and self.on_error.repeatable
 
     def witness(self, state: Json) -> Json:
         mark, _, _, dropped = _parts(state)

@@ -247,19 +247,24 @@ class Upstream:
         elif chunk and _digest(self.node, chunk.after(left)) == digest:
             self._expected = None
         else:
-            stages = dict.fromkeys(repr(each) for each in self.node.operators() if each.chooses)
-            raise StateError(
-                f"{self.reader.operator!r} reads its input again for the resume, and gets other records than "
-                f"before, so it would lose and repeat samples. {' or '.join(stages) or repr(self.node)} must "
-                "give the same result for the same sample: draw random numbers in random_map. To go on "
-                "regardless, load the state with strict=False."
-            )
+            raise self._other_records()
+
+    def _other_records(self) -> StateError:
+        stages = dict.fromkeys(repr(each) for each in self.node.operators() if each.chooses)
+        return StateError(
+            f"{self.reader.operator!r} reads its input again for the resume, and gets other records than "
+            f"before, so it would lose and repeat samples. {' or '.join(stages) or repr(self.node)} must "
+            "give the same result for the same sample: draw random numbers in random_map. To go on "
+            "regardless, load the state with strict=False."
+        )
 
     def output(self, items: list[Any], locate: Locate, reach: Callable[[int], int] | None = None) -> Chunk:
         """A chunk of the stage's own. Counts must never fall, within it or from one chunk to the next.
 
         A stage that replays gives `reach`: for the k-th output, the count of inputs that its state relies on.
         """
+        if self._expected:  # With the same records, nothing new would have come yet.
+            raise self._other_records()
         low, high = locate(1)[1], locate(len(items))[1]
         if reach and self._may_vary:
             after = partial(_checked_position, self.node, locate, reach, self._log.span(low, self.count))

@@ -36,11 +36,14 @@ class Skip:
             raised when all of a pass of ten or more samples has failed.
         errors: The exception class, or a tuple of them, to skip.
         callback: Called with each skipped exception, in a thread.
+        repeatable: Promises that a sample which fails does so every time. Ranks that cannot compare their
+            skips need that to run a stage on the same items.
     """
 
     max_fraction: float = 0.05
     errors: type[Exception] | tuple[type[Exception], ...] = Exception
     callback: Callable[[Exception], object] | None = None
+    repeatable: bool = False
 
     def __post_init__(self) -> None:
         if not (isinstance(self.max_fraction, int | float) and 0 <= self.max_fraction <= 1):

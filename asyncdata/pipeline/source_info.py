@@ -12,6 +12,7 @@ from asyncdata.pipeline.context import SourceInfo
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, Operator
 from asyncdata.runtime.loop import LoopThread, Resources
+from asyncdata.runtime.metrics import Meters, retrying
 from asyncdata.runtime.signals import stop
 
 
@@ -20,6 +21,7 @@ class SourceInfos:
 
     def __init__(self, node: Node) -> None:
         self._operators = node.listers()
+        self._nodes = {each.operator: each for each in node.nodes() if not each.inputs}
         self._made: dict[Operator, SourceInfo] = {}
 
     @property
@@ -41,11 +43,16 @@ class SourceInfos:
                 loop.call(partial(self.confirmed if sampled else self.make, loop.resources))
 
     async def confirmed(
-        self, resources: Resources, summaries: Sequence[Json] | None = None
+        self, resources: Resources, summaries: Sequence[Json] | None = None, meters: Meters | None = None
     ) -> Mapping[Operator, SourceInfo]:
         """Like `matching`, after a look at the data's content."""
+
+        async def sample(operator: Lister) -> None:
+            retrying.set(meters.of(self._nodes[operator]) if meters else None)
+            await operator.sample(resources, self._made[operator])
+
         await self.make(resources)
-        await _together(each.sample(resources, self._made[each]) for each in dict.fromkeys(self._operators))
+        await _together(map(sample, dict.fromkeys(self._operators)))
         infos = self.matching(summaries)
         for operator, summary in zip(self._operators, summaries or (), strict=False):
             if infos[operator] is not self._made[operator]:

@@ -183,7 +183,7 @@ class Listing(Sequence[File]):
                     )
                 if differ(summary.get("content") or (), listing.content or ()):
                     raise StateError(
-                        f"its {_amount(summary)} have the same names and sizes now, but other contents."
+                        f"the files ({_amount(summary)}) have the same names and sizes, but other contents."
                     )
                 if is_local(self._root) and _touched(summary, listing._summary):
                     warn(

@@ -86,8 +86,9 @@ def cases(folder):
     shards = ad.read(folder / "*.tar", shuffle_files=True) | ad.shuffle(8) | ad.decode()
     labels = shards | ad.map(lambda sample: sample["cls"])
     plain = numbers | ad.shuffle(6) | ad.batch(3)
-    skipping = numbers | ad.map(broken, on_error=ad.Skip())
-    healing = ad.items(range(80)) | ad.map(healed, on_error=ad.Skip())
+    skip = ad.Skip(repeatable=True) if hasattr(ad.Skip, "repeatable") else ad.Skip()  # 0.1.0 records them.
+    skipping = numbers | ad.map(broken, on_error=skip)
+    healing = ad.items(range(80)) | ad.map(healed, on_error=skip)
     blocks = ad.map(lambda block: block["labels"].tolist())
     chain = (
         ad.map(lambda n: n + 1000, concurrency=3)

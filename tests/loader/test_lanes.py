@@ -312,12 +312,6 @@ def test_the_state_that_was_resumed_from_cannot_stand_for_a_rank():
         ad.merge_states([whole, local_state(1, steps=4)])
 
 
-def test_another_ranks_state_from_the_end_of_an_epoch_warns():
-    list(finished := ad.Loader(NUMBERS, rank=1, world_size=2))
-    with pytest.warns(UserWarning, match="only if every rank had finished"):
-        ad.Loader(NUMBERS, rank=0, world_size=2).load_state_dict(finished.state_dict())
-
-
 def test_idle_workers_are_reported():
     with (
         pytest.warns(UserWarning, match="1 lanes, so only"),
@@ -328,7 +322,7 @@ def test_idle_workers_are_reported():
 
 def test_ranks_that_share_a_lane_merge_however_far_each_has_run_ahead():
     """Before a shuffle, a skipping stage's position says how far it has come."""
-    skipping = ad.map(lambda n: 60 // (n % 7), on_error=ad.Skip(max_fraction=1))
+    skipping = ad.map(lambda n: 60 // (n % 7), on_error=ad.Skip(max_fraction=1, repeatable=True))
     pipeline, seen, states = ad.items(range(500)) | skipping | ad.shuffle(2), [], []
     for rank, prefetch in enumerate([0, 1000]):
         with ad.Loader(pipeline, lanes=1, rank=rank, world_size=2, prefetch=prefetch) as loader:

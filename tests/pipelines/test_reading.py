@@ -182,11 +182,11 @@ def test_a_stray_file_is_reported_before_the_first_record(tmp_path):
         next(iter(ad.read(tmp_path)))
 
 
-def test_a_local_file_written_again_at_the_same_size_warns(tmp_path):
+def test_a_local_file_written_again_with_the_same_bytes_warns(tmp_path):
     (path := tmp_path / "a.txt").write_text("1\n2\n")
     os.utime(path, (1e9, 1e9))
     state = walk(ad.Loader(ad.read(path)), 1)[1][-1]
-    path.write_text("2\n1\n")
+    path.write_text("1\n2\n")
     loader = ad.Loader(ad.read(path))
     loader.load_state_dict(state)
     with pytest.warns(UserWarning, match="written since"):
