@@ -51,13 +51,18 @@ async def _later(after: Callable[[Any, Any], Any], item: Any, call: Awaitable[An
 
 
 async def pull(
-    source: AsyncIterable[Any] | Callable[[], Any], threads: Threads
+    source: AsyncIterable[Any] | Callable[[], Any],
+    threads: Threads,
+    receive: Callable[[list[Any]], Any] | None = None,
 ) -> AsyncGenerator[list[Any], None]:
     """The items of an async iterable, or of the iterable of either kind that a function returns.
 
     One task or thread drives the iterable from start to close, as cancel scopes and database cursors need.
+
+    `receive` gives what stands for each item, before the iterable moves on. It takes the item in a list,
+    which holds the reader's only reference to it.
     """
-    reader = _IterableReader()
+    reader = _IterableReader(receive)
     task = asyncio.create_task(reader.fill(source, threads))
     try:
         while items := await reader.take():
@@ -72,7 +77,8 @@ async def pull(
 class _IterableReader:
     """Reads an iterable ahead, and hands over whatever it has given so far."""
 
-    def __init__(self) -> None:
+    def __init__(self, receive: Callable[[list[Any]], Any] | None) -> None:
+        self._receive = receive
         self.error: BaseException | None = None
         self._items: deque[Any] = deque()
         self._sizer = ChunkSizer()
@@ -120,9 +126,12 @@ class _IterableReader:
         source = make()
         if isinstance(source, AsyncIterable) or inspect.isawaitable(source):
             return source
-        iterator, items = iter(source), self._items
+        iterator, items, receive = iter(source), self._items, self._receive
         with finishing(iterator):
             for item in iterator:
+                if receive:
+                    item = [item]
+                    item = receive(item)
                 items.append(item)
                 if len(items) >= self._wake_at:
                     self._arrival.notify()
@@ -136,6 +145,9 @@ class _IterableReader:
         iterator = aiter(source)
         async with afinishing(iterator):
             async for item in iterator:
+                if self._receive:
+                    item = [item]
+                    item = self._receive(item)
                 self._items.append(item)
                 self._arrival.notify()
                 if len(self._items) >= self._sizer.size:

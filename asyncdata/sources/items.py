@@ -1,15 +1,20 @@
 """Anything with a length and indexing."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Sequence
-from dataclasses import field
+import hashlib
+from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence, Set
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar, overload
+from weakref import WeakValueDictionary
 
 import numpy as np
+from numpy.typing import NDArray
 
 from asyncdata import checks
-from asyncdata.order.randomness import permute
+from asyncdata.order.randomness import draw, permute
+from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
@@ -18,13 +23,17 @@ from asyncdata.pipeline.operator import Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.executor import Step
-from asyncdata.runtime.sizing import MOST_ITEMS
+from asyncdata.runtime.functions import is_async
+from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, weigh
+from asyncdata.sources import datasets, tables
+from asyncdata.sources.copies import Copier, all_immutable
+from asyncdata.sources.digest import digest, spread
+from asyncdata.sources.samplers import Indexes, SeededSampler, is_fixed
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
-_IN_MEMORY = (list, tuple, range, np.ndarray)
-"""Indexing exactly these types runs no user code and cannot block."""
+_ROUNDS_PER_EPOCH = 1000
 
 
 class Indexable(Protocol[T_co]):
@@ -33,20 +42,77 @@ class Indexable(Protocol[T_co]):
     def __getitem__(self, index: int, /) -> T_co: ...
 
 
-def items(data: Indexable[T], *, shuffle: bool = False, concurrency: int = 1) -> Pipeline[T]:
-    """The items of a list, array, tensor or map-style dataset.
+@overload
+def items(
+    data: Indexable[T],
+    *,
+    shuffle: bool = False,
+    sampler: Iterable[int] | None = None,
+    weights: Iterable[float] | None = None,
+    concurrency: int = 1,
+) -> Pipeline[T]: ...
+
+
+@overload
+def items(data: Indexable[T], *, sampler: Iterable[list[int]], concurrency: int = 1) -> Pipeline[list[T]]: ...
+
+
+@overload
+def items(
+    data: Mapping[str, Any],
+    *,
+    shuffle: bool = False,
+    sampler: Iterable[int] | None = None,
+    weights: Iterable[float] | None = None,
+    concurrency: int = 1,
+) -> Pipeline[dict[str, Any]]: ...
+
+
+def items(
+    data: Any,
+    *,
+    shuffle: bool = False,
+    sampler: Iterable[Any] | None = None,
+    weights: Iterable[float] | None = None,
+    concurrency: int = 1,
+) -> Pipeline[Any]:
+    """The items of a list, array, tensor or map-style dataset, or the rows of a table.
+
+    Containers and arrays that `data` keeps are given as copies, so later stages may change them.
 
     Args:
-        data: Anything with `len` and indexing from 0.
+        data: Anything with `len` and indexing from 0. A pandas, Arrow or Polars table, or a dict of columns,
+            gives each row as a dict.
         shuffle: Give them in a new random order each epoch. It needs no memory.
+        sampler: Gives the indexes of a whole epoch, for all ranks: a torch sampler, or a list. It is seeded
+            from the loader's seed, and its `set_epoch` is called. With a batch sampler, each item is a list.
+        weights: One for each item. An epoch is then as many draws by weight as there are items, with
+            replacement.
         concurrency: The most lookups in flight. A dataset's `__getitem__` runs in threads.
     """
-    if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
-        raise TypeError(f"items needs len() and indexing. For a {type(data).__name__}, use asyncdata.stream.")
-    source = _Items(data, bool(shuffle), checks.whole("items' concurrency", concurrency))
-    if type(data) in _IN_MEMORY:
+    datasets.check_map_style(data)
+    tables.check_columns(data)
+    if bool(shuffle) + (sampler is not None) + (weights is not None) > 1:
+        raise ValueError("items takes only one of shuffle, sampler and weights, as each sets the order.")
+    source = _Items(
+        data,
+        bool(shuffle),
+        None if sampler is None else SeededSampler.of(sampler),
+        None if weights is None else _checked_weights(weights, tables.row_count(data)),
+        checks.whole("items' concurrency", concurrency),
+    )
+    if tables.reader(data):
         return Pipeline(Node(source))
     return Pipeline(Node(_LookUp(whole=source), (Node(source),)))
+
+
+def _checked_weights(given: Any, size: int) -> NDArray[np.float64]:
+    if isinstance(given, Mapping | Set):
+        raise TypeError("items' weights must be a list or an array, with one number for each item.")
+    weights = np.array(checks.shares("items' weights", given))
+    if len(weights) != size:
+        raise ValueError(f"items needs one weight for each of its {size:,} items, not {len(weights):,}.")
+    return weights
 
 
 @operator
@@ -57,33 +123,77 @@ class _Items(Operator):
     kind = Kind.SOURCE
     data: Any
     shuffle: bool = False
+    sampler: SeededSampler | None = None
+    weights: NDArray[np.float64] | None = None
     concurrency: int = 1
 
     async def run(self, ctx: RunContext, state: Json) -> Chunks:
-        data = self.data if type(self.data) in _IN_MEMORY else range(len(self.data))
-        async for indexes, after in deal(ctx, len(data), self.shuffle, state):
-            if isinstance(indexes, range):
-                yield Chunk(list(data[indexes.start : indexes.stop : indexes.step]), after)
+        data, threads = self.data, ctx.resources.threads
+        if not (read := tables.reader(data)):
+            data, read = range(len(data)), tables.by_index
+        pick, step = await self._picker(ctx), MOST_ITEMS
+        if type(data) is not range:
+            step = await threads.run(_rows_per_chunk, read, data)
+        async for places, after in deal(ctx, self._size, self.shuffle, state, step):
+            indexes = pick(places)
+            if isinstance(indexes[0], list):  # A batch sampler's are few for their rows.
+                for k, batch in enumerate(indexes):
+                    yield Chunk([await threads.run(_copied_rows, read, data, batch)], partial(_one, after, k))
+            elif read is not tables.by_index:
+                yield Chunk(await threads.run(_copied_rows, read, data, indexes), after)
             else:
-                yield Chunk([data[index] for index in indexes], after)
+                rows = read(data, indexes)
+                if not (type(data) is range or all_immutable(rows)):
+                    rows = await threads.run(Copier().unshared, rows)
+                yield Chunk(rows, after)
+
+    async def _picker(self, ctx: RunContext) -> Callable[[Sequence[int]], Sequence[Any]]:
+        """What gives the indexes at some places of the epoch."""
+        if self.sampler:
+            return (await _sampled(ctx, self.sampler, tables.row_count(self.data))).at
+        if self.weights is not None:
+            edges = np.cumsum(self.weights / self.weights.max())
+            return partial(_weighted, ctx.key("order"), edges / edges[-1])
+        return lambda places: places
+
+    @property
+    def _size(self) -> int:
+        return len(self.sampler.sampler) if self.sampler else tables.row_count(self.data)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
-        return {"length": len(self.data), "shuffle": self.shuffle}
+        described: dict[str, Json] = {"length": tables.row_count(self.data), "shuffle": self.shuffle}
+        if self.sampler:
+            described["sampler"] = self._size
+        if self.weights is not None:
+            described["weights"] = hashlib.blake2b(self.weights.astype("<f8").data, digest_size=6).hexdigest()
+        return described
+
+    def content(self) -> str | None:
+        read = tables.reader(self.data) or (tables.by_index if _is_plain_array(self.data) else None)
+        rows = digest(read(self.data, spread(tables.row_count(self.data)))) if read else None
+        return digest([rows, self.sampler.content]) if self.sampler else rows
 
     def length(self, ctx: RunContext) -> int:
-        return len(range(ctx.lane, len(self.data), ctx.lanes))
+        return len(range(ctx.lane, self._size, ctx.lanes))
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return True
 
     @property
     def random(self) -> bool:
-        return self.shuffle
+        if self.sampler:
+            return not is_fixed(self.sampler.sampler)
+        return self.shuffle or self.weights is not None
+
+
+@display.arguments.register
+def _arguments_of_items(source: _Items) -> dict[str, Any]:
+    return {**display.field_values(source), "sampler": source.sampler and source.sampler.sampler}
 
 
 @operator
 class _LookUp(Part, Mapper):
-    """A dataset's `__getitem__`, as the first stage of a segment."""
+    """A dataset's lookups, as the first stage of a segment."""
 
     name = "items"
     kind = Kind.TRANSPARENT
@@ -92,7 +202,60 @@ class _LookUp(Part, Mapper):
     whole: _Items = field(kw_only=True)
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
-        return Step(id(self), self.name, self.whole.data.__getitem__, self.whole.concurrency)
+        data = self.whole.data
+        bulk = datasets.looks_up_many(data)
+        fn = partial(datasets.look_up_many, data) if bulk else partial(datasets.look_up, data)
+        if is_async(data.__getitem__):
+            fn, bulk = partial(datasets.await_look_up, data), False
+        return Step(id(self), self.name, fn, self.whole.concurrency, bulk=bulk)
+
+
+def _is_plain_array(data: Any) -> bool:
+    """Another subclass may have its own indexing."""
+    return tables.is_array(data) and type(data).__module__.partition(".")[0] in ("numpy", "torch")
+
+
+def _rows_per_chunk(read: tables.Reader, data: Any) -> int:
+    """Rows become copies, so a chunk of large ones must be short."""
+    rows = read(data, spread(tables.row_count(data)))
+    return max(1, min(MOST_ITEMS, MOST_BYTES // max(map(weigh, rows), default=1)))
+
+
+def _copied_rows(read: tables.Reader, data: Any, indexes: Sequence[int]) -> list[Any]:
+    return Copier().unshared(read(data, indexes))
+
+
+def _one(after: After, before: int, k: int) -> Position:
+    return after(before + k)
+
+
+def _weighted(key: int, edges: NDArray[np.float64], places: Sequence[int]) -> list[int]:
+    points = (draw(key, np.asarray(places)) >> np.uint64(11)) * 2.0**-53
+    return list(np.searchsorted(edges, points, side="right").tolist())
+
+
+@dataclass
+class _SampledOrder:
+    drawn: "Future[Indexes]"
+
+    def at(self, places: Sequence[int]) -> Sequence[Any]:
+        order = self.drawn.result()
+        return tables.by_index(order, places) if isinstance(order, list) else order[places].tolist()
+
+
+async def _sampled(ctx: RunContext, sampler: SeededSampler, size: int) -> _SampledOrder:
+    """The sampler's order for this epoch and round. The lanes of a process share it while they use it."""
+    epoch = ctx.epoch
+    for number in ctx.rounds:  # A sampler that seeds itself must give a new order in each round too.
+        epoch = (epoch * _ROUNDS_PER_EPOCH + number) % (1 << 31)
+    key, threads = ctx.key("order"), ctx.resources.threads
+    orders: WeakValueDictionary[int, _SampledOrder]
+    orders = ctx.resources.shared((_sampled, id(sampler)), WeakValueDictionary)
+    order = orders.get(key)
+    if order is None or (order.drawn.done() and order.drawn.exception()):
+        order = orders[key] = _SampledOrder(threads.submit(sampler.order, key, epoch, size))
+    await threads.run(order.drawn.result)  # Cancelling one lane must not cancel it for the others.
+    return order
 
 
 async def deal(

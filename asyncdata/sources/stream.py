@@ -28,10 +28,16 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.runtime.functions import afinishing, finishing, pull
+from asyncdata.sources.copies import IMMUTABLE, Copier
+from asyncdata.sources.datasets import splits_itself
+from asyncdata.sources.digest import digest
+from asyncdata.sources.samplers import is_fixed, is_sampler
+from asyncdata.sources.tables import is_a, is_frame
 
 T = TypeVar("T")
 
 _PATIENCE = 30.0
+_COPIER = Copier()
 
 
 def stream(
@@ -42,6 +48,8 @@ def stream(
 ) -> Pipeline[T]:
     """The items of an iterable, sync or async. A resume reads it again and drops what was delivered.
 
+    Containers and arrays that the source still refers to are given as copies, so it may refill them.
+
     Args:
         source: An iterable, or a function that returns one for each pass. The function may take the
             `Context`. An iterator serves one pass only. Several lanes each read a copy of an iterable.
@@ -51,7 +59,7 @@ def stream(
             be JSON, and is taken after each item.
     """
     checks.choice("stream's split", split, (None, "deal", "self"))
-    _check_ordered(source)
+    _check_source(source, split, stateful)
     if not (_is_iterable(source) or callable(source)):
         raise TypeError(f"stream needs an iterable or a function that returns one, not {brief(source)}.")
     if split == "self" and not _takes_context(source):
@@ -76,7 +84,10 @@ class _SourceHistory:
 
 @operator
 class Stream(Operator):
-    """Its state is `[items read from the source, its state as text or None]`."""
+    """Its state is `[items read from the source, its state as text]`, or `[items read, None, digest]`.
+
+    The digest is of some of the items read, and a replay must come to the same. It may be absent.
+    """
 
     name = "stream"
     kind = Kind.SOURCE
@@ -91,19 +102,28 @@ class Stream(Operator):
                 f"stream does not know how to share its source among {ctx.lanes} lanes. Pass split='deal' if "
                 "it is the same everywhere, or split='self' with a function that picks a share."
             )
-        delivered, saved = state or (0, None)
+        delivered, saved, *promised = state or (0, None)
         lane, lanes = (ctx.lane, ctx.lanes) if self.split == "deal" else (0, 1)
         read = 0 if saved is None else delivered
-        async with aclosing(pull(partial(self._open, ctx, saved), ctx.resources.threads)) as lists:
+        intake = _Intake(read, delivered, lane, lanes, None if self.stateful else [])
+        opened = partial(self._open, ctx, saved)
+        async with aclosing(pull(opened, ctx.resources.threads, intake.receive)) as lists:
             async for items in lists:
                 first = max(read, delivered)
                 first += (lane - first) % lanes
                 kept, states = items[first - read :: lanes], None
                 read += len(items)
+                if promised and read >= delivered and promised.pop() != _digest_at(intake.digests, delivered):
+                    raise StateError(
+                        f"The source's first {delivered:,} items are not those that it gave before the state "
+                        "was saved, so going on would lose and repeat samples. Make it give the same items "
+                        "each time, use stateful=True, or load the state with strict=False."
+                    )
                 if self.stateful:
                     kept, states = [item for item, _ in kept], [text for _, text in kept]
                 if kept:
-                    yield Chunk(kept, partial(_position, range(first + 1, read + 1, lanes), states))
+                    counts = range(first + 1, read + 1, lanes)
+                    yield Chunk(kept, partial(_position, counts, states, intake.digests))
         if read < delivered:
             raise StateError(
                 f"The source ended after {read:,} items, but the state is from item {delivered:,}."
@@ -111,6 +131,9 @@ class Stream(Operator):
 
     def _open(self, ctx: RunContext, saved: str | None) -> Any:
         use, source = self.use, self.source
+        dealt = self.split == "deal" and ctx.lanes > 1
+        if dealt:
+            _check_same_everywhere(source)
         if _takes_context(source):
             source = source(ctx.public if self.split == "self" else replace(ctx.public, lane=0, lanes=1))
         elif not _is_iterable(source):
@@ -119,7 +142,9 @@ class Stream(Operator):
             source, saved = _copy(source), saved or use.first_state
         elif not self.stateful:
             _check_unread(source, use)
-        _check_ordered(source)
+        _check_source(source, self.split, self.stateful)
+        if dealt:
+            _check_same_everywhere(source)
         if not self.stateful:
             return source
         _check_stateful(source)
@@ -132,15 +157,71 @@ class Stream(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"split": self.split or "deal", "stateful": self.stateful}
 
+    def adapt(self, state: Json, before: Json, changed: bool) -> Json:
+        return None if changed else state and state[:2]
+
+
+@dataclass(slots=True)
+class _Intake:
+    """Sees each item before the source moves on, and before a stage can change it."""
+
+    index: int
+    delivered: int
+    lane: int
+    lanes: int
+    digests: list[str] | None
+    """Of the items 0, 1, 2, 4, 8 and so on, each with those before it. None for a stateful source."""
+
+    def receive(self, held: list[Any]) -> Any:
+        index = self.index
+        self.index = index + 1
+        if not index & (index - 1) and self.digests is not None:
+            self.digests.append(digest([*self.digests[-1:], *held]))
+        if type(held[0]) in IMMUTABLE or index < self.delivered or index % self.lanes != self.lane:
+            return held[0]
+        return _COPIER.unshared(held)[0]
+
+
+def _digest_at(digests: list[str] | None, count: int) -> str | None:
+    return digests[(count - 1).bit_length()] if digests else None
+
 
 def _is_iterable(source: Any) -> bool:
     indexed = hasattr(type(source), "__getitem__") and not callable(source)
     return isinstance(source, Iterable | AsyncIterable) or indexed
 
 
-def _check_ordered(source: Any) -> None:
+def _check_source(source: Any, split: str | None, stateful: bool) -> None:
     if isinstance(source, set | frozenset):
         raise TypeError("stream needs the same order in every process, which a set lacks. Use sorted(...).")
+    if is_frame(source):
+        raise TypeError("stream would give a table's columns. For its rows, use asyncdata.items(table).")
+    frame = source.gi_frame if inspect.isgenerator(source) else None
+    owner = frame.f_locals.get("self") if frame else source
+    resumes_itself = stateful and not split
+    if is_sampler(owner) and not (is_fixed(owner) or resumes_itself):
+        raise TypeError(
+            "This sampler may give other indexes in each process and after a resume. "
+            "Use asyncdata.items(data, sampler=sampler). A state that was saved with stream(sampler) loads "
+            "into stream(list(sampler)), which is exact if the sampler gives the same order again."
+        )
+
+
+def _check_same_everywhere(source: Any) -> None:
+    """Refuse to deal out a source that is known to differ between processes."""
+    if is_a(source, "torch", "DataLoader"):
+        sampler = getattr(source.batch_sampler, "sampler", source.sampler)
+        if not (is_fixed(sampler) or is_a(source.dataset, "torch", "IterableDataset")):
+            raise Error(
+                f"split='deal' needs the same items everywhere, which a {type(sampler).__name__} may not "
+                "give. In place of the DataLoader, use asyncdata.items(data, sampler=sampler)."
+            )
+        source = source.dataset
+    if splits_itself(source):
+        raise Error(
+            f"A {type(source).__name__} splits itself among ranks, so split='deal' would lose samples. Give "
+            "each rank a Loader with rank=0 and world_size=1, and a state of its own."
+        )
 
 
 def _may_hold_a_cursor(source: Any) -> bool:
@@ -205,7 +286,8 @@ def _restored(source: Any, saved: str | None, use: _SourceHistory, has_turn: boo
 def _with_states(source: Any, saved: str | None, use: _SourceHistory) -> Iterator[tuple[Any, str]]:
     with _restored(source, saved, use, use.turn.acquire(timeout=_PATIENCE)), finishing(items := iter(source)):
         for item in items:
-            yield item, _state_of(source)
+            item = [item]  # A variable that held it would make it look kept.
+            yield item.pop(), _state_of(source)
 
 
 async def _with_states_async(
@@ -217,8 +299,10 @@ async def _with_states_async(
     with _restored(source, saved, use, has_turn):
         async with afinishing(items := aiter(source)):
             async for item in items:
-                yield item, _state_of(source)
+                item = [item]
+                yield item.pop(), _state_of(source)
 
 
-def _position(counts: range, states: list[str] | None, k: int) -> Position:
-    return [[counts[k - 1], states and states[k - 1]]]
+def _position(counts: range, states: list[str] | None, digests: list[str] | None, k: int) -> Position:
+    count = counts[k - 1]
+    return [[count, states[k - 1]] if states else [count, None, _digest_at(digests, count)]]

@@ -1,18 +1,14 @@
 """Keeping a pass in memory."""
 
-import copy
 from dataclasses import dataclass, field
 from typing import Any
-
-import numpy as np
 
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, StartPosition
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
-
-_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
+from asyncdata.sources.copies import Copier
 
 
 def cache() -> Keeping:
@@ -69,18 +65,5 @@ class _Cache(Operator):
 
 
 def _copy_chunk(chunk: Chunk) -> Chunk:
-    return Chunk(_copy(chunk.items), chunk.after)
-
-
-def _copy(value: Any) -> Any:
-    """Later stages may change a sample in place. `deepcopy` is slow, and copies all of a view's storage."""
-    kind = type(value)
-    if kind in _IMMUTABLE:
-        return value
-    if kind is dict:
-        return {name: _copy(part) for name, part in value.items()}
-    if kind in (list, tuple):
-        return kind(map(_copy, value))
-    if kind is np.ndarray and not value.dtype.hasobject:
-        return value.copy()
-    return value.clone() if kind.__module__ == "torch" and hasattr(value, "clone") else copy.deepcopy(value)
+    """Later stages may change a sample in place."""
+    return Chunk(list(Copier(everything=True).unshared(chunk.items)), chunk.after)
