@@ -114,7 +114,7 @@ def add_split(rng, case):
         kept = (draw(derive("split", 4), np.arange(len(items))) / 2**64 < 0.75).tolist()
         return [item for i, item in enumerate(items) if kept[i] and i % ctx.lanes == ctx.lane]
 
-    return Case(case.pipeline | ad.split([3, 1], seed=4)[0], lane)
+    return Case(case.pipeline | ad.split([3, 1], seed=4, by_place=True)[0], lane)
 
 
 def add_cache(rng, case):
@@ -153,7 +153,7 @@ def add_zip(rng, case):
         wholes = [each.model(replace(branch(ctx, i), lane=0, lanes=1)) for i, each in enumerate(cases)]
         return list(zip(*wholes, strict=False))[ctx.lane :: ctx.lanes]
 
-    return joined(ad.zip(*(each.pipeline for each in cases)), lane, cases)
+    return joined(ad.zip(*(each.pipeline for each in cases), shortest=True, aligned=False), lane, cases)
 
 
 def model_mix(cases, weights, until, size, ctx):
@@ -171,11 +171,27 @@ def model_mix(cases, weights, until, size, ctx):
             given[i] + last[i] * uniform(ctx.key("mix", ctx.branch, str(i), ctx.lane), given[i])
         ) / weights[i]
 
+    def start(i, first):
+        """The given amount from which a sized source's clock runs."""
+        if not weights and ctx.lanes == 1:
+            return 0
+        key = (ctx.key if weights else derive)("mix start", ctx.branch)
+        last[i], given[i] = first, -int(first * uniform(derive(key, str(i)), ctx.lane))
+        shares = weights or [1] * len(cases)
+        point = (ctx.lane + uniform(key, 0)) / ctx.lanes * sum(shares)
+        return given[i] + first * (clock(i) < 0) - first * (sum(shares[:i]) <= point < sum(shares[: i + 1]))
+
     streams = {i: stream(i) for i in range(len(cases)) if not weights or weights[i]}
     given, last, unfinished = dict.fromkeys(streams, 0), dict.fromkeys(streams, 1), set(streams)
+    unstarted = set(streams) if size else set()
     while unfinished or until == "forever":
-        i = min(streams, key=clock)
-        if (item := next(streams[i])) is not model_mix:
+        i = min(unstarted & set(streams), default=min(streams, key=clock))
+        if (item := next(streams[i])) is not model_mix and i in unstarted:
+            last[i] = max(1, size(item))
+            given[i] = start(i, last[i])
+            streams[i] = itertools.chain([item], streams[i])
+            unstarted.remove(i)
+        elif item is not model_mix:
             last[i] = max(1, size(item)) if size else 1
             given[i] += last[i]
             yield item

@@ -249,9 +249,9 @@ def add_slice(rng, case):
     stage, part = rng.choice(
         [
             (ad.take(n), slice(n)),
-            (ad.skip(n), slice(n, None)),
-            (ad.take(every=every), slice(None, None, every)),
-            (ad.take(n, every=every), slice(None, n * every, every)),
+            (ad.skip(n, shuffled=True), slice(n, None)),
+            (ad.take(every=every, shuffled=True), slice(None, None, every)),
+            (ad.take(n, every=every, shuffled=True), slice(None, n * every, every)),
         ]
     )
 

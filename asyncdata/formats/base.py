@@ -4,11 +4,14 @@ import re
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 from asyncdata.errors import FormatError, redact
 
 _Index = TypeVar("_Index")
+
+Blanks: TypeAlias = Literal["anywhere", "at_end", "nowhere"]
+"""Where a blank line may be passed over. A `Source` may say so as its `blanks`."""
 
 
 class Source(Protocol):
@@ -165,6 +168,29 @@ def damage(source: Source, offset: int, problem: str, line: int | None = None) -
     if getattr(source, "decompressed", False):
         place += " after decompression"
     return FormatError(f"{redact(source.url)}, {place}: {problem}")
+
+
+class BlankLines:
+    """Refuses a blank line that would shift the records after it against those of another file."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self.allowed: Blanks = getattr(source, "blanks", "anywhere")
+        self.error: FormatError | None = None
+        """What to raise if another record comes."""
+
+    def pass_over(self, offset: int, line: int | None) -> None:
+        if self.allowed == "anywhere" or self.error:
+            return
+        problem = (
+            "the line is blank and gives no record, so zip would pair the later ones wrongly. Read text with "
+            "format=Lines(keep_blank=True) on every side and filter after zip, or remove the line. If it "
+            "stands for no item, pass aligned=False to zip, which also loads the states that were saved "
+            "without it."
+        )
+        self.error = damage(self._source, offset, problem, line)
+        if self.allowed == "nowhere":
+            raise self.error
 
 
 def without_query(url: str) -> str:

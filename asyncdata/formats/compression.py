@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from asyncdata.errors import FormatError, require
-from asyncdata.formats.base import Format, Parsed, Source, check_limits, damage
+from asyncdata.formats.base import BlankLines, Format, Parsed, Source, check_limits, damage
 from asyncdata.formats.streams import ByteStream
 from asyncdata.runtime.threads import without_turn
 
@@ -152,7 +152,7 @@ class _Decompressed:
     decompressed = True
 
     def __init__(self, source: Source, codec: Compressed) -> None:
-        self.url = source.url
+        self.url, self.blanks = source.url, BlankLines(source).allowed
         self._source = source
         self._codec = codec
         self._stream = ByteStream(codec.decompress(source))

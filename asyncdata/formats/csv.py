@@ -11,7 +11,7 @@ from functools import cache
 from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
-from asyncdata.formats.base import Format, OneByOne, Parsed, Source, check_limits, chunked, damage
+from asyncdata.formats.base import BlankLines, Format, OneByOne, Parsed, Source, check_limits, chunked, damage
 from asyncdata.formats.streams import ByteStream
 from asyncdata.formats.text import (
     BARE_CR,
@@ -159,18 +159,22 @@ class _Columns:
 
     def records(self, rows: Iterator[_Row], numbered: bool) -> OneByOne:
         """Errors name a line only if `numbered`, since a resume cannot tell its number."""
-        chunk_end = 0
+        chunk_end, blanks = 0, BlankLines(self._source)
         for start, end, line, cells, problem in rows:
             if end is None:
                 raise damage(self._source, start, str(problem), line if numbered else None)
             if start >= chunk_end:
                 chunk_end = start + _CHUNK_BYTES
                 yield None
+            if not problem and (not cells or (len(cells) == 1 < self._width and cells[0].isspace())):
+                blanks.pass_over(start, line if numbered else None)
+                continue
+            if blanks.error:
+                raise blanks.error
             try:
                 if problem:
                     raise ValueError(problem)
-                if cells and not (len(cells) == 1 < self._width and cells[0].isspace()):
-                    yield self._record(cells), end
+                yield self._record(cells), end
             except ValueError as error:
                 yield damage(self._source, start, str(error), line if numbered else None)
 

@@ -14,7 +14,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata.errors import FormatError
-from asyncdata.formats.base import ChunkBuilder, Format, Parsed, Source, check_limits, damage, is_built_in
+from asyncdata.formats.base import (
+    BlankLines,
+    ChunkBuilder,
+    Format,
+    Parsed,
+    Source,
+    check_limits,
+    damage,
+    is_built_in,
+)
 from asyncdata.formats.compression import MAGIC_BYTES, hidden_compression
 from asyncdata.formats.streams import ByteStream, close_pieces
 
@@ -238,6 +247,7 @@ class LineReader:
         self._encoding = encoding
         self._line = line  # the number of the next line, where known
         self._ready = ChunkBuilder()
+        self._blanks = BlankLines(source)
 
     def read(self, stop: int) -> Parsed:
         """The lines that begin before `stop`. Only the first line of each round may wait for pieces."""
@@ -275,6 +285,7 @@ class LineReader:
             within_limit
             and self._encoding.name == UTF8.name
             and (many := self._format.parse_many(view, ends))
+            and (self._blanks.allowed == "anywhere" or (len(many[0]) == len(ends) and not self._blanks.error))
         ):
             self._ready.items += many[0]
             self._ready.cursors += (many[1] + base).tolist()
@@ -286,12 +297,18 @@ class LineReader:
             start = end
 
     def _parse(self, data: bytes | memoryview, offset: int) -> Parsed:
-        record = self._record(data, offset)
+        record, line = self._record(data, offset), self._line
         self._count(1)
         if isinstance(record, FormatError):
             yield from self._ready.flush()
             yield record
-        elif record is not BLANK:
+        elif record is BLANK:
+            if self._blanks.allowed != "anywhere":
+                yield from self._ready.flush()
+                self._blanks.pass_over(offset, line)
+        elif self._blanks.error:
+            raise self._blanks.error
+        else:
             self._ready.items.append(record)
             self._ready.cursors.append(offset + len(data))
 

@@ -1,6 +1,8 @@
 """Turns the fields of an earlier format version into today's. Nothing else knows of earlier versions."""
 
-from asyncdata.pipeline.chunks import Json
+from contextlib import suppress
+
+from asyncdata.pipeline.chunks import Json, Position
 
 VERSION = 2
 
@@ -12,4 +14,21 @@ def migrate(fields: dict[str, Json]) -> dict[str, Json]:
         # Version 1 pooled the lanes that ranks share, which the rest of its epoch must keep to.
         shared = type(lanes) is type(size) is int and size > 0 and lanes % size > 0
         fields = {**fields, "version": 2, "pooled": shared, "batch_sizes": None}
+        with suppress(AttributeError, LookupError, TypeError, ValueError):
+            fields["at"] = fields["at"] and {
+                lane: reached and [reached[0], _translated(reached[1], fields["pipeline"]), *reached[2:]]
+                for lane, reached in fields["at"].items()
+            }
     return fields
+
+
+def _translated(position: Position, stage: Json) -> Position:
+    """Spell out what a position of version 1 left unsaid."""
+    name, arguments, *inputs = stage
+    state, *parts = [None] * (1 + len(inputs)) if position is None else position
+    if name in ("pack", "bucket"):  # They counted padding and doubled special tokens.
+        state = [state or 0]
+    elif name == "mix" and arguments["sized"] and state is None:  # All clocks started at 0.
+        state = [[0, 1, False, None] for _ in inputs]
+    parts = [_translated(part, each) for part, each in zip(parts, inputs, strict=True)]
+    return [state, *parts] if state is not None or any(parts) else position

@@ -77,6 +77,10 @@ class RunContext(Context):
     """Another lane or rank computes these items too, and needs the same ones."""
     audit: int | None = 0
     """Tags the skips of shared items for a loader's `SkipAudit`. None if that cannot hear of them all."""
+    aligned: bool = False
+    """A later `zip` pairs these items with others by their places, so none may be left out."""
+    all_tokens: bool = False
+    """A later stage has a position that counts padding and doubled special tokens, so they must stay."""
     memory: int = DEFAULT_MEMORY
     """The bytes that one stage may read ahead in this lane."""
     processes: int = 1

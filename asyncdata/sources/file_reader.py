@@ -7,6 +7,7 @@ from typing import Any
 
 from asyncdata.errors import FormatError
 from asyncdata.formats import Format, RecordChunk
+from asyncdata.formats.base import Blanks
 from asyncdata.order.shares import dealt
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.functions import finishing
@@ -24,9 +25,15 @@ class FileReader:
     """
 
     def __init__(
-        self, file: File, part: tuple[int, int] | None, format: Format, mark: Json, ahead: ReadAhead
+        self,
+        file: File,
+        part: tuple[int, int] | None,
+        format: Format,
+        mark: Json,
+        ahead: ReadAhead,
+        blanks: Blanks,
     ) -> None:
-        self.url, self.size = file.url, file.size
+        self.url, self.size, self.blanks = file.url, file.size, blanks
         self._file, self._part, self._format, self._start, self._ahead = file, part, format, mark, ahead
         self._parsed: deque[tuple[list[Any], Sequence[Json]] | BaseException | None] = deque()
         self._change = Signal()

@@ -16,6 +16,7 @@ import numpy as np
 from asyncdata import checks
 from asyncdata.errors import FormatError, blame, redact
 from asyncdata.formats import Format, check_format, format_for
+from asyncdata.formats.base import Blanks
 from asyncdata.order.randomness import permute
 from asyncdata.order.shares import Share, share
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Position
@@ -89,11 +90,12 @@ class Read(FileSource, Downloader):
         spans = self._share(ctx)
         # Half of the memory is left for the records that the bytes turn into.
         ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, self._width, ctx.meter)
+        blanks: Blanks = "anywhere" if not ctx.aligned else "at_end" if len(listing) == 1 else "nowhere"
 
         def open(place: int, mark: Json) -> FileReader:
             index, part = spans[place]
             file = listing[index]
-            return FileReader(file, part, format_for(file.url, self.format), mark, ahead)
+            return FileReader(file, part, format_for(file.url, self.format), mark, ahead, blanks)
 
         budget = ErrorBudget(ctx, self, self.on_error)
         turns = Interleave(len(spans), self._width, state, open, ahead.top_up, ctx.resources.threads, budget)

@@ -1,6 +1,7 @@
 """Batches of items of similar length, within a budget of tokens."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -44,7 +45,10 @@ def _fitting(max_tokens: int, item: Any, length: Any) -> int:
 
 @operator
 class _Bucket(Operator):
-    """Its state is how many lists of the next window have been delivered."""
+    """Its state is how many lists of the next window have been delivered.
+
+    In a list, it says that lengths counted doubled special tokens, which a replay then needs too.
+    """
 
     name = "bucket"
     kind = Kind.BUFFERING
@@ -54,7 +58,9 @@ class _Bucket(Operator):
     padded: bool = True
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-        delivered = state or 0
+        [delivered] = state if isinstance(state, list) else [state or 0]
+        if all_tokens := isinstance(state, list) and (ctx.replayed or delivered > 0):
+            source.ctx = replace(source.ctx, all_tokens=True)
         held: list[tuple[int, Any]] = []
 
         def release() -> Chunk:
@@ -64,9 +70,9 @@ class _Bucket(Operator):
             lists, first, delivered = self._cut(window), delivered, 0
             states = [*range(first + 1, len(lists)), 0]
             end = start + len(window)
-            return source.output(
-                lists[first:], at([start if n else end for n in states], states), lambda _: end
-            )
+            counts = [start if n else end for n in states]
+            locate = at(counts, [[n] for n in states] if all_tokens else states)
+            return source.output(lists[first:], locate, lambda _: end)
 
         async for pairs in source:
             held += pairs

@@ -1,13 +1,16 @@
 """Lists of samples into tensors, as they are or padded."""
 
-from collections.abc import Callable, Mapping, Sequence
+import copy
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Any, TypeVar, Unpack, overload
 
 import numpy as np
+from numpy.typing import DTypeLike
 
-from asyncdata.errors import require
+from asyncdata.errors import brief, require
 from asyncdata.pipeline import display
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.operator import operator
@@ -17,16 +20,14 @@ from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Bytes, address_o
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.pickling import is_plain_tensor
 from asyncdata.stages.map import Map, Options
-from asyncdata.stages.row_fields import get_field, id_array, token_ids
+from asyncdata.stages.masks import IGNORED, LOSS_MASKS, is_sequence, is_token_mask, labels_of
+from asyncdata.stages.row_fields import MissingField, id_array, token_ids
 
 T = TypeVar("T")
 U = TypeVar("U")
 
-
-IGNORED = -100
-"""The label that torch's and transformers' losses leave out."""
-
-_PER_TOKEN = {"labels": IGNORED, "attention_mask": 0, "position_ids": 0, "token_type_ids": 0}
+_PER_TOKEN = ("position_ids", "token_type_ids")
+_NUMBERS = (int, float, np.number, np.bool_)
 
 
 @overload
@@ -34,7 +35,11 @@ def collate(fn: None = None, **options: Unpack[Options]) -> Stage[Any, Any]: ...
 @overload
 def collate(fn: Callable[[T], U], **options: Unpack[Options]) -> Stage[T, U]: ...
 def collate(fn: Callable[[Any], Any] | None = None, **options: Unpack[Options]) -> Stage[Any, Any]:
-    """Turn each list of samples into one batch, with `fn` or else torch's `default_collate`."""
+    """Turn each list of samples into one batch, with `fn` or else much as torch's `default_collate` does.
+
+    Dicts must all have the same fields. A field with a None stays a list. A field that holds a list of
+    numbers or strings is one value, with the batch as its first axis.
+    """
     return Stage(_Collate.checked(default_collate if fn is None else fn, options))
 
 
@@ -43,13 +48,74 @@ def default_collate(samples: Any, buffers: BufferPool | None = None) -> Any:
     if not isinstance(samples, list | tuple):
         raise TypeError(f"collate takes lists, not a {type(samples).__name__}. Put batch(size) before it.")
     torch = require("torch", "torch", "collate()")
-    if buffers is None:
-        return torch.utils.data.default_collate(samples)
     module = torch.utils.data._utils.collate  # torch documents this as the way to extend it.
     rules = dict(module.default_collate_fn_map)
-    rules[np.ndarray] = partial(_stack_arrays, torch, buffers, rules[np.ndarray])
-    rules[torch.Tensor] = partial(_stack_tensors, torch, buffers, rules[torch.Tensor])
+    rules.setdefault(dict, rules.setdefault(Mapping, partial(_collate_rows, torch)))
+    if buffers is not None:
+        rules[np.ndarray] = partial(_stack_arrays, torch, buffers, rules[np.ndarray])
+        rules[torch.Tensor] = partial(_stack_tensors, torch, buffers, rules[torch.Tensor])
     return module.collate(samples, collate_fn_map=rules)
+
+
+def _collate_rows(torch: Any, rows: Sequence[Any], **rules: Any) -> Any:
+    batch = {}
+    for name, values in _columns(rows).items():
+        types = set(map(type, values))
+        if type(None) in types:
+            batch[name] = values
+        elif list in types and not _holds_arrays(leaves := _leaf_types(values)):
+            are_numbers = leaves and all(issubclass(leaf, _NUMBERS) for leaf in leaves)
+            batch[name] = _table(torch, name, values, leaves) if are_numbers else values
+        else:
+            batch[name] = torch.utils.data._utils.collate.collate(values, **rules)
+    if type(rows[0]) is dict or not isinstance(rows[0], MutableMapping):
+        return batch
+    alike = copy.copy(rows[0])  # Its class may have methods, such as `to`.
+    alike.update(batch)
+    return alike
+
+
+def _columns(rows: Sequence[Any]) -> dict[Any, list[Any]]:
+    """The values of each field, which every row must have."""
+    names = rows[0].keys()
+    for row in rows:
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise TypeError(f"A dict cannot be collated with the {type(row).__name__} {brief(row)}.")
+        if row.keys() != names:
+            odd = next(name for name in [*row, *names] if (name in row) != (name in names))
+            raise MissingField(
+                f"Only some samples of the batch have the field {odd!r}. "
+                "Give it to all of them, as None if need be, or remove it."
+            )
+    return {name: [row[name] for row in rows] for name in names}
+
+
+def _leaf_types(values: list[Any]) -> set[type]:
+    """The types of all that is in these lists, at any depth. A dict counts, and so do its values."""
+    types = set(map(type, values))
+    if types == {list}:
+        types = set(map(type, chain.from_iterable(values)))
+        if types.isdisjoint((list, tuple, dict)):  # The usual case, without a copy.
+            return types
+    inner = [
+        each.values() if type(each) is dict else each for each in values if type(each) in (list, tuple, dict)
+    ]
+    leaves = set(map(type, values)) - {list, tuple}
+    return leaves | _leaf_types(list(chain.from_iterable(inner))) if inner else leaves
+
+
+def _holds_arrays(types: set[type]) -> bool:
+    return any(hasattr(each, "shape") and not issubclass(each, np.generic) for each in types)
+
+
+def _table(torch: Any, name: Any, lists: list[Any], leaves: set[type]) -> Any:
+    try:
+        return torch.from_numpy(np.array(lists, np.int64 if leaves == {int} else None))
+    except ValueError:
+        raise RuntimeError(  # As torch does for arrays.
+            f"The lists in the field {name!r} must be of equal size to make a tensor. "
+            "Pad them, as collate(pad_collate) does with token ids, or give collate a function."
+        ) from None
 
 
 def _stack_arrays(
@@ -136,26 +202,36 @@ def pad_collate(samples: Sequence[Any], pad: int = 0) -> dict[str, Any]:
     """For `collate`: pad id sequences, or rows with `input_ids`, on the right to the longest.
 
     It gives `input_ids`, `attention_mask` and `labels` as int64 tensors. Labels are the rows' own, or else
-    the ids, and -100 on padding. Rows' other fields are collated as usual. For another `pad`, pass
+    the ids, and -100 on padding and where a mask such as `assistant_masks` is 0. Masks are padded with 0,
+    and rows' other fields are collated as usual. For another `pad`, pass
     `functools.partial(pad_collate, pad=...)`.
     """
-    ids = [token_ids(sample) for sample in samples]
+    ids = [id_array(token_ids(sample)) for sample in samples]
+    rows = [sample if isinstance(sample, Mapping) else {"input_ids": sample} for sample in samples]
     batch = {
         "input_ids": _padded(ids, pad),
         "attention_mask": _padded([[1] * len(each) for each in ids], 0),
-        "labels": _padded(ids, IGNORED),
+        "labels": _padded(list(map(labels_of, rows, ids)), IGNORED),
     }
-    for name in samples[0] if isinstance(samples[0], Mapping) else ():
-        values = [get_field(sample, name) for sample in samples]
-        if name in _PER_TOKEN and (isinstance(values[0], list | tuple) or getattr(values[0], "ndim", False)):
-            batch[name] = _padded(values, _PER_TOKEN[name])
-        elif name != "input_ids":
-            batch[name] = default_collate(values)
+    for name, values in _columns(rows).items():
+        if name == "input_ids" or (name == "labels" and any(map(is_sequence, values))):
+            continue
+        if name == "attention_mask" or name in LOSS_MASKS:  # A null stands for no mask.
+            values = [
+                [1] * len(each) if mask is None else mask for mask, each in zip(values, ids, strict=True)
+            ]
+            batch[name] = _padded(values, 0)
+        elif name in _PER_TOKEN and is_sequence(values[0]):
+            batch[name] = _padded(list(map(id_array, values)), 0)
+        elif all(is_token_mask(name, mask, len(each)) for mask, each in zip(values, ids, strict=True)):
+            batch[name] = _padded(values, 0, np.result_type(*map(np.asarray, values)))
+        elif name != "labels" or any(value is not None for value in values):
+            batch |= default_collate([{name: value} for value in values])
     return batch
 
 
-def _padded(rows: Sequence[Any], value: int) -> Any:
-    table = np.full((len(rows), max(map(len, rows))), value, np.int64)
+def _padded(rows: Sequence[Any], value: int, dtype: DTypeLike = np.int64) -> Any:
+    table = np.full((len(rows), max(map(len, rows))), value, dtype)
     for line, row in zip(table, rows, strict=True):
-        line[: len(row)] = id_array(row)
+        line[: len(row)] = np.asarray(row)
     return require("torch", "torch", "pad_collate()").from_numpy(table)

@@ -1,19 +1,22 @@
 """Several pipelines one after another, or side by side."""
 
 import builtins
-from collections.abc import Sequence
-from dataclasses import field
+from collections.abc import Iterator, Sequence
+from dataclasses import field, fields, replace
 from functools import partial
+from itertools import zip_longest
 from typing import Any, TypeVar, overload
 
-from asyncdata.errors import warn
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
-from asyncdata.stages.take import Deal
+from asyncdata.pipeline.skip import skips
+from asyncdata.sources.read import Read
+from asyncdata.stages.map import Filter, Measure
+from asyncdata.stages.take import Deal, shuffles
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -28,16 +31,26 @@ def concat(*pipelines: Pipeline[T]) -> Pipeline[T]:
 
 
 @overload
-def zip(first: Pipeline[T], second: Pipeline[U], /) -> Pipeline[tuple[T, U]]: ...
+def zip(
+    first: Pipeline[T], second: Pipeline[U], /, *, shortest: bool = False, aligned: bool = True
+) -> Pipeline[tuple[T, U]]: ...
 @overload
-def zip(*pipelines: Pipeline[Any]) -> Pipeline[tuple[Any, ...]]: ...
-def zip(*pipelines: Pipeline[Any]) -> Pipeline[tuple[Any, ...]]:
+def zip(
+    *pipelines: Pipeline[Any], shortest: bool = False, aligned: bool = True
+) -> Pipeline[tuple[Any, ...]]: ...
+def zip(*pipelines: Pipeline[Any], shortest: bool = False, aligned: bool = True) -> Pipeline[tuple[Any, ...]]:
     """Tuples of the pipelines' items, paired over the whole job.
 
-    It ends with the shortest, and warns if that leaves out items of one that is not endless.
+    Args:
+        pipelines: The inputs. An endless one goes with finite ones of any length and order.
+        shortest: End with the shortest input. Otherwise finite inputs must have the same length.
+        aligned: Items belong together by their places in the data. So whatever drops or moves items on one
+            side only is refused, be it a stage or a blank line. False pairs whatever comes.
     """
-    whole = _Zip(len(pipelines))
-    return Pipeline(Node(Deal(whole=whole), (Node(whole, _nodes("zip", pipelines)),)))
+    whole, nodes = _Zip(len(pipelines), bool(shortest), bool(aligned)), _nodes("zip", pipelines)
+    for sides in whole.partners(nodes):
+        _check_aligned(sides, whole.shortest)
+    return Pipeline(Node(Deal(whole=whole), (Node(whole, nodes),)))
 
 
 def _nodes(name: str, pipelines: Sequence[Pipeline[Any]]) -> tuple[Node, ...]:
@@ -58,7 +71,12 @@ class _Combine(Operator):
 
 @display.code.register
 def _code(stage: _Combine, inputs: Sequence[str]) -> str:
-    return f"{stage.name}({', '.join(inputs) or '...'})"
+    options = [
+        f"{each.name}={not each.default}"
+        for each in fields(stage)[1:]
+        if getattr(stage, each.name) != each.default
+    ]
+    return f"{stage.name}({', '.join([*(inputs or ['...']), *options])})"
 
 
 @operator
@@ -88,8 +106,22 @@ def _concat_position(number: int, after: After, later: Sequence[Mark], k: int) -
 @operator
 class _Zip(_Combine):
     name = "zip"
+    shortest: bool = False
+    aligned: bool = True
+
+    def partners(self, inputs: Sequence[Node]) -> list[list[Node]]:
+        """The sets of inputs that must stay aligned: the finite ones, and the endless ones."""
+        found = [[node for node in inputs if node.endless == endless] for endless in (False, True)]
+        return [sides for sides in found if self.aligned and len(sides) > 1]
 
     async def run(self, ctx: RunContext, state: Json, *inputs: Upstream) -> Chunks:
+        nodes = [upstream.node for upstream in inputs]
+        self._check_lengths(replace(ctx, lane=0, lanes=1), nodes)
+        for sides in self.partners(nodes):
+            if len({tuple(node.listers()) for node in sides}) > 1:  # Or all lose the same blank lines.
+                for upstream in inputs:
+                    if upstream.node in sides:
+                        upstream.ctx = replace(upstream.ctx, aligned=True)
         held: list[list[Any]] = [[] for _ in inputs]
         done = 0
         for upstream in inputs:
@@ -105,9 +137,16 @@ class _Zip(_Combine):
             for items, upstream in builtins.zip(held, inputs, strict=True):
                 del items[:count]
                 upstream.forget(done)
-        for items, upstream in builtins.zip(held, inputs, strict=True):
-            if items and not upstream.node.endless:
-                warn(f"zip has ended with its shortest input, and leaves out the rest of {upstream.node!r}.")
+        for items, node in builtins.zip(held, nodes, strict=True):
+            if items and not (node.endless or self.shortest):
+                raise _unequal(f"{nodes[held.index([])]!r} has ended before {node!r}")
+
+    def _check_lengths(self, ctx: RunContext, inputs: Sequence[Node]) -> None:
+        """Where they are known, so that it does not take an epoch to find out."""
+        finite = [] if self.shortest else [node for node in inputs if not node.endless]
+        known = {length: node for node in finite if (length := node.length(ctx)) is not None}
+        if len(known) > 1:
+            raise _unequal(" and ".join(f"{node!r} has {length:,} items" for length, node in known.items()))
 
     def length(self, ctx: RunContext, *inputs: Node) -> int | None:
         lengths = [node.length(ctx) for node in inputs if not node.endless]
@@ -118,6 +157,49 @@ class _Zip(_Combine):
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return all(inputs)
+
+
+def _unequal(how: str) -> ValueError:
+    return ValueError(
+        f"zip's inputs differ in length: {how}. To leave out the rest, or for a stream that never ends, pass "
+        "shortest=True, which also loads the states that were saved without it."
+    )
+
+
+def _check_aligned(sides: Sequence[Node], shortest: bool) -> None:
+    by_side = sorted((list(_changes(side, shortest)) for side in sides), key=len, reverse=True)
+    for changes in zip_longest(*by_side, fillvalue=(None, None)):
+        if any(effect != changes[0][1] for _, effect in changes):
+            raise ValueError(
+                f"zip pairs items by their places, and {changes[0][0]!r} drops or moves items in a way that "
+                "the other inputs need not share. Filter, skip failures and shuffle after zip. If the items "
+                "do not belong together, pass aligned=False, which also loads the states that were saved "
+                "without it."
+            )
+
+
+def _changes(side: Node, shortest: bool) -> Iterator[tuple[Operator, object]]:
+    """The stages that drop or move items, each with a value that is equal for stages that do so alike.
+
+    Those that only count, as `skip` and `batch` do, say what they mean. A user's generator cannot be judged.
+    """
+    for node in side.nodes():
+        stage = node.operator
+        if skips(stage) or (stage.random and stage.branches):  # Each side has its own failures and draws.
+            yield stage, object()
+        elif isinstance(stage, Filter):
+            yield stage, object() if stage.random else (stage.fn, stage.field, node.inputs)
+        elif isinstance(stage, Measure) and stage.whole.name != "mix":  # Its items' keys or lengths decide.
+            yield stage.whole, (stage.whole, node.inputs)
+        elif shuffles(stage) and shortest:  # The order depends on the length.
+            yield stage, object()
+        elif (
+            shuffles(stage)
+            or stage.name == "split"
+            or (isinstance(stage, Read) and (stage.interleave or 1) > 1)
+        ):
+            arguments = {name: value for name, value in stage.describe(False).items() if name != "format"}
+            yield stage, (stage.name, arguments, node.draws if node.inputs and stage.random else 0)
 
 
 def _zip_position(done: int, spans: Sequence[After], k: int) -> Position:

@@ -3,16 +3,21 @@
 Each source has a clock: what it has given, over its weight. The source whose clock is furthest behind
 gives the next item, so that shares hold over any stretch and not only on average. A random part of one
 item is added to each clock, which keeps the order from falling into a pattern.
+
+Saved states depend on that rule, but not on where the clocks start, which they spell out.
 """
 
 import heapq
+import math
+from bisect import bisect
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from itertools import accumulate
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from asyncdata import checks
 from asyncdata.errors import Error, brief
-from asyncdata.order.randomness import uniform
+from asyncdata.order.randomness import derive, uniform
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
 from asyncdata.pipeline.context import RunContext
@@ -88,7 +93,7 @@ class _Cursor(NamedTuple):
 
     given: int
     last: int
-    """The size of its last item."""
+    """The size of its last item, or 0 while its clock waits for the first item to set it."""
     ended: bool
     """Whether it has reached its end at least once."""
     after: After
@@ -111,7 +116,7 @@ class _Mix(Operator):
     size: Callable[[Any], int] | None
 
     async def run(self, ctx: RunContext, state: Json, *inputs: Upstream) -> Chunks:
-        state = state or [[0, 1, False, None]] * len(inputs)
+        state = state or [[*self._unset, False, None]] * len(inputs)
         rounds = [Rounds(upstream, mine[3]) for upstream, mine in zip(inputs, state, strict=True)]
         cursors = [
             _Cursor(mine[0], mine[1], mine[2], each.start(), 0)
@@ -119,10 +124,15 @@ class _Mix(Operator):
         ]
         inputs[0].amend(partial(_state, list(cursors)))
         clock, drawn = self._clock(ctx), self._drawn
-        turns = sorted((clock(i, cursors[i]), i) for i in drawn if self.repeats or not cursors[i].ended)
+        turns = sorted(
+            (clock(i, cursors[i]) if cursors[i].last else -math.inf, i)
+            for i in drawn
+            if self.repeats or not cursors[i].ended
+        )
         for _, i in turns:
             inputs[i].run_ahead(1)
         at_hand: list[list[Any]] = [[] for _ in inputs]
+        peeked: dict[int, Chunk] = {}  # These wait for their turn, as a chunk has no position before an item.
         while turns:
             before, items, moves = list(cursors), [], []
             while (cursor := cursors[i := turns[0][1]]).k < len(at_hand[i]):
@@ -136,8 +146,13 @@ class _Mix(Operator):
                 moves.append((i, cursor))
             if items:
                 yield Chunk(items, partial(_position, before, moves))
-            if chunk := await rounds[i].read():
-                at_hand[i], cursors[i] = chunk.items, cursor._replace(after=chunk.after, k=0)
+            if chunk := peeked.pop(i, None) or await rounds[i].read():
+                if cursor.last:
+                    at_hand[i], cursors[i] = chunk.items, cursor._replace(after=chunk.after, k=0)
+                else:
+                    peeked[i] = chunk
+                    cursors[i] = self._start(ctx, clock, i, cursor._replace(last=chunk.items[0][0]))
+                    heapq.heapreplace(turns, (clock(i, cursors[i]), i))
                 continue
             cursors[i] = cursor._replace(ended=True)
             if self.until == "each_once":
@@ -159,6 +174,29 @@ class _Mix(Operator):
         return lambda i, cursor: (cursor.given + cursor.last * uniform(keys[i], cursor.given)) / weights[i]
 
     @property
+    def _unset(self) -> list[int]:
+        """`[given, last size]` before a source's first item."""
+        return [0, 0 if self.size else 1]
+
+    def _start(
+        self, ctx: RunContext, clock: Callable[[int, _Cursor], float], i: int, cursor: _Cursor
+    ) -> _Cursor:
+        """Set a clock as if the source had been giving items like its first, of size `cursor.last`, for long.
+
+        With all clocks at 0, every lane would begin with its longest item. Instead each stands at a random
+        point between two items, and one source, drawn by weight, is just giving its own.
+        """
+        if not self.weights and ctx.lanes == 1:  # Without weights nothing is random, and only lanes differ.
+            return cursor
+        key, size = (ctx.key if self.weights else derive)("mix start", ctx.branch), cursor.last
+        given = -int(size * uniform(derive(key, self.names[i]), ctx.lane))
+        if clock(i, cursor._replace(given=given)) < 0:
+            given += size
+        edges = list(accumulate(self.weights or [1.0] * len(self.names)))
+        point = (ctx.lane + uniform(key, 0)) / ctx.lanes  # Spread evenly, so that few lanes suffice.
+        return cursor._replace(given=given - size if bisect(edges, point * edges[-1]) == i else given)
+
+    @property
     def _drawn(self) -> list[int]:
         return [i for i in range(len(self.names)) if not self.weights or self.weights[i]]
 
@@ -171,7 +209,9 @@ class _Mix(Operator):
         # The clocks start again, or a new source would be given alone until it had caught up.
         known = dict(zip(before["branches"], state, strict=True))
         kept = [known.get(name, [0, 1, False, None])[2:] for name in self.names]
-        return [[0, 1, ended, round[0] if isinstance(round, list) else round] for ended, round in kept]
+        return [
+            [*self._unset, ended, round[0] if isinstance(round, list) else round] for ended, round in kept
+        ]
 
     def length(self, ctx: RunContext, *inputs: Node) -> int | None:
         lengths = [inputs[i].length(in_round(ctx, 0, ctx.lane)) for i in self._drawn]

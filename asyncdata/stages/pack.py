@@ -1,8 +1,10 @@
 """Documents into blocks of a fixed length."""
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import aclosing
 from dataclasses import replace
-from typing import Any, Literal
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -11,13 +13,14 @@ from asyncdata.errors import require
 from asyncdata.order.randomness import Ints
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream, at
+from asyncdata.pipeline.node import Node, Upstream, at
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.executor import Step
-from asyncdata.stages.collate import IGNORED
-from asyncdata.stages.map import Prepare
+from asyncdata.sources.stream import Stream
+from asyncdata.stages.map import Measure, Prepare
+from asyncdata.stages.masks import IGNORED, are_ids, attended, is_sequence, labels_of
 from asyncdata.stages.row_fields import cut, id_array, joined, token_ids
 
 _CHUNK_TOKENS = 1 << 19
@@ -33,7 +36,9 @@ def pack(
 ) -> Stage[Any, dict[str, Any]]:
     """Join id sequences, or rows with `input_ids`, and cut them into blocks of `length`.
 
-    A block has `input_ids` and `labels`: equal, unshifted int64 tensors.
+    A block has `input_ids` and `labels`: unshifted int64 tensors. A label is its token, or -100 where a row's
+    own `labels` or a mask such as `assistant_masks` say so. Tokens with an `attention_mask` of 0 are
+    left out.
 
     Args:
         length: The tokens in a block.
@@ -52,24 +57,45 @@ def pack(
 @operator
 class _Documents(Prepare):
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
-        return replace(super().step(ctx, seed), concurrency=None)
+        fn = partial(_document, keep_padding=True) if ctx.all_tokens else _document
+        return replace(self.step_of(fn, ctx, seed), concurrency=None)
 
 
-def _document(item: Any) -> Ints:
+class _Masked(NamedTuple):
+    """A document that is not all learned."""
+
+    ids: Ints
+    ignored: Ints
+    """The places of the tokens that are not."""
+
+
+def _document(item: Any, keep_padding: bool = False) -> Ints | _Masked:
     if type(item) is np.ndarray:
         return id_array(item)
     ids = id_array(token_ids(item))
-    labels = item.get("labels") if isinstance(item, Mapping) else None
-    if labels is not None and np.shape(labels) == ids.shape and not np.array_equal(labels, ids):
+    if not isinstance(item, Mapping):
+        return ids
+    if is_sequence(own := item.get("labels", 0)) and len(own) != len(ids) and IGNORED not in own:
+        item = {**item, "labels": None}  # They describe the whole document, as its topics do.
+    if (labels := labels_of(item, ids)) is ids:
+        return ids
+    if not are_ids(labels, ids):
         raise ValueError(
-            "pack labels every token with itself, and would lose this row's own labels. Remove them."
+            "pack labels every token with itself or -100, and would lose this row's own labels. Remove them."
         )
-    return ids
+    if not keep_padding and (real := attended(item, len(ids))) is not None:
+        ids, labels = ids[real], labels[real]
+    ignored = np.flatnonzero(labels != ids)
+    return _Masked(ids, ignored) if len(ignored) else ids
 
 
 @operator
 class _Pack(Operator):
-    """Its state is how many tokens of the next document have been delivered."""
+    """Its state is how many tokens of the next document have been delivered.
+
+    In a list, that number also counts the document's padding and doubled special tokens. It is then counted
+    again without them. Where a replay needs the very same blocks, they stay for the rest of the pass instead.
+    """
 
     name = "pack"
     kind = Kind.BUFFERING
@@ -81,10 +107,20 @@ class _Pack(Operator):
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         torch = await ctx.resources.threads.run(require, "torch", "torch", "pack()")
-        text = _TokenBuffer(state or 0, self.eos)
+        [start] = state if isinstance(state, list) else [state or 0]
+        recount = all_tokens = False
+        if isinstance(state, list):
+            if all_tokens := ctx.replayed or not _can_recount(source.node, start):
+                source.ctx = replace(source.ctx, all_tokens=True)
+            else:
+                recount = start > 0
+        delivered = await _delivered(source, start) if recount else None
+        text = _TokenBuffer(start, self.eos)
         async for documents in source:
+            if delivered is not None:
+                text.start, delivered = _count_among(_ids(documents[0]), delivered), None
             text.add(documents)
-            for chunk in self._blocks(text, source, torch):
+            for chunk in self._blocks(text, source, torch, all_tokens):
                 yield chunk
             source.forget(source.count)
         left = text.end - text.start
@@ -93,17 +129,20 @@ class _Pack(Operator):
                 [np.full(self.length_ - left, (self.eos or 0) if self.pad is None else self.pad, np.int64)],
                 bare=True,
             )
-            [block] = self._rows(*text.take(1, self.length_)[:2], torch)
+            [block] = self._rows(*text.take(1, self.length_)[:3], torch)
             block["labels"][left:] = IGNORED
             yield source.output([block], at([source.count]))
 
-    def _blocks(self, text: "_TokenBuffer", source: Upstream, torch: Any) -> Iterator[Chunk]:
+    def _blocks(
+        self, text: "_TokenBuffer", source: Upstream, torch: Any, all_tokens: bool
+    ) -> Iterator[Chunk]:
         while count := min((text.end - text.start) // self.length_, max(1, _CHUNK_TOKENS // self.length_)):
-            blocks, starts, documents, offsets = text.take(count, self.length_)
-            yield source.output(self._rows(blocks, starts, torch), at(documents, offsets))
+            blocks, labels, starts, documents, offsets = text.take(count, self.length_)
+            states = [[offset] for offset in offsets] if all_tokens else offsets
+            yield source.output(self._rows(blocks, labels, starts, torch), at(documents, states))
 
-    def _rows(self, blocks: Ints, starts: Ints, torch: Any) -> list[dict[str, Any]]:
-        fields = {"input_ids": blocks, "labels": blocks}
+    def _rows(self, blocks: Ints, labels: Ints, starts: Ints, torch: Any) -> list[dict[str, Any]]:
+        fields = {"input_ids": blocks, "labels": labels}
         if self.position_ids:
             places = np.arange(blocks.size)
             origins = places - places % self.length_
@@ -117,6 +156,32 @@ class _Pack(Operator):
         return {"length": self.length_, "eos": self.eos, "tail": self.tail}
 
 
+def _ids(document: Ints | _Masked) -> Ints:
+    return document.ids if isinstance(document, _Masked) else document
+
+
+def _can_recount(source: Node, start: int) -> bool:
+    """Not if a replay depends on the documents' sizes, nor in a stream, which may not open twice."""
+    if start and any(isinstance(each, Stream) for each in source.operators()):
+        return False
+    replayed = (each for node in source.nodes() if node.operator.kind.replays for each in node.operators())
+    return not any(isinstance(each, Measure) for each in replayed)
+
+
+async def _delivered(source: Upstream, count: int) -> Ints | None:
+    """The first `count` tokens of the next document, with its padding and doubled special tokens."""
+    ctx = replace(source.ctx, all_tokens=True)
+    async with aclosing(source.node.open(ctx, source.origin.position)) as chunks:
+        chunk = await anext(chunks, None)
+    return _ids(chunk.items[0])[:count] if chunk else None
+
+
+def _count_among(ids: Ints, delivered: Ints) -> int:
+    """How many of the first `ids` occur among the delivered tokens, in order."""
+    rest = iter(delivered.tolist())
+    return sum(token in rest for token in ids[: len(delivered)].tolist())
+
+
 class _TokenBuffer:
     """The tokens from `start` to `end`, numbered from the start of the first document read."""
 
@@ -127,10 +192,16 @@ class _TokenBuffer:
         self._edges = [0]  # Where each document that is still held begins, and where the last ends.
         self._numbers: list[int] = []  # The number of each among all documents, as empty ones are not held.
         self._count = 0
+        self._ignored: list[Ints] = []  # The tokens that are not learned, in order.
 
-    def add(self, documents: list[Ints], bare: bool = False) -> None:
+    def add(self, documents: list[Any], bare: bool = False) -> None:
         after = [] if bare else self._eos
         for document in documents:
+            if type(document) is _Masked:
+                document, ignored = document
+                self._ignored.append(self.end + ignored)
+                if after and ignored[-1] == len(document) - 1:  # The separator goes with the last token.
+                    self._ignored.append(self.end + ignored[-1:] + 1)
             if size := len(document) + len(after):
                 self._parts += document, *after
                 self.end += size
@@ -138,8 +209,8 @@ class _TokenBuffer:
                 self._numbers.append(self._count)
             self._count += 1
 
-    def take(self, count: int, size: int) -> tuple[Ints, Ints, list[int], list[int]]:
-        """Blocks, the places in them where documents begin, and the document and offset after each."""
+    def take(self, count: int, size: int) -> tuple[Ints, Ints, Ints, list[int], list[int]]:
+        """Blocks, their labels, the places where documents begin, and the document and offset after each."""
         held = self._parts[0] if len(self._parts) == 1 else joined(self._parts)
         held = held[len(held) - (self.end - self.start) :]
         edges, ends = np.array(self._edges), self.start + size * np.arange(1, count + 1)
@@ -147,6 +218,18 @@ class _TokenBuffer:
         last = np.searchsorted(edges, ends) - 1  # The document that has each block's last token.
         finished = edges[last + 1] == ends
         numbers, offsets = np.array(self._numbers)[last] + finished, np.where(finished, 0, ends - edges[last])
+        blocks = held[: count * size].reshape(count, size)
+        labels = self._labels(blocks)
         self._parts, self.start = [held[count * size :]], int(ends[-1])
         del self._edges[: last[-1]], self._numbers[: last[-1]]
-        return held[: count * size].reshape(count, size), starts, numbers.tolist(), offsets.tolist()
+        return blocks, labels, starts, numbers.tolist(), offsets.tolist()
+
+    def _labels(self, blocks: Ints) -> Ints:
+        """Of the blocks that begin at `start`."""
+        if not self._ignored:
+            return blocks
+        ignored, labels = joined(self._ignored), blocks.copy()
+        first, last = np.searchsorted(ignored, [self.start, self.start + blocks.size])
+        labels.ravel()[ignored[first:last] - self.start] = IGNORED
+        self._ignored = [ignored[last:]] if last < len(ignored) else []
+        return labels

@@ -32,21 +32,40 @@ _RANGE = 1 << 53
 
 @overload
 def split(
-    weights: Mapping[K, float], *, key: Callable[[Any], Any] | None = None, seed: int = 0
+    weights: Mapping[K, float],
+    *,
+    key: Callable[[Any], Any] | None = None,
+    seed: int = 0,
+    by_place: bool = False,
 ) -> dict[K, Keeping]: ...
 @overload
 def split(
-    weights: Sequence[float], *, key: Callable[[Any], Any] | None = None, seed: int = 0
+    weights: Sequence[float],
+    *,
+    key: Callable[[Any], Any] | None = None,
+    seed: int = 0,
+    by_place: bool = False,
 ) -> list[Keeping]: ...
-def split(weights: Any, *, key: Callable[[Any], Any] | None = None, seed: int = 0) -> Any:
+def split(
+    weights: Any, *, key: Callable[[Any], Any] | None = None, seed: int = 0, by_place: bool = False
+) -> Any:
     """One filtering stage for each weight. Every item passes exactly one, in any epoch and on any lanes.
 
     Args:
         weights: A list, or a dict by name. The sizes of the parts follow them approximately.
-        key: Gives the text, bytes or number, or tuple of them, whose hash decides. Without it the item's
-            place in the whole stream decides, so nothing before may shuffle, repeat or skip.
+        key: Gives the text, bytes or number, or tuple of them, whose hash decides.
         seed: Another seed gives another split. The loader's seed does not.
+        by_place: Instead of a key, let the item's place in the whole stream decide. Every part then needs
+            the very same input, in every run, and nothing before may shuffle, repeat or skip.
     """
+    if key is None and not by_place:
+        raise ValueError(
+            "split needs key=, a function that gives an item's id or text. by_place=True splits without one, "
+            "and loads the states that were saved so. But then held-out items move into other parts once "
+            "a file is added, or when one part has a filter or an interleave that the others lack."
+        )
+    if key is not None and by_place:
+        raise ValueError("split takes key= or by_place=True, not both.")
     shares = checks.shares("split's weights", weights.values() if isinstance(weights, Mapping) else weights)
     if key is not None:
         checks.function("split's key", key)
@@ -132,7 +151,7 @@ def _spell(key: Any) -> bytes:
 
 @display.code.register
 def _code(stage: _Split, inputs: Sequence[str]) -> str:
-    extra = ([f"key={brief(stage.key)}"] if stage.key else []) + (
+    extra = ([f"key={brief(stage.key)}"] if stage.key else ["by_place=True"]) + (
         [f"seed={stage.seed}"] if stage.seed else []
     )
     return " | ".join([*inputs, f"split({', '.join([brief(list(stage.weights)), *extra])})[{stage.part}]"])

@@ -13,21 +13,44 @@ from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node, Upstream, at
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Keeping, Pipeline, Stage
+from asyncdata.stages.map import Filter
 
 T = TypeVar("T")
 
 _ENDLESS = 1 << 62
 
 
-def take(n: int | None = None, *, every: int = 1) -> Keeping:
-    """Keep the first `n` items of the whole job, or of every `every`-th item. None keeps them all."""
+def take(n: int | None = None, *, every: int = 1, shuffled: bool = False) -> Keeping:
+    """Keep the first `n` items of the whole job, or of every `every`-th item. None keeps them all.
+
+    After an order that changes with the epoch, `every` needs `shuffled=True`, as `skip` does.
+    """
     n = None if n is None else checks.whole("take's n", n, least=0)
-    return Keeping(_Take(n, checks.whole("take's every", every)))
+    return Keeping(_Take(n, checks.whole("take's every", every), bool(shuffled)))
 
 
-def skip(n: int) -> Keeping:
-    """Leave out the first `n` items of the whole job. They are still read."""
-    return Keeping(_Skip(checks.whole("skip's n", n, least=0)))
+def skip(n: int, *, shuffled: bool = False) -> Keeping:
+    """Leave out the first `n` items of the whole job. They are still read.
+
+    After an order that changes with the epoch it holds nothing out, and is refused. `shuffled=True` says
+    that leaving out other items in each epoch is meant.
+    """
+    return Keeping(_Skip(checks.whole("skip's n", n, least=0), bool(shuffled)))
+
+
+def shuffles(stage: Operator) -> bool:
+    """Whether it puts items in other places in each epoch. A random crop only changes the items."""
+    return stage.random and (isinstance(stage, Filter) or not isinstance(stage, Mapper))
+
+
+def _refuse_shuffled(stage: Operator, source: Node) -> None:
+    if earlier := next(filter(shuffles, source.operators()), None):
+        raise ValueError(
+            f"{stage!r} follows {earlier!r}, whose order changes with the epoch, so later epochs would give "
+            "the items that it leaves out in the first. To hold data out, use split(weights, key=...), or "
+            f"shuffle afterwards. If this is meant, pass shuffled=True to {stage.name}, which also loads "
+            "the states that were saved without it."
+        )
 
 
 @operator
@@ -64,7 +87,7 @@ class _Slice(Operator):
             source.forget(source.count)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
-        return display.arguments(self)
+        return {name: value for name, value in display.arguments(self).items() if name != "shuffled"}
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         return state
@@ -85,6 +108,11 @@ class _Take(_Slice):
     name = "take"
     n: int | None
     every: int = 1
+    shuffled: bool = False
+
+    def check(self, source: Node) -> None:
+        if self.every > 1 and not self.shuffled:
+            _refuse_shuffled(self, source)
 
     @property
     def numbers(self) -> range:
@@ -98,6 +126,11 @@ class _Take(_Slice):
 class _Skip(_Slice):
     name = "skip"
     n: int
+    shuffled: bool = False
+
+    def check(self, source: Node) -> None:
+        if self.n and not self.shuffled:
+            _refuse_shuffled(self, source)
 
     @property
     def numbers(self) -> range:

@@ -3,10 +3,11 @@
 import copy
 import hashlib
 import json
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import accumulate
+from functools import cached_property, partial
+from itertools import accumulate, chain
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,8 @@ def tokenize(
             from one text to its ids. A state notices a change of the former, but not of a function.
         field: Where a row has its text. Plain strings need none.
         into: Give a copy of each row with the ids in this field, instead of the ids alone.
-        special_tokens: Whether the tokenizer adds its own, such as `[CLS]`.
+        special_tokens: Whether the tokenizer adds its own, such as `[CLS]`. Those that a text already
+            begins or ends with, as after a chat template, are not added again.
         concurrency: The most calls in flight. The default is 2 for `tokenizers`, and otherwise 1.
         on_error: "raise", or a `Skip`.
     """
@@ -73,6 +75,24 @@ class _Encoder:
     def __call__(self, texts: list[str]) -> list[Ints]:
         return self.encode(self.tokenizer, texts, self.special_tokens)
 
+    def without_doubles(self, found: list[Ints]) -> list[Ints]:
+        """Take the added special tokens off again where a text has brought its own."""
+        before, after = self._added
+        return [_without_doubles(ids, before, after) for ids in found] if before or after else found
+
+    @cached_property
+    def _added(self) -> tuple[list[int], list[int]]:
+        """The ids that it puts before and after every text."""
+        if self.encode is _with_function or not self.special_tokens:
+            return [], []
+        for text in chain([_PROBE], _vocabulary(self.tokenizer)):
+            with suppress(Exception):  # As in `digest`.
+                bare, full = self.encode(self.tokenizer, [text], False)[0].tolist(), self([text])[0].tolist()
+                for start in range(len(full) - len(bare) + 1):
+                    if bare and full[start : start + len(bare)] == bare:
+                        return full[:start], full[start + len(bare) :]
+        return [], []
+
     @property
     def concurrency(self) -> int:
         """With `tokenizers`, one call's arrays are made while another call encodes."""
@@ -88,6 +108,21 @@ class _Encoder:
             probe = None
         text = json.dumps([sorted(self.tokenizer.get_vocab().items()), probe])
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def _vocabulary(tokenizer: Any) -> Iterator[str]:
+    """Only looked up if it is needed, since that takes long."""
+    yield from sorted(tokenizer.get_vocab())
+
+
+def _without_doubles(ids: Ints, before: list[int], after: list[int]) -> Ints:
+    head, tail = len(before), len(after)
+    start, stop = 0, len(ids)
+    if head and stop >= 2 * head + tail and ids[head : 2 * head].tolist() == before:
+        start = head
+    if tail and stop - start >= head + 2 * tail and ids[-2 * tail : -tail].tolist() == after:
+        stop -= tail
+    return ids if stop - start == len(ids) else ids[start:stop]
 
 
 def _encoder(tokenizer: Any, special_tokens: bool) -> _Encoder:
@@ -140,10 +175,13 @@ class _Tokenize(Map):
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         if self.fn.encode is _with_function:
             return Step(id(self), self.name, lambda item: self._many([item])[0], self.concurrency)
-        return Step(id(self), self.name, self._many, self.concurrency, bulk=True)
+        many = partial(self._many, keep_doubles=ctx.all_tokens)
+        return Step(id(self), self.name, many, self.concurrency, bulk=True)
 
-    def _many(self, items: list[Any]) -> list[Any]:
+    def _many(self, items: list[Any], keep_doubles: bool = False) -> list[Any]:
         found = self.fn([self._text(item) for item in items])
+        if not keep_doubles:
+            found = self.fn.without_doubles(found)
         if self.into is None:
             return found
         rows = ({self.field: item} if isinstance(item, str) else item for item in items)

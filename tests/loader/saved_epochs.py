@@ -151,7 +151,7 @@ def cases(folder):
         "chain-resized": Case(labels | chain, None, [(3, 2), (2, 3)]),
         "dataset": Case(ad.items(Squares(), shuffle=True, concurrency=3) | ad.batch(3), 4, [(2, 5)]),
         "dataset-chain": Case(ad.items(Squares(), shuffle=True) | chain, 3, [(2, 2)]),
-        "take": Case(lines | ad.skip(7) | ad.take(120) | ad.batch(3), 3, [(3, 4)]),
+        "take": Case(lines | ad.skip(7, shuffled=True) | ad.take(120) | ad.batch(3), 3, [(3, 4)]),
         "before-first-batch": Case(plain, 4, [(2, 0)]),
         "after-last-batch": Case(ad.items(range(24)) | ad.batch(3), 4, [(2, 4)]),
         "after-the-loop": Case(plain, 4, [(2, None)]),

@@ -1,6 +1,7 @@
 """States that earlier releases saved, with the batches that must follow them.
 
-Never change `saved_states/` or these pipelines. For a new operator or format, add a case to `saved_cases.py`.
+Never change `saved_states/`, nor these pipelines but by the changelog's upgrade steps.
+For a new operator or format, add a case to `saved_cases.py`.
 """
 
 import json
@@ -46,8 +47,11 @@ def pipelines(folder):
         "stream": ad.stream(range(99), split="deal") | ad.flat_map(lambda n: [n, n]) | running_total(),
         "skips": small | ad.map(lambda n: 60 // n, on_error=ad.Skip()) | ad.repeat() | ad.shuffle(9),
         "mix": ad.mix({"a": numbers, "b": small}, [2, 1], until="forever") | ad.shuffle(4),
-        "joins": ad.zip(ad.concat(small, numbers), numbers) | ad.skip(3) | ad.take(every=2) | ad.enumerate(),
-        "split": ad.items(range(99)) | ad.split([3, 1])[0] | ad.split([3, 1], key=str)[0],
+        "joins": ad.zip(ad.concat(small, numbers), numbers, shortest=True, aligned=False)
+        | ad.skip(3, shuffled=True)
+        | ad.take(every=2, shuffled=True)
+        | ad.enumerate(),
+        "split": ad.items(range(99)) | ad.split([3, 1], by_place=True)[0] | ad.split([3, 1], key=str)[0],
         "groups": numbers
         | ad.group(lambda n: n % 5, 3, buffer=9)
         | ad.bucket(7, length=lambda g: len(g[1]), buffer=4),

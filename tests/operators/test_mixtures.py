@@ -83,13 +83,11 @@ def test_an_empty_source_that_should_restart_is_named(lanes):
         list(ad.Loader(ad.mix({"web": source("a", 9), "books": ad.items([])}, until="forever"), lanes=lanes))
 
 
-def test_zip_pairs_over_the_whole_job_and_says_what_it_leaves_out():
+def test_zip_pairs_over_the_whole_job():
     odd = ad.items(range(12)) | ad.filter(lambda n: n % 2)
     with pytest.warns(UserWarning, match="repeats the work"):
         ranks, _ = on_ranks(ad.zip(odd, ad.items(range(2)) | ad.repeat()), 2)
     assert ranks == [[(1, 0), (5, 0), (9, 0)], [(3, 1), (7, 1), (11, 1)]]
-    with pytest.warns(UserWarning, match=r"leaves out the rest of items\(range\(0, 5\)\)"):
-        assert list(ad.zip(ad.items(range(5)), ad.items(["a"]))) == [(0, "a")]
 
 
 def test_concat_refuses_an_endless_part_before_another():
@@ -193,13 +191,13 @@ def after_change(before, steps, after):
     return list(loader)
 
 
-@pytest.mark.parametrize("stage", [ad.split([4, 1])[0], ad.skip(10), ad.enumerate()], ids=repr)
+@pytest.mark.parametrize("stage", [ad.split([4, 1], by_place=True)[0], ad.skip(10), ad.enumerate()], ids=repr)
 def test_counting_stages_begin_again_with_their_source(stage):
     assert after_change(source("a", 50) | stage, 9, source("a", 51) | stage) == list(source("a", 51) | stage)
 
 
 def test_a_split_by_place_begins_again_when_places_move():
-    train = ad.split([1, 1])[0]
+    train = ad.split([1, 1], by_place=True)[0]
     after = source("a", 50) | ad.filter(lambda item: item != "a0") | train
     assert after_change(source("a", 50) | train, 9, after) == list(after)
 

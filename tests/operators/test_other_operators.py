@@ -40,7 +40,7 @@ def test_a_group_that_never_fills_does_not_pin_the_resume_to_the_start():
 
 @pytest.mark.parametrize("key", [None, lambda n: f"id{n}", lambda n: (np.int64(n), b"x")])
 def test_a_split_is_disjoint_across_epochs_seeds_and_lanes(key):
-    parts = ad.split({"train": 8, "none": 0, "test": 2}, key=key)
+    parts = ad.split({"train": 8, "none": 0, "test": 2}, key=key, by_place=not key)
     found = {}
     for name, part in parts.items():
         pipeline = ad.items(range(3000)) | part | ad.shuffle(9)
@@ -48,13 +48,15 @@ def test_a_split_is_disjoint_across_epochs_seeds_and_lanes(key):
         assert sorted(itertools.chain(*on_ranks(pipeline, 3, seed=5)[0])) == found[name]
     assert sorted(found["train"] + found["test"]) == list(range(3000))
     assert len(found["test"]) == pytest.approx(600, abs=70)
-    assert list(ad.items(range(3000)) | ad.split([8, 2], key=key, seed=1)[1]) != found["test"]
+    assert (
+        list(ad.items(range(3000)) | ad.split([8, 2], key=key, by_place=not key, seed=1)[1]) != found["test"]
+    )
 
 
 @pytest.mark.parametrize("stage", [ad.shuffle(3), ad.repeat(2), ad.map(str, on_error=ad.Skip())])
 def test_a_split_by_place_is_refused_where_places_move(stage):
     with pytest.raises(ValueError, match="Pass key="):
-        NUMBERS | stage | ad.split([1, 1])[0]
+        NUMBERS | stage | ad.split([1, 1], by_place=True)[0]
 
 
 def test_a_key_without_a_stable_hash_is_refused():
@@ -102,9 +104,10 @@ def test_enumerate_is_unique_over_the_job():
 
 
 CODE = (
-    "mix({'a': items(range(0, 6)) | shuffle(2), 'b': zip(items(range(0, 2)), items(range(0, 2)))}, "
+    "mix({'a': items(range(0, 6)) | shuffle(2), "
+    "'b': zip(items(range(0, 2)), items(range(0, 2)), shortest=True)}, "
     "weights=[1.0, 3.0], until='forever', size=len) | group(len, size=2) | split([1.0, 1.0], key=str)[0] "
-    "| decode(cls=int) | bucket(9, length=max) | pack(8, eos=0) | take(5, every=2)"
+    "| decode(cls=int) | bucket(9, length=max) | pack(8, eos=0) | take(5, every=2, shuffled=True)"
 )
 
 
@@ -193,4 +196,4 @@ def test_group_compares_tensors_by_value():
 
 def test_a_split_by_place_after_a_stream_warns():
     with pytest.warns(UserWarning, match="same order in every pass"):
-        ad.stream(range(3)) | ad.split([1, 1])[0]
+        ad.stream(range(3)) | ad.split([1, 1], by_place=True)[0]

@@ -27,7 +27,7 @@ def test_columns_of_a_tuple_are_mapped_by_number_or_dropped_by_a_map():
 
 def test_branches_of_one_pipeline_are_independent():
     even, odd = (NUMBERS | ad.filter(lambda n, rest=rest: n % 2 == rest) for rest in (0, 1))
-    assert check_every_save_point(ad.zip(even, odd)) == [(0, 1), (2, 3), (4, 5)]
+    assert check_every_save_point(ad.zip(even, odd, aligned=False)) == [(0, 1), (2, 3), (4, 5)]
     assert check_every_save_point(ad.zip(NUMBERS, NUMBERS)) == [(n, n) for n in range(6)]
 
 

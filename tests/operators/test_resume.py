@@ -37,7 +37,7 @@ async def sums(numbers):
 PIPELINES = {
     "random_map in a segment": NUMBERS | ad.random_map(roll) | ad.map(list),
     "flat_map of generators": NUMBERS | ad.take(6) | ad.flat_map(lambda n: iter(range(n))),
-    "split by place": NUMBERS | ad.split([1, 1])[0],
+    "split by place": NUMBERS | ad.split([1, 1], by_place=True)[0],
     "split by key": NUMBERS | ad.split([1, 1], key=int)[0],
     "group": NUMBERS | ad.group(lambda n: n * n % 7, 3, buffer=6),
     "group, full": NUMBERS | ad.group(lambda n: n * n % 11, buffer=4),
@@ -48,7 +48,7 @@ PIPELINES = {
     "repeat": FEW | ad.repeat(4),
     "repeat without end": ad.items(range(2)) | ad.repeat() | ad.take(9),
     "concat": ad.concat(FEW, ad.items(range(4)), FEW),
-    "zip": ad.zip(FEW, ad.items(range(5))),
+    "zip": ad.zip(FEW, ad.items(range(5)), aligned=False),
     "stage": NUMBERS | sums(),
     "cache": ad.items(range(5)) | ad.cache() | ad.repeat(3),
 }

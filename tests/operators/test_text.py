@@ -202,6 +202,6 @@ def test_the_state_of_a_language_model_pipeline_stays_small():
 
 def test_what_would_be_lost_or_miscounted_is_refused():
     with pytest.raises(ValueError, match="own labels"):
-        blocks([{"input_ids": [1, 2], "labels": [-100, 2]}], 2)
+        blocks([{"input_ids": [1, 2], "labels": [2, 3]}], 2)
     with pytest.raises(TypeError, match="count this row's fields"):
         list(ad.items([([1] * 50, 0)]) | ad.bucket(10))

@@ -1,0 +1,75 @@
+"""Which of a row's tokens are real and which are learned, as its masks and labels say."""
+
+from collections.abc import Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from asyncdata.errors import brief
+from asyncdata.order.randomness import Ints
+from asyncdata.stages.row_fields import id_array
+
+Flags: TypeAlias = NDArray[np.bool_]
+
+IGNORED = -100
+"""The label that torch's and transformers' losses leave out."""
+
+_MASKED = "action assistant assistant_tokens completion label labels loss response target train"
+LOSS_MASKS = frozenset(f"{name}_{ending}" for name in _MASKED.split() for ending in ("mask", "masks"))
+"""The fields in which trainers write 1 for a token that is learned, and 0 for one that is not."""
+
+_UNRELATED = frozenset({"special_tokens_mask", "global_attention_mask"})
+
+
+def is_sequence(value: Any) -> bool:
+    return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
+
+
+def is_token_mask(name: Any, value: Any, length: int) -> bool:
+    """Whether a field is called a mask, and has one number for each of so many tokens."""
+    if not (isinstance(name, str) and "mask" in name.lower() and is_sequence(value) and len(value) == length):
+        return False
+    return not length or (np.ndim(value[0]) == 0 and np.asarray(value).dtype.kind in "biuf")
+
+
+def attended(row: Mapping[Any, Any], length: int) -> Flags | None:
+    """Which tokens are not padding, if the row says."""
+    mask = row.get("attention_mask")
+    return None if mask is None else _per_token("attention_mask", mask, length).astype(np.bool_)
+
+
+def labels_of(row: Mapping[Any, Any], ids: Ints) -> Ints:
+    """The row's own labels, or else its ids, with `IGNORED` wherever one of its masks says so."""
+    has_own = is_sequence(row.get("labels"))
+    labels = id_array(row["labels"]) if has_own else ids
+    # Other labels, such as a translation, have their padding elsewhere.
+    if (real := attended(row, len(ids))) is not None and (not has_own or are_ids(labels, ids)):
+        labels = np.where(real, labels, IGNORED)
+    for name, value in row.items():
+        if name in LOSS_MASKS and value is not None:
+            mask = _per_token(name, value, len(labels))
+            if ((mask != 0) & (mask != 1)).any():
+                raise ValueError(f"{name} must be 0 or 1 for each token, not {brief(value)}.")
+            labels = np.where(mask, labels, IGNORED)
+        elif name == "attention_mask" or name in _UNRELATED or has_own:
+            continue
+        elif is_token_mask(name, value, len(ids)):
+            raise ValueError(
+                f"The field {name!r} may mark the tokens to learn, or those to leave out. Give the row a "
+                "'loss_mask' in its place, with 1 for those to learn, or its own 'labels', or remove "
+                "the field."
+            )
+    return labels
+
+
+def are_ids(labels: Ints, ids: Ints) -> bool:
+    """Whether each token is its own label, or is ignored."""
+    return labels.shape == ids.shape and bool(((labels == ids) | (labels == IGNORED)).all())
+
+
+def _per_token(name: str, value: Any, length: int) -> NDArray[Any]:
+    mask = np.asarray(value)
+    if mask.shape != (length,) or mask.dtype.kind not in "biuf":
+        raise ValueError(f"{name} must have one number for each of the {length} tokens, not {brief(value)}.")
+    return mask
