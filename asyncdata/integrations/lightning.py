@@ -1,11 +1,18 @@
 """Lightning."""
 
+import sys
+from collections import deque
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, TypeVar
+from contextlib import contextmanager, nullcontext
+from functools import partial
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from asyncdata.errors import Error, StateError, require
+from asyncdata.integrations.evaluation import check_loader, evaluation_pass
 from asyncdata.integrations.trainer_loader import Snapshot, TrainerLoader
 from asyncdata.loader import Loader
+from asyncdata.loader.misuse import lightning_loop
+from asyncdata.loader.state_format import KEY, decode
 
 T = TypeVar("T")
 
@@ -14,6 +21,12 @@ if TYPE_CHECKING:
     class Callback: ...
 else:
     Callback = require("lightning.pytorch", "lightning", "The Lightning adapter").Callback
+    if "pytorch_lightning" in sys.modules:  # Each package's Trainer takes only its own callbacks.
+
+        class Callback(Callback, sys.modules["pytorch_lightning"].Callback): ...
+
+
+_NO_STATE = "The checkpoint has no loader state. To start the data anew, load only its weights."
 
 
 class LightningLoader(TrainerLoader[T], Callback):
@@ -41,12 +54,8 @@ class LightningLoader(TrainerLoader[T], Callback):
         self._trainer, self._restored = trainer, None
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn != "fit":
-            return
-        if self.state_key not in checkpoint["callbacks"]:
-            raise StateError(
-                "The checkpoint has no loader state. To start the data anew, load only its weights."
-            )
+        if trainer.state.fn == "fit" and self.state_key not in checkpoint["callbacks"]:
+            self.load_state_dict(_state_of_bare_loader(checkpoint))
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state != self._restored:  # Lightning may bring it again as a loader's state, and later.
@@ -55,9 +64,7 @@ class LightningLoader(TrainerLoader[T], Callback):
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._restored is None and trainer.ckpt_path:
-            raise StateError(
-                "The checkpoint has no loader state. To start the data anew, load only its weights."
-            )
+            raise StateError(_NO_STATE)
         fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         epochs, batches = fit.epoch_progress, loop.batch_progress
         over = batches.is_last_batch or batches.current.ready >= trainer.num_training_batches
@@ -93,3 +100,102 @@ class LightningLoader(TrainerLoader[T], Callback):
 
     def _on_given(self) -> None:
         """It has not been trained on yet."""
+
+
+def _state_of_bare_loader(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:
+    """What Lightning has saved of a `Loader` that was its training data, if that is exact."""
+    loop = checkpoint.get("loops", {}).get("fit_loop", {})
+    states = loop.get("state_dict", {}).get("combined_loader", [])
+    if len(states) != 1 or KEY not in states[0]:
+        raise StateError(_NO_STATE)
+    state: Mapping[str, Any] = states[0]
+    given, trained = decode(state).step, loop["epoch_loop.batch_progress"]["total"]["processed"]
+    if given != trained:
+        raise StateError(
+            f"The checkpoint is of a bare Loader that had given {given} batches, of which {trained} were "
+            "trained on. Use one from the end of an epoch, or load only its weights to start the data anew."
+        )
+    return state
+
+
+class LightningEvalLoader(Generic[T]):
+    """Validation, test or prediction data in which each sample counts once, on any number of ranks.
+
+    Whatever the loader's `uneven`, a rank that runs out takes repeated batches until all are done, as the
+    model and its metrics may make collective calls. What `self.log` and the module's torchmetrics take in
+    from those is undone. A prediction repeats nothing.
+    """
+
+    def __init__(self, loader: Loader[T]) -> None:
+        check_loader(loader)
+        self.loader = loader
+        self.repeated = False
+        """Whether the batch in `validation_step` or `test_step` only keeps this rank in step."""
+        self._given: deque[bool] = deque()
+        """Whether each batch that Lightning has read ahead is repeated."""
+
+    def __iter__(self) -> Iterator[T]:
+        loop = lightning_loop(sys._getframe().f_back)
+        if loop and loop is loop.trainer.predict_loop:
+            return (batch for batch, _ in evaluation_pass(self.loader, in_step=False))
+        if not hasattr(loop, "_evaluation_step"):
+            raise Error(
+                "A LightningEvalLoader must itself be a Trainer's validation, test or prediction data. "
+                "Train on a LightningLoader."
+            )
+        # No callback comes after all the others and the module's own hooks, any of which may log.
+        loop._evaluation_step = partial(_evaluation_step, loop)
+        return self._batches()
+
+    def _batches(self) -> Iterator[T]:
+        self._given.clear()
+        for batch, repeated in evaluation_pass(self.loader):
+            self._given.append(repeated)
+            yield batch
+
+
+def _evaluation_step(
+    loop: Any, batch: Any, batch_idx: int, dataloader_idx: int, dataloader_iter: Any
+) -> None:
+    """Lightning's own step, after which the metrics forget a repeated batch."""
+    step = partial(type(loop)._evaluation_step, loop, batch, batch_idx, dataloader_idx, dataloader_iter)
+    loaders = loop._combined_loader.flattened
+    mixed = dataloader_iter is not None or (len(loaders) > 1 and not loop._is_sequential)
+    if mixed and any(isinstance(each, LightningEvalLoader) for each in loaders):
+        raise Error(
+            "Each step must take one batch of a LightningEvalLoader. Use neither dataloader_iter, nor "
+            "a CombinedLoader in another mode than 'sequential'."
+        )
+    if not isinstance(data := loaders[dataloader_idx], LightningEvalLoader):
+        step()
+        return
+    data.repeated = data._given.popleft()
+    with _metrics_unchanged(loop.trainer) if data.repeated else nullcontext():
+        step()
+    data.repeated = False
+    for metric in loop.trainer._results.values():
+        if hasattr(metric, "cumulated_batch_size"):
+            # Lightning averages this count over the ranks, and would round an integer down.
+            metric.cumulated_batch_size = metric.cumulated_batch_size.float()
+
+
+@contextmanager
+def _metrics_unchanged(trainer: Any) -> Iterator[None]:
+    """Metrics that are first logged meanwhile stay, but empty: every rank must have each, to reduce it."""
+    before = {id(metric): (metric.update_count, _copied(metric.metric_state)) for metric in _metrics(trainer)}
+    yield
+    for metric in _metrics(trainer):
+        updates, state = before.get(id(metric)) or (0, _copied(metric._defaults))
+        if metric.update_count != updates:
+            for name, value in state.items():
+                setattr(metric, name, value)
+
+
+def _metrics(trainer: Any) -> list[Any]:
+    """The module's torchmetrics, and those in which Lightning keeps what `self.log` is given."""
+    found = [*trainer._results.values(), *trainer.lightning_module.modules()]
+    return [each for each in found if isinstance(each, sys.modules["torchmetrics"].Metric)]
+
+
+def _copied(state: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value[:] if isinstance(value, list) else value.clone() for name, value in state.items()}

@@ -1,11 +1,16 @@
 """transformers' `Trainer`."""
 
 import json
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import chain, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from asyncdata.errors import Error, StateError, require
+from asyncdata.errors import Error, StateError, brief, require
+from asyncdata.integrations.evaluation import check_loader, evaluation_pass, group_of
 from asyncdata.integrations.trainer_loader import TrainerLoader
+from asyncdata.loader import Loader
 
 _FILE = "asyncdata_state.json"
 _HOOKS = (
@@ -15,17 +20,21 @@ _HOOKS = (
     "_load_optimizer_and_scheduler",
 )
 
-if TYPE_CHECKING:
-    _Base: Any
-else:
-    _Base = require("transformers", "transformers", "The transformers adapter").Trainer
+_transformers = require("transformers", "transformers", "The transformers adapter")
+_accelerate = require("accelerate", "transformers", "The transformers adapter")
+torch = require("torch", "transformers", "The transformers adapter")
+_Base: Any = _transformers.Trainer
 
 
 class Trainer(_Base):  # type: ignore[misc]
     """transformers' `Trainer`, for an `asyncdata.Loader` of whole batches as its `train_dataset`.
 
-    Checkpoints hold the loader's state, so a resume replays nothing.
+    Checkpoints hold the loader's state, so a resume replays nothing. `eval_dataset`, `evaluate` and `predict`
+    take loaders too, and count each sample once on any number of ranks.
     """
+
+    gather_function: Callable[[Any], Any]
+    prediction_step: Callable[..., Any]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         if missing := [hook for hook in _HOOKS if not hasattr(_Base, hook)]:
@@ -37,15 +46,48 @@ class Trainer(_Base):  # type: ignore[misc]
             raise Error(
                 "Leave ignore_data_skip off: nothing is replayed, and it would miscount the epoch's steps."
             )
-        self._batches: TrainerLoader[Any] = TrainerLoader(self.train_dataset)
+        self._batches: Any = None if self.train_dataset is None else TrainerLoader(self.train_dataset)
+        data = self.eval_dataset
+        for each in data.values() if isinstance(data, dict) else [data]:
+            if isinstance(each, Loader):
+                check_loader(each)
 
     def get_train_dataloader(self) -> Any:
-        if self._batches.loader is not self.train_dataset:
+        if not self._batches or self._batches.loader is not self.train_dataset:
             self._batches = TrainerLoader(self.train_dataset)
         return self._batches
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
+
+    def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
+        data = self.eval_dataset if eval_dataset is None else eval_dataset
+        data = self.eval_dataset[data] if isinstance(data, str) else data
+        return data if isinstance(data, Loader) else super().get_eval_dataloader(eval_dataset)
+
+    def get_test_dataloader(self, test_dataset: Any) -> Any:
+        return test_dataset if isinstance(test_dataset, Loader) else super().get_test_dataloader(test_dataset)
+
+    def evaluation_loop(self, dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(dataloader, Loader):
+            return super().evaluation_loop(dataloader, *args, **kwargs)
+        evaluation, gradient_state = (
+            _Evaluation(dataloader, self.args.device),
+            self.accelerator.gradient_state,
+        )
+        before = self.gather_function, self.args.average_tokens_across_devices
+        step = self.prediction_step
+        # Wrapped and not overridden, as a subclass's own need not call the base's.
+        self.gather_function, self.prediction_step = evaluation.gather, partial(evaluation.predict, step)
+        self.args.average_tokens_across_devices = False  # It would count the tokens of repeated batches.
+        gradient_state._add_dataloader(evaluation)  # `batch_eval_metrics` asks it for the last batch.
+        try:
+            output = super().evaluation_loop(evaluation, *args, **kwargs)
+        finally:
+            gradient_state._remove_dataloader(evaluation)
+            self.prediction_step = step
+            self.gather_function, self.args.average_tokens_across_devices = before
+        return output._replace(num_samples=evaluation.samples)
 
     def _save_rng_state(self, output_dir: str) -> None:
         super()._save_rng_state(output_dir)
@@ -63,3 +105,59 @@ class Trainer(_Base):  # type: ignore[misc]
                 ) from None
             self._batches.load_state_dict(state)
         super()._load_optimizer_and_scheduler(checkpoint)
+
+
+class _Evaluation:
+    """One pass of `evaluation_loop`, whose own gathering needs batches of one size, and keeps them all."""
+
+    def __init__(self, loader: Loader[Any], device: Any) -> None:
+        check_loader(loader)
+        self._loader, self._device, self._group = loader, device, group_of(loader)
+        self.samples = 0
+        """Of all ranks, so far."""
+        self.end_of_dataloader = False
+        self.remainder = -1
+        """accelerate would cut the last batch down to so many samples."""
+        self._size, self._repeated, self._loss_is_next = 0, False, False
+
+    def __iter__(self) -> Iterator[Any]:
+        for current, following in pairwise(chain(evaluation_pass(self._loader), [None])):
+            assert current
+            (batch, self._repeated), self.end_of_dataloader = current, following is None
+            if (size := _transformers.trainer_pt_utils.find_batch_size(batch)) is None:
+                raise Error(f"Expected batches of tensors, as from batch() | collate(), not {brief(batch)}.")
+            self._size = size
+            self.samples += sum(self._counts(size))
+            yield batch
+
+    def predict(self, step: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        loss, *others = step(*args, **kwargs)
+        self._loss_is_next = loss is not None
+        return loss, *others
+
+    def gather(self, tensors: Any) -> Any:
+        """The rows of all ranks for this step, less those of repeated batches."""
+        if self._loss_is_next:  # It comes once for each sample of the arguments' batch size, not of ours.
+            self._loss_is_next, tensors = False, tensors[:1].repeat(self._size)
+        if not self._group:
+            return tensors
+        return _accelerate.utils.recursively_apply(self._gather_rows, tensors, error_on_other_type=True)
+
+    def _gather_rows(self, tensor: Any) -> Any:
+        tensor = torch.atleast_1d(tensor)
+        counts = self._counts(len(tensor))
+        padded = tensor.new_zeros((max(counts), *tensor.shape[1:]))
+        if not self._repeated:
+            padded[: len(tensor)] = tensor
+        return torch.cat([part[:count] for part, count in zip(self._of_ranks(padded), counts, strict=True)])
+
+    def _counts(self, rows: int) -> list[int]:
+        count = torch.tensor([0 if self._repeated else rows], device=self._device)
+        return [int(each) for each in self._of_ranks(count)]
+
+    def _of_ranks(self, tensor: Any) -> list[Any]:
+        if not self._group:
+            return [tensor]
+        parts = [torch.empty_like(tensor) for _ in range(self._group.size())]
+        torch.distributed.all_gather(parts, tensor, self._group)
+        return parts

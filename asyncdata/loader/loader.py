@@ -5,13 +5,13 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from asyncdata import checks
-from asyncdata.errors import warn
 from asyncdata.loader.device import check_device
 from asyncdata.loader.distributed.ranks import RankOptions
 from asyncdata.loader.engine import Engine
 from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import AsyncEpochIterator, SyncEpochIterator
 from asyncdata.loader.length import epoch_length
+from asyncdata.loader.misuse import checked_for_lightning, marked_if_local
 from asyncdata.loader.run import Settings
 from asyncdata.loader.state import State, batch_sizes, fingerprint_of
 from asyncdata.loader.state_format import decode
@@ -127,12 +127,7 @@ class Loader(Generic[T_co]):
         `uneven="allow"` or without a group, it describes this rank: see `merge_states`. Any thread or signal
         handler may call it.
         """
-        if sys._getframe(1).f_globals.get("__name__", "").endswith("utilities.combined_loader"):
-            warn(
-                "Lightning loses a batch or an epoch when it resumes a bare Loader. "
-                "Use asyncdata.integrations.lightning.LightningLoader."
-            )
-        return self._engine.save(self._engine.epochs, local)
+        return marked_if_local(self._engine.save(self._engine.epochs, local))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from `state`, with its seed and lanes.
@@ -151,7 +146,7 @@ class Loader(Generic[T_co]):
         return stats_of(self._engine.node, self._engine.stopwatch, self._engine.settings.workers)
 
     def __iter__(self) -> Iterator[T_co]:
-        return SyncEpochIterator(self._engine)
+        return checked_for_lightning(SyncEpochIterator(self._engine), self._engine, sys._getframe().f_back)
 
     def __aiter__(self) -> AsyncIterator[T_co]:
         return AsyncEpochIterator(self._engine)

@@ -8,22 +8,27 @@ from pathlib import Path
 
 import lightning
 import pytest
+import pytorch_lightning
 import torch
 import transformers
 from accelerate.data_loader import prepare_data_loader
 from lightning.pytorch.callbacks import ModelCheckpoint, OnExceptionCheckpoint
+from lightning.pytorch.utilities import CombinedLoader
+from torch.utils.data import DataLoader
 from trainer_jobs import Model, loader
 
 import asyncdata as ad
 from asyncdata.integrations import transformers as adapter
-from asyncdata.integrations.lightning import LightningLoader
+from asyncdata.integrations.lightning import LightningEvalLoader, LightningLoader
 
 pytestmark = pytest.mark.timeout(900)
 
+QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
-def launch(size, *arguments):
+
+def launch(size, *arguments, program="trainer_jobs.py"):
     command = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command += [f"--nproc-per-node={size}", Path(__file__).with_name("trainer_jobs.py"), *arguments]
+    command += [f"--nproc-per-node={size}", Path(__file__).with_name(program), *arguments]
     done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "HF_HUB_OFFLINE": "1"})
     assert done.returncode == 0, done.stderr[-5000:]
 
@@ -32,6 +37,12 @@ def launch(size, *arguments):
 @pytest.mark.parametrize("trainer", ["lightning", "lightning_by_epoch", "transformers", "accelerate"])
 def test_a_resumed_run_trains_on_the_same_batches_to_the_same_weights(trainer, size, tmp_path):
     launch(size, trainer, tmp_path)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_an_evaluation_counts_each_sample_once(trainer, size, tmp_path):
+    launch(size, trainer, tmp_path, program="evaluation_jobs.py")
 
 
 def test_a_distributed_checkpoint_of_two_ranks_loads_on_three(tmp_path):
@@ -112,13 +123,86 @@ def test_lightning_loses_no_batch_to_an_exception_or_a_second_fit(tmp_path, size
 
 
 def test_wrong_uses_of_lightning_are_reported(tmp_path):
-    with pytest.warns(UserWarning, match="bare Loader"):
-        checkpoint = fit(loader(sized=True), tmp_path)
+    checkpoint = fit(DataLoader(list(loader(sized=True)), batch_size=None), tmp_path)
     data = LightningLoader(loader(sized=True))
     with pytest.raises(ad.Error, match="callbacks too"):
         fit(data, tmp_path)
     with pytest.raises(ad.StateError, match="no loader state"):
         fit(data, tmp_path, [data], ckpt_path=checkpoint)
+    with pytest.raises(ad.Error, match="Train on a LightningLoader"):
+        fit(LightningEvalLoader(loader(sized=True)), tmp_path)
+    with pytest.raises(ad.Error, match="without end"):
+        LightningEvalLoader(ad.Loader(ad.items(range(3)), steps_per_epoch=2))
+    both = CombinedLoader([LightningEvalLoader(loader(sized=True)), loader(sized=True)], "max_size")
+    with pytest.raises(ad.Error, match="sequential"):
+        lightning.Trainer(**QUIET).validate(Failing(), both)
+
+
+@pytest.mark.parametrize("package", [lightning, pytorch_lightning], ids=lambda package: package.__name__)
+@pytest.mark.parametrize("sized", [True, False])
+@pytest.mark.parametrize("way", ["argument", "hook", "data module", "list", "dict"])
+def test_lightning_refuses_a_bare_loader_with_checkpoints_before_the_first_step(
+    package, sized, way, tmp_path
+):
+    class Counting(package.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.weight, self.steps = torch.nn.Parameter(torch.ones(1)), 0
+
+        def training_step(self, batch, index):
+            self.steps += 1
+            return self.weight.sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    def run(module, data, **options):
+        class Data(package.LightningDataModule):
+            def train_dataloader(self):
+                return data
+
+        if way == "hook":
+            module.train_dataloader = lambda: data
+        given = {"argument": data, "data module": Data(), "list": [data], "dict": {"a": data}}.get(way)
+        trainer = package.Trainer(**QUIET, max_epochs=2, default_root_dir=tmp_path, **options)
+        trainer.fit(module, given)
+        return module.steps
+
+    with pytest.raises(ad.Error, match=r"bare Loader.*LightningLoader"):
+        run(module := Counting(), loader(sized))
+    assert module.steps == 0
+    assert run(Counting(), loader(sized), enable_checkpointing=False) == 10
+    adapted = LightningLoader(loader(sized))
+    assert run(Counting(), adapted, callbacks=[adapted]) == 10
+
+
+@pytest.mark.filterwarnings("error:asyncdata")
+@pytest.mark.parametrize("sized", [True, False])
+def test_a_bare_loaders_checkpoint_loads_into_the_adapter_if_it_is_exact(sized, tmp_path):
+    class Saver(lightning.Callback):
+        def on_train_batch_end(self, trainer, *arguments):
+            trainer.save_checkpoint(tmp_path / f"{trainer.global_step}.ckpt")
+
+        def on_train_epoch_end(self, trainer, *arguments):
+            trainer.save_checkpoint(tmp_path / f"end-{trainer.global_step}.ckpt")
+
+    def bare(**options):
+        trainer = lightning.Trainer(**QUIET, max_epochs=3, enable_checkpointing=False, callbacks=[Saver()])
+        trainer.fit(module := Module(), loader(sized), **options)
+        return module.model.seen
+
+    def resumed(name):
+        return trained(LightningLoader(loader(sized)), start=tmp_path / f"{name}.ckpt")
+
+    whole = bare()
+    assert resumed("end-5") == resumed(5) == whole[5:]
+    if sized:
+        assert resumed(7) == whole[7:]
+    else:
+        with pytest.raises(ad.StateError, match="given 8 batches, of which 7"):
+            resumed(7)
+    with pytest.raises(ad.Error, match="bare Loader"):
+        bare(ckpt_path=tmp_path / "7.ckpt")
 
 
 def test_wrong_uses_of_transformers_are_reported(tmp_path, monkeypatch):
@@ -133,9 +217,33 @@ def test_wrong_uses_of_transformers_are_reported(tmp_path, monkeypatch):
         )
     with pytest.raises(TypeError, match=r"integrations\.transformers"):
         transformers.Trainer(Model(), arguments, train_dataset=loader(sized=True)).train()
+    with pytest.raises(ad.Error, match="without end"):
+        adapter.Trainer(Model(), arguments, eval_dataset=ad.Loader(ad.items(range(3)), steps_per_epoch=2))
+    with pytest.raises(ad.Error, match="no process group"):
+        adapter.Trainer(Model(), arguments).evaluate(ad.Loader(ad.items(range(3)), rank=0, world_size=2))
+    with pytest.raises(ad.Error, match="batches of tensors"):
+        adapter.Trainer(Model(), arguments).evaluate(ad.Loader(ad.items(range(3))))
     monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
     with pytest.raises(ad.Error, match=r"lacks Trainer\.get_resumed_dataloader"):
         adapter.Trainer(Model(), arguments, train_dataset=loader(sized=True))
+
+
+def test_an_evaluation_after_a_failed_one_is_whole(tmp_path):
+    failures = [7]
+
+    def row(n):
+        if n in failures:
+            raise KeyError(failures.pop())
+        return {"x": torch.tensor([float(n)])}
+
+    arguments = transformers.TrainingArguments(str(tmp_path), use_cpu=True, report_to=[])
+    data = ad.Loader(ad.items(range(10)) | ad.map(row) | ad.batch(2) | ad.collate())
+    trainer = adapter.Trainer(model := Model(), arguments, eval_dataset=data)
+    with pytest.raises(KeyError):
+        trainer.evaluate()
+    model.seen.clear()
+    trainer.evaluate()
+    assert [n for batch in model.seen for n in batch] == list(range(10))
 
 
 def test_accelerate_may_not_share_out_a_share():

@@ -36,7 +36,7 @@ def with_lightning(folder, sized, accumulate, start, at_epoch_end=False):
     """Leave a checkpoint of every step. Return the number of batches before each, and the model."""
     import lightning
 
-    from asyncdata.integrations.lightning import LightningLoader
+    from asyncdata.integrations.lightning import LightningEvalLoader, LightningLoader
 
     counts = {}
 
@@ -71,7 +71,8 @@ def with_lightning(folder, sized, accumulate, start, at_epoch_end=False):
         callbacks=[data, saver],
         **quiet,
     )
-    with loader(sized) as validation:
+    with loader(sized) as bare:
+        validation = bare if accumulate == 1 else LightningEvalLoader(bare)
         trainer.fit(module, data, validation, ckpt_path=start and start[0] / f"step={start[1]}.ckpt")
     data.loader.close()
     return counts, module.model
