@@ -201,7 +201,9 @@ def add_map(rng, case):
 
 
 def add_filter(rng, case):
-    stage = rng.choice([ad.filter(common, concurrency=2), ad.map(fussy, on_error=ad.Skip(max_fraction=1))])
+    stage = rng.choice(
+        [ad.filter(common, concurrency=2), ad.map(fussy, on_error=ad.Skip(max_fraction=1, repeatable=True))]
+    )
     return case.then(stage, lambda xs, _: list(filter(common, xs)), moves=True)
 
 

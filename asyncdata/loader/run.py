@@ -244,7 +244,7 @@ class Run:
         return ctx, replace(
             state.position.dealt_by(dealer),
             data=self.infos.summaries(infos),
-            contents=[source.content() for source in self.node.sources()],
+            contents=await resources.threads.run(list, (source.content() for source in self.node.sources())),
             rank=dealer.rank if dealer.world_size > 1 else None,
         )
 

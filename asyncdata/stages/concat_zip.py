@@ -7,6 +7,7 @@ from functools import partial
 from itertools import zip_longest
 from typing import Any, TypeVar, overload
 
+from asyncdata.errors import StateError
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Position
 from asyncdata.pipeline.context import RunContext
@@ -92,7 +93,13 @@ class _Concat(_Combine):
                 yield Chunk(chunk.items, partial(_concat_position, number, chunk.after, later))
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
-        return state and min(state, self.count - 1, [*before["branches"], None].index(None))
+        number = state and min(state, self.count - 1, [*before["branches"], None].index(None))
+        if state and any(before["branches"][number:state]):
+            raise StateError(
+                "concat would go back to an input that has changed, and then through one that has not, and "
+                "repeat its samples. Make the change with a state from the end of an epoch."
+            )
+        return number
 
     def length(self, ctx: RunContext, *inputs: Node) -> int | None:
         lengths = [node.length(ctx) for node in inputs]

@@ -13,7 +13,7 @@ from asyncdata.errors import require
 from asyncdata.order.randomness import Ints
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.node import Node, Upstream, at, within_next
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.segment import Seed
@@ -139,7 +139,8 @@ class _Pack(Operator):
         while count := min((text.end - text.start) // self.length_, max(1, _CHUNK_TOKENS // self.length_)):
             blocks, labels, starts, documents, offsets = text.take(count, self.length_)
             states = [[offset] for offset in offsets] if all_tokens else offsets
-            yield source.output(self._rows(blocks, labels, starts, torch), at(documents, states))
+            rows = self._rows(blocks, labels, starts, torch)
+            yield source.output(rows, at(documents, states), within_next(at(documents, offsets)))
 
     def _rows(self, blocks: Ints, labels: Ints, starts: Ints, torch: Any) -> list[dict[str, Any]]:
         fields = {"input_ids": blocks, "labels": labels}

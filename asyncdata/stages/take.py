@@ -60,6 +60,10 @@ class _Slice(Operator):
     kind = Kind.BUFFERING
 
     @property
+    def chooses(self) -> bool:
+        return False
+
+    @property
     def numbers(self) -> range:
         """The items of the unsplit input that are kept."""
         raise NotImplementedError

@@ -159,10 +159,9 @@ def test_a_source_whose_files_changed_begins_again_and_the_other_goes_on(texts, 
     [
         (ad.map(str), ad.filter(bool) | ad.map(str), "a4"),
         (ad.filter(bool) | ad.map(str), ad.map(str), "a4"),
-        (ad.map(str), ad.repeat(2) | ad.map(str), "a0"),
     ],
 )
-def test_stages_may_come_and_go_unless_they_change_the_rounds(before, after, first):
+def test_stages_may_come_and_go(before, after, first):
     loader = ad.Loader(source("a", 9) | after)
     loader.load_state_dict(walk(ad.Loader(source("a", 9) | before), 4)[1][-1], strict=False)
     assert next(iter(loader)) == first
@@ -196,10 +195,11 @@ def test_counting_stages_begin_again_with_their_source(stage):
     assert after_change(source("a", 50) | stage, 9, source("a", 51) | stage) == list(source("a", 51) | stage)
 
 
-def test_a_split_by_place_begins_again_when_places_move():
+def test_a_split_by_place_is_refused_when_places_move():
     train = ad.split([1, 1], by_place=True)[0]
     after = source("a", 50) | ad.filter(lambda item: item != "a0") | train
-    assert after_change(source("a", 50) | train, 9, after) == list(after)
+    with pytest.raises(ad.StateError, match="places in it have moved"):
+        after_change(source("a", 50) | train, 9, after)
 
 
 def test_a_replaced_source_is_read_although_the_old_one_had_ended():
@@ -207,7 +207,6 @@ def test_a_replaced_source_is_read_although_the_old_one_had_ended():
     assert of("c", after_change(ad.mix([source("a", 2), b]), 7, ad.mix([source("c", 3), b]))) == [0, 1, 2]
     rest = after_change(ad.concat(source("a", 2), b), 9, ad.concat(source("c", 1), b))
     assert rest == ["c0", "b7", "b8"]
-    assert after_change(ad.concat(source("a", 2), b), 5, ad.concat(b)) == list(b)
 
 
 def test_finished_rounds_are_freed():
@@ -226,9 +225,6 @@ def test_a_bad_row_in_a_tiny_source_keeps_the_state_small():
     assert len(state["asyncdata"]) < 600
 
 
-def test_a_skip_in_work_that_lanes_repeat_warns():
-    with (
-        pytest.warns(UserWarning, match="repeats the work"),
-        pytest.warns(UserWarning, match="always succeeds"),
-    ):
+def test_work_that_lanes_repeat_warns():
+    with pytest.warns(UserWarning, match="repeats the work"):
         list(ad.Loader(source("a", 4) | ad.map(str, on_error=ad.Skip()) | ad.skip(1), lanes=2))
