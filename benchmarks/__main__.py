@@ -2,13 +2,15 @@
 
 import argparse
 
-from benchmarks import decoding, memory, resuming, steps
+from benchmarks import decoding, memory, resuming, steps, workers
 
 BENCHMARKS = {
     "decoding": decoding.rate,
     "cost": steps.cost,
     "latency": steps.latency,
     "threads": steps.threads,
+    "boundary": workers.boundary,
+    "seeding": workers.seeding,
     "state": resuming.state,
     "resume": resuming.resume,
     "memory": memory.stalled,

@@ -55,10 +55,12 @@ class Engine:
         if earlier := self.iterator:
             earlier.cut("a newer iterator of the same loader has started")
         self.epochs.begin()
-        if self._has_changed() or not (self._loop and self._loop.serves(loop)):
+        self._follow_changes()
+        if not (self._loop and self._loop.serves(loop)):
             self.close("it was replaced")
             self._loop = LoopThread(loop)
             self._release_when_dropped(self._loop, None)
+        self._loop.resources.begin_pass()
         if self.epochs.jumped or not (self._run and self._run.open):
             self._stop("it was replaced")
             self._run, self.epochs.jumped = self._plan(self._loop), False
@@ -158,15 +160,15 @@ class Engine:
         if earlier:
             earlier.detach()
 
-    def _has_changed(self) -> bool:
-        """The data of `items` may grow between epochs, and workers then need a new copy."""
+    def _follow_changes(self) -> None:
+        """The data of `items` may grow between epochs."""
         now, epochs = fingerprint_of(self.node), self.epochs
         if not (found := difference(epochs.start.pipeline, now, "before", "now")):
-            return False
+            return
         if epochs.is_midway:
             raise StateError(f"The pipeline has changed in the middle of its data: {found}.")
         epochs.now = replace(epochs.start, pipeline=now), None
-        return True
+        epochs.jumped = True
 
     def _plan(self, loop: LoopThread) -> Run:
         state, ranks = self.epochs.state(), self.settings.ranks.find()

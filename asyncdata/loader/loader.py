@@ -1,5 +1,6 @@
 """The loader."""
 
+import copy
 import sys
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
@@ -193,8 +194,8 @@ class Loader(Generic[T_co]):
     def __getstate__(self) -> dict[str, Any]:
         fields = dict(vars(self))
         engine = fields.pop("_engine")
-        engine.epochs.settle()
-        return fields | {f"_{name}": getattr(engine, name) for name in _PICKLED}
+        (epochs := copy.copy(engine.epochs)).settle()  # A copy, as another thread may be iterating.
+        return fields | {f"_{name}": getattr(engine, name) for name in _PICKLED} | {"_epochs": epochs}
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         self._engine = Engine(*(fields.pop(f"_{name}") for name in _PICKLED))

@@ -255,11 +255,11 @@ class Run:
         peers.keep(2 * (verdict + 6))
 
     def _opener(self, ctx: RunContext) -> OpenLane:
-        node, settings, resources, run = self.node, self.settings, ctx.resources, run_lane
+        node, settings, resources = self.node, self.settings, ctx.resources
+        run: Callable[[Node, RunContext, Position], Chunks] = run_lane
         if settings.workers:
             workers = resources.shared(Workers, lambda: Workers(resources))
-            workers.prepare(Setup(node, settings.worker_init), ctx, self.dealer.mine)
-            run = workers.run_lane
+            run = workers.prepare(Setup(node, settings.worker_init), ctx, self.dealer.mine)
 
         def open_lane(lane: int, position: Position, hand: Hand | None) -> Chunks:
             if hand is None or hand.is_whole:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import asyncio
 import socket
 import weakref
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Container, Sequence
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, product
@@ -13,16 +15,18 @@ from typing import Any
 
 from asyncdata.errors import WorkerError
 from asyncdata.loader.lanes import run_lane
+from asyncdata.loader.worker_setup import Setup as Setup
 from asyncdata.pipeline.chunks import Chunk, ChunkQueue, Chunks, Json
-from asyncdata.pipeline.context import RunContext, SourceInfo
+from asyncdata.pipeline.context import Demand, RunContext, SourceInfo
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import OpenStage, Segment, uses_helpers
 from asyncdata.runtime.connection import Connection, Unsendable, Wire
 from asyncdata.runtime.executor import NoResult
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meters, Reading
-from asyncdata.runtime.pickling import pack, portable
-from asyncdata.runtime.pool import Dispatcher, Pool, Worker, receive_setup, report_failure
+from asyncdata.runtime.pickling import portable, unpack
+from asyncdata.runtime.pool import Dispatcher, Pool, Worker
+from asyncdata.runtime.seeds import seeder
 from asyncdata.runtime.signals import Signal, stop
 
 
@@ -33,25 +37,44 @@ class Workers:
     """
 
     def __init__(self, resources: Resources) -> None:
-        self._pool = Pool.of(resources)
+        self._resources, self._pool = resources, Pool.of(resources)
         self._workers: dict[int, Worker] = {}
+        self._starts: Counter[int] = Counter()
+        """How often each has been started."""
         self._hosts: dict[int, Worker] = {}
         """By lane."""
         self._linked: weakref.WeakKeyDictionary[Worker, weakref.WeakSet[Worker]] = weakref.WeakKeyDictionary()
         self._infos: weakref.WeakKeyDictionary[Worker, list[Any]] = weakref.WeakKeyDictionary()
+        self._checksums: weakref.WeakKeyDictionary[Worker, tuple[int, ...]] = weakref.WeakKeyDictionary()
+        """Of the setup that each has."""
+        self._updating: asyncio.Task[None] | None = None
+        self._updated: int | None = None
+        """The pass for which all are up to date."""
+        self._version = 0
+        """Counts the updates, each of which ends the lanes that are open."""
         self._numbers = count()
         self._error: BaseException | None = None
         self._change = Signal()
+        resources.on_close(lambda: stop(filter(None, [self._updating])))
 
-    def prepare(self, setup: Setup, ctx: RunContext, lanes: Sequence[int]) -> None:
-        """Before a run: start `ctx.processes` workers, or those that have died, and share out the lanes."""
-        self._error = None
-        packed = partial(_packed, setup)
-        for index in range(ctx.processes):
-            if index not in self._workers or self._workers[index].connection.failure:
-                self._workers[index] = self._pool.start(
-                    f"Worker {index}", partial(serve, index), packed, self._fail
-                )
+    def prepare(
+        self, setup: Setup, ctx: RunContext, lanes: Sequence[int]
+    ) -> Callable[[Node, RunContext, Json], Chunks]:
+        """Before a run: start `ctx.processes` workers, or those that have died, and share out the lanes.
+
+        It returns what `lanes.run_lane` is without workers. The death of any worker ends those lanes.
+        """
+        dead = [
+            n for n in range(ctx.processes) if n not in self._workers or self._workers[n].connection.failure
+        ]
+        self._starts.update(dead)
+        self._error = self._updated = None
+        for index in dead:
+            main, failed = (
+                partial(serve, index, ctx.processes),
+                partial(self._hear, index, self._starts[index]),
+            )
+            self._workers[index] = self._pool.start(f"Worker {index}", main, failed)
         hosts, helpers = range(min(len(lanes), ctx.processes)), range(len(lanes), ctx.processes)
         for host, helper in product(hosts, helpers):
             self._link(host, helper)
@@ -62,9 +85,68 @@ class Workers:
                 worker.connection.tell("use_infos", infos)
                 self._infos[worker] = infos
         self._hosts = {lane: self._workers[place % len(hosts)] for place, lane in enumerate(lanes)}
+        return partial(self._run_lane, setup)
 
-    async def run_lane(self, node: Node, ctx: RunContext, position: Json) -> Chunks:
-        """Like `lanes.run_lane`, in a worker. The death of any worker ends it."""
+    async def _run_lane(self, setup: Setup, node: Node, ctx: RunContext, position: Json) -> Chunks:
+        """If the pipeline has changed when a pass begins, the lane reopens after the last item given."""
+        demand, passed = ctx.demand, 0
+        while True:
+            version = await self._up_to_date(setup)
+            if demand.kept is not None:
+                ctx = replace(ctx, demand=Demand(_Remaining(demand.kept, passed)))
+            async with aclosing(self._chunks(setup, version, ctx, position)) as chunks:
+                async for chunk in chunks:
+                    position = chunk.after(len(chunk.items))
+                    for _ in range(0 if demand.kept is None else len(chunk.items)):
+                        passed = 1 + next(filter(demand.wants, count(passed)))
+                    yield chunk
+                    del chunk
+            if version == self._version:
+                return
+
+    async def _up_to_date(self, setup: Setup) -> int:
+        """Wait until all workers have the setup as it stands in this pass, and return its version."""
+        while self._updated != self._resources.passes and not self._error:
+            if not self._updating:  # In a task of its own, as the end of a run must not leave it half done.
+                self._updating = asyncio.create_task(self._update(setup))
+            await self._change.until(lambda: not self._updating or self._error)
+        if self._error:
+            raise self._error
+        return self._version
+
+    async def _update(self, setup: Setup) -> None:
+        passes, workers, threads = self._resources.passes, dict(self._workers), self._resources.threads
+        try:
+            now = await threads.run(setup.checksums)
+            held = {worker: self._checksums.get(worker) for worker in workers.values()}
+            live = {worker: before for worker, before in held.items() if not worker.connection.failure}
+            updates = {
+                before: await threads.run(setup.update, before, now) for before in set(live.values()) - {now}
+            }
+            self._version += bool(updates)
+            await asyncio.gather(
+                *(
+                    self._load(worker, updates[before], now)
+                    for worker, before in live.items()
+                    if before != now
+                )
+            )
+            self._updated = passes if workers == self._workers else None
+        except Exception as error:
+            self._fail(error)
+        finally:
+            self._updating = None
+            self._change.notify()
+
+    async def _load(self, worker: Worker, update: tuple[Any, ...], checksums: tuple[int, ...]) -> None:
+        try:
+            await worker.connection.call("load", *update)
+            self._checksums[worker] = checksums
+        except Exception as error:
+            worker.fail(error)  # The next run replaces it.
+
+    async def _chunks(self, setup: Setup, version: int, ctx: RunContext, position: Json) -> Chunks:
+        """A lane's chunks, until it ends or the workers get another version."""
         connection, number = self._hosts.get(ctx.lane, self._workers[0]).connection, next(self._numbers)
 
         def ask() -> asyncio.Task[Any]:
@@ -76,8 +158,8 @@ class Workers:
         reply = ask()
         try:
             while await self._change.until(lambda: reply.done() or self._error):  # noqa: B023
-                if self._error:
-                    raise self._error
+                if await self._up_to_date(setup) != version:
+                    return
                 items, positions, error, reading = reply.result()
                 ctx.meters.add(reading)
                 if error:
@@ -89,7 +171,7 @@ class Workers:
                 del items
         except Unsendable as error:
             problem = "cannot be loaded outside" if error.arrived else "cannot leave"
-            raise WorkerError(f"The output of {node!r} {problem} its worker: {error.reason}") from None
+            raise WorkerError(f"The output of {setup.node!r} {problem} its worker: {error.reason}") from None
         finally:
             await stop([reply])
             connection.tell("close", number)
@@ -102,6 +184,10 @@ class Workers:
             other.connection.tell("link", host, attached=ends[1])
             linked.add(other)
 
+    def _hear(self, index: int, start: int, error: BaseException) -> None:
+        if start == self._starts[index]:  # A death may be reported only after the worker has been replaced.
+            self._fail(error)
+
     def _fail(self, error: BaseException) -> None:
         self._error = self._error or error
         self._change.notify()
@@ -112,51 +198,44 @@ def processes(node: Node, workers: int, lanes: int) -> int:
     return workers if uses_helpers(node) else min(workers, lanes)
 
 
-def _packed(setup: Setup) -> list[memoryview]:
-    try:
-        return pack(setup)
-    except Exception as error:
-        culprit = next((repr(part) for part in setup.node.operators() if not _packs(part)), "worker_init")
-        raise WorkerError(
-            f"{culprit} cannot be sent to a worker: {error}. Make such objects inside your function or in "
-            "worker_init, or use workers=0."
-        ) from error
-
-
-def _packs(value: Any) -> bool:
-    try:
-        pack(value)
-    except Exception:
-        return False
-    return True
-
-
 @dataclass(frozen=True)
-class Setup:
-    node: Node
-    init: Callable[[int], object] | None
+class _Remaining:
+    """The outputs that a rank keeps, counted from a later opening of their lane."""
+
+    kept: Container[int]
+    passed: int
+
+    def __contains__(self, index: Any) -> bool:
+        return index + self.passed in self.kept
 
 
-def serve(index: int, wire: Wire) -> None:
-    try:
-        setup: Setup = receive_setup(wire, f"Worker {index} cannot load the pipeline")
-        if setup.init:
-            setup.init(index)
-    except Exception as error:
-        report_failure(wire, error)
-        return
-    asyncio.run(LaneServer(setup.node).run(wire))
+def serve(index: int, workers: int, wire: Wire) -> None:
+    seeder.start(index, workers)
+    server, loop = LaneServer(index), asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    serving = loop.create_task(server.run(wire))
+    serving.add_done_callback(lambda _: loop.stop())
+    while not serving.done():
+        loop.run_forever()
+        while server.outside_loop:
+            server.outside_loop.pop(0)()
+    loop.run_until_complete(stop(asyncio.all_tasks(loop)))  # Those that users' code began.
+    loop.run_until_complete(loop.shutdown_asyncgens())
+    serving.result()
 
 
 class LaneServer:
     """The service of a worker, for its parent and for the other workers."""
 
-    def __init__(self, node: Node) -> None:
-        self._node = node
+    def __init__(self, index: int) -> None:
+        self.outside_loop: list[Callable[[], None]] = []
+        """To be called in the main thread while the loop stands still, as users' set-up code may run one."""
+        self._index = index
+        self._setup: Setup
         self._resources = Resources(in_worker=True)
-        self._meters = Meters(node.nodes())
-        self._nodes = {self._meters.number(each): each for each in node.nodes()}
-        self._infos: dict[Any, SourceInfo] = {}
+        self._meters = Meters()
+        self._nodes: dict[int, Node] = {}
+        self._infos: list[SourceInfo] = []
         self._lanes: dict[int, tuple[ChunkQueue, asyncio.Task[None]]] = {}
         self._closing: set[asyncio.Task[None]] = set()
         self._peers: dict[int, Connection] = {}
@@ -173,6 +252,43 @@ class LaneServer:
             await stop(task for _, task in self._lanes.values())
             await resources.aclose()
 
+    async def load(self, changed: list[int] | None, parcel: list[Any]) -> None:
+        """Take what `Setup.update` has given. That ends all lanes."""
+        await stop([*self._closing, *(task for _, task in self._lanes.values())])
+        loop = asyncio.get_running_loop()
+        loaded: asyncio.Future[None] = loop.create_future()
+
+        def load() -> None:
+            try:
+                self._load(changed, parcel)
+                loaded.set_result(None)
+            except Exception as error:
+                loaded.set_exception(error)
+
+        self.outside_loop.append(load)
+        loop.stop()
+        await asyncio.shield(loaded)
+
+    def _load(self, changed: list[int] | None, parcel: list[Any]) -> None:
+        try:
+            with seeder.loading():
+                sent = unpack(parcel)
+        except Exception as error:
+            raise WorkerError(f"Worker {self._index} cannot load the pipeline: {error!r}") from error
+        if changed is None:
+            setup = self._setup = sent
+            self._meters = Meters(setup.node.nodes())
+            self._nodes = {self._meters.number(each): each for each in setup.node.nodes()}
+        else:
+            (setup := self._setup).replace(sent)
+            for node in setup.affected(changed):
+                self._resources.forget(node)  # What a `cache` has kept of it.
+        seeder.dataset = next((part.data for part in setup.parts if hasattr(part, "data")), None)
+        if setup.init.fn and (changed is None or setup.parts.index(setup.init) in sent):
+            seeder.call(setup.init.fn, self._index)
+        setup.capture_generators()
+        self._resources.begin_pass()
+
     def link(self, index: int, end: socket.socket) -> None:
         """Connect to another worker, or to its successor."""
         if earlier := self._peers.get(index):
@@ -185,10 +301,10 @@ class LaneServer:
         Dispatcher.of(self._resources).use([self._peers[index] for index in indexes])
 
     def use_infos(self, infos: list[SourceInfo]) -> None:
-        self._infos = dict(zip(self._node.listers(), infos, strict=True))
+        self._infos = infos
 
     def open(self, number: int, context: dict[str, Any], position: Json) -> None:
-        queue = ChunkQueue(run_lane(self._node, self._context(context), position), 1)
+        queue = ChunkQueue(run_lane(self._setup.node, self._context(context), position), 1)
 
         async def fill() -> None:
             await stop(self._closing)  # As in the parent, an abandoned pass cleans up before the next begins.
@@ -216,12 +332,12 @@ class LaneServer:
         task.cancel()
 
     async def apply(
-        self, plan: list[tuple[int, dict[str, Any], int]], first: int, inputs: list[Any]
+        self, plan: list[tuple[int, dict[str, Any], int, int]], first: int, inputs: list[Any]
     ) -> tuple[tuple[list[Any], list[float]], Reading]:
         """A task of another worker's lane."""
         stages = [
-            OpenStage(node := self._nodes[number], node.context(self._context(context)), start)
-            for number, context, start in plan
+            OpenStage(node := self._nodes[number], node.context(self._context(context)), *counts)
+            for number, context, *counts in plan
         ]
         results, seconds = await Segment(stages).apply(first, inputs)
         results = [
@@ -230,4 +346,5 @@ class LaneServer:
         return (results, seconds), self._meters.take()
 
     def _context(self, fields: dict[str, Any]) -> RunContext:
-        return RunContext(**fields, resources=self._resources, infos=self._infos, meters=self._meters)
+        infos = dict(zip(self._setup.node.listers(), self._infos, strict=False))  # A helper has none.
+        return RunContext(**fields, resources=self._resources, infos=infos, meters=self._meters)

@@ -13,6 +13,7 @@ from itertools import chain, takewhile
 from time import perf_counter
 from typing import Any, TypeAlias
 
+from asyncdata.errors import Fatal, WorkerError
 from asyncdata.pipeline.chunks import After, Chunk, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Locate, Node, Upstream
@@ -22,10 +23,9 @@ from asyncdata.runtime.executor import NoResult, Step, width
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.metrics import Meter
 from asyncdata.runtime.pool import Dispatcher
+from asyncdata.runtime.seeds import Seed as Seed
+from asyncdata.runtime.seeds import seeder
 from asyncdata.runtime.sizing import LINGER, ChunkSizer
-
-Seed: TypeAlias = tuple[int, int]
-"""A key for the stage, epoch and round, and an item's number among the stage's inputs in all lanes."""
 
 Collect: TypeAlias = Callable[[], Awaitable[tuple[Sequence[int], list[Any]] | None]]
 
@@ -37,6 +37,11 @@ class Stateless(Operator):
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         """The call for one item. An index counts from where the stage was opened, and `seed` takes one."""
         raise NotImplementedError
+
+    @property
+    def users_code(self) -> object:
+        """The function or dataset whose generators a worker seeds, if the stage has one."""
+        return self if self.kind is Kind.TRANSPARENT else None
 
     def in_step(self, ctx: RunContext) -> bool:
         """Whether its n-th output is that of its n-th input."""
@@ -78,18 +83,47 @@ class OpenStage:
     ctx: RunContext
     start: int
     """The count of its inputs when it was opened."""
+    first: int
+    """The same for its seeds. A stage that has no count of its own takes that of its input."""
+
+    @classmethod
+    def at(cls, node: Node, ctx: RunContext, start: int, input_position: Position) -> OpenStage:
+        count = node.inputs[0].parts(input_position)[0] if node.transparent else start
+        return cls(node, ctx, start, count if isinstance(count, int) else 0)
 
     @cached_property
     def step(self) -> Step:
-        stage, ctx, start = self.node.operator, self.ctx, self.start
+        stage, ctx, first = self.node.operator, self.ctx, self.first
         assert isinstance(stage, Stateless)
-        key = ctx.key("map", self.node.inputs[0].draws, ctx.branch) if stage.random else 0
-        return stage.step(ctx, lambda index: (key, (start + index) * ctx.lanes + ctx.lane))
+        if stage.random:
+            key = ctx.key("map", self.node.inputs[0].draws, ctx.branch)
+        else:
+            key = ctx.key("globals", sum(not node.transparent for node in self.node.nodes()), ctx.branch)
+
+        def seed(index: int) -> Seed:
+            return key, (first + index) * ctx.lanes + ctx.lane
+
+        step = stage.step(ctx, seed)  # A transparent one does a source's lookups.
+        return seeded_step(stage, step, ctx, seed) if self.node.transparent else step
 
     def name_input(self, index: int, sample: str) -> str:
         return (
             f"item {sample}" if self.node.transparent else f"item {self.start + index} of its input: {sample}"
         )
+
+
+def seeded_step(stage: Stateless, step: Step, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+    """A step that is all the user's code, as a worker calls it: seeded for each item, if it runs alone."""
+    fn, owner = step.fn, id(stage)
+    if not ctx.resources.in_worker:
+        return step
+    if is_async(fn) or step.concurrency != 1:
+        return replace(step, fn=partial(seeder.acall if is_async(fn) else seeder.call, fn))
+    if step.bulk:
+        return replace(step, fn=partial(seeder.call_in_bulk, owner, seed, fn), indexed=True)
+    return replace(
+        step, fn=lambda item, index: seeder.call_seeded(owner, seed(index), fn, item), indexed=True
+    )
 
 
 class Segment:
@@ -109,7 +143,7 @@ class Segment:
     @classmethod
     def ending_with(cls, ctx: RunContext, source: Upstream, start: int) -> Segment:
         """Take over as many of the stages before the one that reads `source` as can share its tasks."""
-        stages = [OpenStage(source.reader, ctx, start)]
+        stages = [OpenStage.at(source.reader, ctx, start, source.origin.position)]
         may_batch = Dispatcher.of(ctx.resources).processes > 1
         while not is_async(stages[-1].step.fn):
             found = _fusable(source.node, source.ctx, source.origin.position)
@@ -196,12 +230,20 @@ class Segment:
         self, dispatcher: Dispatcher, key: object, inputs: list[Any], first: int
     ) -> list[Any]:
         meters = self._ctx.meters
-        plan = [(meters.number(stage.node), stage.ctx.portable(), stage.start) for stage in self.stages]
+        plan = [
+            (meters.number(stage.node), stage.ctx.portable(), stage.start, stage.first)
+            for stage in self.stages
+        ]
 
         async def here() -> Any:
             return await self.apply(first, inputs), None
 
-        (results, seconds), reading = await dispatcher.run(key, here, "apply", plan, first, inputs)
+        try:
+            (results, seconds), reading = await dispatcher.run(key, here, "apply", plan, first, inputs)
+        except (Fatal, WorkerError):
+            raise
+        except Exception as error:  # Items' own failures are among the results, so no `Skip` may take this.
+            raise Fatal(f"A worker could not run a task: {error!r}") from error
         self._seconds = [sum(pair) for pair in zip(self._seconds, seconds, strict=True)]
         if reading:
             meters.add(reading)
@@ -241,7 +283,7 @@ def _fusable(node: Node, ctx: RunContext, position: Position) -> OpenStage | Non
     """The stage, if it can run inside a segment: in a thread, and with a plain count for its state."""
     state = node.parts(position)[0]
     if isinstance(node.operator, Stateless) and node.operator.in_step(ctx) and not isinstance(state, list):
-        stage = OpenStage(node, node.context(ctx), state or 0)
+        stage = OpenStage.at(node, node.context(ctx), state or 0, node.parts(position)[1])
         return None if is_async(stage.step.fn) else stage
     return None
 
@@ -255,7 +297,7 @@ def _fusable_batch(source: Upstream) -> OpenStage | None:
         if not _fusable(node, ctx, position):
             return None
         if _needs_cores(node):
-            return OpenStage(batch, batch.context(source.ctx), 0)
+            return OpenStage(batch, batch.context(source.ctx), 0, 0)
 
 
 def _input_count(start: int, size: int, read: int, count: int) -> int:

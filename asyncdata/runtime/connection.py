@@ -404,8 +404,8 @@ class Connection:
             self._serving.pop(number, None)
 
 
-def answer(wire: Wire, fn: Callable[..., Any]) -> None:
-    """Be the other end of a connection, and answer each call in this thread with `fn(*args)`."""
+def answer(wire: Wire, service: object) -> None:
+    """Be the other end of a connection, and answer each call in this thread with a method of `service`."""
     while True:
         message = wire.receive_message()
         kind, number = message.label
@@ -413,7 +413,7 @@ def answer(wire: Wire, fn: Callable[..., Any]) -> None:
             continue
         try:
             method, args = unpack(message.parts)
-            result = fn(*args) if method == "call" else None
+            result = getattr(service, method)(*args)
             try:
                 kind, parts = "result", pack(result, from_child=True)
             except Exception as error:

@@ -32,6 +32,8 @@ class Resources:
     def __init__(self, in_worker: bool = False) -> None:
         self.in_worker = in_worker
         self.closed = False
+        self.passes = 0
+        """Copies of users' code in other processes are brought up to date whenever this has changed."""
         self.threads = Threads()
         self.buffers = BufferPool(shared=in_worker)
         self._shared: dict[object, Any] = {}
@@ -45,6 +47,15 @@ class Resources:
         if key not in self._shared:
             self._shared[key] = make()
         return cast(T, self._shared[key])
+
+    def forget(self, owner: object) -> None:
+        """Drop what is kept under any key `(kind, id(owner))`."""
+        for key in [key for key in self._shared if isinstance(key, tuple) and key[1:] == (id(owner),)]:
+            del self._shared[key]
+
+    def begin_pass(self) -> None:
+        """This alone may be called from any thread."""
+        self.passes += 1
 
     def on_close(self, closer: Callable[[], Awaitable[object]]) -> None:
         self._closers.append(closer)

@@ -5,6 +5,7 @@ import io
 import marshal
 import os
 import pickle
+import pkgutil
 import sys
 from collections.abc import Callable, Sequence
 from types import CodeType
@@ -12,9 +13,17 @@ from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
+import numpy as np
 
 _LEAST_APART = 16 << 10
 """An array of this size or more travels beside the pickle, without being copied into it."""
+
+_GLOBAL_GENERATORS = {
+    "Random": ("random", "_inst"),
+    "RandomState": ("numpy.random.mtrand", "_rand"),
+    "Generator": ("torch", "default_generator"),
+}
+"""Their modules and names, by the names of their types."""
 
 _Tag: TypeAlias = tuple[int, int]
 """Names a class that was sent by value: the sender's process, and the class's id there."""
@@ -25,13 +34,17 @@ _top_level: set[type] = set()
 """These must outlive a notebook's next definition of their name. Closures keep the others."""
 
 
-def pack(message: Any, *, from_child: bool = False, between_stages: bool = False) -> list[memoryview]:
+def pack(
+    message: Any, *, from_child: bool = False, between_stages: bool = False, long: bool = False
+) -> list[memoryview]:
     """The pickle, and then the large buffers that it refers to.
 
     With `from_child`, a class that came from the parent travels as a reference. By value, it would take
     its methods' globals along in every message, and overwrite the parent's own class with them.
 
     `between_stages` refuses what a later stage would find changed: a sentinel, or an open image file.
+
+    With `long`, other threads run meanwhile, even if the message is one list of plain values.
     """
     buffers: list[memoryview] = []
 
@@ -40,11 +53,28 @@ def pack(message: Any, *, from_child: bool = False, between_stages: bool = False
             buffers.append(raw)
         return raw.nbytes < _LEAST_APART
 
-    file = io.BytesIO()
-    pickler = _Pickler(file, protocol=5, buffer_callback=keep_inside)
+    file = _YieldingFile() if long else io.BytesIO()
+    pickler = Pickler(file, protocol=5, buffer_callback=keep_inside)
     pickler.from_child, pickler.between_stages = from_child, between_stages
     pickler.dump(message)
     return [memoryview(file.getvalue()), *buffers]
+
+
+def parcel(value: Any) -> list[Any]:
+    """Users' code and data, packed to travel within a message. The receiver chooses when to `unpack` it."""
+    # A PickleBuffer round a memoryview would crash the garbage collector, in an error's traceback.
+    return [np.frombuffer(part, np.uint8) for part in pack(value, long=True)]
+
+
+class _YieldingFile(io.BytesIO):
+    def write(self, data: Any) -> int:
+        return super().write(data)  # The GIL changes hands only in Python code.
+
+
+def global_name(value: object) -> str | None:
+    """Where it is found, if it is the global generator of Python, NumPy or torch."""
+    place = _GLOBAL_GENERATORS.get(type(value).__name__)
+    return ":".join(place) if place and getattr(sys.modules.get(place[0]), place[1], None) is value else None
 
 
 def unpack(parts: Sequence[memoryview]) -> Any:
@@ -112,7 +142,7 @@ def _or_repr(value: Any) -> Any:
     return value
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     from_child = between_stages = False
 
     def reducer_override(self, value: Any) -> Any:
@@ -120,6 +150,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(value)
         if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if name := global_name(value):  # `from random import random` is a method of it.
+            return pkgutil.resolve_name, (name,)
         if self.between_stages:
             image_file = getattr(sys.modules.get("PIL.ImageFile"), "ImageFile", ())
             if type(value) is object or isinstance(value, image_file):

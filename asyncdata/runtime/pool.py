@@ -22,7 +22,7 @@ from typing import Any
 from asyncdata.errors import WorkerError
 from asyncdata.runtime.connection import Connection, Message, Unsendable, Wire
 from asyncdata.runtime.loop import Resources
-from asyncdata.runtime.pickling import pack, portable, unpack
+from asyncdata.runtime.pickling import pack
 from asyncdata.runtime.signals import CLOSE_SECONDS
 from asyncdata.runtime.threads import Threads
 
@@ -37,9 +37,17 @@ _DEFAULTS = {
 _GRACE = 1.5
 _SET_PARENT_DEATH_SIGNAL = 1
 
-# Ctrl-C reaches the whole process group, and is the parent's to handle.
-_BOOT = """
-import signal; signal.signal(signal.SIGINT, signal.SIG_IGN); signal.pthread_sigmask(signal.SIG_SETMASK, [])
+_JOB_SIGNALS = ("SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+"""Schedulers send these to a whole job, whose trainer may want more batches before it saves and ends."""
+
+# Like Ctrl-C, they are the parent's to handle. They get a handler that does nothing, because programs that a
+# worker starts would go on ignoring an ignored signal, and could not be terminated.
+_BOOT = f"""
+import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)
+for number in map(signal.Signals.__getitem__, {_JOB_SIGNALS}):
+    if signal.getsignal(number) == signal.SIG_DFL:
+        signal.signal(number, lambda *_: None); signal.siginterrupt(number, False)
+signal.pthread_sigmask(signal.SIG_SETMASK, [])
 import json, sys; sys.path[:], *given = json.loads(sys.argv[1])
 from asyncdata.runtime.pool import child_main; child_main(*given)
 """
@@ -61,16 +69,14 @@ class Pool:
         self,
         name: str,
         main: Callable[[Wire], object],
-        setup: Callable[[], list[memoryview]],
         on_error: Callable[[BaseException], None] = lambda error: None,
     ) -> "Worker":
-        """A process that runs `main`, which begins with `receive_setup`. It can be called at once.
+        """A process that runs `main`. It can be called at once.
 
         Args:
-            setup: Pickles what the worker needs. It is called in a thread.
             on_error: Hears, in any thread, of the worker's death and of warnings that are to be raised.
         """
-        worker = Worker(name, self._threads, main, setup, on_error)
+        worker = Worker(name, self._threads, main, on_error)
         self._workers = [*(each for each in self._workers if not each.ended.done()), worker]
         return worker
 
@@ -88,12 +94,10 @@ class Worker:
         name: str,
         threads: Threads,
         main: Callable[[Wire], object],
-        setup: Callable[[], list[memoryview]],
         on_error: Callable[[BaseException], None],
     ) -> None:
         self.connection = Connection(self)
         self._name, self._threads, self._on_error = name, threads, on_error
-        self._setup = [setup]  # Dropped once it is used, as it may refer to the loader.
         self._child: ChildProcess | None = None
         self._kill = False
         self.ended: Future[None] = threads.submit(self._run, main)
@@ -122,19 +126,13 @@ class Worker:
 
     def _run(self, main: Callable[[Wire], object]) -> None:
         try:
-            setup = self._setup.pop()()
             child = self._child = ChildProcess(self._name, main)
         except Exception as error:
             self.fail(error)
             return
         reader = self._threads.submit(self._read, child)
         try:
-            if not self.connection.failure:
-                child.wire.send_message(Message(setup))
-                del setup
-                self.connection.write(child.wire)
-        except EOFError:
-            pass  # The reader reports it.
+            self.connection.write(child.wire)
         except Exception as error:
             self.fail(_because(error, f"A message could not be sent to {self._name.lower()}"))
         child.stop(kill=self._kill)
@@ -155,21 +153,6 @@ def _because(cause: Exception, text: str) -> WorkerError:
     error = WorkerError(f"{text}: {cause!r}")
     error.__cause__ = cause
     return error
-
-
-def receive_setup(wire: Wire, problem: str) -> Any:
-    """In a worker: what `Pool.start` was given. From now on, logs and warnings go to the parent."""
-    parts = wire.receive_message().parts
-    _forward_reports(wire)
-    try:
-        return unpack(parts)
-    except Exception as error:
-        raise WorkerError(f"{problem}: {error!r}") from error
-
-
-def report_failure(wire: Wire, error: BaseException) -> None:
-    """In a worker that cannot go on: make all calls to it raise this."""
-    _tell(wire, "fail", portable(error))
 
 
 def _tell(wire: Wire, method: str, *args: Any) -> None:
@@ -282,8 +265,8 @@ class ChildProcess:
 
 def _start() -> tuple[socket.socket, subprocess.Popen[bytes]]:
     ours, theirs = socket.socketpair()
-    # The child inherits the mask, which covers the time until it ignores the signal.
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT])
+    # The child inherits the mask, which covers the time until it handles the signals.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGINT, *_job_signals()])
     try:
         given = [list(map(os.fspath, sys.path)), theirs.fileno(), os.getpid()]
         return ours, subprocess.Popen(
@@ -300,17 +283,43 @@ def _start() -> tuple[socket.socket, subprocess.Popen[bytes]]:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
+def _job_signals() -> list[signal.Signals]:
+    return [signal.Signals[name] for name in _JOB_SIGNALS]
+
+
+def _let_forks_be_terminated() -> None:
+    """A fork gets the default handlers back. Until then the signals wait, so that none is lost."""
+    idle = {number: handler for number in _job_signals() if callable(handler := signal.getsignal(number))}
+    thread = threading.local()
+
+    def block() -> None:
+        thread.mask = signal.pthread_sigmask(signal.SIG_BLOCK, idle)
+
+    def unblock() -> None:
+        signal.pthread_sigmask(signal.SIG_SETMASK, thread.mask)
+
+    def reset() -> None:
+        for number, handler in idle.items():
+            if signal.getsignal(number) is handler:
+                signal.signal(number, signal.SIG_DFL)
+        unblock()
+
+    os.register_at_fork(before=block, after_in_parent=unblock, after_in_child=reset)
+
+
 def child_main(descriptor: int, parent: int) -> None:
     """The child's whole life."""
     os.set_inheritable(descriptor, False)
     if sys.platform == "linux":  # This works even while a native call holds the GIL.
         ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
     threading.Thread(target=_watch, args=(parent,), daemon=True).start()
+    _let_forks_be_terminated()
     status = 0
     try:
         wire = Wire(socket.socket(fileno=descriptor), from_child=True)
         sys.argv[:] = wire.receive()
         main: Any = wire.receive()
+        _forward_reports(wire)
         main(wire)
     except EOFError:
         pass

@@ -141,3 +141,8 @@ def _shares_storage(tensor: Any) -> bool:
     storage = tensor.untyped_storage()
     # Memory that is borrowed, as from NumPy, cannot be resized. `tensor` and `storage` are two users.
     return bool(not storage.resizable() or torch._C._storage_Use_Count(storage._cdata) > 2)
+
+
+def as_given(held: list[Any]) -> Any:
+    """The one item in a list, which holds the reader's only reference, safe from a generator's refilling."""
+    return held[0] if type(held[0]) in IMMUTABLE else Copier().unshared(held)[0]

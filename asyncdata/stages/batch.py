@@ -18,6 +18,7 @@ from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, Stage
 from asyncdata.pipeline.segment import Batcher
 from asyncdata.runtime.functions import pull
+from asyncdata.sources.copies import as_given
 
 T = TypeVar("T")
 
@@ -125,7 +126,9 @@ async def _stream(ctx: RunContext, source: Upstream, group: Any, count: int, del
     """The items of one iterable, which may be slow or endless."""
     check_iterable(group)
     seen = 0
-    lists = pull(group if isinstance(group, AsyncIterable) else lambda: group, ctx.resources.threads)
+    lists = pull(
+        group if isinstance(group, AsyncIterable) else lambda: group, ctx.resources.threads, as_given
+    )
     async with aclosing(lists):
         async for items in lists:
             seen += len(items)

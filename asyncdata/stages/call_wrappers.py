@@ -8,19 +8,25 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import asynccontextmanager, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakKeyDictionary
 
 from asyncdata.errors import Fatal, WorkerError
 from asyncdata.pipeline.context import RunContext
+from asyncdata.runtime.changes import checksum
 from asyncdata.runtime.connection import Wire, answer
 from asyncdata.runtime.functions import is_async, is_awaitable
 from asyncdata.runtime.loop import Resources
-from asyncdata.runtime.pickling import pack
-from asyncdata.runtime.pool import Pool, Worker, receive_setup, report_failure
+from asyncdata.runtime.pickling import parcel, unpack
+from asyncdata.runtime.pool import Pool, Worker
+from asyncdata.runtime.seeds import seeder
 from asyncdata.runtime.signals import Signal
+from asyncdata.stages.seeding import ONLY_STAGE
 
 if TYPE_CHECKING:
     from asyncdata.stages.map import Map
+
+T = TypeVar("T")
 
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 10.0
 _STUCK_SECONDS = 60.0
@@ -35,7 +41,9 @@ def with_call_options(fn: Callable[..., Any], stage: "Map", ctx: RunContext) -> 
     limiter = resources.shared((_RateLimiter, id(stage)), lambda: _RateLimiter(stage.rate))
     runner: _ProcessSlots | _ThreadSlots | None = None
     if stage.executor == "process":
-        runner = resources.shared((_ProcessSlots, id(stage)), lambda: _ProcessSlots(resources))
+        runner = resources.shared(
+            (_ProcessSlots, id(stage)), lambda: _ProcessSlots(resources, stage.concurrency)
+        )
     elif not is_async(fn):
         runner = resources.shared(
             (_ThreadSlots, id(stage)), lambda: _ThreadSlots(resources, stage.concurrency)
@@ -133,13 +141,22 @@ class _ThreadSlots:
 class _ProcessSlots:
     """It starts a process whenever none is idle. A call that is cancelled kills its own."""
 
-    def __init__(self, resources: Resources) -> None:
-        self._pool = Pool.of(resources)
+    def __init__(self, resources: Resources, size: int) -> None:
+        self._resources, self._pool, self._size = resources, Pool.of(resources), size
         self._idle: list[Worker] = []
+        self._started = 0
+        self._loaded: WeakKeyDictionary[Worker, int] = WeakKeyDictionary()
+        """The checksum of the function that each has."""
+        self._checking = asyncio.Lock()
+        self._checked = self._checksum = -1
 
     @asynccontextmanager
     async def slot(self, fn: Callable[..., Any]) -> AsyncIterator[Callable[..., Awaitable[Any]]]:
-        worker = self._idle.pop() if self._idle else None
+        threads = self._resources.threads
+        async with self._checking:
+            if self._checked != (passes := self._resources.passes):
+                self._checksum, self._checked = await threads.run(_pickled, checksum, fn), passes
+        worker, current = self._idle.pop() if self._idle else None, self._checksum
         cancelled = False
 
         async def call(method: str, *args: Any) -> Any:
@@ -153,8 +170,13 @@ class _ProcessSlots:
 
         try:
             if not worker:
-                worker = self._pool.start("A process of executor='process'", _serve, partial(_packed, fn))
-                await call("wait")  # Starting is no part of a call's timeout.
+                main = partial(_serve, self._started % self._size, self._size)
+                worker = self._pool.start("A process of executor='process'", main)
+                self._started += 1
+            if self._loaded.get(worker) != current:  # This is no part of a call's timeout.
+                self._loaded.pop(worker, None)
+                await call("load", await threads.run(_pickled, parcel, fn))
+                self._loaded[worker] = current
             yield partial(call, "call")
         finally:
             if worker and (cancelled or worker.connection.failure):
@@ -163,17 +185,25 @@ class _ProcessSlots:
                 self._idle.append(worker)
 
 
-def _packed(fn: Callable[..., Any]) -> list[memoryview]:
+def _pickled(how: Callable[[Any], T], fn: Callable[..., Any]) -> T:
     try:
-        return pack(fn)
+        return how(fn)
     except Exception as error:
         raise WorkerError(f"The function cannot be sent to another process: {error}") from error
 
 
-def _serve(wire: Wire) -> None:
-    try:
-        fn = receive_setup(wire, "Another process cannot load the function")
-    except WorkerError as error:
-        report_failure(wire, error)
-    else:
-        answer(wire, fn)
+def _serve(number: int, processes: int, wire: Wire) -> None:
+    seeder.start(number, processes)
+    answer(wire, _FunctionServer())
+
+
+class _FunctionServer:
+    call: Callable[..., Any]
+
+    def load(self, parts: list[Any]) -> None:
+        try:
+            with seeder.loading():
+                self.call = unpack(parts)
+        except Exception as error:
+            raise WorkerError(f"Another process cannot load the function: {error!r}") from error
+        seeder.capture({ONLY_STAGE: self.call})

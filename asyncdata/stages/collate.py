@@ -182,6 +182,10 @@ class _Collate(Map):
             return self.step_of(partial(default_collate, buffers=ctx.resources.buffers), ctx, seed)
         return super().step(ctx, seed)
 
+    @property
+    def users_code(self) -> object:
+        return None if self.fn is default_collate else super().users_code
+
     def demand(self, ctx: RunContext) -> Demand:
         return replace(super().demand(ctx), stacked=self.fn is default_collate)
 

@@ -18,6 +18,7 @@ from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.runtime.functions import pull
+from asyncdata.sources.copies import as_given
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -134,6 +135,9 @@ class _Custom(Operator):
                 async for item in items:
                     restart, since = given._restart, since + 1 if given._restart is restart else 1
                     if not drop:
+                        if not (given._used and item is given._items[given._used - 1]):
+                            item = [item]
+                            item = as_given(item)
                         count = given._count
                         yield item, restart, since, count, given._source.check(restart.count, count)
                     elif not (drop := drop - 1) and given._count != read:

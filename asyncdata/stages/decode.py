@@ -1,6 +1,7 @@
 """The stage that turns bytes into values."""
 
 import dataclasses
+import itertools
 import threading
 from collections.abc import Callable
 from contextlib import suppress
@@ -21,11 +22,15 @@ from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.buffers import Rows
 from asyncdata.runtime.cores import rank_cores
 from asyncdata.runtime.executor import Step
+from asyncdata.runtime.seeds import seeder
 from asyncdata.stages.decoders import Decoders
 from asyncdata.stages.map import Map, Options
 from asyncdata.stages.row_fields import get_field
 
 _MOST_UNMATCHED = 100
+
+_thread = threading.local()
+"""Its `seeds` are for the fields of the sample that this thread is decoding."""
 
 
 def decode(**by_extension: Any) -> Stage[Any, Any]:
@@ -59,14 +64,19 @@ class _Decode(Map):
         if self.has_call_options or self.seed_globals:
             return super().step(ctx, seed)
         decoders, concurrency = self.fn, self.concurrency
-        own = [name for name, decoder in decoders.given.items() if decoder and not isinstance(decoder, Image)]
+        own, seeded = decoders.own, self.seeds_items(ctx)
         if self.elastic and (self._images or not own):
             concurrency = -(-ctx.resources.shared(rank_cores, rank_cores) // ctx.processes)
             lock = ctx.resources.shared((_Decode, id(self)), threading.Lock)
-            decoders = Decoders(
-                decoders.given | {name: partial(_locked, lock, decoders.given[name]) for name in own}
-            )
-        step = replace(self.step_of(decoders, ctx, seed), concurrency=concurrency, elastic=self.elastic)
+            own = {name: partial(_locked, lock, decoder) for name, decoder in own.items()}
+        if seeded:  # One by one, so that an `Image` takes no turn.
+            own = {name: partial(_seeded, id(self), decoder) for name, decoder in own.items()}
+        decoders = Decoders(decoders.given | own)
+        step = replace(self._step_with(decoders, ctx, seed), concurrency=concurrency, elastic=self.elastic)
+        return _with_item_seeds(step, seed) if seeded else step
+
+    def _step_with(self, decoders: Decoders, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        step = self.step_of(decoders, ctx, seed)
         if not ctx.demand.rows or self.field is not None or self.into is not None:
             return step
         rows, random = Rows(ctx.resources.buffers, ctx.demand.rows), self.random
@@ -75,6 +85,17 @@ class _Decode(Map):
             return decoders(item, seed(index) if random else None, partial(rows.row, index))
 
         return replace(step, fn=into_batch, indexed=True)
+
+    def seeds_whole_calls(self, ctx: RunContext) -> bool:
+        return self.has_call_options and self.seeds_items(ctx)
+
+    @property
+    def fails_alike(self) -> bool:
+        return super().fails_alike or not (self.fn.own or self.timeout)
+
+    @property
+    def users_code(self) -> object:
+        return (self.executor == "thread" and self.fn.own) or None
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         # The keys of later random stages depend on how many come before them.
@@ -93,6 +114,19 @@ def _locked(lock: threading.Lock, decoder: Any, data: bytes) -> Any:
     """Only `Image` uses more than one core unasked."""
     with lock:
         return decoder(data)
+
+
+def _with_item_seeds(step: Step, seed: Callable[[int], Seed]) -> Step:
+    def decode_item(item: Any, index: int) -> Any:
+        first, number = seed(index)
+        _thread.seeds = ((key, number) for key in itertools.count(first))
+        return step.fn(item, index) if step.indexed else step.fn(item)
+
+    return replace(step, fn=decode_item, indexed=True)
+
+
+def _seeded(stage: int, decoder: Any, data: bytes) -> Any:
+    return seeder.call_seeded(stage, next(_thread.seeds), decoder, data)
 
 
 @display.arguments.register

@@ -51,6 +51,11 @@ class Decoders:
     given: dict[str, Decoder | None]
     _keys: dict[Any, str | None] = dataclasses.field(default_factory=dict, compare=False)
 
+    @property
+    def own(self) -> dict[str, Decoder]:
+        """The user's functions."""
+        return {name: each for name, each in self.given.items() if each and not isinstance(each, Image)}
+
     def __call__(self, item: Any, seed: Seed | None = None, row: _Row | None = None) -> Any:
         if isinstance(item, Blob):
             return self._decode(name := _file_name(item), self._key(name), item.data, seed, row)

@@ -1,15 +1,27 @@
 """Several items, or none, for each item."""
 
 import inspect
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import (
+    AsyncGenerator,
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+)
 from functools import partial
-from itertools import chain
+from itertools import chain, count
 from typing import Any, TypeVar, Unpack
 
+from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Part, operator
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import afinishing, is_async
+from asyncdata.runtime.seeds import Seed, seeder
 from asyncdata.runtime.sizing import weigh
+from asyncdata.sources.copies import as_given
 from asyncdata.stages.batch import Unbatch, check_iterable, is_in_memory
 from asyncdata.stages.map import Map, Options
 
@@ -47,6 +59,12 @@ class _Expand(Map):
         # Seeds and processes hold for the call alone, so there it must read all of a generator.
         return partial(_call, _read_all if self.seed_globals or self.executor == "process" else _begin, fn)
 
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        fn = self.function()
+        if not self.seeds_items(ctx) or self.seed_globals or is_async(fn):
+            return self.step_of(fn, ctx, seed)
+        return self.step_of(partial(_call, partial(_begin_seeded, id(self)), self.fn), ctx, seed)
+
     def finish(self) -> Callable[[Any, Any], Any] | None:
         put = super().finish()
         return put and partial(_rows, put)
@@ -63,7 +81,13 @@ def _call(read: Callable[[Any], Any], fn: Callable[[Any], Any], item: Any) -> An
 
 def _read_all(group: Any) -> list[Any]:
     check_iterable(group)
-    return list(group)
+    return list(group if is_in_memory(group) else _as_given(group))
+
+
+def _as_given(group: Iterable[Any]) -> Iterator[Any]:
+    for item in group:
+        item = [item]
+        yield as_given(item)
 
 
 def _rows(put: Callable[[Any, Any], Any], row: Any, group: Any) -> Any:
@@ -95,10 +119,36 @@ def _begin(group: Any) -> Any:
         return _begin_async(group)
     check_iterable(group)
     head = _Head()
-    for item in (rest := iter(group)):
+    for item in (rest := _as_given(group)):
         if head.fills(item):
             return chain(head.items, rest)
     return head.items
+
+
+def _begin_seeded(stage: int, group: Any) -> Any:
+    """What a generator gives after the call has ended is seeded too, a head at a time."""
+    if isinstance(begun := _begin(group), chain):
+        return _in_seeded_heads(stage, seeder.current_seed(), begun)
+    return begun
+
+
+def _in_seeded_heads(stage: int, key: int, group: Iterator[Any]) -> Iterator[Any]:
+    for number in count():
+        items, error = seeder.call_seeded(stage, (key, number), _next_head, group)
+        yield from items
+        if error:
+            raise error
+        if not items:
+            return
+
+
+def _next_head(group: Iterator[Any]) -> tuple[list[Any], Exception | None]:
+    head = _Head()
+    try:
+        any(map(head.fills, group))
+    except Exception as error:
+        return head.items, error
+    return head.items, None
 
 
 async def _begin_async(group: Any) -> Any:
@@ -109,7 +159,8 @@ async def _begin_async(group: Any) -> Any:
         return group
     head = _Head()
     async for item in (rest := aiter(group)):
-        if head.fills(item):
+        item = [item]
+        if head.fills(as_given(item)):
             return _chain(head.items, rest)
     return head.items
 

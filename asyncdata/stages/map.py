@@ -17,9 +17,10 @@ from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError, check_on_error
 from asyncdata.runtime.executor import DROPPED, Step
 from asyncdata.runtime.functions import around, is_async
+from asyncdata.runtime.seeds import seeder
 from asyncdata.stages.call_wrappers import with_call_options
 from asyncdata.stages.row_fields import get_field, with_field
-from asyncdata.stages.seeding import Seeded, generator, with_seed
+from asyncdata.stages.seeding import ONLY_STAGE, Seeded, generator, with_seed
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -66,8 +67,9 @@ def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]
             call counts towards `concurrency` until it returns.
         rate: The most calls that start in a second in one process, retries included.
         executor: "process" makes the calls in `concurrency` fresh interpreters.
-        seed_globals: Seed the global generators of Python, NumPy and torch for each item, by its place.
-            It needs `Loader(workers=...)` or `executor="process"`, and makes one call at a time in each.
+        seed_globals: Seed the global generators of Python, NumPy and torch for each item at any
+            `concurrency`, by making one call at a time in each process. It needs `Loader(workers=...)`,
+            which does so anyway for a plain function at `concurrency=1`, or `executor="process"`.
     """
     return Stage(Map.checked(fn, options))
 
@@ -149,14 +151,35 @@ class Map(Mapper):
                 "seed_globals would disturb the training loop's own random numbers. Use Loader(workers=...) "
                 "or executor='process', or draw from the generator that random_map gives."
             )
-        if self.random:
-            fn = Seeded(fn, self.random_argument, self.seed_globals).function()
+        stage = self._seeded_as(fn, ctx)
+        if stage is None and ctx.resources.in_worker and self.users_code is not None:
+            fn = partial(seeder.acall if is_async(fn) else seeder.call, fn)
+        if indexed := self.random or stage is not None:
+            fn = Seeded(fn, self.random_argument, stage, self.seed_globals).function()
         fn, finish = with_call_options(fn, self, ctx) if self.has_call_options else fn, self.finish()
         if finish or self.field is not None:
             fn = around(fn, None if self.field is None else partial(get_field, field=self.field), finish)
-        if self.random:
+        if indexed:
             fn = with_seed(fn, seed)
-        return Step(id(self), self.name, fn, self.concurrency, indexed=self.random)
+        return Step(id(self), self.name, fn, self.concurrency, indexed=indexed)
+
+    def _seeded_as(self, fn: Callable[..., Any], ctx: RunContext) -> int | None:
+        """What the seeder knows the stage by, if each call is seeded for its item."""
+        if self.executor == "process":
+            return ONLY_STAGE
+        return id(self) if self.seed_globals or (self.seeds_whole_calls(ctx) and not is_async(fn)) else None
+
+    def seeds_items(self, ctx: RunContext) -> bool:
+        """Whether a plain function's calls are seeded without being asked to be."""
+        return ctx.resources.in_worker and self.concurrency == 1 and self.users_code is not None
+
+    def seeds_whole_calls(self, ctx: RunContext) -> bool:
+        """False for a stage that seeds only the user's part of a call."""
+        return self.seeds_items(ctx)
+
+    @property
+    def users_code(self) -> object:
+        return self.fn if self.executor == "thread" else None  # A process seeds its own copy.
 
     @property
     def has_call_options(self) -> bool:
@@ -213,6 +236,7 @@ class Prepare(Part, Map):
 
     name = "prepare"
     needs_cores = False
+    users_code = None
 
 
 @operator

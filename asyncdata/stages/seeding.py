@@ -2,7 +2,6 @@
 
 import importlib.util
 import random
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -11,10 +10,11 @@ from typing import Any
 import numpy as np
 
 from asyncdata.order.randomness import derive
-from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.functions import is_async
+from asyncdata.runtime.seeds import Seed, seeder
 
-_globals = threading.Lock()
+ONLY_STAGE = 0
+"""Stands for the stage in a process of `executor="process"`, which has no other."""
 
 
 @dataclass(frozen=True)
@@ -22,18 +22,25 @@ class Seeded:
     fn: Callable[..., Any]
     argument: Callable[[Seed], Any] | None
     """Makes a second argument for `fn`."""
-    seeds_globals: bool
+    stage: int | None
+    """The id of the stage, if the process's generators are seeded for each call."""
+    seed_globals: bool
+    """The option, which also seeds those that a source has seeded, and gives numbers of its own."""
 
     def function(self) -> Callable[[Any, Seed], Any]:
         return self._await if is_async(self.fn) else self._call
 
     def _call(self, item: Any, seed: Seed) -> Any:
         extra = [self.argument(seed)] if self.argument else []
-        if not self.seeds_globals:
+        if self.stage is None:
             return self.fn(item, *extra)
-        with _globals:
-            _seed_globals(seed)
-            return self.fn(item, *extra)
+        if self.seed_globals:
+            return seeder.call_seeded(self.stage, seed, self._with_globals, seed, item, *extra)
+        return seeder.call_seeded(self.stage, seed, self.fn, item, *extra)
+
+    def _with_globals(self, seed: Seed, *args: Any) -> Any:
+        _seed_globals(seed)
+        return self.fn(*args)
 
     async def _await(self, item: Any, seed: Seed) -> Any:
         return await self._call(item, seed)

@@ -20,7 +20,7 @@ from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.pipeline.segment import Seed
+from asyncdata.pipeline.segment import Seed, seeded_step
 from asyncdata.pipeline.skip import OnError
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
@@ -174,7 +174,8 @@ class _Tokenize(Map):
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         if self.fn.encode is _with_function:
-            return Step(id(self), self.name, lambda item: self._many([item])[0], self.concurrency)
+            step = Step(id(self), self.name, lambda item: self._many([item])[0], self.concurrency)
+            return seeded_step(self, step, ctx, seed)
         many = partial(self._many, keep_doubles=ctx.all_tokens)
         return Step(id(self), self.name, many, self.concurrency, bulk=True)
 

@@ -285,3 +285,35 @@ def test_the_items_before_a_blocked_call_pass_the_later_stages():
     assert list(islice(results, 3000)) == list(range(3000))
     go.set()
     assert list(results) == list(range(3000, 5000))
+
+
+def refilling(count):
+    row = np.zeros(1, int)
+    for row[0] in range(count):
+        yield row
+
+
+async def refilling_async(count):
+    for row in refilling(count):
+        yield row
+
+
+@ad.stage
+async def refilling_stage(counts):
+    async for count in counts:
+        for row in refilling(count):
+            yield row
+
+
+@pytest.mark.parametrize(
+    "stage",
+    [
+        ad.flat_map(refilling),
+        ad.flat_map(refilling_async),
+        ad.map(refilling) | ad.unbatch(),
+        refilling_stage(),
+    ],
+    ids=repr,
+)
+def test_a_generator_may_refill_one_array(stage):
+    assert [int(row[0]) for row in list(ad.items([2000]) | stage)] == list(range(2000))

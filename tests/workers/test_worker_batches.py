@@ -132,9 +132,14 @@ def test_things_from_main_need_no_guard_and_come_back_as_themselves():
             UNIT = "cm"
             assert pairs[-1].sample.label() == ("30 cm", None)
 
-            del pairs, Sample  # As when a notebook's cell is run again.
+            del pairs
+
+            @dataclasses.dataclass
+            class Sample:  # As when a notebook's cell is run again.
+                value: int
+
             gc.collect()
-            assert [pair.sample.value for pair in loader][-1] == 30
+            assert list(loader)[-1].sample == Sample(30)
         """
     )
 

@@ -60,14 +60,14 @@ def test_a_death_is_noticed_although_a_fork_keeps_the_socket_open(tmp_path):
     def work(_):
         if fork := os.fork():
             (tmp_path / "fork").write_text(str(fork))
-            os.kill(os.getpid(), signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGALRM)
         time.sleep(100)
         os._exit(0)
 
     try:
         with (
             ad.Loader(ad.items([0]) | ad.map(work), workers=1, timeout=30) as loader,
-            pytest.raises(ad.WorkerError, match="killed by SIGTERM"),
+            pytest.raises(ad.WorkerError, match="killed by SIGALRM"),
         ):
             list(loader)
     finally:
@@ -205,3 +205,28 @@ def test_a_worker_that_cannot_start_is_an_error(monkeypatch, tmp_path):
         pytest.raises(ad.WorkerError, match="Worker 0 could not be started"),
     ):
         list(loader)
+
+
+def test_a_late_report_of_a_death_does_not_end_the_next_run(monkeypatch):
+    from asyncdata.runtime.pool import Worker
+
+    end, replaced, reporters = Worker.end, threading.Event(), []
+
+    def slow_end(worker, **options):
+        end(worker, **options)
+        if not reporters:
+            reporters.append(worker)
+            replaced.wait(60)
+
+    monkeypatch.setattr(Worker, "end", slow_end)
+    with ad.Loader(ad.items(range(9)) | ad.repeat() | ad.map(lambda _: os.getpid()), workers=1) as loader:
+        batches = iter(loader)
+        os.kill(victim := next(batches), signal.SIGKILL)
+        with pytest.raises(ad.WorkerError, match="SIGKILL"):
+            list(batches)
+        loader.load_state_dict(loader.state_dict())
+        batches = iter(loader)
+        next(batches)
+        replaced.set()
+        reporters[0].ended.result(60)
+        assert victim not in [next(batches) for _ in range(500)]
