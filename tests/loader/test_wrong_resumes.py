@@ -91,7 +91,7 @@ def test_what_functions_make_of_the_records_may_differ():
 
 SHUFFLED, OTHER = ad.items(range(100), shuffle=True), ad.items(range(500, 507))
 REWINDING = {
-    "skip added": (SHUFFLED, SHUFFLED | ad.skip(5)),
+    "skip added": (SHUFFLED, SHUFFLED | ad.skip(5, shuffled=True)),
     "take removed": (SHUFFLED | ad.take(90), SHUFFLED),
     "repeat added": (SHUFFLED, SHUFFLED | ad.repeat(2)),
     "mixed in": (SHUFFLED, ad.mix([SHUFFLED, OTHER])),
