@@ -258,6 +258,7 @@ class Segment:
         for number, (stage, seconds) in enumerate(zip(self.stages, self._seconds, strict=True)):
             meter = stage.ctx.meter
             meter.waiting += elapsed - busy * (seconds / total if total else 1 / len(self.stages))
+            meter.waiting += seeder.waited.pop(id(stage.node.operator), 0.0)  # That is another stage's work.
             if stage is not self.stages[-1]:
                 items = count
                 if collected and self._cut is not None and number < self._cut:

@@ -62,6 +62,8 @@ class Seeder:
     def __init__(self) -> None:
         self.dataset: object = None
         """What `get_worker_info` gives as such."""
+        self.waited: dict[int, float] = {}
+        """By stage: the seconds for which its calls have waited for their turn, since that was taken."""
         self._globals: list[Seedable] = []
         self._captured: dict[int, list[_Captured]] = {}
         """By the id of their stage."""
@@ -133,7 +135,7 @@ class Seeder:
 
     def call_seeded(self, stage: int, seed: Seed, fn: Callable[..., Any], *args: Any) -> Any:
         """Call a user's function alone, with the generators seeded for its item."""
-        turn, token = self._take_turn(), _call.set(bits := _bits(seed))
+        turn, token = self._take_turn(stage), _call.set(bits := _bits(seed))
         try:
             self._seed(bits, self._captured.get(stage, ()))
             return fn(*args)
@@ -198,14 +200,19 @@ class Seeder:
         for holder in holders:
             setattr(holder, name, noticing)
 
-    def _take_turn(self) -> _Turn:
+    def _take_turn(self, stage: int = 0) -> _Turn:
         while True:
             turn = self._turn
-            if turn.lock.acquire(False) or self._wait_for(turn):
+            if turn.lock.acquire(False) or self._timed_wait(turn, stage):
                 if turn is self._turn:
                     turn.calls += 1
                     return turn
                 turn.lock.release()
+
+    def _timed_wait(self, turn: _Turn, stage: int) -> bool:
+        start, taken = time.perf_counter(), self._wait_for(turn)
+        self.waited[stage] = self.waited.get(stage, 0.0) + time.perf_counter() - start
+        return taken
 
     def _wait_for(self, turn: _Turn) -> bool:
         """A call may be waiting for another stage. If it seems to be, the others go on without it."""
