@@ -6,6 +6,7 @@ import sys
 from collections import UserDict, UserList, deque
 from collections.abc import Collection
 from dataclasses import dataclass, is_dataclass
+from itertools import chain
 from operator import is_
 from types import SimpleNamespace
 from typing import Any
@@ -27,6 +28,11 @@ def all_immutable(values: Collection[Any]) -> bool:
     return IMMUTABLE.issuperset(map(type, values))
 
 
+def _are_flat_rows(values: list[Any]) -> bool:
+    parts = chain.from_iterable(map(dict.values, values))
+    return set(map(type, values)) == {dict} and IMMUTABLE.issuperset(map(type, parts))
+
+
 @dataclass(frozen=True)
 class Copier:
     """Copies the containers and arrays that something else still refers to, at any depth.
@@ -39,6 +45,8 @@ class Copier:
 
     def unshared(self, values: list[Any]) -> list[Any]:
         """The values, with copies in place of all that is referred to from outside this list."""
+        if len(values) > 1 and _are_flat_rows(values):  # The usual chunk, with no Python for each row.
+            return list(map(dict.copy, values))
         try:
             return self._parts(values, kept=self.everything) or values
         except RecursionError:  # A value contains itself.
