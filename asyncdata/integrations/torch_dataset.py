@@ -75,7 +75,12 @@ class Dataset(IterableDataset[T]):
         return {**vars(self), "_made": None, "_options": options, "_ranks": found}
 
     def _items(self, loader: Loader[T]) -> Iterator[T]:
-        yield from loader
+        try:
+            yield from loader
+        except (Exception, KeyboardInterrupt):
+            if not get_worker_info():  # The next pass goes on with that batch. Workers cannot agree on that.
+                self._epochs.fill_(loader.epoch)
+            raise
         self._finished = True
 
     def _find_ranks(self) -> Ranks:

@@ -30,7 +30,9 @@ def chaos(*arguments, **variables):
 
 
 @pytest.mark.timeout(300)
-@pytest.mark.parametrize(("kind", "count"), [("cases", 150), ("rounds", 4)])
+@pytest.mark.parametrize(
+    ("kind", "count"), [("cases", 150), ("rounds", 2), pytest.param("rounds", 8, marks=pytest.mark.slow)]
+)
 def test_a_short_run(kind, count):
     done = chaos(kind, count)
     assert done.returncode == 0 and f"{count} {kind}, 0 failed" in done.stdout, done.stdout + done.stderr

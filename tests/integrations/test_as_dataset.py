@@ -79,3 +79,17 @@ def test_a_plain_dataloaders_workers_neither_take_nor_give_a_state():
     dataset.load_state_dict(state)
     with pytest.raises(ad.Error, match="through a StatefulDataLoader"):
         list(DataLoader(dataset, num_workers=1))
+
+
+def test_the_pass_after_an_error_goes_on():
+    failures, seen = [ConnectionError()], []
+
+    def load(n):
+        if n == 5 and failures:
+            raise failures.pop()
+        return n
+
+    batches = DataLoader(ad.as_dataset(ad.items(range(9)) | ad.map(load)), batch_size=None)
+    with pytest.raises(ConnectionError):
+        seen.extend(batches)
+    assert [*seen, *batches] == list(batches) == list(range(9))

@@ -75,6 +75,7 @@ def from_globals(item):
     return random.random(), np.random.random(), torch.rand(1).item()
 
 
+@pytest.mark.slow
 def test_seed_globals_resumes_and_is_the_same_in_workers_and_processes():
     pipeline = ad.items(range(4)) | ad.map(from_globals, seed_globals=True, concurrency=2)
     drawn = check_every_save_point(pipeline, workers=1)

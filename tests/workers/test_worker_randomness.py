@@ -9,6 +9,7 @@ from itertools import islice
 import numpy as np
 import pytest
 import torch
+from pacing import slowly
 
 import asyncdata as ad
 
@@ -60,7 +61,7 @@ def distinct(value):
     return len(set(numbers)) == len(numbers) > 0
 
 
-@pytest.mark.parametrize("concurrency", [1, 2])
+@pytest.mark.parametrize("concurrency", [1, *slowly([2])])
 def test_no_two_workers_ranks_or_epochs_repeat_draws(concurrency):
     draw = every_kind()
 
