@@ -32,11 +32,13 @@ class Dataset(IterableDataset[T]):
         self._loaded = self._finished = False
         # Workers that do not persist start from a fresh copy, so each counts its epochs in shared memory.
         self._epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        self._chosen = torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
         self._in_workers = torch.tensor(False).share_memory_()  # type: ignore[no-untyped-call]
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. Without it, each pass is the next epoch."""
         self._epochs.fill_(epoch)
+        self._chosen.fill_(True)
 
     def state_dict(self) -> dict[str, Any]:
         if self._in_workers and not get_worker_info():
@@ -52,6 +54,10 @@ class Dataset(IterableDataset[T]):
         self._refuse_second_sharding()
         slot = worker.id if worker else slice(None)
         epoch = int(self._epochs[worker.id if worker else 0])
+        chosen, self._chosen[slot] = bool(self._chosen[worker.id if worker else 0]), False
+        if self._loaded and chosen and epoch > loader.epoch - self._finished:
+            loader.set_epoch(epoch)
+            self._finished = False
         if self._loaded and self._finished:  # StatefulDataLoader asks finished workers again after a resume.
             self._epochs[slot], self._loaded = loader.epoch, False
             return iter(())
@@ -62,7 +68,7 @@ class Dataset(IterableDataset[T]):
             raise Error(
                 "steps_per_epoch goes on from pass to pass, so DataLoader needs persistent_workers=True."
             )
-        else:
+        elif chosen or self._in_workers or not loader.step:  # Otherwise the loader knows best what is next.
             loader.set_epoch(epoch)
         self._epochs[slot], self._loaded = epoch + 1, False
         return self._items(loader)

@@ -41,6 +41,8 @@ class Engine:
         self._run: Run | None = None
         self._iterator: weakref.ref[EpochIterator[Any]] | None = None
         self._finalizer: weakref.finalize[Any, Any] | None = None
+        self._contents: list[str | None] | None = None
+        """Of the sources when this pass began, if its run is older. Data may be edited between passes."""
         self._said: set[str] = set()
 
     @property
@@ -65,6 +67,9 @@ class Engine:
             self._stop("it was replaced")
             self._run, self.epochs.jumped = self._plan(self._loop), False
             self._release_when_dropped(self._loop, self._run.peers)
+            self._contents = None
+        else:
+            self._contents = self._look_at_sources()
         self._iterator, self.repeated = weakref.ref(iterator), False
         return self._run
 
@@ -87,11 +92,13 @@ class Engine:
         if found := difference(loaded.pipeline, fingerprint, "in the state"):
             raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
         sources = self.node.sources()
+        for source in sources if strict and loaded.position.at and not loaded.position.contents else ():
+            source.check_unconfirmed()
         for source, saved in zip(sources, loaded.position.contents or (), strict=False):
             if differ([saved], [source.content()]):
                 raise StateError(
-                    f"The state is from other data: {type(source).name} has as many items as it had, but not "
-                    "the same ones in the same order. With strict=False, that source begins again."
+                    f"The state is from other data: {type(source).name} does not have the same items in the "
+                    "same order as it had. With strict=False, that source begins again."
                 )
         sizes = batch_sizes(self.node)
         if strict and loaded.position.counts_batches and loaded.batch_sizes != sizes:
@@ -111,6 +118,9 @@ class Engine:
     def save(self, epochs: EpochCounter, local: bool) -> dict[str, str]:
         """It may be called from any thread, while the loader goes on."""
         state = self._state_of(epochs, local)
+        if state.position.contents and state.taken is not None and self._run:
+            contents = self._contents if self.iterator else self._look_at_sources()
+            state = state.with_position(contents=contents or state.position.contents)
         if state.position.rank is None:
             ranks = self.settings.ranks.find()
             alone = ranks.world_size > 1 and (local or self.settings.ending(ranks) == "allow")
@@ -126,6 +136,9 @@ class Engine:
     async def aclose(self, reason: str) -> None:
         if loop := self._detach(reason):
             await loop.aclose()
+
+    def _look_at_sources(self) -> list[str | None]:
+        return [source.content() for source in self.node.sources()]
 
     def _state_of(self, epochs: EpochCounter, local: bool) -> State:
         while True:
@@ -173,6 +186,8 @@ class Engine:
     def _plan(self, loop: LoopThread) -> Run:
         state, ranks = self.epochs.state(), self.settings.ranks.find()
         self._report(state, ranks)
+        if self.epochs.unanswered and self.settings.uneven == "allow":
+            ranks = replace(ranks, group=None)  # The others go on with their pass, and will not shake hands.
         return Run(self.node, self.infos, self.settings, state, ranks, self.stopwatch, loop)
 
     def _report(self, state: State, ranks: Ranks) -> None:

@@ -31,6 +31,8 @@ class EpochCounter:
         """The summaries of the whole listings, once they are made."""
         self._steps, self._loaded = steps, loaded
         self._chosen: int | None = None
+        self._behind = False
+        """The caller counts epochs from before the loaded state, which must not rewind an endless stream."""
 
     @property
     def start(self) -> State:
@@ -95,9 +97,12 @@ class EpochCounter:
 
     def choose(self, epoch: int, live: bool) -> None:
         """Choose the epoch of the next pass. `live` says that a pass is under way."""
-        if self._loaded and not self.delivered and epoch <= self.start.epoch:
-            if epoch < self.start.epoch:
-                warn(f"set_epoch({epoch}) is ignored, as a state from epoch {self.start.epoch} is loaded.")
+        present, unbegun = self.start.epoch, self._loaded and not self.delivered
+        behind = (unbegun or self._behind) and epoch < present + bool(self.delivered)
+        self._behind = behind and bool(self._steps)
+        if behind:
+            warn(f"set_epoch({epoch}) is ignored, as a loaded state has led to epoch {present}.")
+        if behind or (unbegun and epoch == present):
             return
         self._chosen = epoch
         if not (live or self._may_be_a_look):

@@ -15,11 +15,19 @@ def migrate(fields: dict[str, Json]) -> dict[str, Json]:
         shared = type(lanes) is type(size) is int and size > 0 and lanes % size > 0
         fields = {**fields, "version": 2, "pooled": shared, "batch_sizes": None}
         with suppress(AttributeError, LookupError, TypeError, ValueError):
+            fields["all_tokens"] = bool(fields["at"]) and _looks_at_tokens(fields["pipeline"])
             fields["at"] = fields["at"] and {
                 lane: reached and [reached[0], _translated(reached[1], fields["pipeline"]), *reached[2:]]
                 for lane, reached in fields["at"].items()
             }
     return fields
+
+
+def _looks_at_tokens(stage: Json, later: bool = False) -> bool:
+    """Whether a user's function, after `tokenize`, may choose items by tokens that are now left out."""
+    name, _, *inputs = stage
+    later = later or name in ("filter", "flat_map", "unbatch", "stage", "group", "split")
+    return (later and name == "tokenize") or any(_looks_at_tokens(each, later) for each in inputs)
 
 
 def _translated(position: Position, stage: Json) -> Position:

@@ -28,7 +28,7 @@ from asyncdata.order.dealer import Dealer, Hand
 from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node
-from asyncdata.pipeline.skip import SkipAudit
+from asyncdata.pipeline.skip import Audit
 from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Stopwatch
@@ -182,7 +182,7 @@ class Run:
         """The rank's batches. Their `after` gives an `EpochPosition`."""
         dealer, peers, uneven = self.dealer, self.peers, self.settings.ending(self.ranks)
         try:
-            audit = SkipAudit(self.node, self.stopwatch.meters)
+            audit = Audit(self.node, self.stopwatch.meters)
             ctx, position = await self._prepare(resources, audit)
             open_lane = self._opener(ctx)
             chunks = deal(dealer, position.at, open_lane)
@@ -203,7 +203,8 @@ class Run:
                 mine = replace(self.state, position=replace(position, rank=self.state.position.rank))
                 line = handshake(mine, uneven, self.settings.steps_per_epoch, self.settings.prefetch)
                 await self._shake_hands(peers, resources, line)
-                if uneven is None and not ends_evenly(self.node, ctx, dealer, mine.position):
+                even = partial(ends_evenly, self.node, ctx, dealer, mine.position)
+                if uneven is None and not await resources.threads.run(even):
                     raise Error(UNEVEN)
                 if uneven == "allow":
                     await resources.threads.run(peers.leave)
@@ -222,7 +223,7 @@ class Run:
                 peers.quit(failure_text(dealer.rank, error) if isinstance(error, Exception) else None)
             raise
 
-    async def _prepare(self, resources: Resources, audit: SkipAudit) -> tuple[RunContext, EpochPosition]:
+    async def _prepare(self, resources: Resources, audit: Audit) -> tuple[RunContext, EpochPosition]:
         state, dealer = self.state, self.dealer
         check_rank(state.position, self.ranks)
         infos = await self.infos.confirmed(resources, state.position.data, self.stopwatch.meters)
@@ -234,6 +235,7 @@ class Run:
             0 if self.settings.steps_per_epoch else state.epoch,
             lanes=dealer.lanes,
             shared=dealer.pooled or self.ranks.copied,
+            all_tokens=state.position.all_tokens,
             audit=audit.tag if exchanges and not self.ranks.copied else None,
             memory=self.node.share(self.settings.memory // len(dealer.mine)),
             processes=max(1, processes(self.node, self.settings.workers, len(dealer.mine))),
@@ -281,7 +283,7 @@ def _later(after: After, count: int, k: int) -> Position:
     return after(count + k)
 
 
-async def _positioned(chunks: Chunks, position: EpochPosition, audit: SkipAudit) -> Chunks:
+async def _positioned(chunks: Chunks, position: EpochPosition, audit: Audit) -> Chunks:
     """The chunks of a rank that exchanges nothing with others."""
     async with aclosing(chunks):
         async for chunk in chunks:

@@ -35,6 +35,8 @@ class EpochPosition:
     """See `Dealer`. It holds for as long as the lanes and the world size do."""
     contents: list[str | None] | None = None
     """By source, as `Operator.content` gives it."""
+    all_tokens: bool = False
+    """See `RunContext`. It holds until the data ends."""
     join: Callable[["EpochPosition"], "EpochPosition"] | None = field(default=None, compare=False)
     """Adds the other ranks' parts."""
 

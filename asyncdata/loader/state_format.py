@@ -68,6 +68,7 @@ class _Fields(msgspec.Struct):
     batch_sizes: list[Annotated[int, msgspec.Meta(ge=1)]] | None
     contents: list[str | None] | None = None
     skip: _Count = 0
+    all_tokens: bool = False
 
 
 def encode(state: State) -> dict[str, str]:
@@ -89,6 +90,7 @@ def encode(state: State) -> dict[str, str]:
         "batch_sizes": state.batch_sizes,
         **({"contents": position.contents} if any(position.contents or ()) else {}),
         **({"skip": state.skip} if state.skip else {}),
+        **({"all_tokens": True} if position.all_tokens else {}),
     }
     return {KEY: json.dumps({**fields, "checksum": _checksum(fields)}, separators=(",", ":"))}
 
@@ -118,6 +120,7 @@ def decode(saved: Any) -> State:
         fields.rank,
         fields.pooled,
         fields.contents,
+        fields.all_tokens,
     )
     return State(
         fields.pipeline,

@@ -14,6 +14,7 @@ from asyncdata.pipeline.segment import Stateless
 from asyncdata.runtime.changes import checksum, entangled
 from asyncdata.runtime.pickling import parcel
 from asyncdata.runtime.seeds import seeder
+from asyncdata.sources.stream import Stream
 
 T = TypeVar("T")
 
@@ -55,6 +56,22 @@ class Setup:
             fields = {name: kept.get(id(value), value) for name, value in vars(new).items()}
             object.__setattr__(self.parts[number], "__dict__", fields)
 
+    def fits_open_lanes(self, changed: Sequence[int] | None) -> bool:
+        """Whether open lanes should go on with these parts replaced, instead of reopening.
+
+        Reopening drops what was made ahead, but is a resume: a `stream` or a changed `filter` may not replay.
+        """
+        nodes = list(self.node.nodes())
+        fragile = any(isinstance(node.operator, Stream) for node in nodes) or any(
+            each.chooses
+            for node in nodes
+            if node.operator.kind.replays
+            for each in node.inputs[0].operators()
+        )
+        callers = [part for part in self.parts if isinstance(part, Stateless)]
+        called = {*callers, *(getattr(part, "whole", None) for part in callers)}
+        return fragile and changed is not None and all(self.parts[number] in called for number in changed)
+
     def capture_generators(self) -> None:
         """In a worker: have the generators that users' functions and datasets hold seeded."""
         roots = {
@@ -64,6 +81,10 @@ class Setup:
         }
         datasets = {getattr(part, "whole", None) for part in self.parts if isinstance(part, Stateless)}
         seeder.capture(roots, {part for part in self.node.operators() if id(part) not in roots} - datasets)
+
+    @property
+    def has_streams(self) -> bool:
+        return any(isinstance(part, Stream) for part in self.parts)
 
     def affected(self, changed: Sequence[int]) -> list[Node]:
         """The nodes whose output may differ once these parts have changed."""

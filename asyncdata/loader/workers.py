@@ -51,7 +51,7 @@ class Workers:
         self._updated: int | None = None
         """The pass for which all are up to date."""
         self._version = 0
-        """Counts the updates, each of which ends the lanes that are open."""
+        """Counts the updates that end the lanes that are open."""
         self._numbers = count()
         self._error: BaseException | None = None
         self._change = Signal()
@@ -123,7 +123,7 @@ class Workers:
             updates = {
                 before: await threads.run(setup.update, before, now) for before in set(live.values()) - {now}
             }
-            self._version += bool(updates)
+            self._version += not all(setup.fits_open_lanes(changed) for changed, _ in updates.values())
             await asyncio.gather(
                 *(
                     self._load(worker, updates[before], now)
@@ -253,8 +253,9 @@ class LaneServer:
             await resources.aclose()
 
     async def load(self, changed: list[int] | None, parcel: list[Any]) -> None:
-        """Take what `Setup.update` has given. That ends all lanes."""
-        await stop([*self._closing, *(task for _, task in self._lanes.values())])
+        """Take what `Setup.update` has given. That ends all lanes, unless they can go on with it."""
+        ending = {} if changed is not None and self._setup.fits_open_lanes(changed) else self._lanes
+        await stop([*self._closing, *(task for _, task in ending.values())])
         loop = asyncio.get_running_loop()
         loaded: asyncio.Future[None] = loop.create_future()
 
@@ -283,6 +284,7 @@ class LaneServer:
             (setup := self._setup).replace(sent)
             for node in setup.affected(changed):
                 self._resources.forget(node)  # What a `cache` has kept of it.
+        seeder.seed_worker(keep_seeded=setup.has_streams)
         seeder.dataset = next((part.data for part in setup.parts if hasattr(part, "data")), None)
         if setup.init.fn and (changed is None or setup.parts.index(setup.init) in sent):
             seeder.call(setup.init.fn, self._index)

@@ -76,7 +76,7 @@ class RunContext(Context):
     shared: bool = False
     """Another lane or rank computes these items too, and needs the same ones."""
     audit: int | None = 0
-    """Tags the skips of shared items for a loader's `SkipAudit`. None if that cannot hear of them all."""
+    """Tags the skips of shared items for a loader's `Audit`. None if that cannot hear of them all."""
     aligned: bool = False
     """A later `zip` pairs these items with others by their places, so none may be left out."""
     all_tokens: bool = False

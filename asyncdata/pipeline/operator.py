@@ -82,6 +82,9 @@ class Operator:
         """For a source in memory: a digest of a few of its items, by which a state knows the same data."""
         return None
 
+    def check_unconfirmed(self) -> None:
+        """Raise if a source cannot go on from the middle of an epoch whose state has no `content`."""
+
     def witness(self, state: Json) -> Json:
         """What of its state tells which items it has passed on, and nothing that depends on timing.
 

@@ -139,6 +139,7 @@ class Segment:
         self._ctx = stages[-1].ctx
         self._seconds = [0.0] * len(stages)
         self._source: Upstream
+        self._passes, self._is_local = self._ctx.resources.passes, False
 
     @classmethod
     def ending_with(cls, ctx: RunContext, source: Upstream, start: int) -> Segment:
@@ -214,7 +215,7 @@ class Segment:
             calls = OrderedCalls(
                 resources, steps, inputs, ordered, known, busy, last.sizer(self._ctx) or sizer
             )
-            self._seconds = calls.seconds
+            self._seconds, self._is_local = calls.seconds, True
             return calls
         cut = -1 if self._cut is None else self._cut
         per_item = -(-width(_steps(stages[:cut])) // self._size) if cut > 0 else 1
@@ -251,6 +252,10 @@ class Segment:
 
     async def _collect(self, calls: OrderedCalls) -> tuple[Sequence[int], list[Any]] | None:
         """The time that it takes is divided among the stages by what their calls have taken."""
+        if (resources := self._ctx.resources).in_worker and resources.passes != self._passes:
+            self._passes, self.stages = resources.passes, [replace(stage) for stage in self.stages]
+            if self._is_local:  # The stages may have been given new functions for this pass.
+                calls.replace_steps(_steps(self.stages))
         start, starved = perf_counter(), calls.starved
         collected = await calls.collect()
         elapsed, total = perf_counter() - start, sum(self._seconds)

@@ -70,7 +70,8 @@ class Counts:
     seen: int = 0
     skipped: int = 0
     streak: int = 0
-    """The skips since an input last succeeded."""
+    """The skips since an input last succeeded, within the pass `streak_in`."""
+    streak_in: object = None
 
 
 class ErrorBudget:
@@ -79,7 +80,7 @@ class ErrorBudget:
         self._threads = ctx.resources.threads
         self._stage, self._meter = stage, ctx.meter
         self._skip = on_error if isinstance(on_error, Skip) else None
-        self._passed = False
+        self._passed, self._pass = False, (ctx.epoch, ctx.rounds)
         self._unsettled: list[int] = []
         """The indexes that were skipped since the last call of `passed`."""
         self._last_error: BaseException | None = None
@@ -101,7 +102,7 @@ class ErrorBudget:
             )
             raise error
         self._meter.skips += 1
-        counts.streak += 1
+        counts.streak, counts.streak_in = 1 + counts.streak * (counts.streak_in == self._pass), self._pass
         self._last_error = None if self._passed else error
         if index is not None:
             self._unsettled.append(index)
@@ -124,15 +125,18 @@ class ErrorBudget:
             raise error
 
     def report(self, ctx: RunContext, node: Node, indexes: Sequence[int], gaps: Collection[int]) -> None:
-        """Before `passed`: tell the `SkipAudit` which of these consecutive inputs were skipped."""
+        """Before `passed`: tell the `Audit` which of these consecutive inputs were skipped."""
         if indexes:
             stream = json.dumps([ctx.meters.number(node), ctx.lane, ctx.lanes, ctx.rounds, ctx.branch])
             skipped = sorted({*self._unsettled, *(gap for gap in gaps if gap in indexes)})
-            ctx.meters.skips.append([ctx.audit, stream, indexes[0], indexes[-1] + 1, skipped])
+            ctx.meters.reports.append([ctx.audit, stream, indexes[0], indexes[-1] + 1, skipped])
 
 
-class SkipAudit:
-    """Compares the skips of all lanes and ranks that run a stage on the same items. They must not differ."""
+class Audit:
+    """Compares the lanes and ranks that work on the same items: their skips, and a `stream`'s first items.
+
+    A report is `[stream, start, stop, skipped indexes]`, or `[stream, digest]`.
+    """
 
     def __init__(self, root: Node, meters: Meters) -> None:
         self.tag = next(_tags)
@@ -140,33 +144,47 @@ class SkipAudit:
         self._stages = {meters.number(node): node.operator for node in root.nodes()}
         self._streams: dict[str, tuple[list[range], set[int]]] = {}
         """The inputs that have been reported, and those of them that were skipped."""
+        self._digests: dict[str, str] = {}
 
     def take(self) -> list[Json]:
         """This rank's new reports."""
-        reports, self._meters.skips = self._meters.skips, []
+        reports, self._meters.reports = self._meters.reports, []
         return [report for tag, *report in reports if tag == self.tag]
 
     def compare(self, reports: Iterable[Json]) -> None:
-        for stream, start, stop, skipped in reports:
-            covered, known = self._streams.pop(stream, ([], set()))
-            disputed = {*(n for n in known if start <= n < stop)}.symmetric_difference(skipped)
-            if culprits := [n for n in disputed if any(n in each for each in covered)]:
-                raise Error(
-                    f"{self._stages[json.loads(stream)[0]]!r} runs on the same items in several ranks or "
-                    f"lanes, and item {min(culprits)} of its input has failed in some of them only. Skipping "
-                    "it would lose and repeat other samples. Give the stage retries, or put take, skip and "
-                    "zip before it and use a world size that divides the lanes."
-                )
-            oldest = stop - _AUDITED_ITEMS
-            touching = [each for each in covered if each.start <= stop and start <= each.stop]
-            start, stop = min([start, *(r.start for r in touching)]), max([stop, *(r.stop for r in touching)])
-            covered = [*(each for each in covered if each not in touching), range(start, stop)]
-            self._streams[stream] = (
-                [each[max(0, oldest - each.start) :] for each in covered if each.stop > oldest],
-                {n for n in (*known, *skipped) if n >= oldest},
+        for report in reports:
+            (self._compare_digest if len(report) == 2 else self._compare_skips)(*report)
+
+    def _compare_digest(self, stream: str, digest: str) -> None:
+        if self._digests.setdefault(stream, digest) != digest:
+            raise Error(
+                "A stream is read by several lanes or ranks, which each keep a part, and it gives them "
+                "different items, so samples would be lost and repeated. Seed it from the Context, and draw "
+                "other random numbers in random_map. Or use split='self' with a function that picks a share."
             )
-            if len(self._streams) > _AUDITED_STREAMS:
-                del self._streams[next(iter(self._streams))]
+        if len(self._digests) > _AUDITED_STREAMS:
+            del self._digests[next(iter(self._digests))]
+
+    def _compare_skips(self, stream: str, start: int, stop: int, skipped: list[int]) -> None:
+        covered, known = self._streams.pop(stream, ([], set()))
+        disputed = {*(n for n in known if start <= n < stop)}.symmetric_difference(skipped)
+        if culprits := [n for n in disputed if any(n in each for each in covered)]:
+            raise Error(
+                f"{self._stages[json.loads(stream)[0]]!r} runs on the same items in several ranks or "
+                f"lanes, and item {min(culprits)} of its input has failed in some of them only. Skipping "
+                "it would lose and repeat other samples. Give the stage retries, or put take, skip and "
+                "zip before it and use a world size that divides the lanes."
+            )
+        oldest = stop - _AUDITED_ITEMS
+        touching = [each for each in covered if each.start <= stop and start <= each.stop]
+        start, stop = min([start, *(r.start for r in touching)]), max([stop, *(r.stop for r in touching)])
+        covered = [*(each for each in covered if each not in touching), range(start, stop)]
+        self._streams[stream] = (
+            [each[max(0, oldest - each.start) :] for each in covered if each.stop > oldest],
+            {n for n in (*known, *skipped) if n >= oldest},
+        )
+        if len(self._streams) > _AUDITED_STREAMS:
+            del self._streams[next(iter(self._streams))]
 
 
 def skips(stage: Operator) -> bool:

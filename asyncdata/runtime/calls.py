@@ -62,6 +62,10 @@ class OrderedCalls:
         """The time that each of several steps has taken."""
         return self._job.seconds
 
+    def replace_steps(self, steps: Sequence[Step]) -> None:
+        """Use other functions for the same steps, from the next task on."""
+        self._job.steps = steps
+
     async def collect(self) -> tuple[Sequence[int], list[Any]] | None:
         """The next results with their indexes, or None at the end. An input's error follows the results."""
         job, tasks, loop = self._job, self._tasks, asyncio.get_running_loop()

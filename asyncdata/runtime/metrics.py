@@ -53,8 +53,8 @@ class Meters:
         self._numbers = {key: number for number, key in enumerate(dict.fromkeys(map(id, nodes)))}
         self._meters = [Meter() for _ in self._numbers]
         self.events: deque[TraceEvent] = deque(maxlen=_MOST_EVENTS)
-        self.skips: list[Any] = []
-        """Reports of skips that other lanes or ranks must make too."""
+        self.reports: list[Any] = []
+        """For the `Audit`, which compares them with those of other lanes and ranks."""
 
     def of(self, node: object) -> Meter:
         return self._meters[self._numbers[id(node)]] if id(node) in self._numbers else Meter()
@@ -72,7 +72,7 @@ class Meters:
     def take(self) -> Reading:
         """What has been counted since the last call, for a worker to send."""
         counts = [[getattr(meter, name) for name in _COUNTS] for meter in self._meters]
-        reading, self.skips = (counts, list(self.events), self.skips), []
+        reading, self.reports = (counts, list(self.events), self.reports), []
         for meter in self._meters:
             Meter.__init__(meter)
         self.events.clear()
@@ -83,7 +83,7 @@ class Meters:
             for name, count in zip(_COUNTS, counts, strict=True):
                 setattr(meter, name, getattr(meter, name) + count)
         self.events.extend(reading[1])
-        self.skips += reading[2]
+        self.reports += reading[2]
 
 
 def profiled(name: str) -> AbstractContextManager[object]:

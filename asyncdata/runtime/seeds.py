@@ -72,6 +72,7 @@ class Seeder:
         self._own = self._latest = 0
         """The seed of the worker, and that of the latest call."""
         self._loading = False
+        self._seeded_by_imports: list[Seedable] = []
         self._asked = 0
         """How often `get_worker_info` has been asked for a seed."""
         self._drawing: set[int] = set()
@@ -97,6 +98,13 @@ class Seeder:
             yield
         finally:
             self._loading = False
+
+    def seed_worker(self, keep_seeded: bool) -> None:
+        """After loading. With `keep_seeded`, a global generator that an import has seeded is left to itself,
+        as the order of a `stream` may depend on it.
+        """
+        if keep_seeded:
+            self._globals = [each for each in self._globals if each not in self._seeded_by_imports]
         # A seed that could be derived again would repeat its draws after each resume.
         self._own = secrets.randbits(64)
         self._seed(self._own, ())
@@ -191,7 +199,9 @@ class Seeder:
 
         @wraps(seed)
         def noticing(*args: Any, **options: Any) -> Any:
-            if _call.get() is None and not self._loading and any(each is adopted for each in self._globals):
+            if self._loading:
+                self._seeded_by_imports.append(adopted)
+            elif _call.get() is None and any(each is adopted for each in self._globals):
                 turn = self._take_turn()
                 self._globals = [each for each in self._globals if each is not adopted]
                 self._end_turn(turn)

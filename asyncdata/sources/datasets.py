@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from asyncdata.sources.copies import IMMUTABLE, Copier
-from asyncdata.sources.tables import is_a
+from asyncdata.sources.tables import has_labels, is_a, is_frame
 
 _COPIER = Copier()
 
@@ -21,6 +21,12 @@ def check_map_style(data: Any) -> None:
                 f"items cannot read a {type(part).__name__}: such a dataset may split itself among ranks, "
                 "and so does the loader, which would lose samples. Use asyncdata.stream. If its len() and "
                 "indexes do cover all the data on every rank, wrap it in a class that has only those two."
+            )
+        by_label = has_labels(part) or is_frame(part) or is_a(part, "pyarrow", "Array", "ChunkedArray")
+        if part is not data and by_label:
+            raise TypeError(
+                f"A {type(data).__name__} does not give the rows of a {type(part).__name__} by position. Use "
+                "items(table, sampler=subset.indices), or choose the rows in the table itself."
             )
     if not (hasattr(data, "__len__") and hasattr(data, "__getitem__")):
         raise TypeError(f"items needs len() and indexing. For a {type(data).__name__}, use asyncdata.stream.")

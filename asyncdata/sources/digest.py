@@ -5,10 +5,15 @@ of a value, and run none of its own code.
 """
 
 import hashlib
+import inspect
 import re
 import sys
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import takewhile
 from pathlib import PurePath
+from types import MemberDescriptorType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -25,6 +30,50 @@ _URL = re.compile(r"[a-zA-Z][\w+.:-]*://")
 
 def digest(samples: Iterable[Any]) -> str:
     return _hash(_summary(sample, _BUDGET) for sample in samples)
+
+
+def digest_together(samples: Sequence[Any]) -> str:
+    """Like `digest`, but it also tells paths apart by their folders below the one that they all share."""
+    columns: defaultdict[str, list[str]] = defaultdict(list)
+    for sample in samples:
+        for field, text in _texts(sample, "", 2):
+            columns[field].append(text)
+    return _hash([digest(samples), *(_hash(_below_common(columns[field])) for field in sorted(columns))])
+
+
+def _texts(value: Any, field: str, depth: int) -> Iterator[tuple[str, str]]:
+    """The strings and paths of a sample, each with the name of the field that holds it."""
+    if type(value) is str or issubclass(type(value), PurePath):
+        yield field, str(value)[:_LONGEST_PATH]
+    elif depth and type(value) in (list, tuple):
+        for place, part in enumerate(value[:_PARTS]):
+            yield from _texts(part, f"{field}.{place}", depth - 1)
+    elif depth and type(fields := _fields(value) or value) is dict and len(fields) <= _BUDGET:
+        for name, part in fields.items():
+            if type(name) is str:
+                yield from _texts(part, f"{field}.{name}", depth - 1)
+
+
+def _below_common(texts: Iterable[str]) -> list[str]:
+    """The folders of paths, without those that all begin with."""
+    folders = [re.split(r"[/\\]", re.split("[?#]", text, maxsplit=1)[0])[:-1] for text in texts]
+    common = len(list(takewhile(lambda names: len(set(names)) == 1, zip(*folders, strict=False))))
+    return ["/".join(each[common:]) for each in folders]
+
+
+def _fields(value: Any) -> dict[str, Any] | None:
+    """Of a record. Other objects may hold what differs between processes, such as handles."""
+    if type(value) is SimpleNamespace:
+        return vars(value)
+    declared = inspect.getattr_static(type(value), "__dataclass_fields__", None)
+    if not isinstance(declared, dict):
+        return None
+    found = {name: inspect.getattr_static(value, name, None) for name in declared if declared[name].compare}
+    for name, slot in found.items():
+        if isinstance(slot, MemberDescriptorType):
+            with suppress(AttributeError):
+                found[name] = slot.__get__(value)
+    return found
 
 
 def spread(size: int, most: int = _PARTS) -> list[int]:
@@ -75,6 +124,8 @@ def _summary(value: Any, budget: int) -> str:
                 share = budget // max(2, size)
                 return f"d{size} " + _hash(sorted(_summary(k, 0) + _summary(v, share) for k, v in parts))
             return f"u{size} " + _hash(sorted(_summaries(parts, budget)))
+    if budget and (fields := _fields(value)):
+        return _summary(fields, budget)
     return "t" + str(type.__dict__["__name__"].__get__(kind))
 
 

@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata import checks
+from asyncdata.errors import StateError
 from asyncdata.order.randomness import draw, permute
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
@@ -27,7 +28,7 @@ from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, weigh
 from asyncdata.sources import datasets, tables
 from asyncdata.sources.copies import Copier, all_immutable
-from asyncdata.sources.digest import digest, spread
+from asyncdata.sources.digest import digest, digest_together, spread
 from asyncdata.sources.samplers import Indexes, SeededSampler, is_fixed
 
 T = TypeVar("T")
@@ -131,10 +132,10 @@ class _Items(Operator):
         data, threads = self.data, ctx.resources.threads
         if not (read := tables.reader(data)):
             data, read = range(len(data)), tables.by_index
-        pick, step = await self._picker(ctx), MOST_ITEMS
+        (pick, size), step = await self._picker(ctx), MOST_ITEMS
         if type(data) is not range:
-            step = await threads.run(_rows_per_chunk, read, data)
-        async for places, after in deal(ctx, self._size, self.shuffle, state, step):
+            step = await threads.run(_rows_per_chunk, read, data, ctx.memory)
+        async for places, after in deal(ctx, size, self.shuffle, state, step):
             indexes = pick(places)
             if isinstance(indexes[0], list):  # A batch sampler's are few for their rows.
                 for k, batch in enumerate(indexes):
@@ -147,34 +148,40 @@ class _Items(Operator):
                     rows = await threads.run(Copier().unshared, rows)
                 yield Chunk(rows, after)
 
-    async def _picker(self, ctx: RunContext) -> Callable[[Sequence[int]], Sequence[Any]]:
-        """What gives the indexes at some places of the epoch."""
+    async def _picker(self, ctx: RunContext) -> tuple[Callable[[Sequence[int]], Sequence[Any]], int]:
+        """What gives the indexes at some places of the epoch, and the number of places."""
+        size = tables.row_count(self.data)
         if self.sampler:
-            return (await _sampled(ctx, self.sampler, tables.row_count(self.data))).at
+            order = await _sampled(ctx, self.sampler, size)
+            return order.at, len(order.drawn.result())
         if self.weights is not None:
             edges = np.cumsum(self.weights / self.weights.max())
-            return partial(_weighted, ctx.key("order"), edges / edges[-1])
-        return lambda places: places
-
-    @property
-    def _size(self) -> int:
-        return len(self.sampler.sampler) if self.sampler else tables.row_count(self.data)
+            return partial(_weighted, ctx.key("order"), edges / edges[-1]), size
+        return lambda places: places, size
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         described: dict[str, Json] = {"length": tables.row_count(self.data), "shuffle": self.shuffle}
         if self.sampler:
-            described["sampler"] = self._size
+            described["sampler"] = True
         if self.weights is not None:
             described["weights"] = hashlib.blake2b(self.weights.astype("<f8").data, digest_size=6).hexdigest()
         return described
 
     def content(self) -> str | None:
         read = tables.reader(self.data) or (tables.by_index if _is_plain_array(self.data) else None)
-        rows = digest(read(self.data, spread(tables.row_count(self.data)))) if read else None
-        return digest([rows, self.sampler.content]) if self.sampler else rows
+        rows = digest_together(read(self.data, spread(tables.row_count(self.data)))) if read else None
+        return digest([rows, self.sampler.content()]) if self.sampler else rows
 
     def length(self, ctx: RunContext) -> int:
-        return len(range(ctx.lane, self._size, ctx.lanes))
+        sampled = self.sampler.length(ctx.key("order"), _sampler_epoch(ctx)) if self.sampler else None
+        return len(range(ctx.lane, tables.row_count(self.data) if sampled is None else sampled, ctx.lanes))
+
+    def check_unconfirmed(self) -> None:
+        if tables.has_labels(self.data):
+            raise StateError(
+                "The state is from a release that read this pandas column by label, and it is now read by "
+                "position. To finish that epoch, use items(column.sort_index())."
+            )
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return True
@@ -215,10 +222,10 @@ def _is_plain_array(data: Any) -> bool:
     return tables.is_array(data) and type(data).__module__.partition(".")[0] in ("numpy", "torch")
 
 
-def _rows_per_chunk(read: tables.Reader, data: Any) -> int:
-    """Rows become copies, so a chunk of large ones must be short."""
+def _rows_per_chunk(read: tables.Reader, data: Any, memory: int) -> int:
+    """Rows become copies, so a chunk of large ones must be short. A lane holds several, of each source."""
     rows = read(data, spread(tables.row_count(data)))
-    return max(1, min(MOST_ITEMS, MOST_BYTES // max(map(weigh, rows), default=1)))
+    return max(1, min(MOST_ITEMS, min(MOST_BYTES, memory // 64) // max(map(weigh, rows), default=1)))
 
 
 def _copied_rows(read: tables.Reader, data: Any, indexes: Sequence[int]) -> list[Any]:
@@ -243,12 +250,16 @@ class _SampledOrder:
         return tables.by_index(order, places) if isinstance(order, list) else order[places].tolist()
 
 
-async def _sampled(ctx: RunContext, sampler: SeededSampler, size: int) -> _SampledOrder:
-    """The sampler's order for this epoch and round. The lanes of a process share it while they use it."""
+def _sampler_epoch(ctx: RunContext) -> int:
     epoch = ctx.epoch
     for number in ctx.rounds:  # A sampler that seeds itself must give a new order in each round too.
         epoch = (epoch * _ROUNDS_PER_EPOCH + number) % (1 << 31)
-    key, threads = ctx.key("order"), ctx.resources.threads
+    return epoch
+
+
+async def _sampled(ctx: RunContext, sampler: SeededSampler, size: int) -> _SampledOrder:
+    """The sampler's order for this epoch and round. The lanes of a process share it while they use it."""
+    key, epoch, threads = ctx.key("order"), _sampler_epoch(ctx), ctx.resources.threads
     orders: WeakValueDictionary[int, _SampledOrder]
     orders = ctx.resources.shared((_sampled, id(sampler)), WeakValueDictionary)
     order = orders.get(key)

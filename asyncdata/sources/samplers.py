@@ -6,6 +6,7 @@ drawing from them at any time, so a sampler that uses them is run in a process o
 """
 
 import copy
+import hashlib
 import os
 import pickle
 import random
@@ -13,8 +14,7 @@ import subprocess
 import sys
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from itertools import islice
 from operator import index as as_index
 from typing import Any, TypeAlias
@@ -53,6 +53,12 @@ def is_fixed(sampler: Any) -> bool:
 class SeededSampler:
     sampler: Any
     uses_globals: bool
+    _contents: dict[bytes | None, str] = field(default_factory=dict, compare=False)
+    _lengths: dict[tuple[int, int], int] = field(default_factory=dict, compare=False)
+    """Both remember their latest answer, as a draw may take seconds."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SeededSampler, (self.sampler, self.uses_globals)
 
     @classmethod
     def of(cls, sampler: Any) -> "SeededSampler":
@@ -73,11 +79,24 @@ class SeededSampler:
                     )
         return cls(sampler, not _is_known(sampler) and _uses_globals(sampler))
 
-    @cached_property
     def content(self) -> str:
-        """A digest of one order, which tells this sampler from others."""
-        order = self._draw(0, 0)
-        return digest(order[place] for place in spread(len(order)))
+        """A digest of one order, which tells this sampler, as it stands, from others."""
+        key = hashlib.blake2b(_request(self.sampler, 0, 0)).digest() if self.uses_globals else None
+        if key is None or key not in self._contents:
+            order = self._draw(0, 0)
+            self._contents.clear()
+            self._contents[key] = digest([len(order), *(order[place] for place in spread(len(order)))])
+        return self._contents[key]
+
+    def length(self, key: int, epoch: int) -> int:
+        """Of one epoch's order. Only a known sampler has the same in all."""
+        if _is_known(self.sampler):
+            return len(self.sampler)
+        if (key, epoch) not in (lengths := self._lengths):
+            count = len(self._draw(key, epoch))
+            self._lengths.clear()
+            lengths[key, epoch] = count
+        return lengths[key, epoch]
 
     def order(self, key: int, epoch: int, size: int) -> Indexes:
         """The indexes of one epoch, checked against data of this size. It blocks."""
@@ -254,18 +273,21 @@ def _seed_globals(key: int) -> None:
         torch.default_generator.manual_seed(derive("torch", key))
 
 
-def _in_child(sampler: Any, key: int, epoch: int) -> Indexes | None:
+def _request(sampler: Any, key: int, epoch: int) -> bytes:
     try:
-        request = pickle.dumps(sys.path) + cloudpickle.dumps((sampler, key, epoch))
+        return bytes(pickle.dumps(sys.path) + cloudpickle.dumps((sampler, key, epoch)))
     except Exception as error:
         raise Error(
             "A sampler that draws from the global generators runs in a process of its own, and this one "
             f"cannot be sent there: {error}. Let it draw from a generator that it keeps as an attribute."
         ) from error
+
+
+def _in_child(sampler: Any, key: int, epoch: int) -> Indexes | None:
     environment = {**os.environ, "PYTHONHASHSEED": "0"}  # All ranks need one order of its sets.
     child = subprocess.run(
         [sys.executable, "-c", _CHILD],
-        input=request,
+        input=_request(sampler, key, epoch),
         capture_output=True,
         env=environment,
         start_new_session=True,  # A signal to the job must not fail a loader that is still being read.

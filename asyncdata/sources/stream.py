@@ -37,6 +37,8 @@ from asyncdata.sources.tables import is_a, is_frame
 T = TypeVar("T")
 
 _PATIENCE = 30.0
+_COMPARED = (1, 8)
+"""After so many items, the lanes and ranks that read the same source compare them."""
 _COPIER = Copier()
 
 
@@ -119,6 +121,11 @@ class Stream(Operator):
                         "was saved, so going on would lose and repeat samples. Make it give the same items "
                         "each time, use stateful=True, or load the state with strict=False."
                     )
+                if ctx.audit and intake.digests and (lanes > 1 or ctx.shared):
+                    for count in (n for n in _COMPARED if read - len(items) < n <= read):
+                        where = [count, ctx.rounds, ctx.branch, self.split == "self" and ctx.lane]
+                        report = [ctx.audit, json.dumps(where), _digest_at(intake.digests, count)]
+                        ctx.meters.reports.append(report)
                 if self.stateful:
                     kept, states = [item for item, _ in kept], [text for _, text in kept]
                 if kept:
@@ -153,6 +160,11 @@ class Stream(Operator):
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return self.split == "deal"
+
+    @property
+    def is_shuffled(self) -> bool:
+        """Whether it is known to give another order in each pass."""
+        return _changing_sampler(self.source) is not None
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"split": self.split or "deal", "stateful": self.stateful}
@@ -207,15 +219,22 @@ def _check_source(source: Any, split: str | None, stateful: bool) -> None:
         )
 
 
+def _changing_sampler(source: Any) -> Any:
+    """That of a `DataLoader`, unless its order is fixed."""
+    if not is_a(source, "torch", "DataLoader") or is_a(source.dataset, "torch", "IterableDataset"):
+        return None
+    sampler = getattr(source.batch_sampler, "sampler", source.sampler)
+    return None if is_fixed(sampler) else sampler
+
+
 def _check_same_everywhere(source: Any) -> None:
     """Refuse to deal out a source that is known to differ between processes."""
+    if (sampler := _changing_sampler(source)) is not None:
+        raise Error(
+            f"split='deal' needs the same items everywhere, which a {type(sampler).__name__} may not "
+            "give. In place of the DataLoader, use asyncdata.items(data, sampler=sampler)."
+        )
     if is_a(source, "torch", "DataLoader"):
-        sampler = getattr(source.batch_sampler, "sampler", source.sampler)
-        if not (is_fixed(sampler) or is_a(source.dataset, "torch", "IterableDataset")):
-            raise Error(
-                f"split='deal' needs the same items everywhere, which a {type(sampler).__name__} may not "
-                "give. In place of the DataLoader, use asyncdata.items(data, sampler=sampler)."
-            )
         source = source.dataset
     if splits_itself(source):
         raise Error(

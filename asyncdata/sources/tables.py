@@ -40,9 +40,9 @@ def reader(data: Any) -> Reader | None:
     if type(data) in (list, tuple, range, np.ndarray):
         return by_index
     if is_a(data, "pandas", "DataFrame"):
-        return lambda frame, indexes: list(frame.iloc[list(indexes)].to_dict("records"))
+        return _pandas_rows
     if is_a(data, "pandas", "Series"):
-        return lambda series, indexes: list(series.iloc[list(indexes)].array)
+        return _pandas_values
     if is_a(data, "polars", "DataFrame"):
         return lambda frame, indexes: list(frame[list(indexes), :].to_dicts())
     if is_a(data, "polars", "Series"):
@@ -50,6 +50,11 @@ def reader(data: Any) -> Reader | None:
     if is_a(data, "pyarrow", "Table", "RecordBatch", "Array", "ChunkedArray"):
         return _arrow_rows
     return _dict_rows if _has_names(data) else None
+
+
+def has_labels(data: Any) -> bool:
+    """Whether it is a pandas column whose own indexing does not go by position."""
+    return is_a(data, "pandas", "Series") and not np.array_equal(data.index, np.arange(len(data)))
 
 
 def row_count(data: Any) -> int:
@@ -92,6 +97,27 @@ def _is_column(data: Any) -> bool:
 def _dict_rows(table: Mapping[Any, Any], indexes: Sequence[int]) -> list[Any]:
     columns = [(reader(column) or by_index)(column, indexes) for column in table.values()]
     return [dict(zip(table, row, strict=True)) for row in zip(*columns, strict=True)]
+
+
+def _pandas_rows(frame: Any, indexes: Sequence[int]) -> list[Any]:
+    part = frame.iloc[list(indexes)]
+    rows: list[Any] = part.to_dict("records")
+    for name, column in part.items():
+        for place in _nulls(column):
+            rows[place][name] = None
+    return rows
+
+
+def _pandas_values(series: Any, indexes: Sequence[int]) -> list[Any]:
+    values = list((part := series.iloc[list(indexes)]).array)
+    for place in _nulls(part):
+        values[place] = None
+    return values
+
+
+def _nulls(column: Any) -> list[int]:
+    """Where it lacks a value, which pandas may give as a float although the column has none."""
+    return [] if column.dtype.kind in "fc" else list(np.flatnonzero(column.isna()).tolist())
 
 
 def _arrow_rows(data: Any, indexes: Sequence[int]) -> list[Any]:

@@ -206,4 +206,5 @@ class _FunctionServer:
                 self.call = unpack(parts)
         except Exception as error:
             raise WorkerError(f"Another process cannot load the function: {error!r}") from error
+        seeder.seed_worker(keep_seeded=False)
         seeder.capture({ONLY_STAGE: self.call})

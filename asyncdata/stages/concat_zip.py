@@ -16,6 +16,7 @@ from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.pipeline.skip import skips
 from asyncdata.sources.read import Read
+from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Filter, Measure
 from asyncdata.stages.take import Deal, shuffles
 
@@ -185,28 +186,36 @@ def _check_aligned(sides: Sequence[Node], shortest: bool) -> None:
             )
 
 
-def _changes(side: Node, shortest: bool) -> Iterator[tuple[Operator, object]]:
+def _changes(node: Node, shortest: bool, path: tuple[str, ...] = ()) -> Iterator[tuple[Operator, object]]:
     """The stages that drop or move items, each with a value that is equal for stages that do so alike.
 
     Those that only count, as `skip` and `batch` do, say what they mean. A user's generator cannot be judged.
     """
-    for node in side.nodes():
-        stage = node.operator
-        if skips(stage) or (stage.random and stage.branches):  # Each side has its own failures and draws.
-            yield stage, object()
-        elif isinstance(stage, Filter):
-            yield stage, object() if stage.random else (stage.fn, stage.field, node.inputs)
-        elif isinstance(stage, Measure) and stage.whole.name != "mix":  # Its items' keys or lengths decide.
-            yield stage.whole, (stage.whole, node.inputs)
-        elif shuffles(stage) and shortest:  # The order depends on the length.
-            yield stage, object()
-        elif (
-            shuffles(stage)
-            or stage.name == "split"
-            or (isinstance(stage, Read) and (stage.interleave or 1) > 1)
-        ):
-            arguments = {name: value for name, value in stage.describe(False).items() if name != "format"}
-            yield stage, (stage.name, arguments, node.draws if node.inputs and stage.random else 0)
+    stage = node.operator
+    for each, name in zip_longest(node.inputs, stage.branches):
+        yield from _changes(each, shortest, (*path, name) if name else path)
+    if skips(stage) or (stage.random and stage.branches):  # Each side has its own failures and draws.
+        yield stage, object()
+    elif isinstance(stage, Filter):
+        yield stage, object() if stage.random else (stage.fn, stage.field, node.inputs)
+    elif isinstance(stage, Measure):  # Its items' keys or lengths decide.
+        yield stage.whole, (stage.whole, node.inputs)
+    elif isinstance(stage, Read):
+        if stage.random or (stage.interleave or 1) > 1:  # The order depends on each file's count of records.
+            yield stage, (stage.urls, stage.describe(False) | {"format": None}, path)
+    elif shuffles(stage) and (shortest or isinstance(stage, Stream)):  # The order depends on the length.
+        yield stage, object()
+    elif shuffles(stage) or stage.name == "split":
+        counting = [
+            each for each in node.operators() if not each.kind.one_to_one and each.kind is not Kind.SOURCE
+        ]
+        earlier = [(each.name, each.describe(True)) for each in counting]
+        sampler = getattr(stage, "sampler", None)
+        draws = node.draws if node.inputs and stage.random else 0
+        yield (
+            stage,
+            (stage.name, stage.describe(False), earlier, sampler and id(sampler.sampler), draws, path),
+        )
 
 
 def _zip_position(done: int, spans: Sequence[After], k: int) -> Position:

@@ -19,6 +19,8 @@ _MASKED = "action assistant assistant_tokens completion label labels loss respon
 LOSS_MASKS = frozenset(f"{name}_{ending}" for name in _MASKED.split() for ending in ("mask", "masks"))
 """The fields in which trainers write 1 for a token that is learned, and 0 for one that is not."""
 
+_WEIGHTS = frozenset({"loss_weight", "loss_weights", "token_weights"})
+_LABELS = frozenset({"label", "label_ids", "targets", "target_ids"})
 _UNRELATED = frozenset({"special_tokens_mask", "global_attention_mask"})
 
 
@@ -31,6 +33,13 @@ def is_token_mask(name: Any, value: Any, length: int) -> bool:
     if not (isinstance(name, str) and "mask" in name.lower() and is_sequence(value) and len(value) == length):
         return False
     return not length or (np.ndim(value[0]) == 0 and np.asarray(value).dtype.kind in "biuf")
+
+
+def _weighs_tokens(name: Any, value: Any, length: int) -> bool:
+    """Whether a field that is not called a mask says, for each token, that some are not to be learned."""
+    if name not in _WEIGHTS | _LABELS or not (is_sequence(value) and len(value) == length):
+        return False
+    return bool(np.any(np.asarray(value) != 1) if name in _WEIGHTS else np.any(np.asarray(value) == IGNORED))
 
 
 def attended(row: Mapping[Any, Any], length: int) -> Flags | None:
@@ -54,7 +63,7 @@ def labels_of(row: Mapping[Any, Any], ids: Ints) -> Ints:
             labels = np.where(mask, labels, IGNORED)
         elif name == "attention_mask" or name in _UNRELATED or has_own:
             continue
-        elif is_token_mask(name, value, len(ids)):
+        elif is_token_mask(name, value, len(ids)) or _weighs_tokens(name, value, len(ids)):
             raise ValueError(
                 f"The field {name!r} may mark the tokens to learn, or those to leave out. Give the row a "
                 "'loss_mask' in its place, with 1 for those to learn, or its own 'labels', or remove "

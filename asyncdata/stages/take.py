@@ -13,6 +13,7 @@ from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node, Upstream, at
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Keeping, Pipeline, Stage
+from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Filter
 
 T = TypeVar("T")
@@ -40,6 +41,8 @@ def skip(n: int, *, shuffled: bool = False) -> Keeping:
 
 def shuffles(stage: Operator) -> bool:
     """Whether it puts items in other places in each epoch. A random crop only changes the items."""
+    if isinstance(stage, Stream):
+        return stage.is_shuffled
     return stage.random and (isinstance(stage, Filter) or not isinstance(stage, Mapper))
 
 

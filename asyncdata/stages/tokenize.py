@@ -25,6 +25,7 @@ from asyncdata.pipeline.skip import OnError
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
 from asyncdata.stages.map import Map
+from asyncdata.stages.masks import LOSS_MASKS
 from asyncdata.stages.row_fields import cut, get_field, id_array, joined, token_ids, with_field
 
 _ROWS = (dict, tuple, list, Mapping)
@@ -184,6 +185,12 @@ class _Tokenize(Map):
         if not keep_doubles:
             found = self.fn.without_doubles(found)
         if self.into is None:
+            for item in items:
+                if type(item) is dict and not LOSS_MASKS.isdisjoint(item):
+                    raise ValueError(
+                        f"The ids alone would lose the row's {min(LOSS_MASKS & item.keys())!r}, and every "
+                        "token would be learned. Pass into='input_ids' to keep it, or remove that field."
+                    )
             return found
         rows = ({self.field: item} if isinstance(item, str) else item for item in items)
         return [with_field(row, self.into, ids) for row, ids in zip(rows, found, strict=True)]

@@ -1,5 +1,6 @@
 """Ranks of a group notice when they differ, and go on together after an error."""
 
+import contextlib
 import json
 import sys
 import threading
@@ -124,3 +125,26 @@ def test_a_save_that_the_end_of_the_epoch_overtakes_is_whole(job):
         return [(state["epoch"], state["step"], state["at"]) for state in states]
 
     assert job.run(2, work) == [[(1, 10, None)]] * 2
+
+
+def test_under_allow_a_rank_goes_on_alone_after_an_error():
+    def work(member):
+        failures, seen = [ConnectionError()], []
+
+        def load(n):
+            if n == 50 and failures:
+                raise failures.pop()
+            return n
+
+        with member.loader(NUMBERS | ad.map(load), uneven="allow", timeout=20) as loader:
+            while loader.epoch < 2:
+                with contextlib.suppress(ConnectionError):
+                    seen.extend(loader)
+        return seen
+
+    assert ThreadJob(dist.HashStore()).run(2, work) == [2 * list(range(rank, 200, 2)) for rank in range(2)]
+
+
+def test_ranks_that_find_a_dealt_stream_different_raise():
+    errors = errors_of(lambda rank: ad.stream(lambda: range(rank, 99), split="deal"), uneven="stop")
+    assert all("gives them different items" in error for error in errors)

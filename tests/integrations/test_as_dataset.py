@@ -93,3 +93,17 @@ def test_the_pass_after_an_error_goes_on():
     with pytest.raises(ConnectionError):
         seen.extend(batches)
     assert [*seen, *batches] == list(batches) == list(range(9))
+
+
+def test_after_a_load_a_later_epoch_is_honoured_and_a_look_loses_nothing():
+    saved = ad.as_dataset(pipeline := ad.items(range(9)))
+    batches = iter(saved)
+    states = [saved.state_dict() for _ in batches]
+    later, looked = ad.as_dataset(pipeline), ad.as_dataset(pipeline)
+    later.load_state_dict(states[-1])
+    later.set_epoch(1)
+    assert list(later) == list(range(9))
+    looked.load_state_dict(states[4])
+    next(iter(looked))
+    with pytest.raises(ad.StateError, match="load the state again"):
+        list(looked)

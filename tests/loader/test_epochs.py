@@ -421,3 +421,11 @@ def test_steps_per_epoch_may_not_come_or_go(then, now):
     endless = PIPELINE | ad.repeat()
     with pytest.raises(ad.StateError, match="steps_per_epoch"):
         resumed(ad.Loader(endless, steps_per_epoch=then).state_dict(), endless, steps_per_epoch=now)
+
+
+@pytest.mark.filterwarnings("ignore:asyncdata. set_epoch")
+def test_a_loop_that_counts_from_0_again_does_not_rewind_a_loaded_stream():
+    loader = ad.Loader(ad.items(range(100)), steps_per_epoch=5)
+    list(loader), list(loader)
+    loader = resumed(loader.state_dict(), ad.items(range(100)), steps_per_epoch=5)
+    assert [loader.set_epoch(epoch) or next(iter(list(loader))) for epoch in range(4)] == [10, 15, 20, 25]

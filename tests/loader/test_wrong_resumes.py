@@ -1,13 +1,16 @@
 """A resume that would lose or repeat samples is refused."""
 
+import json
 import random
 import shutil
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
 import pytest
 from resuming import on_ranks, walk
 from samples import jsonl_of
+from test_states import sealed
 
 import asyncdata as ad
 
@@ -240,3 +243,60 @@ def test_a_pass_over_nothing_but_damaged_records_raises(tmp_path):
 def test_a_run_of_failures_at_the_end_of_a_pass_is_skipped_after_a_resume_too():
     pipeline = ad.items(range(100)) | ad.map(lambda n: n // (n < 80), on_error=ad.Skip())
     assert resume(pipeline, state_after(pipeline, 80)) == []
+
+
+def test_failures_of_several_passes_do_not_add_up_to_a_hopeless_one():
+    loader = ad.Loader(ad.items(["x", "1"]) | ad.map(int, on_error=ad.Skip()), rank=0, world_size=2)
+    assert [list(loader) for _ in range(12)] == [[]] * 12
+
+
+@dataclass(slots=True)
+class Clip:
+    path: str
+
+
+@pytest.mark.parametrize("row", [str, Clip, lambda path: {"path": path}], ids=["path", "dataclass", "dict"])
+def test_paths_are_known_by_what_follows_their_common_folder(row):
+    def clips(root, order):
+        return ad.items([row(f"{root}/speaker{n}/audio.wav") for n in order])
+
+    state = state_after(clips("/data", range(100)), 50)
+    assert len(resume(clips("s3://bucket/moved", range(100)), state)) == 50
+    with pytest.raises(ad.StateError, match="other data"):
+        resume(clips("/data", reversed(range(100))), state)
+
+
+@pytest.mark.parametrize("within_pass", [False, True])
+def test_rows_that_were_edited_between_passes_fit_a_later_state(within_pass):
+    rows = list(range(100))
+    with ad.Loader(ad.items(rows), steps_per_epoch=5) as loader:
+        list(loader)
+        rows.reverse()
+        state = walk(loader, 2)[1][-1] if within_pass else loader.state_dict()
+    assert resume(ad.items(rows), state, steps_per_epoch=5)[-1] == 90
+
+
+def test_lanes_that_find_a_dealt_stream_different_raise():
+    dice = random.Random(0)
+    with pytest.raises(ad.Error, match="gives them different items"):
+        list(ad.Loader(ad.stream(lambda: dice.sample(range(1000), 1000), split="deal"), lanes=2))
+
+
+def test_a_stream_that_an_import_has_seeded_is_the_same_in_all_workers(tmp_path, monkeypatch):
+    code = "import random\nrandom.seed(0)\ndef numbers():\n    return random.sample(range(1000), 1000)\n"
+    (tmp_path / "seeded_on_import.py").write_text(code)
+    monkeypatch.syspath_prepend(tmp_path)
+    pipeline = ad.stream(__import__("seeded_on_import").numbers, split="deal")
+    assert sorted(ad.Loader(pipeline, workers=2, lanes=2)) == list(range(1000))
+
+
+def test_a_state_without_contents_is_refused_for_a_column_that_was_read_by_label():
+    import pandas
+
+    column = pandas.Series([3, 1, 2, 0]).sort_values()
+    fields = json.loads(state_after(ad.items(column), 2)["asyncdata"])
+    del fields["contents"], fields["checksum"]
+    state = {"asyncdata": sealed(fields)}
+    with pytest.raises(ad.StateError, match="sort_index"):
+        resume(ad.items(column), state)
+    assert resume(ad.items(column.sort_index()), state) == [2, 0]

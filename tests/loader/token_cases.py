@@ -64,6 +64,12 @@ def cases():
         "chats-bucketed": chats
         | ad.bucket(20, buffer=6)
         | ad.map(lambda rows: [int(n) for row in rows for n in row]),
+        "chats-windows": chats
+        | ad.flat_map(lambda ids: [ids[n : n + 2].tolist() for n in range(0, len(ids), 2)]),
+        "chats-filtered": chats
+        | ad.filter(lambda ids: len(ids) < 8)
+        | ad.shuffle(3)
+        | ad.map(lambda ids: ids.tolist()),
         "padded": padded | blocks,
         "padded-shuffled": padded | blocks | ad.shuffle(3),
         "mix": ad.mix([ad.items(documents), ad.items([[399]] * 30)], [1, 1], until="each_once", size=len),

@@ -118,3 +118,26 @@ def test_unequal_inputs_raise_unless_the_shortest_is_asked_for(texts):
     with pytest.raises(ValueError, match=r"1\.txt.* has ended before .*0\.txt"):
         list(ad.zip(*sides))
     assert list(ad.zip(*sides, shortest=True)) == [("a", "A")]
+
+
+@pytest.mark.parametrize(
+    "sides",
+    [
+        [ad.read(f"{name}?.txt", shuffle_files=True) for name in ("source", "target")],
+        [ad.read(f"{name}?.txt", interleave=2) for name in ("source", "target")],
+        [NUMBERS | ad.shuffle(4) | ad.batch(2), NUMBERS | ad.batch(2) | ad.shuffle(4)],
+        [ad.concat(NUMBERS | ad.shuffle(4), NUMBERS), ad.concat(NUMBERS, NUMBERS | ad.shuffle(4))],
+        [ad.mix([NUMBERS, NUMBERS], size=size) for size in (abs, int)],
+    ],
+    ids=repr,
+)
+def test_the_same_stage_on_other_ground_is_no_shared_order(sides):
+    with pytest.raises(ValueError, match="aligned=False"):
+        ad.zip(*sides)
+
+
+def test_a_skip_after_a_shuffling_dataloader_is_refused():
+    from torch.utils.data import DataLoader
+
+    with pytest.raises(ValueError, match="split"):
+        ad.stream(DataLoader(range(100), shuffle=True)) | ad.skip(10)

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from resuming import check_every_save_point, on_ranks
+from resuming import check_every_save_point, on_ranks, walk
 from torch.utils import data as td
 
 import asyncdata as ad
@@ -230,3 +230,41 @@ def test_states_of_version_1_load(name):
     with ad.Loader(pipeline) as loader:
         loader.load_state_dict(states[name])
         assert list(loader) == list(pipeline)[7:]
+
+
+class Budgeted:
+    """Batches whose number changes with the epoch."""
+
+    def __init__(self):
+        self.set_epoch(0)
+
+    def set_epoch(self, epoch):
+        self.batches = [list(range(start, 60, 3 + epoch)) for start in range(3 + epoch)]
+
+    def __iter__(self):
+        return iter(self.batches)
+
+    def __len__(self):
+        return len(self.batches)
+
+
+def test_a_samplers_length_may_change_with_the_epoch():
+    with ad.Loader(ad.items(range(60), sampler=Budgeted())) as loader:
+        for epoch in range(3):
+            assert len(loader) == 3 + epoch
+            batches, states = walk(loader)
+            assert sorted(n for batch in batches for n in batch) == list(range(60))
+    with ad.Loader(ad.items(range(60), sampler=Budgeted())) as loader:
+        loader.load_state_dict(states[2])
+        assert list(loader) == batches[2:]
+
+
+def test_a_state_knows_the_sampler_as_it_stands():
+    order = list(range(20))
+    with ad.Loader(ad.items(range(20), sampler=order)) as loader:
+        list(loader)
+        order.reverse()
+        state = walk(loader, 5)[1][-1]
+    ad.Loader(ad.items(range(20), sampler=list(order))).load_state_dict(state)
+    with pytest.raises(ad.StateError, match="other data"):
+        ad.Loader(ad.items(range(20), sampler=sorted(order))).load_state_dict(state)

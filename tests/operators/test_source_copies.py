@@ -194,3 +194,14 @@ def test_tables_are_read_by_position(name):
 def test_what_has_no_rows_is_refused(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         make()
+
+
+def test_a_missing_string_in_pandas_is_none():
+    frame = pd.DataFrame({"s": [None, "a"]})
+    assert list(ad.items(frame) | ad.batch(2) | ad.collate()) == [{"s": [None, "a"]}]
+    assert list(ad.items(frame["s"])) == [None, "a"]
+
+
+def test_a_subset_of_a_table_is_refused():
+    with pytest.raises(TypeError, match="by position"):
+        ad.items(torch.utils.data.Subset(pd.Series([3, 1]).sort_values(), [0]))

@@ -157,3 +157,14 @@ def test_samples_that_are_lists_and_lists_of_arrays_collate_as_in_torch(field):
     views = field([np.zeros(1), np.ones(2)], [np.zeros(1), np.ones(2)])
     assert [each.shape for each in views] == [(2, 1), (2, 2)]
     assert type(collated(OrderedDict(a=1))) is OrderedDict
+
+
+@pytest.mark.parametrize("field", [{"label_ids": [-100, 2]}, {"loss_weights": [0.0, 1.0]}], ids=str)
+def test_other_ways_to_leave_tokens_out_are_refused(field):
+    with pytest.raises(ValueError, match="loss_mask"):
+        list(ad.items([{"input_ids": [1, 2], **field}]) | ad.pack(2))
+
+
+def test_tokenize_does_not_drop_a_mask():
+    with pytest.raises(ValueError, match="into='input_ids'"):
+        list(ad.items([{"text": "ab", "assistant_masks": [0, 1]}]) | ad.tokenize(str.encode))

@@ -189,3 +189,15 @@ def test_a_failure_of_a_task_itself_is_never_skipped():
         pytest.raises(ad.Error, match="could not run a task"),
     ):
         list(loader)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_a_pipeline_that_cannot_be_replayed_takes_changes_over_as_it_runs(workers):
+    limit = {"most": 5}
+    kept = ad.stream(iter(range(10**9))) | ad.filter(lambda n: n % 10 < limit["most"])
+    with ad.Loader(kept | ad.shuffle(64) | ad.batch(100), workers=workers, steps_per_epoch=200) as loader:
+        first = [n for batch in loader for n in batch]
+        limit["most"] = 2
+        later = [n for _ in range(2) for batch in loader for n in batch]
+    assert len({*first, *later}) == 60_000
+    assert [max(n % 10 for n in each[-1000:]) for each in (first, later)] == [4, 1]

@@ -17,7 +17,7 @@ from asyncdata.loader.state_merging import join_lanes
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import differ
-from asyncdata.pipeline.skip import SkipAudit
+from asyncdata.pipeline.skip import Audit
 from asyncdata.runtime.threads import Threads
 
 UNEVEN = (
@@ -51,7 +51,7 @@ async def synchronized(
     uneven: str | None,
     peers: Peers,
     threads: Threads,
-    audit: SkipAudit,
+    audit: Audit,
 ) -> Chunks:
     """One chunk for each step. A step is given only once every rank has published its position after it."""
     rank, size = dealer.rank, dealer.world_size
@@ -63,7 +63,8 @@ async def synchronized(
             batch, at = found or (None, ended)
             lanes, filler = list(at.items()), None
             turn, having = await peers.exchange(threads, [lanes, None, skips := audit.take()], bool(found))
-            if audited := audited or bool(skips):
+            audited = audited or any(len(report) > 2 for report in skips)  # Skips may lag on other ranks.
+            if audited or skips:
                 lines = await threads.run(peers.lines, turn)
                 audit.compare(report for *_, reports in lines.values() for report in reports)
             if having < size and not (having and uneven == "repeat"):
