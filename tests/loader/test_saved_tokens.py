@@ -20,7 +20,7 @@ def resumed(name, **options):
     with ad.Loader(cases()[name], **options) as loader:
         for done, state in enumerate(RECORDED[name]["states"], 1):
             loader.load_state_dict(state)
-            first = list(islice(loader, done % 3))
+            first = list(islice(loader, min(done % 3, len(RECORDED[name]["batches"]) - done)))
             loader.load_state_dict(loader.state_dict())
             yield RECORDED[name]["batches"][done:], first + list(loader)
 

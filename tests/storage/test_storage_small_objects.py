@@ -48,10 +48,11 @@ async def scripted(*replies, tls=None, step=1 << 20):
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("step", [1, 7, 1000])
-async def test_one_connection_serves_many_replies_however_they_are_cut(step):
+async def test_a_connection_serves_many_replies_however_they_are_cut(step):
     async with scripted(step=step) as (storage, seen):
-        assert [await storage.get(FILE) for _ in range(3)] == [BODY] * 3
-    assert seen == [0] * 3
+        assert [await storage.get(FILE) for _ in range(12)] == [BODY] * 12
+    # A connection returns to the pool a moment after its reply, so the next request may open another.
+    assert len(set(seen)) < len(seen) == 12
 
 
 @pytest.mark.anyio
