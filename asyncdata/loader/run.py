@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from asyncdata.errors import Error, WorkerError
+from asyncdata.loader.audit import Audit
 from asyncdata.loader.device import DeviceCopier
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.distributed.ranks import RankOptions, Ranks
@@ -23,12 +24,12 @@ from asyncdata.loader.distributed.step_sync import (
 from asyncdata.loader.lanes import OpenLane, deal, run_lane
 from asyncdata.loader.length import ends_evenly
 from asyncdata.loader.state import EpochPosition, State, check_rank
-from asyncdata.loader.workers import Setup, Workers, processes
+from asyncdata.loader.worker_setup import Setup
+from asyncdata.loader.workers import Workers, processes
 from asyncdata.order.dealer import Dealer, Hand
 from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node
-from asyncdata.pipeline.skip import Audit
 from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Stopwatch

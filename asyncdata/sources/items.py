@@ -22,9 +22,9 @@ from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline
-from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
+from asyncdata.runtime.seeds import Seed
 from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, weigh
 from asyncdata.sources import datasets, tables
 from asyncdata.sources.copies import Copier, all_immutable

@@ -15,10 +15,10 @@ from asyncdata.pipeline import display
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Bytes, address_of
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.pickling import is_plain_tensor
+from asyncdata.runtime.seeds import Seed
 from asyncdata.stages.map import Map, Options
 from asyncdata.stages.masks import IGNORED, LOSS_MASKS, is_sequence, is_token_mask, labels_of
 from asyncdata.stages.row_fields import MissingField, id_array, token_ids

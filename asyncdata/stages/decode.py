@@ -18,11 +18,10 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Part, operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.buffers import Rows
 from asyncdata.runtime.cores import rank_cores
 from asyncdata.runtime.executor import Step
-from asyncdata.runtime.seeds import seeder
+from asyncdata.runtime.seeds import Seed, seeder
 from asyncdata.stages.decoders import Decoders
 from asyncdata.stages.map import Map, Options
 from asyncdata.stages.row_fields import get_field

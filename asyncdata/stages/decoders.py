@@ -13,7 +13,7 @@ from asyncdata.errors import FormatError, brief, redact
 from asyncdata.media.images import EXTENSIONS, Image
 from asyncdata.media.pillow import is_image
 from asyncdata.order.randomness import uniforms
-from asyncdata.pipeline.segment import Seed
+from asyncdata.runtime.seeds import Seed
 from asyncdata.storage import Blob
 
 Decoder: TypeAlias = Callable[[bytes], Any]

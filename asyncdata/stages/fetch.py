@@ -10,10 +10,10 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError, Skip, check_on_error
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.metrics import retrying
+from asyncdata.runtime.seeds import Seed
 from asyncdata.runtime.sizing import ChunkSizer, weigh
 from asyncdata.sources.files import ListedBuckets, check_access
 from asyncdata.stages.row_fields import get_field, with_field

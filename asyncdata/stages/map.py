@@ -13,11 +13,10 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.operator import Part, operator
 from asyncdata.pipeline.pipeline import Keeping, Stage
-from asyncdata.pipeline.segment import Seed
 from asyncdata.pipeline.skip import OnError, check_on_error
 from asyncdata.runtime.executor import DROPPED, Step
 from asyncdata.runtime.functions import around, is_async
-from asyncdata.runtime.seeds import seeder
+from asyncdata.runtime.seeds import Seed, seeder
 from asyncdata.stages.call_wrappers import with_call_options
 from asyncdata.stages.row_fields import get_field, with_field
 from asyncdata.stages.seeding import ONLY_STAGE, Seeded, generator, with_seed

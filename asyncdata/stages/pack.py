@@ -16,8 +16,8 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream, at, within_next
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.pipeline.segment import Seed
 from asyncdata.runtime.executor import Step
+from asyncdata.runtime.seeds import Seed
 from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Measure, Prepare
 from asyncdata.stages.masks import IGNORED, are_ids, attended, is_sequence, labels_of

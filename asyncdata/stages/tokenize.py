@@ -20,10 +20,11 @@ from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
-from asyncdata.pipeline.segment import Seed, seeded_step
+from asyncdata.pipeline.segment import seeded_step
 from asyncdata.pipeline.skip import OnError
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
+from asyncdata.runtime.seeds import Seed
 from asyncdata.stages.map import Map
 from asyncdata.stages.masks import LOSS_MASKS
 from asyncdata.stages.row_fields import cut, get_field, id_array, joined, token_ids, with_field

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from asyncdata.errors import Error, StateError, brief, redact
+from asyncdata.loader.audit import Audit
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.lanes import OpenLane
 from asyncdata.loader.state import EpochPosition, State, difference, digests
@@ -17,7 +18,6 @@ from asyncdata.loader.state_merging import join_lanes
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import differ
-from asyncdata.pipeline.skip import Audit
 from asyncdata.runtime.threads import Threads
 
 UNEVEN = (
