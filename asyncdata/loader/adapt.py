@@ -74,7 +74,7 @@ class _SavedStage:
 def adapt(state: State, node: Node, fingerprint: Json, infos: Mapping[Operator, SourceInfo]) -> State:
     position, matcher = state.position, _Matcher(infos)
     old = _SavedStage.of(state.pipeline, iter(position.data or ()), iter(position.contents or ()))
-    new = _SavedStage.of(fingerprint, iter(()), (source.content() for source in node.sources()))
+    new = _SavedStage.of(fingerprint, iter(()), iter(node.contents()))
     move, changed = matcher.match(old, new, node)
     if position.at is not None:
         matcher.refuse_rewinding(old, new, node)

@@ -69,7 +69,7 @@ class Engine:
             self._release_when_dropped(self._loop, self._run.peers)
             self._contents = None
         else:
-            self._contents = self._look_at_sources()
+            self._contents = self.node.contents()
         self._iterator, self.repeated = weakref.ref(iterator), False
         return self._run
 
@@ -119,7 +119,7 @@ class Engine:
         """It may be called from any thread, while the loader goes on."""
         state = self._state_of(epochs, local)
         if state.position.contents and state.taken is not None and self._run:
-            contents = self._contents if self.iterator else self._look_at_sources()
+            contents = self._contents if self.iterator else self.node.contents()
             state = state.with_position(contents=contents or state.position.contents)
         if state.position.rank is None:
             ranks = self.settings.ranks.find()
@@ -136,9 +136,6 @@ class Engine:
     async def aclose(self, reason: str) -> None:
         if loop := self._detach(reason):
             await loop.aclose()
-
-    def _look_at_sources(self) -> list[str | None]:
-        return [source.content() for source in self.node.sources()]
 
     def _state_of(self, epochs: EpochCounter, local: bool) -> State:
         while True:

@@ -27,7 +27,7 @@ from asyncdata.loader.state import EpochPosition, State, check_rank
 from asyncdata.loader.worker_setup import Setup
 from asyncdata.loader.workers import Workers, processes
 from asyncdata.order.dealer import Dealer, Hand
-from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position
+from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position, shifted
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.source_info import SourceInfos
@@ -247,7 +247,7 @@ class Run:
         return ctx, replace(
             state.position.dealt_by(dealer),
             data=self.infos.summaries(infos),
-            contents=await resources.threads.run(list, (source.content() for source in self.node.sources())),
+            contents=await resources.threads.run(self.node.contents),
             rank=dealer.rank if dealer.world_size > 1 else None,
         )
 
@@ -276,12 +276,8 @@ async def _without_first(chunks: Chunks, count: int) -> Chunks:
     async with aclosing(chunks):
         async for chunk in chunks:
             if count < len(chunk.items):
-                yield Chunk(chunk.items[count:], partial(_later, chunk.after, count)) if count else chunk
+                yield Chunk(chunk.items[count:], partial(shifted, chunk.after, count)) if count else chunk
             count = max(0, count - len(chunk.items))
-
-
-def _later(after: After, count: int, k: int) -> Position:
-    return after(count + k)
 
 
 async def _positioned(chunks: Chunks, position: EpochPosition, audit: Audit) -> Chunks:

@@ -1,4 +1,7 @@
-"""Which bytes of which files a lane reads. It is pure, and saved states depend on it."""
+"""Which bytes of which files a lane reads, and which items stand for all.
+
+It is pure, and saved states depend on it.
+"""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -63,3 +66,9 @@ def dealt(first: int, count: int, part: tuple[int, int], size: int) -> NDArray[n
     points = (np.arange(first, first + count, dtype=np.uint64) * np.uint64(_GOLDEN)) >> np.uint64(2)
     low, high = (np.uint64((edge << 62) // size) for edge in part)
     return np.flatnonzero((points >= low) & (points < high))
+
+
+def spread(size: int, most: int = 16) -> list[int]:
+    """Up to `most` indexes below `size`, evenly from the first to the last."""
+    count = min(size, most)
+    return [n * (size - 1) // max(1, count - 1) for n in range(count)]

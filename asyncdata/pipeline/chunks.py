@@ -44,6 +44,11 @@ class Chunk:
 Chunks: TypeAlias = AsyncGenerator[Chunk, None]
 
 
+def shifted(after: After, before: int, k: int) -> Position:
+    """With its first two arguments bound, the `after` of a chunk's items from `before` on."""
+    return after(before + k)
+
+
 class PositionLog:
     """The positions that a stream has passed, by the number of items read."""
 

@@ -135,6 +135,9 @@ class Node:
     def sources(self) -> list[Operator]:
         return [node.operator for node in self.nodes() if not node.inputs]
 
+    def contents(self) -> list[str | None]:
+        return [source.content() for source in self.sources()]
+
     def listers(self) -> list[Lister]:
         return [operator for operator in self.operators() if isinstance(operator, Lister)]
 

@@ -1,10 +1,8 @@
 """Looking at a pipeline's data before its lanes start."""
 
-import asyncio
-from collections.abc import Coroutine, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
-from typing import Any
 
 from asyncdata.errors import StateError, blame, warn
 from asyncdata.pipeline.chunks import Json
@@ -13,7 +11,7 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, Operator
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Meters, retrying
-from asyncdata.runtime.signals import stop
+from asyncdata.runtime.signals import gather
 
 
 class SourceInfos:
@@ -34,7 +32,7 @@ class SourceInfos:
 
     async def make(self, resources: Resources) -> None:
         missing = dict.fromkeys(operator for operator in self._operators if operator not in self._made)
-        await _together(self._make(operator, resources) for operator in missing)
+        await gather(self._make(operator, resources) for operator in missing)
 
     def make_now(self, sampled: bool = False) -> None:
         """Like `make`, or `confirmed` for all of the data, blocking, on a loop of its own."""
@@ -52,7 +50,7 @@ class SourceInfos:
             await operator.sample(resources, self._made[operator])
 
         await self.make(resources)
-        await _together(map(sample, dict.fromkeys(self._operators)))
+        await gather(map(sample, dict.fromkeys(self._operators)))
         infos = self.matching(summaries)
         for operator, summary in zip(self._operators, summaries or (), strict=False):
             if infos[operator] is not self._made[operator]:
@@ -90,11 +88,3 @@ def _matching(operator: Operator, info: SourceInfo, summary: Json) -> SourceInfo
         return info.matching(summary)
     except StateError as error:
         raise StateError(f"The state does not fit {operator!r}: {error}") from None
-
-
-async def _together(work: Iterable[Coroutine[Any, Any, None]]) -> None:
-    tasks = list(map(asyncio.create_task, work))
-    try:
-        await asyncio.gather(*tasks)
-    finally:
-        await stop(tasks)

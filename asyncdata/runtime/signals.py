@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Coroutine, Iterable
 from functools import partial
 from queue import Empty, SimpleQueue
-from typing import Any
+from typing import Any, TypeVar
 
 from asyncdata.runtime.threads import PoolClosed, PoolThread, without_turn
+
+T = TypeVar("T")
 
 CLOSE_SECONDS = 3.0
 """How long one step of a shutdown may take before it is given up."""
@@ -85,6 +87,15 @@ class _Alarm:
                 self.future.get_loop().call_soon_threadsafe(self)
             elif not self.future.done():
                 self.future.set_result(None)
+
+
+async def gather(work: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `asyncio.gather`, but a failure stops the others."""
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        await stop(tasks)
 
 
 async def stop(tasks: Iterable[asyncio.Future[Any]]) -> None:

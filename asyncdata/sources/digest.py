@@ -18,6 +18,8 @@ from typing import Any
 
 import numpy as np
 
+from asyncdata.order.shares import spread
+
 _PARTS = 16
 _ELEMENTS = 64
 _BUDGET = 256
@@ -74,12 +76,6 @@ def _fields(value: Any) -> dict[str, Any] | None:
             with suppress(AttributeError):
                 found[name] = slot.__get__(value)
     return found
-
-
-def spread(size: int, most: int = _PARTS) -> list[int]:
-    """Up to `most` indexes below `size`, evenly from the first to the last."""
-    count = min(size, most)
-    return [n * (size - 1) // max(1, count - 1) for n in range(count)]
 
 
 def _hash(texts: Iterable[str]) -> str:

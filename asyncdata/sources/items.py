@@ -15,8 +15,9 @@ from numpy.typing import NDArray
 from asyncdata import checks
 from asyncdata.errors import StateError
 from asyncdata.order.randomness import draw, permute
+from asyncdata.order.shares import spread
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position, shifted
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
@@ -28,7 +29,7 @@ from asyncdata.runtime.seeds import Seed
 from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, weigh
 from asyncdata.sources import datasets, tables
 from asyncdata.sources.copies import Copier, all_immutable
-from asyncdata.sources.digest import digest, digest_together, spread
+from asyncdata.sources.digest import digest, digest_together
 from asyncdata.sources.samplers import Indexes, SeededSampler, is_fixed
 
 T = TypeVar("T")
@@ -139,7 +140,9 @@ class _Items(Operator):
             indexes = pick(places)
             if isinstance(indexes[0], list):  # A batch sampler's are few for their rows.
                 for k, batch in enumerate(indexes):
-                    yield Chunk([await threads.run(_copied_rows, read, data, batch)], partial(_one, after, k))
+                    yield Chunk(
+                        [await threads.run(_copied_rows, read, data, batch)], partial(shifted, after, k)
+                    )
             elif read is not tables.by_index:
                 yield Chunk(await threads.run(_copied_rows, read, data, indexes), after)
             else:
@@ -230,10 +233,6 @@ def _rows_per_chunk(read: tables.Reader, data: Any, memory: int) -> int:
 
 def _copied_rows(read: tables.Reader, data: Any, indexes: Sequence[int]) -> list[Any]:
     return Copier().unshared(read(data, indexes))
-
-
-def _one(after: After, before: int, k: int) -> Position:
-    return after(before + k)
 
 
 def _weighted(key: int, edges: NDArray[np.float64], places: Sequence[int]) -> list[int]:

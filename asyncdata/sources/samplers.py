@@ -24,7 +24,8 @@ import numpy as np
 
 from asyncdata.errors import Error, brief
 from asyncdata.order.randomness import Ints, derive
-from asyncdata.sources.digest import digest, spread
+from asyncdata.order.shares import spread
+from asyncdata.sources.digest import digest
 from asyncdata.sources.tables import is_a, is_array, reader
 
 Indexes: TypeAlias = Ints | list[list[int]]

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata.errors import StateError, redact, warn
+from asyncdata.order.shares import spread
 from asyncdata.pipeline.context import differ
 from asyncdata.storage.backends.base import FileInfo
 from asyncdata.storage.file import File, common_folder, common_start, folder_of, is_local
@@ -166,8 +167,7 @@ class Listing(Sequence[File]):
 
     def _spread(self, count: int) -> list[File]:
         sized = np.flatnonzero(self.sizes > 0)
-        places = sorted({n * (len(sized) - 1) // (count - 1) for n in range(count)}) if len(sized) else []
-        return self.take(sized[places].tolist())
+        return self.take(sized[spread(len(sized), count)].tolist())
 
     def matching(self, summary: Any) -> "Listing":
         """The files that `summary` was made from: all of these, or these without the ones added since."""

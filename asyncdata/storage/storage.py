@@ -13,7 +13,7 @@ from typing import Any
 from asyncdata.errors import StorageError, redact
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import retrying
-from asyncdata.runtime.signals import stop
+from asyncdata.runtime.signals import gather
 from asyncdata.storage.backends import BackendPool
 from asyncdata.storage.backends.base import (
     CURABLE,
@@ -125,13 +125,10 @@ class Storage:
             async with aclosing(self.read(file, start, stop)) as pieces:
                 return b"".join([piece async for piece in pieces])
 
-        tasks = [asyncio.create_task(fetch(*each)) for each in ranges]
         try:
-            found = await asyncio.wait_for(asyncio.gather(*tasks), _DIGEST_SECONDS)
+            found = await asyncio.wait_for(gather(fetch(*each) for each in ranges), _DIGEST_SECONDS)
         except (StorageError, TimeoutError):  # If the file is needed, reading it reports that.
             return None
-        finally:
-            await stop(tasks)
         return hashlib.blake2b(b"".join(found), digest_size=4).hexdigest() if found else None
 
     async def scan(self, query: Query, after: str = "") -> AsyncGenerator[list[FileInfo], None]:
