@@ -74,7 +74,8 @@ class Dataset(IterableDataset[T]):
         return self._items(loader)
 
     def __getstate__(self) -> dict[str, Any]:
-        """A spawned worker has no process group to ask."""
+        """A spawned worker has no process group to ask, and cannot see who has started it."""
+        self._refuse_second_sharding()
         ranks = self._find_ranks()
         options = {name: value for name, value in self._options.items() if name != "group"}
         found = Ranks(ranks.rank, ranks.world_size) if ranks.origin else None

@@ -246,8 +246,10 @@ def test_an_evaluation_after_a_failed_one_is_whole(tmp_path):
     assert [n for batch in model.seen for n in batch] == list(range(10))
 
 
-def test_accelerate_may_not_share_out_a_share():
-    batches = torch.utils.data.DataLoader(ad.as_dataset(ad.items(range(8)), rank=0, world_size=2))
+@pytest.mark.parametrize("workers", [{}, {"num_workers": 1, "multiprocessing_context": "spawn"}])
+def test_accelerate_may_not_share_out_a_share(workers):
+    dataset = ad.as_dataset(ad.items(range(8)), rank=0, world_size=2, uneven="allow")
+    batches = torch.utils.data.DataLoader(dataset, **workers)
     with pytest.raises(ad.Error, match="share out this rank's share again"):
         list(prepare_data_loader(batches, num_processes=2, process_index=0, dispatch_batches=False))
 
