@@ -12,7 +12,7 @@ from asyncdata.loader.adapt import adapt
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.epochs import EpochCounter
-from asyncdata.loader.iterator import EpochIterator
+from asyncdata.loader.iterator import OVERTAKEN, EpochIterator
 from asyncdata.loader.run import Run, Settings
 from asyncdata.loader.state import EpochPosition, State, batch_sizes, check_rank, difference, fingerprint_of
 from asyncdata.loader.state_format import encode
@@ -55,7 +55,7 @@ class Engine:
         """Start a pass, on the caller's loop or else in a thread."""
         self.epochs.check_next_pass()
         if earlier := self.iterator:
-            earlier.cut("a newer iterator of the same loader has started")
+            earlier.cut(OVERTAKEN)
         self.epochs.begin()
         self._follow_changes()
         if not (self._loop and self._loop.serves(loop)):

@@ -15,6 +15,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+OVERTAKEN = "a newer iterator of the same loader has started"
+
 
 _started: "weakref.WeakSet[EpochIterator[Any]]" = weakref.WeakSet()
 
@@ -76,6 +78,11 @@ class EpochIterator(Generic[T]):
             self._engine.end_epoch()
         elif self.inherited:
             raise Error(INHERITED)
+        elif self._cut == OVERTAKEN:
+            raise Error(
+                f"The rest of this loop's epoch would be lost, because {OVERTAKEN}. A loader runs one pass "
+                "at a time, so make a second Loader for the other loop."
+            )
         elif self._cut:
             warn(f"This iterator ends before its epoch does, because {self._cut}.")
 

@@ -85,13 +85,13 @@ def test_a_pass_after_break_is_the_next_epoch_but_the_state_is_not(epochs):
     assert list(loader) == epochs[1]
 
 
-def test_a_new_pass_ends_the_earlier_iterator_with_a_warning(epochs):
+def test_a_loop_that_a_new_pass_has_overtaken_raises(epochs):
     loader = ad.Loader(PIPELINE)
     first, second = iter(loader), iter(loader)
     next(first)
     assert next(second) == epochs[1][0]
-    with pytest.warns(UserWarning, match="newer iterator"):
-        assert list(first) == []
+    with pytest.raises(ad.Error, match="newer iterator"):
+        next(first)
     assert list(second) == epochs[1][1:]
 
 
