@@ -29,6 +29,7 @@ from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.threads import Threads
 from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.files import FileSource, Urls, check_access
+from asyncdata.sources.layouts import check_layouts
 from asyncdata.storage import Listing, Transfer, check_urls
 from asyncdata.storage.read_ahead import ReadAhead
 
@@ -81,6 +82,7 @@ class Read(FileSource, Downloader):
 
     async def source_info(self, resources: Resources) -> Listing:
         listing = await super().source_info(resources)
+        await check_layouts(listing, self.format, self.storage(resources), resources.threads)
         if self.format is None:  # A stray file must not stop the job hours later.
             await resources.threads.run(_check_formats, listing)
         return listing

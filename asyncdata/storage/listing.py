@@ -5,7 +5,7 @@ import heapq
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, islice
-from typing import Any, overload
+from typing import Any, NamedTuple, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -109,16 +109,35 @@ class FileTable:
                 yield row
 
 
+class Expansion(NamedTuple):
+    """The places in a listing of the files that one folder or glob stands for, which all lie in `root`."""
+
+    pattern: str
+    root: str
+    places: range
+
+
 class Listing(Sequence[File]):
     """Files in a fixed order. Their names are their URLs without `root`.
 
     Attributes:
         sizes: Each file's size, or -1 where it is unknown.
         content: A digest for each of `samples`, once they have been read.
+        expansions: Where the files were not named one by one.
     """
 
-    def __init__(self, table: FileTable, rows: Rows, root: str) -> None:
-        self._table, self._rows, self._root = table, rows, root
+    def __init__(
+        self,
+        table: FileTable,
+        rows: Rows,
+        root: str,
+        expansions: Sequence[Expansion] = (),
+        markers: Sequence[int] = (),
+    ) -> None:
+        """`markers` are the places among `rows` of folders' markers, which only a state may bring back."""
+        self._marked = rows if markers else None
+        rows = np.delete(rows, markers) if markers else rows
+        self._table, self._rows, self._root, self.expansions = table, rows, root, expansions
         self.sizes = table.sizes(rows)
         self.content: list[str | None] | None = None
         self._summary = _summarise(table, rows)
@@ -145,6 +164,10 @@ class Listing(Sequence[File]):
         table, rows = self._table, self._rows[at]
         found = zip(table.urls(rows), self.sizes[at].tolist(), table.versions(rows), strict=True)
         return [File(url, url[cut:], None if size < 0 else size, mark or None) for url, size, mark in found]
+
+    def urls(self, places: range) -> Iterator[list[str]]:
+        """Those of neighbouring files, a few at a time."""
+        return map(self._table.urls, steps(self._rows[places.start : places.stop]))
 
     def summary(self) -> dict[str, Any]:
         """What a state keeps of this listing. It holds no name and no credentials."""
@@ -205,6 +228,8 @@ class Listing(Sequence[File]):
             oldest = np.sort(np.argsort(self._table.times(self._rows), kind="stable")[:count])
             yield Listing(self._table, self._rows[oldest], self._root)
             yield Listing(self._table, self._rows[:count], self._root)
+        if self._marked is not None and count == len(self._marked):
+            yield Listing(self._table, self._marked, self._root)
 
 
 def _ranges(file: File) -> list[tuple[File, int, int]]:

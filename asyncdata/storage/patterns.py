@@ -3,8 +3,9 @@
 import fnmatch
 import math
 import re
+from collections.abc import Callable, Sequence
 from glob import escape
-from itertools import product
+from itertools import chain, product
 
 from asyncdata.errors import StorageError, redact
 from asyncdata.storage.file import absolute, as_folder, folder_of, origin_of, scheme_of
@@ -12,6 +13,7 @@ from asyncdata.storage.file import absolute, as_folder, folder_of, origin_of, sc
 _MOST_NAMES = 10_000_000
 _BRACES = re.compile(r"\{(\d+\.\.\d+|[^{}]*,[^{}]*)\}")
 _WILD = re.compile(r"[*?]|\[[!^]?+[^/][^/\]]*\]")
+_EXTENSION = re.compile(r"\.[A-Za-z]\w*$")
 _HIDDEN = re.compile(
     r"(?:^|/)(?:\.|_(?:SUCCESS|metadata|common_metadata|temporary|delta_log|(?:started|committed)_\d+)(?:/|$))"
     r"|_\$folder\$$"
@@ -56,6 +58,11 @@ def is_glob(url: str) -> bool:
     return _WILD.search(url, len(origin_of(url))) is not None and scheme_of(url) not in ("http", "https")
 
 
+def without_extension(pattern: str) -> str:
+    """A glob up to the extension that follows its last wildcard: "*" for "*.tar.gz"."""
+    return re.sub(r"(?<=[*?\]])([^/*?\].]*)\.[^/*?\]]*$", r"\1", pattern)
+
+
 def readings(url: str) -> list["Glob"]:
     """What a pattern may mean: its brackets are part of names, then classes from the last one back."""
     classes = [wild.start() for wild in _WILD.finditer(url, len(origin_of(url))) if wild[0][0] == "["]
@@ -64,6 +71,8 @@ def readings(url: str) -> list["Glob"]:
 
 class Glob:
     """`*`, `?` and `[a-z]` match within one name, and `**` matches any number of folders.
+
+    Spark saves a table as a folder with a file's name, such as "feb.parquet". It matches as its files.
 
     Attributes:
         wild: Whether it stands for more than one name.
@@ -88,22 +97,57 @@ class Glob:
             return escape(wild[0]) if literal else re.sub(r"^\[\^", "[!", wild[0])
 
         rest = _WILD.sub(spell, url[len(folder) :])
-        self._parts = [*rest.rstrip("/").split("/"), *(["**"] if url.endswith("/") else [])]
-        self.depth = None if "**" in self._parts else len(self._parts)
-        self._tests = [re.compile(fnmatch.translate(part)).match for part in self._parts]
+        parts = [*rest.rstrip("/").split("/"), *(["**"] if url.endswith("/") else [])]
+        self.depth = None if any("**" in part for part in parts) else len(parts)
+        self._ways = [
+            [(part, re.compile(fnmatch.translate(part)).match) for part in chain.from_iterable(way)]
+            for way in product(*map(_crossings, parts))
+        ]
+        self._has_extension = _EXTENSION.search(parts[-1]) is not None
 
     def matches(self, name: str) -> bool:
         """Whether a path below `folder` matches. As in a shell, a hidden name must be asked for."""
-        return self._match(name.split("/"), 0)
-
-    def _match(self, names: list[str], place: int) -> bool:
-        if not names or place == len(self._parts):
-            return not names and place == len(self._parts)
-        part = self._parts[place]
-        if part == "**" and self._match(names, place + 1):
+        names = name.split("/")
+        if self._matches(names):
             return True
-        if is_hidden(names[0]) and not part.startswith((".", "_")):
-            return False
-        if part == "**":
-            return self._match(names[1:], place) or self._match(names[1:], place + 1)
-        return self._tests[place](names[0]) is not None and self._match(names[1:], place + 1)
+        return any(
+            self.is_table("/".join(names[:at]))
+            and not is_hidden("/".join(names[at:]))
+            and (self._has_extension or _is_part(names[-1], names[at - 1]))
+            for at in range(1, len(names))
+        )
+
+    def is_table(self, folder: str) -> bool:
+        """Whether a folder below `folder` matches, and is named like a file."""
+        return _EXTENSION.search(folder) is not None and self._matches(folder.split("/"))
+
+    def _matches(self, names: list[str]) -> bool:
+        return any(_match(names, way) for way in self._ways)
+
+
+def _is_part(name: str, table: str) -> bool:
+    return name.startswith("part-") or table.rpartition(".")[2] in name.split(".")[1:]
+
+
+def _crossings(part: str) -> list[list[str]]:
+    """The names that a part may stand for. "a**z" is "a*z" or "a*/**/*z"."""
+    before, stars, after = part.partition("**")
+    if not stars or part == "**":
+        return [[part]]
+    rests = _crossings("*" + after.lstrip("*"))
+    return [
+        way for first, *rest in rests for way in ([before + first, *rest], [before + "*", "**", first, *rest])
+    ]
+
+
+def _match(names: list[str], parts: Sequence[tuple[str, Callable[[str], object]]]) -> bool:
+    if not names or not parts:
+        return not names and not parts
+    part, test = parts[0]
+    if part == "**" and _match(names, parts[1:]):
+        return True
+    if is_hidden(names[0]) and not part.startswith((".", "_")):
+        return False
+    if part == "**":
+        return _match(names[1:], parts) or _match(names[1:], parts[1:])
+    return test(names[0]) is not None and _match(names[1:], parts[1:])

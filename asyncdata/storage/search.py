@@ -2,10 +2,12 @@
 
 import asyncio
 import re
+from array import array
+from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import aclosing
-from itertools import chain, groupby, pairwise
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -22,8 +24,8 @@ from asyncdata.storage.file import (
     origin_of,
     scheme_of,
 )
-from asyncdata.storage.listing import FileTable, Listing, Rows, steps
-from asyncdata.storage.patterns import expand, is_glob, is_hidden, readings
+from asyncdata.storage.listing import Expansion, FileTable, Listing, Rows, steps
+from asyncdata.storage.patterns import Glob, expand, is_glob, is_hidden, readings, without_extension
 
 if TYPE_CHECKING:
     from asyncdata.storage.storage import Storage
@@ -66,6 +68,7 @@ class Search:
         self._storage, self._progress = storage, progress
         self._table = FileTable()
         self._found: list[_Found] = []
+        self._names: list[str] = []
 
     async def find(self, urls: Sequence[str]) -> None:
         names = [name for url in urls for name in expand(url)]
@@ -76,7 +79,7 @@ class Search:
         picked = await _each(lambda folder: self._pick(folder, folders.pop(folder)), crowded)
         known = dict(zip(crowded, picked, strict=True))
 
-        async def resolve(name: str) -> _Found:
+        async def resolve(name: str) -> _Found | None:
             if is_glob(name):
                 return await self._glob(name)
             url = absolute(name)
@@ -87,19 +90,37 @@ class Search:
                 )
             return found
 
-        self._found = await _each(resolve, names)
+        results = await _each(resolve, names)
+        if None in results:  # Of "*.{jpg,png}", one extension is enough.
+            results_of = zip(names, results, strict=True)
+            matched = {without_extension(name) for name, found in results_of if found is not None}
+            alternatives = {name for url in urls if "{" in url for name in expand(url)} - set(urls)
+            for name, found in zip(names, results, strict=True):
+                if found is None and not (name in alternatives and without_extension(name) in matched):
+                    raise StorageError(f"No file matches {redact(name)}.")
+        self._names = [name for name, found in zip(names, results, strict=True) if found is not None]
+        self._found = [found for found in results if found is not None]
 
     def listing(self) -> Listing:
         """The files that were found, in order. It takes seconds for a million."""
-        table = self._table
-        parts = (table.merge(one.runs) if isinstance(one, _FolderRows) else (one,) for one in self._found)
-        rows = np.fromiter(chain.from_iterable(parts), np.int64)
+        table, kept, expansions = self._table, array("q"), []
+        markers: list[int] = []
+        for name, one in zip(self._names, self._found, strict=True):
+            if isinstance(one, _FolderRows):
+                some = np.fromiter(table.merge(one.runs), np.int64)
+                marks, start = _folder_markers(table, some), len(kept) - len(markers)
+                expansions.append(Expansion(name, one.root, range(start, start + len(some) - len(marks))))
+                markers += [len(kept) + place for place in marks]
+                kept.frombytes(some.tobytes())
+            else:
+                kept.append(one)
+        rows = np.frombuffer(kept, np.int64)
         if len(self._found) > 1:
             _refuse_doubles(table, rows)
         roots = {
             one.root if isinstance(one, _FolderRows) else folder_of(table.url(one)) for one in self._found
         }
-        return Listing(table, rows, common_folder(list(roots)))
+        return Listing(table, rows, common_folder(list(roots)), expansions, markers)
 
     def _keep(self, entries: Sequence[FileInfo]) -> range:
         rows = self._table.add(entries)
@@ -114,7 +135,9 @@ class Search:
         try:
             async with aclosing(self._storage.scan(query)) as pages:
                 async for page in pages:
-                    if new := [entry for entry in page if rows.get(entry.url, 0) is None]:
+                    if new := [
+                        entry for entry in page if rows.get(entry.url, 0) is None and not _may_mark(entry)
+                    ]:
                         rows.update(zip((entry.url for entry in new), self._keep(new), strict=True))
                     missing, budget = missing - len(new), budget - len(page)
                     if missing <= 0 or budget <= 0:
@@ -124,42 +147,51 @@ class Search:
         return rows
 
     async def _file_or_folder(self, name: str) -> _Found | None:
-        url, denial = absolute(name), None
+        url, denial, entry = absolute(name), None, None
         if not name.endswith("/") and url != origin_of(url):
             try:
-                if entry := await self._storage.stat(url):
+                if (entry := await self._storage.stat(url)) and not _may_mark(entry):
                     return self._keep([entry])[0]
             except Unlistable as error:  # A policy for "folder/*" does not cover the name "folder".
                 denial = error
+        found = None
         try:
-            found = await self._collect(Query(as_folder(url)), [lambda name: not is_hidden(name)])
+            found = await self._collect(Query(as_folder(url)), [None])
         except Unlistable as error:
-            raise denial or error from None
+            denial = denial or error
+        if entry and not found:
+            return self._keep([entry])[0]
         if denial and not found:
             raise denial
         return found
 
-    async def _glob(self, pattern: str) -> _Found:
+    async def _glob(self, pattern: str) -> _Found | None:
         """The first reading of `pattern` that matches anything."""
         globs, denial = readings(pattern), None
         for query, alike in groupby(globs, lambda g: Query(g.folder, g.stem, g.depth) if g.wild else None):
             try:
-                tests = [glob.matches for glob in alike]
-                found = await (self._collect(query, tests) if query else self._file_or_folder(pattern))
+                found = await (self._collect(query, list(alike)) if query else self._file_or_folder(pattern))
             except Unlistable as error:  # A policy need not cover a reading that was not meant.
                 found, denial = None, error
             if found is not None:
                 return found
         if not denial and globs[0].wild and (found := await self._file_or_folder(pattern)) is not None:
             return found  # A name may contain "*" or "?" too.
-        raise denial or StorageError(f"No file matches {redact(pattern)}.")
+        if denial:
+            raise denial
+        return None
 
-    async def _collect(self, query: Query, tests: Sequence[Callable[[str], bool]]) -> _FolderRows | None:
-        """The files that pass the first test that any file passes."""
-        runs: list[list[range]] = [[] for _ in tests]
+    async def _collect(self, query: Query, globs: Sequence[Glob | None]) -> _FolderRows | None:
+        """The files of the first glob that any file matches. None stands for all that are not hidden."""
+        runs: list[list[range]] = [[] for _ in globs]
+        tests = [glob.matches if glob else lambda name: not is_hidden(name) for glob in globs]
         start, cut = query.folder + query.stem, len(query.folder)
+        tables: list[str] = []
 
         def take(page: list[FileInfo]) -> None:
+            if folders := [e.url for e in page if e.url[-1] == "/"]:
+                page = [e for e in page if e.url[-1] != "/"]
+                tables.extend(url for url in folders if any(g and g.is_table(url[cut:-1]) for g in globs))
             for test, kept in zip(tests, runs, strict=True):
                 if found := {e.url: e for e in page if e.url.startswith(start) and test(e.url[cut:])}:
                     kept.append(self._keep([found[url] for url in sorted(found)]))
@@ -168,7 +200,25 @@ class Search:
             self._progress(len(self._table))
 
         await _SplitScan(self._storage, query, take).run()
+        if tables:
+            await _each(lambda table: _SplitScan(self._storage, Query(table), take).run(), [*set(tables)])
         return next((_FolderRows(kept, query.folder) for kept in runs if kept), None)
+
+
+def _may_mark(entry: FileInfo) -> bool:
+    """Some tools mark a folder in a bucket by an empty object of the same name."""
+    return entry.size == 0 and scheme_of(entry.url) not in ("", "http", "https")
+
+
+def _folder_markers(table: FileTable, rows: Rows) -> list[int]:
+    """The places among sorted rows of the empty objects that have files below their names."""
+    markers = []
+    for place in np.flatnonzero(table.sizes(rows) == 0).tolist():
+        folder = table.url(rows[place]) + "/"
+        below = bisect_left(range(len(rows)), folder, place, key=lambda at: table.url(rows.item(at)))
+        if below < len(rows) and table.url(rows[below]).startswith(folder):
+            markers.append(place)
+    return markers
 
 
 def _refuse_doubles(table: FileTable, rows: Rows) -> None:

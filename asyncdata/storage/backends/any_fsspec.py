@@ -6,7 +6,15 @@ from typing import Any
 
 import fsspec
 
-from asyncdata.storage.backends.base import Access, BlockingBackend, Fault, FaultKind, FileInfo, Query
+from asyncdata.storage.backends.base import (
+    Access,
+    BlockingBackend,
+    Fault,
+    FaultKind,
+    FileInfo,
+    Query,
+    folder_entry,
+)
 
 _VERSIONS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "created")
 _TIMES = ("mtime", "last_modified", "created")
@@ -28,7 +36,9 @@ class AnyFsspec(BlockingBackend):
                     continue
                 if info["type"] != "directory":
                     page.append(_entry(folder + name, info))
-                elif depth != 1:
+                elif depth == 1:
+                    page.append(folder_entry(folder + name))
+                else:
                     folders.append(Query(f"{folder}{name}/", "", depth and depth - 1))
             yield page
 

@@ -18,6 +18,7 @@ from asyncdata.storage.backends.base import (
     Query,
     Reply,
     describe,
+    folder_entry,
     from_builtin,
     from_status,
     in_pieces,
@@ -57,7 +58,9 @@ class Azure(Backend):
         async for page in lister(
             name_starts_with=prefix or None, include=["metadata"], **self._once
         ).by_page():
-            yield [_entry(f"{self.origin}/{blob.name}", blob) async for blob in page if _is_file(blob)]
+            blobs = [(f"{self.origin}/{blob.name}", blob) async for blob in page]
+            folders = [folder_entry(url) for url, _ in blobs if query.depth == 1 and url.endswith("/")]
+            yield [*folders, *(_entry(url, blob) for url, blob in blobs if _is_file(blob))]
 
     async def stat(self, url: str) -> FileInfo | None:
         blob = await self._container.get_blob_client(self.key(url)).get_blob_properties(**self._once)

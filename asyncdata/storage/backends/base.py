@@ -111,6 +111,11 @@ class FileInfo(NamedTuple):
     modified: float
 
 
+def folder_entry(url: str) -> FileInfo:
+    """A folder whose files a scan leaves out. Only such URLs end in a slash."""
+    return FileInfo(url.removesuffix("/") + "/", None, None, 0.0)
+
+
 class Query(NamedTuple):
     """The files in `folder` whose path there begins with `stem` and has up to `depth` names."""
 
@@ -150,6 +155,7 @@ class Backend(ABC):
     def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         """Pages with the files of `query`, and perhaps others.
 
+        A folder at the query's depth comes as an entry too, unless its files do.
         `after` is the last URL of a scan that failed. A store that lists in order may go on from there.
         """
 

@@ -3,6 +3,7 @@
 from collections.abc import AsyncGenerator
 from contextlib import asynccontextmanager
 from datetime import datetime
+from heapq import merge
 from typing import Any
 from urllib.parse import quote
 
@@ -17,12 +18,13 @@ from asyncdata.storage.backends.base import (
     Query,
     Reply,
     describe,
+    folder_entry,
     from_status,
 )
 from asyncdata.storage.backends.http import Http, json_of, range_header, reply_of
 from asyncdata.storage.file import File
 
-_FIELDS = "nextPageToken,items(name,size,generation,updated,contentEncoding)"
+_FIELDS = "nextPageToken,prefixes,items(name,size,generation,updated,contentEncoding)"
 _ANONYMOUS = "the request was anonymous, as it is whenever gcsfs finds no credentials"
 
 
@@ -48,7 +50,9 @@ class Gcs(Http):
         while True:
             async with self._request(self._fs.base + self._objects, request) as response:
                 page = await json_of(response)
-            yield [self._entry(row) for row in page.get("items", ()) if not row["name"].endswith("/")]
+            files = [self._entry(row) for row in page.get("items", ()) if not row["name"].endswith("/")]
+            folders = [folder_entry(f"{self.origin}/{prefix}") for prefix in page.get("prefixes") or ()]
+            yield list(merge(files, folders)) if folders else files
             if not page.get("nextPageToken"):
                 return
             request["pageToken"] = page["nextPageToken"]

@@ -8,7 +8,15 @@ from urllib.parse import quote, unquote, urljoin
 from aiohttp import ClientResponse
 
 from asyncdata.errors import require
-from asyncdata.storage.backends.base import Access, Fault, FaultKind, FileInfo, Query, from_status
+from asyncdata.storage.backends.base import (
+    Access,
+    Fault,
+    FaultKind,
+    FileInfo,
+    Query,
+    folder_entry,
+    from_status,
+)
 from asyncdata.storage.backends.http import Http, json_of
 from asyncdata.storage.file import origin_of
 
@@ -54,7 +62,7 @@ class Hub(Http):
                 if fault.detail.endswith("EntryNotFound"):
                     return
                 raise
-            yield [_entry(place, row) for row in rows if row["type"] == "file"]
+            yield [_entry(place, row) for row in rows if row["type"] == "file" or query.depth == 1]
             if not (link := hops[-1].links.get("next")):
                 return
             url = urljoin(url, str(link["url"]))
@@ -98,4 +106,6 @@ def _place(url: str) -> _RepoPath:
 
 
 def _entry(place: _RepoPath, row: dict[str, Any]) -> FileInfo:
+    if row["type"] != "file":
+        return folder_entry(f"{place.root}/{row['path']}")
     return FileInfo(f"{place.root}/{row['path']}", row["size"], (row.get("lfs") or row)["oid"], 0.0)

@@ -5,7 +5,7 @@ import stat
 from collections.abc import AsyncGenerator, Iterator
 from itertools import islice
 
-from asyncdata.storage.backends.base import BlockingBackend, Fault, FaultKind, FileInfo, Query
+from asyncdata.storage.backends.base import BlockingBackend, Fault, FaultKind, FileInfo, Query, folder_entry
 from asyncdata.storage.file import absolute
 from asyncdata.storage.patterns import is_hidden
 
@@ -62,7 +62,9 @@ def _walk(query: Query, above: frozenset[tuple[int, int]]) -> Iterator[FileInfo]
                 continue
             if not child.is_dir():
                 yield from _file(child)
-            elif depth != 1:
+            elif depth == 1:
+                yield folder_entry(child.path)
+            else:
                 yield from _walk(Query(child.path + "/", "", depth and depth - 1), above | {identity})
 
 

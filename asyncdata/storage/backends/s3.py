@@ -11,6 +11,7 @@ import time
 from collections.abc import AsyncGenerator, Callable, Mapping
 from contextlib import aclosing, asynccontextmanager
 from datetime import timedelta
+from heapq import merge
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +31,7 @@ from asyncdata.storage.backends.base import (
     Reply,
     check_version,
     describe,
+    folder_entry,
     from_builtin,
     from_status,
     ranged,
@@ -103,11 +105,12 @@ class ObstoreS3(Backend):
         if query.depth == 1 and not (query.stem or after):
             # obstore can leave out subfolders or give pages, not both. The first page tells which matters.
             first: Any = await anext(aiter(obstore.list(self._store, folder or None, chunk_size=_PAGE)), [])
-            whole = len(first) < _PAGE
+            whole, folders = len(first) < _PAGE, []
             if not whole and any("/" in meta["path"][len(folder) :] for meta in first):
                 level = await obstore.list_with_delimiter_async(self._store, folder or None)
                 first, whole = level["objects"], True
-            yield await self._files(first)
+                folders = [folder_entry(f"{self.origin}/{prefix}") for prefix in level["common_prefixes"]]
+            yield list(merge(await self._files(first), folders))
             if whole:
                 return
             after = f"{self.origin}/{first[-1]['path']}"

@@ -2,6 +2,7 @@
 
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, asynccontextmanager
+from heapq import merge
 from typing import Any
 
 import aiohttp
@@ -21,6 +22,7 @@ from asyncdata.storage.backends.base import (
     Reply,
     byte_range,
     describe,
+    folder_entry,
     from_builtin,
     from_status,
     ranged,
@@ -70,11 +72,15 @@ class FsspecS3(Backend):
             page = await self._call("list_objects_v2", **request)
             if not page.keys() & {"IsTruncated", "KeyCount", "Name", "Contents"}:  # It would read as the end.
                 raise Fault(FaultKind.PASSING, GARBLED)
-            yield [
+            files = [
                 FileInfo(f"{self.origin}/{row['Key']}", row["Size"], row.get("ETag"), _time(row))
                 for row in page.get("Contents", ())
                 if not row["Key"].endswith("/")
             ]
+            folders = [
+                folder_entry(f"{self.origin}/{row['Prefix']}") for row in page.get("CommonPrefixes", ())
+            ]
+            yield list(merge(files, folders)) if folders else files
             if not page.get("IsTruncated"):
                 return
             request["ContinuationToken"] = page["NextContinuationToken"]
