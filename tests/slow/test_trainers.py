@@ -251,7 +251,8 @@ def test_accelerate_may_not_share_out_a_share(workers):
     dataset = ad.as_dataset(ad.items(range(8)), rank=0, world_size=2, uneven="allow")
     batches = torch.utils.data.DataLoader(dataset, **workers)
     with pytest.raises(ad.Error, match="share out this rank's share again"):
-        list(prepare_data_loader(batches, num_processes=2, process_index=0, dispatch_batches=False))
+        options = {"dispatch_batches": bool(workers), "put_on_device": bool(workers), "device": "cpu"}
+        list(prepare_data_loader(batches, num_processes=2, process_index=0, **options))
 
 
 @pytest.mark.parametrize(
