@@ -37,6 +37,9 @@ class Parser(Format):
         if inspect.iscoroutinefunction(self.fn) or inspect.isasyncgenfunction(self.fn):
             raise TypeError(f"Parser's fn runs in a thread, so {brief(self.fn)} must not be async.")
 
+    def __repr__(self) -> str:
+        return f"Parser(fn={brief(self.fn)})"
+
     def describe(self) -> str:
         fn = self.fn.func if isinstance(self.fn, partial) else self.fn
         return f"parser({getattr(fn, '__name__', type(fn).__name__)})"

@@ -103,6 +103,10 @@ class Operator:
     def check(self, source: Node) -> None:
         """Raise if it cannot follow `source`."""
 
+    def following(self, source: Node) -> Operator:
+        """What runs after `source`: itself, or a copy that knows something of the earlier stages."""
+        return self
+
     def length(self, ctx: RunContext, *inputs: Any, **never: Any) -> int | None:
         """The exact number of items in a lane, where its input `Node`s tell it without reading."""
         return inputs[0].length(ctx) if self.kind.one_to_one else None

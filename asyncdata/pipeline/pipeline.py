@@ -38,6 +38,10 @@ class StageInfo(NamedTuple):
     name: str
     arguments: dict[str, Any]
 
+    def __repr__(self) -> str:
+        shown = ", ".join(f"{name!r}: {brief(value)}" for name, value in self.arguments.items())
+        return f"StageInfo(name={self.name!r}, arguments={{{shown}}})"
+
 
 class Pipeline(Generic[T_co]):
     """An immutable description of a stream of items. Building one does no I/O.
@@ -113,7 +117,7 @@ class Stage(Generic[T_contra, T_co]):
         node = node_of(source)
         for operator in self._operators:
             operator.check(node)
-            node = Node(operator, (node,))
+            node = Node(operator.following(node), (node,))
         return Pipeline(node)
 
     def __or__(self, stage: Callable[[Pipeline[T_co]], Pipeline[U]]) -> Stage[T_contra, U]:

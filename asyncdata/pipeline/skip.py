@@ -3,7 +3,7 @@
 import json
 import logging
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from asyncdata import checks
@@ -36,7 +36,7 @@ class Skip:
 
     max_fraction: float = 0.05
     errors: type[Exception] | tuple[type[Exception], ...] = Exception
-    callback: Callable[[Exception], object] | None = None
+    callback: Callable[[Exception], object] | None = field(default=None, repr=False)
     repeatable: bool = False
 
     def __post_init__(self) -> None:

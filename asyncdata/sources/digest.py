@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from asyncdata.order.shares import spread
+from asyncdata.storage import unmasked
 
 _PARTS = 16
 _ELEMENTS = 64
@@ -45,7 +46,7 @@ def digest_together(samples: Sequence[Any]) -> str:
 
 def _texts(value: Any, field: str, depth: int) -> Iterator[tuple[str, str]]:
     """The strings and paths of a sample, each with the name of the field that holds it."""
-    if type(value) is str or issubclass(type(value), PurePath):
+    if type(value := unmasked(value)) is str or issubclass(type(value), PurePath):
         yield field, str(value)[:_LONGEST_PATH]
     elif depth and type(value) in (list, tuple):
         for place, part in enumerate(value[:_PARTS]):
@@ -85,7 +86,7 @@ def _hash(texts: Iterable[str]) -> str:
 
 def _summary(value: Any, budget: int) -> str:
     """It calls the base type's methods, since a subclass may have its own."""
-    kind = type(value)
+    kind = type(value := unmasked(value))
     if issubclass(kind, str):
         if (size := str.__len__(value)) <= _LONGEST_PATH:
             return "s" + _without_folder(str.__str__(value))

@@ -13,7 +13,7 @@ from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.signals import Signal
 from asyncdata.runtime.threads import Threads
-from asyncdata.storage import File
+from asyncdata.storage import File, public_url
 from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 
 
@@ -33,7 +33,7 @@ class FileReader:
         ahead: ReadAhead,
         blanks: Blanks,
     ) -> None:
-        self.url, self.size, self.blanks = file.url, file.size, blanks
+        self.url, self.size, self.blanks = public_url(file.url), file.size, blanks
         self._file, self._part, self._format, self._start, self._ahead = file, part, format, mark, ahead
         self._parsed: deque[tuple[list[Any], Sequence[Json]] | BaseException | None] = deque()
         self._change = Signal()

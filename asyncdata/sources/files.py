@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from asyncdata.errors import brief
+from asyncdata.errors import brief, redact
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
@@ -14,19 +14,20 @@ from asyncdata.pipeline.operator import Lister, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.items import deal
-from asyncdata.storage import File, Listing, Storage, Transfer, check_urls
+from asyncdata.storage import File, Listing, Storage, Transfer, check_options, check_urls, masked, origin_of
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _STEP = 512
 
 
-def check_access(stage: str, options: Any, transfer: Any) -> dict[str, Any] | None:
-    """Check `storage_options` and `transfer`, and return a copy of the former."""
+def check_access(stage: str, options: Any, transfer: Any, urls: Iterable[str] = ()) -> dict[str, Any] | None:
+    """Check `storage_options` and `transfer` for the stores of `urls`, and return a copy of the former."""
     if not isinstance(options, Mapping | None):
         raise TypeError(f"{stage}'s storage_options must be a dict, not a {type(options).__name__}.")
     if not isinstance(transfer, Transfer | None):
         raise TypeError(f"{stage}'s transfer must be an asyncdata.Transfer, not {brief(transfer)}.")
+    check_options(stage, options or {}, urls)
     return None if options is None else dict(options)
 
 
@@ -62,21 +63,17 @@ class ListedBuckets:
         return resources.shared(cls, cls)
 
     def add(self, urls: Iterable[str], storage: Storage) -> None:
-        self._storages.update(dict.fromkeys(map(_bucket, urls), storage))
+        self._storages.update(dict.fromkeys(map(origin_of, urls), storage))
 
     def find(self, url: str, default: Storage) -> Storage:
-        return self._storages.get(_bucket(url), default) if self._storages else default
-
-
-def _bucket(url: str) -> str:
-    return url[: url.find("/", start + 3)] if (start := url.find("://")) >= 0 else ""
+        return self._storages.get(origin_of(url), default) if self._storages else default
 
 
 @display.arguments.register
 def _arguments(stage: FileSource) -> dict[str, Any]:
     return {
         **display.field_values(stage),
-        "urls": stage.urls[0] if len(stage.urls) == 1 else list(stage.urls),
+        "urls": redact(stage.urls[0]) if len(stage.urls) == 1 else list(map(redact, stage.urls)),
     }
 
 
@@ -95,8 +92,8 @@ def files(
         storage_options: Credentials and endpoints, spelled as in fsspec.
         transfer: How bytes are moved.
     """
-    options = check_access("files", storage_options, transfer)
-    return Pipeline(Node(_Files(check_urls(urls), options, transfer, bool(shuffle))))
+    options = check_access("files", storage_options, transfer, urls := check_urls(urls))
+    return Pipeline(Node(_Files(urls, options, transfer, bool(shuffle))))
 
 
 @operator
@@ -110,7 +107,7 @@ class _Files(FileSource):
             found = listing.take(indexes)
             if self.storage_options or self.transfer:
                 buckets.add((file.url for file in found), self.storage(ctx.resources))
-            yield Chunk(found, after)
+            yield Chunk(list(map(masked, found)), after)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"shuffle": self.shuffle}

@@ -65,10 +65,8 @@ def read(
     if interleave is not None:
         interleave = checks.whole("read's interleave", interleave)
     check_on_error("read", on_error)
-    options = check_access("read", storage_options, transfer)
-    source = Read(
-        check_urls(urls), options, transfer, check_format(format), bool(shuffle_files), interleave, on_error
-    )
+    options = check_access("read", storage_options, transfer, urls := check_urls(urls))
+    source = Read(urls, options, transfer, check_format(format), bool(shuffle_files), interleave, on_error)
     return Pipeline(Node(source))
 
 

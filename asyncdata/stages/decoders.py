@@ -9,12 +9,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from asyncdata.errors import FormatError, brief, redact
+from asyncdata.errors import FormatError, brief
 from asyncdata.media.images import EXTENSIONS, Image
 from asyncdata.media.pillow import is_image
 from asyncdata.order.randomness import uniforms
 from asyncdata.runtime.seeds import Seed
 from asyncdata.storage import Blob
+from asyncdata.storage.file import unsigned
 
 Decoder: TypeAlias = Callable[[bytes], Any]
 _Row: TypeAlias = Callable[[Any, tuple[int, ...]], Any]
@@ -124,7 +125,7 @@ class Decoders:
 
 
 def _file_name(blob: Blob) -> str:
-    return redact(blob.url).removesuffix("?...").rpartition("/")[2]
+    return unsigned(blob.url).removesuffix("?...").rpartition("/")[2]
 
 
 def _is_cell(value: Any) -> bool:

@@ -1,13 +1,17 @@
 """Downloading whole objects."""
 
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import field as dataclass_field
+from dataclasses import replace
+from functools import lru_cache
 from typing import Any, overload
 
 from asyncdata import checks
-from asyncdata.errors import Error, brief
+from asyncdata.errors import Error, StorageError, brief
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.skip import OnError, Skip, check_on_error
@@ -15,9 +19,22 @@ from asyncdata.runtime.executor import Step
 from asyncdata.runtime.metrics import retrying
 from asyncdata.runtime.seeds import Seed
 from asyncdata.runtime.sizing import ChunkSizer, weigh
-from asyncdata.sources.files import ListedBuckets, check_access
+from asyncdata.sources.files import FileSource, ListedBuckets, Urls, check_access
 from asyncdata.stages.row_fields import get_field, with_field
-from asyncdata.storage import Blob, File, Storage, Transfer
+from asyncdata.storage import (
+    Blob,
+    File,
+    Storage,
+    Transfer,
+    check_options,
+    check_urls,
+    is_local,
+    origin_of,
+    public_url,
+    unmasked,
+)
+from asyncdata.storage.patterns import expand
+from asyncdata.storage.trust import Trust, withheld
 
 _MOST_REQUESTS = 256
 _FIRST_WINDOW = 16
@@ -33,6 +50,7 @@ def fetch(
     on_error: OnError = ...,
     storage_options: Mapping[str, Any] | None = ...,
     transfer: Transfer | None = ...,
+    trust: Urls = ...,
 ) -> Stage[File | str, Blob]: ...
 @overload
 def fetch(
@@ -44,6 +62,7 @@ def fetch(
     on_error: OnError = ...,
     storage_options: Mapping[str, Any] | None = ...,
     transfer: Transfer | None = ...,
+    trust: Urls = ...,
 ) -> Stage[Mapping[str, Any], dict[str, Any]]: ...
 def fetch(
     field: str | None = None,
@@ -54,6 +73,7 @@ def fetch(
     on_error: OnError = "raise",
     storage_options: Mapping[str, Any] | None = None,
     transfer: Transfer | None = None,
+    trust: Urls = (),
 ) -> Stage[Any, Any]:
     """Download each `File` or URL, and give a `Blob`.
 
@@ -65,14 +85,22 @@ def fetch(
         on_error: "raise", or a `Skip`.
         storage_options: As in fsspec. By default, those that `files` listed the same bucket with.
         transfer: How bytes are moved, with the same default.
+        trust: Origins, such as "https://img.example.com", that may be sent credentials although only the
+            data names them, and local folders in which rows from a remote source may name files.
     """
     if concurrency is not None:
         concurrency = checks.whole("fetch's concurrency", concurrency)
     if callable(field):
         raise TypeError(f"fetch's field must be a key, not {brief(field)}.")
     check_on_error("fetch", on_error)
-    options = check_access("fetch", storage_options, transfer)
-    return Stage(_Fetch(field, into, concurrency, ordered, on_error, options, transfer))
+    trusted = () if isinstance(trust, list | tuple) and not trust else check_urls(trust)
+    for url in trusted:
+        if not is_local(url) and url.removeprefix(origin_of(url)) not in ("", "/"):
+            raise ValueError(f"fetch's trust takes origins, which have no path, not {brief(url)}.")
+    # The options' names are checked in `following`, as the earlier stages tell which stores they may be for.
+    check_access("fetch", None if isinstance(storage_options, Mapping) else storage_options, transfer)
+    options = None if storage_options is None else dict(storage_options)
+    return Stage(_Fetch(field, into, concurrency, ordered, on_error, options, transfer, trusted))
 
 
 @operator
@@ -85,6 +113,37 @@ class _Fetch(Mapper, Downloader):
     on_error: OnError = "raise"
     storage_options: dict[str, Any] | None = None
     transfer: Transfer | None = None
+    trust: tuple[str, ...] = ()
+    named: Trust = dataclass_field(default=Trust(), repr=False)
+    remote: bool = dataclass_field(default=False, repr=False)
+    """Whether an earlier source reads from another machine."""
+    number: int = dataclass_field(default=0, repr=False)
+    """How many `fetch` stages come before it."""
+
+    def following(self, source: Node) -> "_Fetch":
+        listed = [url for each in source.sources() if isinstance(each, FileSource) for url in each.urls]
+        # Without options, only the accounts in Azure's URLs need to have been named.
+        own = (url for url in self._in_memory(source) if self.storage_options or "@" in url)
+        # Only in `trust` does a scheme alone stand for every host.
+        origins = {origin_of(url) for urls in (listed, own) for url in urls} - {"http://", "https://"}
+        origins.update(map(origin_of, self.trust))
+        urls = [each for origin in origins for each in expand(origin)]
+        check_options("fetch", self.storage_options or {}, urls, others=True)
+        return replace(
+            self,
+            named=Trust.of(urls, filter(is_local, self.trust)),
+            remote=not all(map(is_local, listed)),
+            number=sum(isinstance(each, _Fetch) for each in source.operators()),
+        )
+
+    def _in_memory(self, source: Node) -> Iterator[str]:
+        """The URLs in the user's own lists. A table or a dataset is a manifest like any other."""
+        for each in source.sources():
+            data = getattr(each, "data", getattr(each, "source", None))
+            for item in data if isinstance(data, list | tuple) else ():
+                target = item.get(self.field) if isinstance(item, dict) else item
+                if isinstance(url := target.url if isinstance(target, File) else target, str):
+                    yield unmasked(url)
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         if ctx.shared and isinstance(self.on_error, Skip):
@@ -99,32 +158,48 @@ class _Fetch(Mapper, Downloader):
         return _Downloads(self.concurrency or _MOST_REQUESTS, ctx.memory // 2)
 
     def _download(self, ctx: RunContext) -> Callable[[Any], Any]:
-        storage = Storage.of(ctx.resources, self.storage_options, self.transfer)
+        given, field, into, meter = self.storage_options or {}, self.field, self.into, ctx.meter
         told = self.storage_options is not None or self.transfer is not None
-        buckets, field, into = (
-            ListedBuckets() if told else ListedBuckets.of(ctx.resources),
-            self.field,
-            self.into,
-        )
+        buckets = ListedBuckets() if told else ListedBuckets.of(ctx.resources)
+        # What an earlier fetch has brought from another machine may have been parsed into these rows.
+        downloaded: set[int] = ctx.resources.shared(_Fetch, set)
+        usual = Storage.of(ctx.resources, given, self.transfer)
 
-        meter = ctx.meter
+        @lru_cache(maxsize=1024)
+        def storage_for(origin: str, remote: bool) -> Storage:
+            return Storage.of(ctx.resources, self.named.options(origin, given, remote), self.transfer)
 
         async def blob(target: Any) -> Blob:
-            if isinstance(target, File):
-                url = target.url
-            elif isinstance(target, str | os.PathLike):
-                url = target = os.fspath(target)
-            else:
-                raise TypeError(f"fetch needs a File or a URL, not {brief(target)}. For dicts, pass field=.")
+            file = _as_file(target)
+            url, storage = file.url, usual
+            remote = self.remote or min(downloaded, default=self.number) < self.number
+            if not is_local(url):
+                downloaded.add(self.number)
+                storage = storage_for(origin_of(url), remote)
+            elif remote and file.version is None:  # With one, it comes from a listing of the user's.
+                self.named.check_local(url)
             retrying.set(meter)
-            data = await buckets.find(url, storage).get(target)
+            try:
+                data = await buckets.find(url, storage).get(file)
+            except StorageError as error:
+                if storage is not usual:
+                    error.args = (f"{error} {withheld(url)}",)
+                raise
             meter.bytes += len(data)
-            return Blob(url, data)
+            return Blob(public_url(url), data)
 
         async def row(item: Any) -> Any:
             return with_field(item, into, (await blob(get_field(item, field))).data)
 
         return blob if field is None else row
+
+
+def _as_file(target: Any) -> File:
+    if isinstance(target, File):
+        return target if type(target.url) is str else replace(target, url=unmasked(target.url))
+    if isinstance(target, str | os.PathLike):
+        return File(os.fspath(unmasked(target)))
+    raise TypeError(f"fetch needs a File or a URL, not {brief(target)}. For dicts, pass field=.")
 
 
 class _Downloads(ChunkSizer):

@@ -7,10 +7,14 @@ from asyncdata.storage.file import (
     check_urls,
     folder_of,
     is_local,
+    masked,
     origin_of,
+    public_url,
     scheme_of,
+    unmasked,
 )
 from asyncdata.storage.listing import Listing
+from asyncdata.storage.options import check_options
 from asyncdata.storage.storage import Storage, scrub
 from asyncdata.storage.transfer import Transfer
 
@@ -21,10 +25,14 @@ __all__ = [
     "Storage",
     "Transfer",
     "absolute",
+    "check_options",
     "check_urls",
     "folder_of",
     "is_local",
+    "masked",
     "origin_of",
+    "public_url",
     "scheme_of",
     "scrub",
+    "unmasked",
 ]

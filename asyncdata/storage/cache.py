@@ -1,6 +1,6 @@
 """Downloads kept on disk, in blocks with fixed edges, so that any later range can be served from them.
 
-The names, checksums and ledger are a stored format, which later releases must still read.
+The names, checksums and ledger are a stored format, which later releases must still open.
 """
 
 import asyncio
@@ -37,12 +37,15 @@ Fetch = Callable[[File, int, int | None], AsyncGenerator[memoryview, None]]
 
 BLOCK = 1 << 20
 _BLOCKS_AT_ONCE = 16
-_LAYOUT = "asyncdata-1"
-"""The cache's own folder within `cache_dir`. Nothing outside it is ever touched."""
+_LAYOUT = "asyncdata-2"
+"""The cache's own folder within `cache_dir`. Nothing but it and `_EARLIER` is ever touched."""
+_EARLIER = "asyncdata-1"
+"""Its entries tell neither their endpoint nor whether a reply was whole. They only wait to be evicted."""
 _PASSWORD = re.compile(r"^([^/]*//[^/:@]*):[^/]*@")
 
 _SUBFOLDERS = 256
-_LEDGER = struct.Struct(f"<{_SUBFOLDERS}Q")
+_LEDGER = struct.Struct(f"<{2 * _SUBFOLDERS}Q")
+"""The bytes in each of its own subfolders, and then in each of the earlier layout's."""
 _CHECKSUM_BYTES = 4
 _PAGE = 4096
 _EVICTED_AT_ONCE = 16
@@ -56,10 +59,13 @@ class _BadCacheDir(StorageError, Fatal):
 
 
 class DiskCache:
-    """The disk cache as one loop sees it. A file without a version goes past it, as no change would show."""
+    """The disk cache as one loop sees it. A file without a version goes past it, as no change would show.
+
+    Where a file's size is unknown, `marks_ends` says after a download whether its end is surely the file's.
+    """
 
     def __init__(self, path: str, limit: int | None, patience: float, threads: Threads) -> None:
-        self._folder = _CacheFolder(f"{path}/{_LAYOUT}", limit, patience)
+        self._folder = _CacheFolder(f"{path}/{_LAYOUT}", f"{path}/{_EARLIER}", limit, patience)
         self._claims = _Claims(f"{self._folder.path}/claims")
         self._patience, self._threads = patience, threads
         self._made = self._warned = False
@@ -80,16 +86,26 @@ class DiskCache:
         return resources.shared((cls, settings), make)
 
     def read(
-        self, file: File, start: int, stop: int | None, fetch: Fetch
+        self,
+        file: File,
+        start: int,
+        stop: int | None,
+        fetch: Fetch,
+        marks_ends: Callable[[], bool] = lambda: True,
     ) -> AsyncGenerator[memoryview, None]:
         """The bytes from `start` up to `stop` or the file's end. `fetch` gives those that are not on disk."""
         if file.version is None:
             return fetch(file, start, stop)
         if file.size is None:
-            return self._read_unsized(file, start, stop, fetch)
+            return self._read_unsized(file, start, stop, fetch, marks_ends)
         return self._read(file, start, file.size if stop is None else min(stop, file.size), fetch)
 
-    async def get(self, file: File, fetch: Callable[[File], Awaitable[bytes]]) -> bytes:
+    async def get(
+        self,
+        file: File,
+        fetch: Callable[[File], Awaitable[bytes]],
+        marks_ends: Callable[[], bool] = lambda: True,
+    ) -> bytes:
         """All of a file's bytes. `fetch` is called once if any of them are not on disk."""
         if file.version is None:
             return await fetch(file)
@@ -100,7 +116,7 @@ class DiskCache:
             whole = await fetch(file) if whole is None else whole
             yield memoryview(whole)[start:stop]
 
-        async with aclosing(self.read(file, 0, None, part)) as pieces:
+        async with aclosing(self.read(file, 0, None, part, marks_ends)) as pieces:
             return b"".join([piece async for piece in pieces])
 
     async def _read(
@@ -136,7 +152,7 @@ class DiskCache:
         return blocks
 
     async def _read_unsized(
-        self, file: File, start: int, stop: int | None, fetch: Fetch
+        self, file: File, start: int, stop: int | None, fetch: Fetch, marks_ends: Callable[[], bool]
     ) -> AsyncGenerator[memoryview, None]:
         """A short block marks the end. From the first block that is missing, the rest is one request."""
         if stop is not None and start >= stop:
@@ -152,13 +168,20 @@ class DiskCache:
             if len(block) < BLOCK:
                 return
         # The file may end exactly here, and servers refuse a range that begins at the end.
-        async with aclosing(self._download(file, max(first, number - 1), last, fetch)) as arriving:
+        async with aclosing(
+            self._download(file, max(first, number - 1), last, fetch, marks_ends)
+        ) as arriving:
             async for arrived, block in arriving:
                 if arrived >= number and (piece := _within(block, arrived, start, stop)):
                     yield piece
 
     async def _download(
-        self, file: File, number: int, last: int | None, fetch: Fetch
+        self,
+        file: File,
+        number: int,
+        last: int | None,
+        fetch: Fetch,
+        marks_ends: Callable[[], bool] = lambda: True,
     ) -> AsyncGenerator[tuple[int, memoryview], None]:
         """Fetch and keep the blocks from `number` up to `last`, with one request."""
         stop = None if last is None else last * BLOCK
@@ -176,7 +199,9 @@ class DiskCache:
                         number, parts, held = number + 1, [], 0
         if file.size is not None and (end := number * BLOCK + held) != stop:
             raise StorageError(f"Cannot read {redact(file.url)}: the reply ended at byte {end:,}.")
-        if held or (file.size is None and number != last):
+        if file.size is None and not marks_ends():  # Kept, a short block would say that the file ends here.
+            yield number, memoryview(b"".join(parts))
+        elif held or (file.size is None and number != last):
             yield number, await self._threads.run(self._keep, file, number, parts)
 
     # What follows runs in threads.
@@ -244,8 +269,8 @@ class _CacheFolder:
     before it is used, so a kill can only leave a figure too high. Each eviction counts its subfolder anew.
     """
 
-    def __init__(self, path: str, limit: int | None, patience: float) -> None:
-        self.path, self._limit, self._patience = path, limit, patience
+    def __init__(self, path: str, earlier: str, limit: int | None, patience: float) -> None:
+        self.path, self._earlier, self._limit, self._patience = path, earlier, limit, patience
         self._mutex = threading.Lock()
         self._jammed = False
         self._random = random.Random()
@@ -316,9 +341,10 @@ class _CacheFolder:
         if saved is not None and len(saved) == _LEDGER.size:
             used = list(_LEDGER.unpack(saved))
         else:
-            used = [sum(cost for _, cost, _ in self._entries(each)) for each in range(_SUBFOLDERS)]
+            used = [sum(cost for _, cost, _ in self._entries(each)) for each in range(2 * _SUBFOLDERS)]
         while not (fits := sum(used) + cost <= self._room(sum(used))) and any(used):
-            (chosen,) = self._random.choices(range(_SUBFOLDERS), used)
+            first = _SUBFOLDERS if any(used[_SUBFOLDERS:]) else 0
+            (chosen,) = self._random.choices(range(first, len(used)), used[first:])
             used[chosen] = self._evict(chosen, used[chosen])
         used[subfolder] += cost if fits else 0
         figures = _LEDGER.pack(*used)
@@ -340,7 +366,8 @@ class _CacheFolder:
         return used
 
     def _entries(self, subfolder: int) -> Iterator[tuple[int, int, str]]:
-        with suppress(FileNotFoundError), os.scandir(f"{self.path}/{subfolder:02x}") as entries:
+        path = f"{self.path if subfolder < _SUBFOLDERS else self._earlier}/{subfolder % _SUBFOLDERS:02x}"
+        with suppress(FileNotFoundError, PermissionError), os.scandir(path) as entries:
             for entry in entries:
                 with suppress(FileNotFoundError):
                     if entry.is_file(follow_symlinks=False):

@@ -1,11 +1,22 @@
 """Files and their URLs. A local file's URL is its path."""
 
+import hashlib
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from asyncdata.errors import brief, redact
+from asyncdata.errors import QUERY, brief, is_web, redact, without_password
+
+_SIGNING = re.compile(
+    r"x-(?:amz|goog|oss)-.*|.*(?:signature|token|secret|passw(?:or)?d|credential|accesskeyid|accessid)s?"
+    r"|expires|policy|key-pair-id|keyname|auth|authorization|hmac|jwt|pass|pwd?"
+    r"|sig|s[eprstv]|s[ip]p|spr|srt|si|ses|sdd|sk(?:oid|tid|[tesv])",  # Azure's.
+    re.IGNORECASE,
+)
+"""The parameters that say who may read a file and until when, and not which file it is."""
+_HIDDEN_QUERY = re.compile(r"\.\.\.[0-9a-f]{16}")
 
 
 @dataclass(slots=True, unsafe_hash=True, repr=False)  # Not frozen, which would triple the cost of making one.
@@ -13,7 +24,7 @@ class File:
     """A file as it was when it was listed.
 
     Attributes:
-        url: Its URL, or its absolute path.
+        url: Its URL, or its absolute path. `files` leaves out a password or signature, but `fetch` uses it.
         name: Its path below the folder that the source's URLs have in common.
         size: Its length in bytes, if the store tells.
         version: The store's mark for these contents. Reading fails once the file has another.
@@ -30,13 +41,66 @@ class File:
 
 @dataclass(slots=True, unsafe_hash=True, repr=False)
 class Blob:
-    """The bytes of a file, and where they came from."""
+    """The bytes of a file, and its URL without a password or signature."""
 
     url: str
     data: bytes
 
     def __repr__(self) -> str:
         return f"Blob({redact(self.url)!r}, <{len(self.data):,} bytes>)"
+
+
+def public_url(url: str) -> str:
+    """`url` as samples may carry it: without a password or signature, and the same when signed anew.
+
+    What else a query holds may name the file or be a secret, so a digest stands for it.
+    """
+    if ("?" not in url and "@" not in url and "#" not in url) or is_local(url):
+        return url
+    url, web = without_password(url), is_web(url)
+    address, *rest = url.partition("#")[0].split("?", 1) if web else QUERY.split(url, 1)
+    parameters = rest[0].split("&") if rest else []
+    naming = [each for each in parameters if each and not _SIGNING.fullmatch(each.partition("=")[0])]
+    if not web and naming == parameters:  # In a bucket, that is part of a name.
+        return url
+    if not (query := "&".join(naming)):
+        return address
+    if not _HIDDEN_QUERY.fullmatch(query):
+        query = "..." + hashlib.blake2b(query.encode(errors="surrogatepass"), digest_size=8).hexdigest()
+    return f"{address}?{query}"
+
+
+class _Masked(str):
+    """The public form of a URL or name. It remembers the whole, so that `fetch` works on any copy of it."""
+
+    whole: str
+
+
+def masked(file: File) -> File:
+    """`file` as users get it: whatever prints or writes its URL or name shows no secret."""
+    if (public := public_url(file.url)) == file.url:
+        return file
+    folder = public_url(file.url.removesuffix(file.name))
+    url, name = (
+        _Masked(public),
+        _Masked(public.removeprefix(folder if folder.endswith("/") else folder_of(public))),
+    )
+    url.whole, name.whole = file.url, file.name
+    return replace(file, url=url, name=name)
+
+
+def unmasked(value: Any) -> Any:
+    """The whole of a URL or name that `masked` has shortened. Anything else stays as it is."""
+    return value.whole if type(value) is _Masked else value
+
+
+def unsigned(url: str) -> str:
+    """`url` without its user, and on the web its query. States keep digests of it: never change it."""
+    if is_web(url):
+        address, mark, _ = re.sub(r"(?<=://)[^/]*@", "", url, count=1).partition("?")
+        url = address + "?..." * bool(mark)
+    url = re.sub(r"(?<=://)[^/\s]*@", "", url)
+    return re.sub(r"(?i)(\bhttps?://[^\s?'\"]*)\?[^\s'\"]*", r"\1?...", url)
 
 
 def check_urls(urls: Any) -> tuple[str, ...]:
@@ -47,7 +111,7 @@ def check_urls(urls: Any) -> tuple[str, ...]:
         raise TypeError("urls must not be a set, whose order differs between processes. Pass sorted(urls).")
     if isinstance(urls, bytes | Mapping) or not isinstance(urls, Iterable):
         raise TypeError(f"urls must be a path, a URL or a list of them, not {brief(urls)}.")
-    checked = tuple(os.fspath(url) if isinstance(url, os.PathLike) else url for url in urls)
+    checked = tuple(os.fspath(url) if isinstance(url, os.PathLike) else unmasked(url) for url in urls)
     if not checked:
         raise ValueError("urls is an empty list.")
     for url in checked:

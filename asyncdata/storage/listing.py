@@ -14,7 +14,7 @@ from asyncdata.errors import StateError, redact, warn
 from asyncdata.order.shares import spread
 from asyncdata.pipeline.context import differ
 from asyncdata.storage.backends.base import FileInfo
-from asyncdata.storage.file import File, common_folder, common_start, folder_of, is_local
+from asyncdata.storage.file import File, common_folder, common_start, folder_of, is_local, unsigned
 
 Rows = NDArray[np.int64]
 
@@ -259,7 +259,7 @@ def _summarise(table: FileTable, rows: Rows) -> dict[str, Any]:
         "count": len(rows),
         "bytes": sum(int(table.sizes(some).clip(0).sum()) for some in steps(rows)),
         "newest": int(max((table.times(some).max() for some in steps(rows)), default=0)),
-        "place": hashlib.blake2b(_joined([redact(folder)]), digest_size=4).hexdigest(),
+        "place": hashlib.blake2b(_joined([unsigned(folder)]), digest_size=4).hexdigest(),
         "versions": versions.hexdigest(),
     }
 
@@ -270,7 +270,7 @@ def _joined(texts: Iterable[str]) -> bytes:
 
 def _unsigned(urls: list[str]) -> list[str]:
     """A signed URL is another one each time it is signed."""
-    return [redact(url) if "?" in url and "://" in url else url for url in urls]
+    return [unsigned(url) if "?" in url and "://" in url else url for url in urls]
 
 
 def _is_summary(summary: Any) -> bool:

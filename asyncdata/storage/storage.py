@@ -64,6 +64,8 @@ class Storage:
         self._access, self._cache = access, cache
         self._backends = BackendPool(access)
         self._reached: set[str] = set()
+        self._unframed: set[str] = set()
+        """The origins that have marked the end of a file only by closing."""
         self._throttles: dict[str, Throttle] = {}
         self._watchdog = Watchdog()
 
@@ -91,7 +93,22 @@ class Storage:
             with suppress(StorageError):  # A signed URL allows only GET.
                 if entry := await self.stat(file.url):
                     file = replace(file, size=entry.size, version=entry.version)
-        return await self._cache.get(file, self._get)
+        known = await self._as_cached(file)
+        return await self._cache.get(known, lambda _: self._get(file), partial(self._marks_ends, file.url))
+
+    async def _as_cached(self, file: File) -> File:
+        """`file` as the cache knows it. A version means something only at the endpoint that gave it."""
+        retry = self._retry()
+        while file.version is not None:
+            try:
+                endpoint = (await self._backends.connect(file.url)).endpoint()
+                return replace(file, version=None if endpoint is None else f"{endpoint}\0{file.version}")
+            except Exception as error:
+                await self._recover(error, None, retry, file, "read")
+        return file
+
+    def _marks_ends(self, url: str) -> bool:
+        return origin_of(url) not in self._unframed
 
     async def _get(self, file: File) -> bytes:
         size, origin = file.size, origin_of(file.url)
@@ -116,7 +133,18 @@ class Storage:
         """The bytes from `start` up to `stop` or the file's end, all from the version that was listed."""
         if self._cache is None or is_local(file.url):
             return self._read(file, start, stop)
-        return self._cache.read(file, start, stop, self._read)
+        return self._read_cached(self._cache, file, start, stop)
+
+    async def _read_cached(
+        self, cache: DiskCache, file: File, start: int, stop: int | None
+    ) -> AsyncGenerator[memoryview, None]:
+        def fetch(_: File, at: int, end: int | None) -> AsyncGenerator[memoryview, None]:
+            return self._read(file, at, end)
+
+        known, marks_ends = await self._as_cached(file), partial(self._marks_ends, file.url)
+        async with aclosing(cache.read(known, start, stop, fetch, marks_ends)) as pieces:
+            async for piece in pieces:
+                yield piece
 
     async def digest(self, ranges: Sequence[tuple[File, int, int]]) -> str | None:
         """A hash of some small ranges, or None if there are none or they cannot be had soon."""
@@ -185,6 +213,8 @@ class Storage:
                         "open", partial(_open, stack, backend, file, at, end, wary)
                     )
                     self._reached.add(origin)
+                    if reply.unframed and file.size is None:
+                        self._unframed.add(origin)
                     file = _pin(file, reply)
                     end = _earlier(stop, file.size)
                     async for piece in reply.pieces:
@@ -272,6 +302,8 @@ async def _open(
 def _diagnose(error: Exception, backend: Backend | None) -> Fault:
     if isinstance(error, Fault):
         return error
+    if isinstance(error, StorageError):
+        return Fault(FaultKind.REFUSED, str(error))
     return backend.diagnose(error) if backend else Fault(FaultKind.REFUSED, describe(error))
 
 

@@ -58,7 +58,7 @@ def write(
     names = ShardNames(url)
     most_count, most_bytes = _limits(names, max_count, max_bytes)
     encoder = _encoder_for(names.last, format, schema)
-    destination = destination_for(names, check_access("write", storage_options, None) or {})
+    destination = destination_for(names, check_access("write", storage_options, None, [names.folder]) or {})
     with destination.explained("write to"):
         present = sorted(destination.list())
     old = [name for name in present if names.is_shard(name)]

@@ -139,7 +139,7 @@ async def test_only_the_same_version_of_the_same_object_is_served(make):
 async def test_nothing_of_a_url_reaches_the_disk(make, tmp_path):
     url = "https://me:hunter2@127.0.0.1/../../hunter2?sig=hunter2"
     await Origin().through(make(), replace(FILE, url=url, version="../hunter2"))
-    assert os.listdir(tmp_path) == ["asyncdata-1"]
+    assert os.listdir(tmp_path) == ["asyncdata-2"]
     for path in tmp_path.rglob("*"):
         assert "hunter2" not in path.name and not path.stat().st_mode & 0o077
         assert path.is_dir() or b"hunter2" not in path.read_bytes()
@@ -165,7 +165,7 @@ async def test_the_bound_holds_for_all_users_and_spares_other_files(make, tmp_pa
     caches, origin = [make(cache_size="5MiB") for _ in range(3)], Origin()
     for ledger in (None, b"", b"\xff" * 5000):
         if ledger is not None:
-            (tmp_path / "asyncdata-1/ledger").write_bytes(ledger)
+            (tmp_path / "asyncdata-2/ledger").write_bytes(ledger)
         reads = (origin.through(cache, replace(FILE, version=os.urandom(8).hex())) for cache in caches)
         assert await asyncio.gather(*reads) == [DATA] * 3
         assert 3 * BLOCK < used(tmp_path) <= 5 * BLOCK
@@ -220,7 +220,7 @@ async def test_a_killed_process_is_not_waited_for(make, other):
 
 
 async def test_a_stuck_process_is_waited_for_no_longer_than_stall_timeout(make, other, tmp_path, caplog):
-    with open(tmp_path / "asyncdata-1/ledger") as ledger:
+    with open(tmp_path / "asyncdata-2/ledger") as ledger:
         fcntl.flock(ledger, fcntl.LOCK_EX)
         assert await Origin().through(make(stall_timeout=0.05)) == DATA
     assert "another process keeps it locked" in caplog.text

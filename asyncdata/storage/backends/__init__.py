@@ -6,10 +6,12 @@ import logging
 import os
 import sys
 import time
+from dataclasses import replace
 
 from asyncdata.errors import redact
 from asyncdata.storage.backends.base import Access, Backend, Fault, FaultKind
 from asyncdata.storage.file import is_local, origin_of, scheme_of
+from asyncdata.storage.options import options_for
 
 _OBSTORE, _LOCATED, _S3FS = "s3.ObstoreS3", "s3.LocatedS3", "s3_fsspec.FsspecS3"
 _BY_SCHEME = {"s3": _OBSTORE, "s3a": _OBSTORE, "gs": "gcs.Gcs", "gcs": "gcs.Gcs", "hf": "hub.Hub"}
@@ -108,7 +110,7 @@ class BackendPool:
             raise Fault(FaultKind.UNSUPPORTED, "this process was forked from one that had loaded obstore")
         module, _, attribute = name.partition(".")
         kind: type[Backend] = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
-        return kind(origin, self._access)
+        return kind(origin, replace(self._access, options=options_for(origin, self._access.options)))
 
 
 def _served_as(url: str) -> str:

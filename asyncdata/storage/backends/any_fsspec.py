@@ -1,5 +1,6 @@
 """Any other filesystem that fsspec knows, through its blocking interface."""
 
+import json
 from collections.abc import AsyncGenerator
 from datetime import datetime
 from typing import Any
@@ -18,6 +19,8 @@ from asyncdata.storage.backends.base import (
 
 _VERSIONS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "created")
 _TIMES = ("mtime", "last_modified", "created")
+_ADDRESSES = ("host", "port", "endpoint", "endpoint_url", "url", "base_url")
+"""Where filesystems keep an address that they have found in the environment."""
 
 
 class AnyFsspec(BlockingBackend):
@@ -25,6 +28,14 @@ class AnyFsspec(BlockingBackend):
         super().__init__(origin, access)
         options = {"skip_instance_cache": True, "use_listings_cache": False, **access.options}
         self._fs = fsspec.core.url_to_fs(origin, **options)[0]
+
+    def endpoint(self) -> str | None:
+        """Any option may choose the server or the account, so all of them count."""
+        found = [value for name in _ADDRESSES if isinstance(value := getattr(self._fs, name, 0), str | int)]
+        try:
+            return json.dumps([self._fs.storage_options, found], sort_keys=True)
+        except (TypeError, ValueError):  # An object, such as a client, does not say where it leads.
+            return None
 
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         folders = [query]

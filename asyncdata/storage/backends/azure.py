@@ -52,6 +52,9 @@ class Azure(Backend):
         if own and inspect.iscoroutinefunction(getattr(credential, "close", None)):
             await credential.close()
 
+    def endpoint(self) -> str:
+        return str(self._container.url).partition("?")[0]  # The account's address, without a SAS token.
+
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         lister = self._container.walk_blobs if query.depth == 1 else self._container.list_blobs
         prefix = self.key(query.folder) + query.stem

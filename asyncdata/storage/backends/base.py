@@ -132,6 +132,8 @@ class Reply(NamedTuple):
     pieces: AsyncIterator[bytes]
     open_ended: bool = False
     """It is some range of a file of unknown size, so its end need not be the file's."""
+    unframed: bool = False
+    """Only the closing of its connection marks its end, so a cut may look the same."""
 
 
 class Backend(ABC):
@@ -150,6 +152,14 @@ class Backend(ABC):
 
     async def aclose(self) -> None:  # noqa: B027
         """Close every connection."""
+
+    def endpoint(self) -> str | None:
+        """What tells its server from others that know the same URLs, or None to go past the cache.
+
+        Ask the client where it sends requests, as options, the environment and profiles all have a say.
+        The answer may hold secrets. The disk cache hashes it.
+        """
+        return None
 
     @abstractmethod
     def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
@@ -244,7 +254,8 @@ def ranged(reply: Reply, content_range: str | None, start: int, stop: int | None
         raise Fault(FaultKind.REFUSED, "the server sent another range than the one asked for")
     exact = int(span[1]) == start and (stop is None or int(span[2]) < stop)
     pieces = reply.pieces if exact else _Trimmed(reply.pieces, int(span[1]), start, stop)
-    return Reply(None if span[3] == "*" else int(span[3]), reply.version, pieces, span[3] == "*")
+    size = None if span[3] == "*" else int(span[3])
+    return reply._replace(size=size, pieces=pieces, open_ended=size is None)
 
 
 class _Trimmed(AsyncIterator[bytes]):

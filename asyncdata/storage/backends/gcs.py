@@ -39,6 +39,9 @@ class Gcs(Http):
         self._headers: dict[str, str] = {}
         self.session_options = dict(self._fs.session_kwargs)
 
+    def endpoint(self) -> str:
+        return str(self._fs._location)
+
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         request = {
             "prefix": self.key(query.folder) + query.stem,

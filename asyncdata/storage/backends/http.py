@@ -1,14 +1,17 @@
 """Web servers. One back end serves every host."""
 
 import json
+import re
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import aclosing, asynccontextmanager
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import quote, urljoin, urlsplit
 from urllib.request import getproxies
 
 import aiohttp
 from aiohttp import ClientResponse
+from aiohttp.client_proto import ResponseHandler
 from yarl import URL
 
 from asyncdata.storage.backends.base import (
@@ -37,11 +40,34 @@ _UNLISTABLE = (
     "there is no such file, and a web server's folders cannot be listed; name each file, as in {000..127}.tar"
 )
 
+_DATA_FILE = re.compile(
+    r"\.(?:tar|tgz|tzst|tbz2|txz|zip|gz|gzip|zstd?|bz2|xz|lz4|jsonl?|ndjson|txt|[ct]sv|parquet|parq|pq|arrows?"
+    r"|feather|ipc|tfrec(?:ords?)?|np[yz]|bin|idx|pth?|safetensors|h5|hdf5|cls|pdf|jpe?g|png|gif|webp|avif|bmp"
+    r"|tiff?|dcm|wav|flac|mp[34]|m4a|ogg|opus|avi|mkv|mov|webm)(?:-\d+-of-\d+)?$",
+    re.IGNORECASE,
+)
+_PAGE_TYPES = ("text/html", "application/xhtml+xml")
+_PAGE_START = re.compile(rb"<(?:!doctype|!--|\?xml|(?:html|head|body|meta|title|script|form|div|h1)\b)", re.I)
+_PAGE_HEAD = 512
+
 MOST_IDLE = 256
+
+
+class _Protocol(ResponseHandler):
+    """Where only closing ends a body, aiohttp would take a reset for that end too."""
+
+    def connection_lost(self, exc: BaseException | None) -> None:
+        if exc and self._payload and not self._payload.is_eof():
+            self._payload.set_exception(aiohttp.ClientPayloadError("the connection broke within the reply"))
+        super().connection_lost(exc)
 
 
 class _Connector(aiohttp.TCPConnector):
     """aiohttp's limit counts only connections in use, and those kept for many hosts exhaust descriptors."""
+
+    def __init__(self, limit: int) -> None:
+        super().__init__(limit=limit)
+        self._factory: Any = partial(_Protocol, loop=self._loop)
 
     def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
         full = sum(map(len, self._conns.values())) >= MOST_IDLE
@@ -49,8 +75,6 @@ class _Connector(aiohttp.TCPConnector):
 
 
 class Http(Backend):
-    """Options that it does not know are left alone, since they may be meant for a bucket in the same list."""
-
     def __init__(self, origin: str, access: Access) -> None:
         super().__init__(origin, access)
         options = {**access.options.get("client_kwargs", {}), **access.options}
@@ -73,6 +97,10 @@ class Http(Backend):
 
     async def aclose(self) -> None:
         await self.session.close()
+
+    def endpoint(self) -> str:
+        """A URL names its host, but headers and a proxy can choose among that host's sites and accounts."""
+        return repr([sorted(self._given.items()), str(self._settings.get("proxy"))])
 
     def diagnose(self, error: Exception) -> Fault:
         if isinstance(error, aiohttp.InvalidURL | aiohttp.NonHttpUrlClientError):
@@ -115,16 +143,48 @@ class Http(Backend):
         self, url: str, start: int, stop: int | None
     ) -> AsyncGenerator[tuple[Reply, ClientResponse], None]:
         address, private = await self.locate(url)
-        async with self.request(address, range_header(start, stop), private) as hops:
+        async with (
+            self.request(address, range_header(start, stop), private) as hops,
+            AsyncExitStack() as stack,
+        ):
             response, version = hops[-1], self.version(hops)
             if response.status != 416:
-                yield reply_of(response, version, start, stop), response
+                body: AsyncIterator[bytes] = response.content.iter_any()
+                if self._may_be_page(url, response) and (response.status != 206 or not start):
+                    head = await _head_of_data(hops)
+                    body = await stack.enter_async_context(aclosing(_chain(head, body)))
+                if _is_unframed(response) and response.status != 206:
+                    whole = self._checked_end(url, version, body, start)
+                    body = await stack.enter_async_context(aclosing(whole))
+                yield reply_of(response, version, start, stop, body), response
                 return
             total = response.headers.get("Content-Range", "").partition("/")[2]
             size = int(total) if total.isdecimal() else start
             if size > start:
                 raise from_status(response.status)
             yield Reply(size, None, _nothing()), response  # Any ETag here may be the error page's.
+
+    def _may_be_page(self, url: str, response: ClientResponse) -> bool:
+        """Whether HTML is announced, where the user has asked for a data file."""
+        if response.content_type not in _PAGE_TYPES:
+            return False
+        wanted = any(name.lower() == "accept" and "html" in value for name, value in self._given.items())
+        return not wanted and _DATA_FILE.search(urlsplit(url).path) is not None
+
+    async def _checked_end(
+        self, url: str, version: str | None, body: AsyncIterator[bytes], least: int
+    ) -> AsyncGenerator[bytes, None]:
+        """A body that ends by closing, and then a fault if anything shows that it was cut."""
+        count = 0
+        async for piece in body:
+            count += len(piece)
+            yield piece
+        with suppress(Fault, aiohttp.ClientError, TimeoutError):  # A link may serve only once.
+            again = await self.stat(url)  # The reply to a range may tell the length.
+            if again and again.size and again.version == version:
+                least = max(least, again.size)
+        if count < least:
+            raise Fault(FaultKind.PASSING, f"the connection was closed after {count:,} bytes, before the end")
 
     async def locate(self, url: str) -> tuple[str, dict[str, str]]:
         """Where the bytes of a file are asked for, and the headers that carry credentials."""
@@ -170,9 +230,38 @@ def range_header(start: int, stop: int | None) -> dict[str, str]:
     return {"Range": span} if (span := byte_range(start, stop)) else {}
 
 
-def reply_of(response: ClientResponse, version: str | None, start: int, stop: int | None) -> Reply:
+def reply_of(
+    response: ClientResponse,
+    version: str | None,
+    start: int,
+    stop: int | None,
+    body: AsyncIterator[bytes] | None = None,
+) -> Reply:
     span = response.headers.get("Content-Range", "") if response.status == 206 else None
-    return ranged(Reply(response.content_length, version, response.content.iter_any()), span, start, stop)
+    pieces = body or response.content.iter_any()
+    sent = Reply(response.content_length, version, pieces, unframed=_is_unframed(response))
+    return ranged(sent, span, start, stop)
+
+
+def _is_unframed(response: ClientResponse) -> bool:
+    chunked = "chunked" in response.headers.get("Transfer-Encoding", "").lower()
+    return response.content_length is None and not chunked
+
+
+async def _head_of_data(hops: Sequence[ClientResponse]) -> bytes:
+    """The first bytes of a reply that is labelled as HTML, as some servers label anything. A page raises."""
+    head = b""
+    while len(head) < _PAGE_HEAD and (piece := await hops[-1].content.readany()):
+        head += piece
+    text = head.lstrip(b"\xef\xbb\xbf \t\r\n")
+    if _PAGE_START.match(text) or (len(hops) > 1 and text.startswith(b"<")):
+        after = f", after a redirect to {hops[-1].url.host}" if len(hops) > 1 else ""
+        raise Fault(
+            FaultKind.REFUSED,
+            f"the server sent an HTML page instead of the file{after}; it may be a sign-in page, so check "
+            "the link and the credentials; to fetch such a page, send the header 'Accept': 'text/html'",
+        )
+    return head
 
 
 def _parse(url: str, base: str = "") -> URL:

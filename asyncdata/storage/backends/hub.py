@@ -48,6 +48,9 @@ class Hub(Http):
         self._token = access.options.get("token")
         self._finds_token = self._token in (None, True)
 
+    def endpoint(self) -> str:
+        return str(self._endpoint)
+
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         place = _place(query.folder)
         url = f"{self._endpoint}/api/{place.kind}s/{place.id}/tree/{place.revision}"

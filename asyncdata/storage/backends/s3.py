@@ -97,6 +97,9 @@ class ObstoreS3(Backend):
     async def aclose(self) -> None:
         self.__dict__.pop("_store", None)  # Its connections close when the last reference goes.
 
+    def endpoint(self) -> str:
+        return self._settings.address()
+
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         await self.refresh()
         folder = self.key(query.folder)
@@ -277,6 +280,11 @@ class S3Settings:
             raise Fault(FaultKind.DENIED, "an access key needs both its id and its secret")
         else:
             self._ask_botocore(given.get("profile"))
+
+    def address(self) -> str:
+        """Where requests go. Told of no endpoint, obstore looks at a variable of its own."""
+        amazon = f"https://s3.{self.region or 'us-east-1'}.amazonaws.com"
+        return (self.endpoint or _variable("AWS_ENDPOINT") or amazon).rstrip("/")
 
     def config(self) -> dict[str, Any]:
         """The store's configuration, with credentials that hold for at least ten minutes."""

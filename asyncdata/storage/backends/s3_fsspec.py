@@ -60,6 +60,9 @@ class FsspecS3(Backend):
         if creator := getattr(self._fs, "_s3creator", None):
             await creator.__aexit__(None, None, None)
 
+    def endpoint(self) -> str:
+        return str(self._client.meta.endpoint_url).rstrip("/")
+
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         request = {"Prefix": self.key(query.folder) + query.stem}
         if self._bucket.endswith("--x-s3"):  # Directory buckets list whole folders only, in no order.
