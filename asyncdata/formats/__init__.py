@@ -13,6 +13,7 @@ from asyncdata.formats.tar import Tar
 from asyncdata.formats.text import Lines
 from asyncdata.formats.tfrecord import TFRecord
 from asyncdata.formats.zip import Zip
+from asyncdata.formats.zipped import Zipped
 
 __all__ = [
     "Arrow",
@@ -34,6 +35,7 @@ __all__ = [
     "Tokens",
     "Xz",
     "Zip",
+    "Zipped",
     "Zstd",
     "check_format",
     "format_for",

@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from itertools import combinations
 from typing import Any, cast
 
 from asyncdata.errors import FormatError, redact
 from asyncdata.formats.arrow import Arrow
-from asyncdata.formats.base import Format, without_query
-from asyncdata.formats.compression import Bz2, Compressed, Gzipped, Lz4, Xz, Zstd
+from asyncdata.formats.base import Format, is_built_in, without_query
+from asyncdata.formats.compression import CODECS, Compressed
 from asyncdata.formats.csv import Csv, Tsv
 from asyncdata.formats.custom import Parser
 from asyncdata.formats.json import Json, Jsonl
@@ -17,6 +20,7 @@ from asyncdata.formats.tar import Tar
 from asyncdata.formats.text import Lines
 from asyncdata.formats.tfrecord import TFRecord
 from asyncdata.formats.zip import Zip
+from asyncdata.formats.zipped import Zipped
 
 _NAMES: dict[str, Format] = {
     "tar": Tar(),
@@ -43,15 +47,6 @@ EXTENSIONS = {
     "tfrecords": "tfrecord",
     "tfrec": "tfrecord",
 }
-_CODECS: dict[str, type[Compressed]] = {
-    "gz": Gzipped,
-    "gzip": Gzipped,
-    "zst": Zstd,
-    "zstd": Zstd,
-    "bz2": Bz2,
-    "xz": Xz,
-    "lz4": Lz4,
-}
 _CONTRACTIONS = {"tgz": "tar.gz", "tzst": "tar.zst", "tbz2": "tar.bz2", "txz": "tar.xz"}
 _CHOICES = ", ".join(map(repr, _NAMES))
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
@@ -67,6 +62,8 @@ def check_format(format: str | Format | Callable[..., Any] | None) -> Format | N
         return Parser(cast(Callable[..., Any], format))
     if not isinstance(format, str):
         raise TypeError(f"format must be one of {_CHOICES}, an object such as Tar(), or None, not {format!r}")
+    if (inner := format.lower().removesuffix(".zip")) != format.lower() and inner in _NAMES:
+        return Zipped(_NAMES[inner])
     name, codec = split_extension("." + format)
     if name not in _NAMES or format.count(".") > (codec is not None):
         raise ValueError(f"Unknown format {format!r}. Choose from {_CHOICES}, alone or as in 'jsonl.gz'.")
@@ -85,13 +82,46 @@ def format_for(url: str, format: Format | None) -> Format:
                 f"and a compression after any). Pass format= with one of {_CHOICES}, or leave this file out."
             )
         format = _NAMES[EXTENSIONS[extension]]
+    # The user's own code gets the archive itself.
+    if (
+        extension == "zip"
+        and is_built_in(format)
+        and not isinstance(format, Zip | Zipped | Compressed | Parser)
+    ):
+        format = Zipped(format)
     if isinstance(format, Parquet) and path.lower().endswith(".gzip"):
         return format  # pandas' name for a file whose pages are compressed.
     return codec(format) if codec and not isinstance(format, Compressed) else format
+
+
+def settles(format: Format, saved: str | None, may_renumber: bool) -> bool:
+    """Whether `format` only adds options that an error can ask for, to the one that a state describes.
+
+    Cursors then hold. `may_renumber` allows those options too that can change how many records precede one.
+    """
+    if isinstance(format, Compressed | Zipped):
+        inner, dot, ending = (saved or "").rpartition(".")
+        if saved is None or (dot and format.describe().endswith(f".{ending}")):
+            return settles(format.inner, inner or None, may_renumber)
+        return False
+    plain = {each.describe() for each in _NAMES.values()} if saved is None else {saved}
+    if not isinstance(format, Csv):
+        return format not in _NAMES.values() and format.describe() in plain
+    if format in _NAMES.values():
+        return False
+    names = ["delimiter", "header", "quote", "escape", "skip_lines", "keep_blank"] if may_renumber else []
+    if not may_renumber and format.skip_lines:  # It confirms a title that was left out anyway.
+        names = ["skip_lines"]
+    choices = (chosen for count in range(len(names) + 1) for chosen in combinations(names, count))
+    for chosen in choices:
+        with suppress(TypeError, ValueError):  # The other options may depend on these.
+            if replace(format, **{name: getattr(Csv, name) for name in chosen}).describe() in plain:
+                return True
+    return False
 
 
 def split_extension(name: str) -> tuple[str, type[Compressed] | None]:
     """The extension that tells the content, and the codec named after it."""
     extensions = _SHARD_NUMBER.sub("", name.lower()).split(".")[1:] or [""]
     *others, last = ["", *extensions[:-1], *_CONTRACTIONS.get(extensions[-1], extensions[-1]).split(".")]
-    return (others[-1], _CODECS[last]) if last in _CODECS else (last, None)
+    return (others[-1], CODECS[last]) if last in CODECS else (last, None)

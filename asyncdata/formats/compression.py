@@ -7,13 +7,14 @@ import re
 import struct
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, ClassVar
 
 from asyncdata.errors import FormatError, require
-from asyncdata.formats.base import BlankLines, Format, Parsed, Source, check_limits, damage
+from asyncdata.formats.base import BlankLines, Blanks, Format, Parsed, Source, check_limits, damage
 from asyncdata.formats.streams import ByteStream
 from asyncdata.runtime.threads import without_turn
 
@@ -36,7 +37,7 @@ _XZ_OVERHEAD = 1 << 20  # what its decoder needs beside the window
 _GZIP = b"\x1f\x8b"
 
 # Each codec's name, extension and first bytes. Only bzip2's could begin UTF-8 text, so more of them count.
-_CODECS = (
+_MAGIC = (
     ("gzip", "gz", re.escape(_GZIP)),
     ("zstd", "zst", rb"\x28\xb5\x2f\xfd"),
     ("xz", "xz", rb"\xfd7zX"),
@@ -44,6 +45,7 @@ _CODECS = (
     ("bzip2", "bz2", rb"BZh[1-9]1AY&SY"),
 )
 MAGIC_BYTES = 10
+ZIP_MAGIC = b"PK\3\4"
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,8 @@ class Compressed(Format):
         return f"{self.inner.describe()}.{self.extension}"
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
-        with closing(_Decompressed(source, self)) as content:
+        pieces = partial(self.decompress, source)
+        with closing(Decompressed(source.url, BlankLines(source).allowed, pieces)) as content:
             yield from self.inner.records(content, cursor)
 
     @property
@@ -145,22 +148,21 @@ def _skip_zeros(stream: ByteStream) -> None:
         stream.skip_to(stream.offset + len(view) - len(bytes(view).lstrip(b"\0")))
 
 
-class _Decompressed:
+class Decompressed:
     """The content as a source. Ranges asked for in rising order, one at a time, share one pass."""
 
     size = None
     decompressed = True
 
-    def __init__(self, source: Source, codec: Compressed) -> None:
-        self.url, self.blanks = source.url, BlankLines(source).allowed
-        self._source = source
-        self._codec = codec
-        self._stream = ByteStream(codec.decompress(source))
+    def __init__(self, url: str, blanks: Blanks, content: Callable[[], Iterator[memoryview]]) -> None:
+        self.url, self.blanks = url, blanks
+        self._content = content
+        self._stream = ByteStream(content())
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         if start < self._stream.offset:
             self._stream.close()
-            self._stream = ByteStream(self._codec.decompress(self._source))
+            self._stream = ByteStream(self._content())
         self._stream.skip_to(start)
         yield from self._stream.parts(sys.maxsize if stop is None else stop - start)
 
@@ -291,9 +293,21 @@ class Lz4(Compressed):
         yield from self._decode(source, stream, frame.LZ4FrameDecompressor(), RuntimeError)
 
 
+CODECS: dict[str, type[Compressed]] = {
+    "gz": Gzipped,
+    "gzip": Gzipped,
+    "zst": Zstd,
+    "zstd": Zstd,
+    "bz2": Bz2,
+    "xz": Xz,
+    "lz4": Lz4,
+}
+"""By extension."""
+
+
 def hidden_compression(head: bytes, format: str) -> str | None:
     """What to tell the user, if a file's first bytes, up to `MAGIC_BYTES`, show that it is compressed."""
-    for codec, extension, magic in _CODECS:
+    for codec, extension, magic in _MAGIC:
         if re.match(magic, head):
             return (
                 f"this is {codec} data. If the file's name does not end in .{extension},"

@@ -1,52 +1,37 @@
-"""CSV and TSV. Python's `csv` reader splits the rows; this finds the table, and where each row ends."""
+"""CSV and TSV: finds the table in a file, and makes records of its rows."""
 
-import importlib.util
-import re
 import reprlib
-import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
-from itertools import islice, pairwise
+from itertools import islice
 from typing import Any, NamedTuple
 
 from asyncdata.formats.base import BlankLines, Format, OneByOne, Parsed, Source, check_limits, chunked, damage
+from asyncdata.formats.csv_header import MISSING, count_titles, datum_in_header, heads_numbers
+from asyncdata.formats.csv_rows import AUTO, Dialect, Row, split_rows
+from asyncdata.formats.placeholders import Unreadable
 from asyncdata.formats.streams import ByteStream
-from asyncdata.formats.text import (
-    BARE_CR,
-    BOM,
-    CR,
-    Encoding,
-    TextHead,
-    lines_at_hand,
-    open_text,
-    rest_of_line,
-)
+from asyncdata.formats.text import BARE_CR, CR, TextHead, open_text
 
-_MISSING = frozenset({"", "na", "n/a", "null", "none"})
 _TRUTHS = {"true": True, "false": False, "1": True, "0": False}
 _CONVERTERS: dict[type, Callable[[str], Any]] = {int: int, float: float, bool: _TRUTHS.__getitem__}
 
 _DELIMITERS = ",;\t|"
+_OFTEN_UNQUOTED = "\t|"
+"""Writers choose these so as to need no quotes. With the others, RFC 4180 is trusted."""
+
+_REPEATED_HEADER = (
+    "the row repeats the header, as where files were joined. Pass Csv(header=True) to get it as a record,"
+    " which filter can drop."
+)
+_EMPTY_CELLS = (
+    "the row has only empty cells. Pass Csv(keep_blank=False) to leave out such rows, or Csv(keep_blank=True)"
+    " if they are records whose values are missing."
+)
+
 _SAMPLE_ROWS = 32
-_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 _CHUNK_BYTES = 256 << 10
-_LONG_ROW = 1 << 20
-_ESCAPE = "\ud800"
-"""Put before a bare CR, at which `csv` would end the row. No decoded text holds half a surrogate pair."""
-
-
-class _UnfinishedRow(Exception):
-    """Stops the `csv` reader within a row."""
-
-
-class _Row(NamedTuple):
-    start: int
-    end: int | None  # None if it has none, within the limit or at all. No row follows it.
-    line: int  # the number of its first line
-    cells: list[str]
-    problem: str | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,39 +40,52 @@ class Csv(Format):
 
     Args:
         delimiter: What separates cells. None finds a comma, semicolon, tab or bar in each file.
-        header: Whether the first row names the columns, or the names for a file without such a row.
+        header: Whether the first row names the columns, or the names for a file without such a row. None is
+            True, but refuses a first row that looks like data.
         types: `int`, `float`, `bool` or `str` for some columns, by name or, with `header=False`, by index.
         quote: What encloses a cell that holds delimiters or line endings. None if cells are never quoted.
+            "auto" is the double quote, but refuses one that may be text and would join rows.
+        escape: What stands before a quote within a quoted cell. None if only doubling is used. "auto" takes
+            a backslash, as Spark writes it, where rows cannot be read without.
         skip_lines: How many lines come before the table. None leaves out what is plainly a title.
+        keep_blank: Whether a row of several empty cells is a record. None refuses one.
+        html: Accept a file that begins like an HTML page, which is otherwise taken for a failed download.
         max_record_bytes: The longest row, with its ending.
         max_header_bytes: How far into the file the first row must end.
     """
 
     delimiter: str | None = None
-    header: bool | Sequence[str] = True
+    header: bool | Sequence[str] | None = None
     types: Mapping[Any, type] | None = field(default=None, hash=False)
-    quote: str | None = '"'
+    quote: str | None = AUTO
+    escape: str | None = AUTO
     skip_lines: int | None = None
+    keep_blank: bool | None = None
+    html: bool = False
     max_record_bytes: int = 64 << 20
     max_header_bytes: int = 1 << 20
 
     def __post_init__(self) -> None:
         check_limits(self, "max_record_bytes", "max_header_bytes")
-        for name, mark in ("delimiter", self.delimiter), ("quote", self.quote):
+        escape = None if self.escape == AUTO else self.escape
+        marks = {"delimiter": self.delimiter, "quote": self._quote, "escape": escape}
+        for name, mark in marks.items():
             if mark is not None and (not isinstance(mark, str) or len(mark) != 1 or mark in "\r\n"):
                 raise ValueError(f"Csv({name}=...) must be None or one character within a line, not {mark!r}")
-        if self.quote is not None and self.quote == self.delimiter:
-            raise ValueError("Csv(delimiter=..., quote=...) must be different characters")
+        if len(given := [mark for mark in marks.values() if mark]) > len(set(given)):
+            raise ValueError("Csv(delimiter=..., quote=..., escape=...) must be different characters")
         if self.skip_lines is not None and (type(self.skip_lines) is not int or self.skip_lines < 0):
             raise ValueError(f"Csv(skip_lines=...) must be None or a count, not {self.skip_lines!r}")
-        if not isinstance(names := self.header, bool):
+        if not isinstance(self.keep_blank, bool | None):
+            raise TypeError(f"Csv(keep_blank=...) must be True, False or None, not {self.keep_blank!r}")
+        if not isinstance(names := self.header, bool | None):
             if not isinstance(names, list | tuple) or {type(name) for name in names} != {str}:
                 raise TypeError(f"Csv(header=...) must be True, False or a list of names, not {names!r}")
             if len(set(names)) < len(names):
                 raise ValueError(f"Csv(header=...) repeats a name: {names!r}")
             object.__setattr__(self, "header", tuple(names))
         if self.types is not None:
-            key, example = (str, "'id'") if self.header else (int, "0")
+            key, example = (str, "'id'") if self.header is not False else (int, "0")
             if not isinstance(self.types, Mapping) or not all(
                 type(column) is key and kind in (str, *_CONVERTERS) for column, kind in self.types.items()
             ):
@@ -98,11 +96,27 @@ class Csv(Format):
             object.__setattr__(self, "types", dict(sorted(self.types.items())))
 
     def describe(self) -> str:
-        options = {name: getattr(self, name) for name in ("delimiter", "header", "quote", "skip_lines")}
-        changed = [f"{name}={value!r}" for name, value in options.items() if value != getattr(Csv, name)]
+        # Each option's value and its usual one. To confirm a default moves no row.
+        options = {
+            "delimiter": (self.delimiter, None),
+            "header": (self._has_header or self.header, True),
+            "quote": (self._quote, '"'),
+            "escape": (self.escape or AUTO, AUTO),
+            "skip_lines": (self.skip_lines, None),
+            "keep_blank": (self.keep_blank is not False, True),
+        }
+        changed = [f"{name}={value!r}" for name, (value, usual) in options.items() if value != usual]
         if self.types:
             changed.append(f"types={ {column: kind.__name__ for column, kind in self.types.items()} }")
         return f"csv({', '.join(changed)})" if changed else "csv"
+
+    @property
+    def _has_header(self) -> bool:
+        return self.header is None or self.header is True
+
+    @property
+    def _quote(self) -> str | None:
+        return '"' if self.quote == AUTO else self.quote
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
         name = "tsv" if self.delimiter == "\t" else "csv"
@@ -110,10 +124,10 @@ class Csv(Format):
             if (table := _find_table(self, source, head)) is None:
                 return
             first = table.rows[0]
-            columns = _Columns(self, source, table.delimiter, first)
-            stream.skip_to((first.end or 0) if self.header is True else first.start)
+            columns = _Columns(self, source, table)
+            stream.skip_to((first.end or 0) if self._has_header else first.start)
             line = len(head.encoding.line_ends(head.data[: stream.offset])) + 1
-            rows = _rows(stream, head.encoding, table.delimiter, self, self.max_record_bytes, line)
+            rows = split_rows(stream, head.encoding, table.dialect, self.max_record_bytes, line)
             yield from chunked(columns.records(rows, numbered=not cursor))
 
 
@@ -127,12 +141,19 @@ class Tsv(Csv):
 class _Columns:
     """Makes records of one file's rows."""
 
-    def __init__(self, format: Csv, source: Source, delimiter: str, first: _Row) -> None:
+    def __init__(self, format: Csv, source: Source, table: "_Table") -> None:
+        first = table.rows[0]
         self._source = source
-        self._delimiter = delimiter
-        self._names = first.cells if format.header is True else format.header or None
+        self._delimiter = table.dialect.delimiter
+        self._doubts_quotes = format.quote == AUTO and self._delimiter in _OFTEN_UNQUOTED
+        given = None if isinstance(format.header, bool) else format.header
+        self._names = first.cells if format._has_header else given
         keys: Sequence[Any] = self._names or range(len(first.cells))
         self._width = len(keys)
+        self._header = first.cells if format.header is None and self._width > 1 else None
+        self._padding = _padding(format, table.rows)
+        is_sheet = len(self._padding) > 1  # One with unused columns has unused rows too.
+        self._keep_blank = False if is_sheet and format.keep_blank is None else format.keep_blank
         if (
             isinstance(format, Tsv)
             and self._width == 1
@@ -143,7 +164,7 @@ class _Columns:
                 " has one column, Csv(delimiter='\\t')."
             )
             raise damage(source, first.start, problem)
-        if repeated := [name for name, count in Counter(keys).items() if count > 1]:
+        if repeated := [name for name, count in Counter(self._named(keys)).items() if count > 1]:
             problem = (
                 f"the header has more than one column named {reprlib.repr(repeated[0])}. Name the columns"
                 " with Csv(header=[...], skip_lines=...), or pass Csv(header=False) if this row is data."
@@ -157,20 +178,31 @@ class _Columns:
             (keys.index(column), column, kind) for column, kind in types.items() if kind is not str
         ]
 
-    def records(self, rows: Iterator[_Row], numbered: bool) -> OneByOne:
+    def _named(self, cells: Sequence[Any]) -> list[Any]:
+        return [cell for index, cell in enumerate(cells) if index not in self._padding]
+
+    def records(self, rows: Iterator[Row], numbered: bool) -> OneByOne:
         """Errors name a line only if `numbered`, since a resume cannot tell its number."""
         chunk_end, blanks = 0, BlankLines(self._source)
-        for start, end, line, cells, problem in rows:
+        for start, end, line, cells, problem, joins_rows in rows:
+            if joins_rows and self._doubts_quotes:
+                raise _ambiguity(self._source, start, self._stray_quote(), line if numbered else None)
             if end is None:
                 raise damage(self._source, start, str(problem), line if numbered else None)
             if start >= chunk_end:
                 chunk_end = start + _CHUNK_BYTES
                 yield None
-            if not problem and (not cells or (len(cells) == 1 < self._width and cells[0].isspace())):
+            if not problem and (
+                not cells
+                or (len(cells) == 1 < self._width and cells[0].isspace())
+                or (not cells[0] and self._is_separator(cells, start, line if numbered else None))
+            ):
                 blanks.pass_over(start, line if numbered else None)
                 continue
             if blanks.error:
                 raise blanks.error
+            if cells == self._header:
+                raise _ambiguity(self._source, start, _REPEATED_HEADER, line if numbered else None)
             try:
                 if problem:
                     raise ValueError(problem)
@@ -178,7 +210,23 @@ class _Columns:
             except ValueError as error:
                 yield damage(self._source, start, str(error), line if numbered else None)
 
+    def _is_separator(self, cells: list[str], start: int, line: int | None) -> bool:
+        if len(cells) == 1 or any(cells) or self._keep_blank:
+            return False
+        if self._keep_blank is None:
+            raise _ambiguity(self._source, start, _EMPTY_CELLS, line)
+        return True
+
+    def _stray_quote(self) -> str:
+        csv = f"Csv(delimiter={self._delimiter!r}, quote="
+        return (
+            "a quote opens a cell that runs over several lines, which also look like rows of their own. If"
+            f" quotes are ordinary text, pass {csv}None). If they enclose cells, pass {csv}'\"')."
+        )
+
     def _record(self, cells: list[Any]) -> Any:
+        if self._padding and self._padding.issuperset(range(len(cells), self._width)):
+            cells += [""] * (self._width - len(cells))
         if len(cells) != self._width:
             found = "more" if len(cells) > self._width else len(cells)
             raise ValueError(
@@ -189,21 +237,42 @@ class _Columns:
         for index, column, kind in self._typed:
             text = cells[index].strip().lower()
             try:
-                cells[index] = None if text in _MISSING else _CONVERTERS[kind](text)
+                cells[index] = None if text in MISSING else _CONVERTERS[kind](text)
             except (KeyError, ValueError):
                 value = reprlib.repr(cells[index])
                 raise ValueError(
                     f"column {column!r} holds {value}, which is no {kind.__name__}, as Csv(types=...) asks."
                 ) from None
+        if self._padding:
+            return self._without_padding(cells)
         return dict(zip(self._names, cells, strict=False)) if self._names else tuple(cells)
+
+    def _without_padding(self, cells: list[Any]) -> dict[str, Any]:
+        if filled := [index for index in self._padding if cells[index].strip()]:
+            raise ValueError(
+                f"column {min(filled) + 1} has no name, but holds {reprlib.repr(cells[min(filled)])}."
+                " Name every column with Csv(header=[...], skip_lines=...)."
+            )
+        return dict(self._named(list(zip(self._names or (), cells, strict=True))))
+
+
+def _padding(format: Csv, rows: list[Row]) -> frozenset[int]:
+    """The columns without a name or values, which a spreadsheet adds for cells that were once in use."""
+    names = rows[0].cells
+    unnamed = [index for index, name in enumerate(names) if not name.strip()]
+    if not format._has_header or len(unnamed) == len(names) or (format.header and len(unnamed) == 1):
+        return frozenset()
+    return frozenset(
+        index for index in unnamed if not any("".join(row.cells[index : index + 1]).strip() for row in rows)
+    )
 
 
 class _Table(NamedTuple):
     """The first rows of a file, as one delimiter would have them."""
 
-    delimiter: str
-    rows: list[_Row]
-    title: _Row | None
+    dialect: Dialect
+    rows: list[Row]
+    title: Row | None
     """The last row that was left out above the table."""
 
     def merit(self) -> tuple[float, int]:
@@ -221,7 +290,9 @@ def _find_table(format: Csv, source: Source, head: TextHead) -> _Table | None:
     stop = len(head.data) if head.whole else max(ends, default=0)
     start = [len(head.encoding.bom), *ends, stop][min(format.skip_lines or 0, len(ends) + 1)]
 
-    delimiters = format.delimiter or [each for each in _DELIMITERS if each != format.quote]
+    delimiters = format.delimiter or [
+        each for each in _DELIMITERS if each not in (format._quote, format.escape)
+    ]
     tables = [_sample(format, head, start, stop, delimiter) for delimiter in delimiters]
     split = [
         each for each in tables if each.rows and not each.rows[0].problem and len(each.rows[0].cells) > 1
@@ -235,144 +306,84 @@ def _find_table(format: Csv, source: Source, head: TextHead) -> _Table | None:
         raise head.error or damage(source, start, f"the first row does not end within {limit}.")
     first = best.rows[0]
     if rivals:
-        choices = " or ".join(f"Csv(delimiter={table.delimiter!r})" for table in [best, *rivals])
-        raise damage(source, first.start, f"more than one delimiter fits. Pass {choices}.", first.line)
+        choices = " or ".join(f"Csv(delimiter={table.dialect.delimiter!r})" for table in [best, *rivals])
+        raise _ambiguity(source, first.start, f"more than one delimiter fits. Pass {choices}.", first.line)
     if first.problem:
         raise damage(source, first.start, first.problem, first.line)
-    if (title := best.title) and _may_be_the_header(format, best):
-        problem = (
-            f"this may be a title or the header. Pass Csv(skip_lines={title.line}), or else skip_lines=0."
-        )
-        raise damage(source, title.start, problem, title.line)
-    return best
+    if first.cells[0].startswith("```"):
+        raise damage(source, first.start, "this is a Markdown code fence. Remove this line.", first.line)
+    _check_header(format, source, best)
+    width = len(format.header if isinstance(format.header, tuple) else first.cells)
+    dialect = _with_escape(format, head, first.start, stop, best.dialect._replace(width=width))
+    return best._replace(dialect=dialect)
 
 
 def _sample(format: Csv, head: TextHead, start: int, stop: int, delimiter: str) -> _Table:
-    text = memoryview(head.data)[start:stop]
-    stream, line = ByteStream(iter([text] if text else []), start), (format.skip_lines or 0) + 1
-    found = _rows(stream, head.encoding, delimiter, format, len(text), line)
-    rows = list(islice((row for row in found if not _is_blank(row)), _SAMPLE_ROWS))
+    dialect = Dialect(delimiter, format._quote, format.escape, format.max_header_bytes)
+    rows = list(islice(_head_rows(format, head, start, stop, dialect), _SAMPLE_ROWS))
     if rows and rows[-1].end is None:
         unfinished = rows.pop()
         if head.whole and not rows:
             rows = [unfinished._replace(problem="the first row has a quote that never closes.")]
-    titles = _titles(rows) if format.header is True and format.skip_lines is None else 0
-    return _Table(delimiter, rows[titles:], rows[titles - 1] if titles else None)
+    titles = count_titles(rows) if format._has_header and format.skip_lines is None else 0
+    return _Table(dialect, rows[titles:], rows[titles - 1] if titles else None)
 
 
-def _may_be_the_header(format: Csv, table: _Table) -> bool:
-    """Whether the title is one word right above rows of text, and the file also makes sense under it."""
-    title, (first, *others) = table.title, table.rows
-    if not title or len(title.cells[0].split()) != 1 or first.line > title.line + 1:
-        return False
-    one_column = format.delimiter is None and table.delimiter != ","
-    numbers = any(_NUMBER.fullmatch(cell) for row in others for cell in row.cells)
-    return not numbers and (one_column or len(title.cells) == len(first.cells))
+def _head_rows(format: Csv, head: TextHead, start: int, stop: int, dialect: Dialect) -> Iterator[Row]:
+    text = memoryview(head.data)[start:stop]
+    stream, line = ByteStream(iter([text] if text else []), start), (format.skip_lines or 0) + 1
+    return (row for row in split_rows(stream, head.encoding, dialect, len(text), line) if not _is_blank(row))
 
 
-def _is_blank(row: _Row) -> bool:
+def _with_escape(format: Csv, head: TextHead, start: int, stop: int, dialect: Dialect) -> Dialect:
+    """If backslashes mend every row of the head that is broken without them, they hold for the whole file."""
+
+    def broken(escape: str | None) -> Iterator[bool]:
+        for row in _head_rows(format, head, start, stop, dialect._replace(escape=escape)):
+            yield head.whole if row.end is None else bool(row.problem) or len(row.cells) != dialect.width
+
+    if dialect.escape != AUTO or f"\\{dialect.quote}".encode(head.encoding.name) not in head.data:
+        return dialect
+    return dialect._replace(escape="\\") if any(broken(None)) and not any(broken("\\")) else dialect
+
+
+def _check_header(format: Csv, source: Source, table: _Table) -> None:
+    """Refuse to guess, where data could become the header."""
+    title, first = table.title, table.rows[0]
+    if title and (keeping := _title_as_header(format, table)):
+        problem = (
+            f"this may be a title or the header. If it is the header, pass Csv({keeping}). If it is a title"
+            f" above the header, pass Csv(skip_lines={title.line})."
+        )
+        raise _ambiguity(source, title.start, problem, title.line)
+    if format.header is None and not format.types and (datum := datum_in_header(table.rows)):
+        problem = (
+            f"the first row looks like data and not like a header, as it holds {reprlib.repr(datum)}."
+            " If it is data, pass Csv(header=False), or name the columns with Csv(header=[...]). If it is the"
+            " header, pass Csv(header=True)."
+        )
+        raise _ambiguity(source, first.start, problem, first.line)
+
+
+def _title_as_header(format: Csv, table: _Table) -> str | None:
+    """The options that make a header of the title, if the file also makes sense under it."""
+    title, first, delimiter = table.title, table.rows[0], table.dialect.delimiter
+    if not title or first.line > title.line + 1 or title.cells[0] == "sep=" or heads_numbers(table.rows):
+        return None
+    name, width = title.cells[0], len(first.cells)
+    if len(title.cells) == width and name.strip() and (width == 2 or len(name.split()) == 1):
+        return "skip_lines=0" if format.delimiter is None else f"delimiter={delimiter!r}, skip_lines=0"
+    if format.delimiter is not None or len(title.cells) > 1 or set(name) & set(_DELIMITERS):
+        return None
+    # One column, whose cells all hold a delimiter. Without a better one, cells are split at commas.
+    text = "".join(cell for row in table.rows for cell in row.cells) + delimiter
+    absent = next((each for each in _DELIMITERS if each not in text), "\x1f")
+    return "skip_lines=0" if absent == "," else f"delimiter={absent!r}, skip_lines=0"
+
+
+def _ambiguity(source: Source, offset: int, problem: str, line: int | None) -> Unreadable:
+    return Unreadable(*damage(source, offset, problem, line).args)
+
+
+def _is_blank(row: Row) -> bool:
     return not row.problem and (not row.cells or (len(row.cells) == 1 and row.cells[0].isspace()))
-
-
-def _titles(table: list[_Row]) -> int:
-    """How many rows with nothing beyond their first cell stand above what is plainly a table."""
-    count = next((i for i, row in enumerate(table) if row.problem or any(row.cells[1:])), 0)
-    rest = table[count:]
-    if len(rest) < max(count, 2) or any(row.problem or len(row.cells) != len(rest[0].cells) for row in rest):
-        return 0
-    return 0 if any(_NUMBER.fullmatch(cell) for cell in rest[0].cells) else count
-
-
-def _rows(
-    stream: ByteStream, encoding: Encoding, delimiter: str, format: Csv, max_bytes: int, line: int
-) -> Iterator[_Row]:
-    """The rows from the stream's offset on, where line number `line` begins. An empty line has no cells."""
-    start = end = stream.offset
-    quote, delimiters = format.quote, 0
-    problem: str | None = None
-    text = ""  # of the latest line
-    advice = " If quotes are ordinary text, pass Csv(quote=None)." if quote else ""
-
-    def lines() -> Iterator[str]:
-        """The reader takes no line beyond its row, so `end` is where that row ends."""
-        nonlocal end, problem, text, delimiters
-        for data in _lines(stream, encoding, max_bytes):
-            if end + len(data) - start > max_bytes:
-                raise _UnfinishedRow(f"the row is longer than Csv(max_record_bytes={max_bytes}).")
-            try:
-                text = str(data, encoding.name)
-            except UnicodeDecodeError as error:
-                problem = problem or f"the row is {encoding.complaint(error, end)}"
-                text = str(data, encoding.name, "replace")  # only to find the row's end
-            if end == start:
-                text = text.removeprefix(BOM)
-            if "\r" in text and "\r" in (body := text.removesuffix("\n").removesuffix("\r")):
-                text = body.replace("\r", _ESCAPE + "\r") + (text[len(body) :] or "\n")
-            if end + len(data) - start > _LONG_ROW:  # Each cell takes some 60 bytes, however short it is.
-                count, stand_in = _skim(text, delimiter, quote, within_quotes=end > start)
-                if (delimiters := delimiters + count) > format.max_header_bytes:
-                    text, problem = stand_in, problem or "the row has more cells than the table has columns."
-            end += len(data)
-            yield text
-        if end > start:
-            raise _UnfinishedRow("the file ends within a quoted cell, so it may be cut short.")
-
-    csv, first_line = _private_csv(), line
-    quoting = csv.QUOTE_MINIMAL if quote else csv.QUOTE_NONE
-    reader = csv.reader(
-        lines(), delimiter=delimiter, quotechar=quote, quoting=quoting, escapechar=_ESCAPE, strict=True
-    )
-    while True:
-        try:
-            cells = next(reader)
-        except StopIteration:
-            return
-        except csv.Error:  # The reader goes on at the next line.
-            cure = "Double the quotes within a quoted cell." + advice
-            if f"{quote}{_ESCAPE}" in text:
-                cure = "A bare CR does not end a line. Convert the file's line endings to LF or CRLF."
-            cells, problem = [], problem or f"a closing quote is not followed by {delimiter!r}. {cure}"
-        except _UnfinishedRow as error:
-            yield _Row(start, None, line, [], f"{error}{advice}")
-            return
-        yield _Row(start, end, line, cells, problem)
-        start, line, problem, delimiters = end, first_line + reader.line_num, None, 0
-
-
-def _skim(line: str, delimiter: str, quote: str | None, within_quotes: bool) -> tuple[int, str]:
-    """How many cells end in a line, and a short line that leaves the reader within quotes if this does."""
-    if quote is None:
-        return line.count(delimiter), "\n"
-    opening, d, q = quote * within_quotes, re.escape(delimiter), re.escape(quote)
-    count, unclosed = line.count(delimiter), False
-    for cell in re.finditer(f"(?<![^{d}]){q}(?:[^{q}]++|{q}{q})*+({q}?)", opening + line):
-        count, unclosed = count - cell[0].count(delimiter), not cell[1]
-    return count, opening + (delimiter + quote if unclosed else "\n")
-
-
-def _lines(stream: ByteStream, encoding: Encoding, max_bytes: int) -> Iterator[bytearray | memoryview]:
-    """Each line with its ending. One that passes `max_bytes` is given unfinished."""
-    while stream.peek(1):
-        line = bytearray()
-        for part in rest_of_line(stream, encoding):
-            line += part
-            if len(line) > max_bytes:
-                break
-        yield line
-        view, ends = lines_at_hand(stream, encoding, sys.maxsize)
-        for start, end in pairwise([0, *ends.tolist()]):
-            yield view[start:end]
-
-
-@cache
-def _private_csv() -> Any:
-    """An instance of the module behind `csv`, without a limit on cells.
-
-    `csv.field_size_limit` belongs to the module, so raising it there would change the user's readers too.
-    """
-    spec = importlib.util.find_spec("_csv")
-    assert spec and spec.loader
-    module = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    module.field_size_limit(2**31 - 1)
-    return module

@@ -4,7 +4,7 @@ import inspect
 import io
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, BinaryIO
 
@@ -28,9 +28,13 @@ class Parser(Format):
     """The records that `fn` yields from a binary file object. It must yield the same ones every time.
 
     A resume runs `fn` from the start of the file, and drops the records that were given before.
+
+    Args:
+        html: Accept a file that begins like an HTML page, which is otherwise taken for a failed download.
     """
 
     fn: Callable[[BinaryIO], Iterable[Any]]
+    html: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         checks.function("Parser's fn", self.fn)

@@ -16,6 +16,8 @@ from asyncdata.formats.streams import ByteStream
 from asyncdata.formats.text import (
     BLANK,
     CR,
+    LIGHT,
+    MOST_MEMORY,
     UTF8,
     Encoding,
     LineFormat,
@@ -34,6 +36,9 @@ _OPEN, _CLOSE, _QUOTE, _COMMA, _BACKSLASH = b'{}",\\'
 _NOT_STRUCTURE = bytes(byte for byte in range(256) if byte not in b'[]{}"')
 _TRAILING_COMMA = re.compile(r",\s*(?:[]}]|$)")
 
+# About what CPython spends on the container, the entry, the number or the string that a mark stands for.
+_WEIGHTS = {ord("{"): 64, ord("["): 64, ord(":"): 64, ord(","): 32, ord('"'): 16}
+
 _HEAD = 64 << 10
 _WINDOW = 256 << 10
 _SPACE = " \t\r\n"
@@ -45,7 +50,7 @@ class Jsonl(LineFormat):
     """The JSON value on each line that is not blank.
 
     Args:
-        max_record_bytes: The longest line, with its ending.
+        max_record_bytes: The longest line, with its ending. Beyond the default, also the memory it may take.
         max_depth: The deepest nesting of arrays and objects. Python's recursion limit applies too.
     """
 
@@ -69,6 +74,13 @@ class Jsonl(LineFormat):
             raise ValueError(
                 f"the line is not valid JSON ({reason} at column {error.colno}). {_advice(line, error.pos)}"
             ) from None
+
+    def outweighs(self, data: bytes | bytearray, encoding: Encoding, limit: int) -> bool:
+        room, scanner, units = limit - encoding.text_bytes(data), _BracketScanner(), encoding.units(data)
+        for start in range(0, len(units), _WINDOW):
+            if (room := room - scanner.weight(units[start : start + _WINDOW])) < 0:
+                return True
+        return False
 
     def _value(self, text: str) -> Any:
         """Raises `JSONDecodeError` for bad syntax, and another `ValueError` beyond a limit."""
@@ -111,6 +123,17 @@ class Jsonl(LineFormat):
         suspects = np.diff(opening.searchsorted(ends), prepend=0) > self.max_depth
         spans = zip(starts[suspects].tolist(), ends[suspects].tolist(), strict=True)
         return any(_depth(bytes(data[start:end])) > self.max_depth for start, end in spans)
+
+
+def load_json(data: bytes) -> Any:
+    """`json.loads`, unless the value would take too much memory."""
+    # In UTF-16, each mark has its byte too.
+    if len(data) >= LIGHT and Jsonl().outweighs(data, UTF8, MOST_MEMORY):
+        raise ValueError(
+            f"the JSON would take more than the limit of {MOST_MEMORY} bytes of memory once parsed."
+            " decode(json=json.loads) has no limit."
+        )
+    return json.loads(data)
 
 
 def _advice(line: str, fault: int) -> str:
@@ -156,7 +179,8 @@ class Json(Jsonl):
     """Each element of the array that a file holds or, without one, each top-level value.
 
     Args:
-        max_record_bytes: The longest record, with the white space around it.
+        max_record_bytes: The longest record, with the white space around it. Beyond the default, also the
+            memory it may take.
         max_depth: The deepest nesting within a record. Python's recursion limit applies too.
     """
 
@@ -222,6 +246,7 @@ class _ValueReader:
         self._first = not resumed
         self._start = stream.offset  # of the value in the making
         self._held = bytearray()
+        self._weigh_at = LIGHT
         self._done = array and resumed  # that value was given or refused already
 
     def read(self) -> OneByOne:
@@ -253,19 +278,25 @@ class _ValueReader:
         size = len(self._stream.peek(_WINDOW, at_least=width))
         return self._stream.take(max(width, size - size % width))
 
-    def _hold(self, data: bytes) -> FormatError | None:
+    def _hold(self, data: bytes, last: bool = False) -> FormatError | None:
         if self._done:
             return None
         self._held += data
-        if len(self._held) <= (limit := self._format.max_record_bytes):
+        size, excess = len(self._held), None
+        if size > (limit := self._format.max_record_bytes):
+            excess = f"is longer than Json(max_record_bytes={limit})."
+        elif size >= LIGHT and (last or size >= self._weigh_at):
+            excess = self._format.excess(self._held, self._encoding)
+            self._weigh_at = LIGHT if last or excess else 2 * size
+        if not excess:
             return None
         self._held.clear()
         self._done = True
-        return damage(self._source, self._start, f"the value is longer than Json(max_record_bytes={limit}).")
+        return damage(self._source, self._start, f"the value {excess}")
 
     def _finish(self, data: bytes, cursor: int, mark: str) -> tuple[Any, int] | FormatError | None:
         """The value that ends with `data`, or its error. None if it was given or refused already."""
-        if (refusal := self._hold(data)) or self._done:
+        if (refusal := self._hold(data, True)) or self._done:
             return refusal
         try:
             text = str(self._held, self._encoding.name)
@@ -319,6 +350,15 @@ class _BracketScanner:
         self._quoted, self.depth = bool(quoted[-1]), int(depths[-1])
         borders: Offsets = places[(closes & (depths <= 0)) | ((marks == _COMMA) & ~quoted & (depths == 1))]
         return borders
+
+    def weight(self, units: NDArray[Any]) -> int:
+        """Move over some code units, minding only strings. About what their values take, text aside."""
+        quotes = units == _QUOTE
+        quotes[self._escapes(units)] = False
+        quoted = np.logical_xor.accumulate(quotes) ^ self._quoted
+        self._quoted = bool(quoted[-1])
+        marks = units[quotes | ~quoted]
+        return sum(weight * int(np.count_nonzero(marks == mark)) for mark, weight in _WEIGHTS.items())
 
     def _escapes(self, units: NDArray[Any]) -> Offsets:
         """The units that follow an odd number of backslashes."""

@@ -1,6 +1,7 @@
 """Arrays whose records all have one size, so that a file can be entered anywhere: `.npy` rows and tokens."""
 
 import ast
+import io
 import math
 import re
 import sys
@@ -16,12 +17,18 @@ from numpy.lib.format import MAGIC_PREFIX, descr_to_dtype
 from asyncdata import checks
 from asyncdata.errors import FormatError
 from asyncdata.formats.base import Format, Parsed, RecordChunk, Source, check_limits, damage
+from asyncdata.formats.compression import MAGIC_BYTES
 from asyncdata.formats.streams import ByteStream
 
 _VERSIONS = {b"\1\0": (2, "latin-1"), b"\2\0": (4, "latin-1"), b"\3\0": (4, "utf-8")}
 _PLAIN_TYPE = re.compile(r"[<>|=]?(?:[biufcSUVO][0-9]*|[mM]8(?:\[(?:[1-9][0-9]*)?[a-zA-Z]+\])?)")
 _PYTHON_2_LONG = re.compile(r"(?<=[0-9])L(?=[,)])")
 _MOST_AXES = 32
+# The beginnings of zip, gzip, Zstandard, xz, LZ4 and bzip2 data, at such length that ids hardly spell them.
+_PACKED = re.compile(
+    rb"PK\x03\x04.\0|\x1f\x8b\x08[\0-\x1f]|\x28\xb5\x2f\xfd|\xfd7zXZ\0|\x04\x22\x4d\x18[\x40-\x7f]|BZh.1AY&SY",
+    re.DOTALL,
+)
 
 _HEAD = 4096
 _STEP_BYTES, _STEP_RECORDS = 1 << 20, 4096
@@ -63,6 +70,27 @@ def _read_header(source: Source, stream: ByteStream, owner: str, limit: int) -> 
     if header.dtype.hasobject:
         raise damage(source, 0, "the array holds pickled Python objects, which are never loaded.")
     return header
+
+
+def load_array(data: bytes) -> Any:
+    """A whole `.npy` file. NumPy trusts the header, and would set aside whatever memory that asks for."""
+    source = _Held(data)
+    header = _read_header(source, ByteStream(source.pieces()), "Npy", Npy.max_header_bytes)
+    if header and header.end > len(data):
+        raise damage(source, len(data), f"the file is cut short: its array has the shape {header.shape}.")
+    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
+
+
+class _Held:
+    """A source in memory."""
+
+    url = "the .npy data"
+
+    def __init__(self, data: bytes) -> None:
+        self.size, self._data = len(data), memoryview(data)
+
+    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        return filter(None, [self._data[start:stop]])
 
 
 def _parse_header(text: str, start: int) -> _NpyHeader:
@@ -154,7 +182,14 @@ class _ArrayFormat(Format):
 
     def _open(self, source: Source, stream: ByteStream) -> tuple[_NpyHeader | None, int]:
         name = type(self).__name__
-        stride = self._stride(source, header := _read_header(source, stream, name, self.max_header_bytes))
+        header = _read_header(source, stream, name, self.max_header_bytes)
+        if header is None and _PACKED.match(bytes(stream.peek(MAGIC_BYTES, at_least=MAGIC_BYTES))):
+            problem = (
+                "this is compressed data or a zip archive, such as a .npz or .pt file, and not a .npy file or"
+                " bare values. Unpack it, or end its name in its compression's extension."
+            )
+            raise damage(source, 0, problem)
+        stride = self._stride(source, header)
         limit = f"{name}(max_record_bytes={self.max_record_bytes})"
         if stride > self.max_record_bytes:
             raise damage(source, 0, f"a record of {stride} bytes is over {limit}.")

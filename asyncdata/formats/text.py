@@ -24,7 +24,7 @@ from asyncdata.formats.base import (
     damage,
     is_built_in,
 )
-from asyncdata.formats.compression import MAGIC_BYTES, hidden_compression
+from asyncdata.formats.compression import MAGIC_BYTES, ZIP_MAGIC, hidden_compression
 from asyncdata.formats.streams import ByteStream, close_pieces
 
 Offsets = NDArray[np.intp]
@@ -39,6 +39,12 @@ _WIDE_WITHOUT_BOM = re.compile(rb"[^\0]\0[^\0]\0|\0[^\0]\0[^\0]")
 
 BLANK: Any = object()
 """Stands for a line that gives no record."""
+
+MOST_MEMORY = 256 << 20
+"""What a record may take once it is parsed, unless `max_record_bytes` is more."""
+
+LIGHT = MOST_MEMORY >> 7
+"""No record of fewer bytes can take that much, so it is not weighed."""
 
 _HEAD = 4  # bytes that tell the encoding
 _WINDOW = 2 << 20
@@ -56,7 +62,7 @@ class Encoding(NamedTuple):
     bom: bytes
     unit: np.dtype[Any]
 
-    def units(self, view: bytes | memoryview) -> NDArray[Any]:
+    def units(self, view: bytes | bytearray | memoryview) -> NDArray[Any]:
         """The whole code units."""
         return np.frombuffer(view, self.unit, len(view) // self.unit.itemsize)
 
@@ -64,6 +70,18 @@ class Encoding(NamedTuple):
         """The offset after each LF."""
         ends: Offsets = ((self.units(view) == LF).nonzero()[0] + 1) * self.unit.itemsize
         return ends
+
+    def text_bytes(self, data: bytes | bytearray | memoryview) -> int:
+        """The size of the `str`, in which every character is as wide as the widest."""
+        units = self.units(data)
+        top = int(units.max(initial=0))
+        if self.unit.itemsize == 2:
+            return len(units) * (4 if top >= 0xD800 else 2 if top > 0xFF else 1)
+        if top < 0x80:
+            return len(units)
+        windows = (units[at : at + _WINDOW] for at in range(0, len(units), _WINDOW))
+        characters = sum(int(np.count_nonzero(window >> 6 != 2)) for window in windows)
+        return characters * (4 if top >= 0xF0 else 2 if top >= 0xC4 else 1)
 
     def complaint(self, error: UnicodeDecodeError, offset: int) -> str:
         """What is wrong with text that begins at `offset`."""
@@ -90,6 +108,9 @@ def _encoding_of(source: Source, head: bytes, format: str) -> Encoding:
         raise damage(source, 0, "the text looks like UTF-16 without a byte order mark. Convert it to UTF-8.")
     if problem := hidden_compression(head, format):
         raise damage(source, 0, problem)
+    if head.startswith(ZIP_MAGIC):
+        problem = f"this is a zip archive. If it holds such text, pass format='{format}.zip'."
+        raise damage(source, 0, f"{problem} Save a spreadsheet as CSV.")
     return next(encoding for encoding in _ENCODINGS if head.startswith(encoding.bom))
 
 
@@ -140,7 +161,7 @@ class LineFormat(Format):
     """A format whose records are lines, which end at LF or CRLF."""
 
     name: ClassVar[str]
-    max_record_bytes: int = 256 << 20
+    max_record_bytes: int = MOST_MEMORY
 
     def __post_init__(self) -> None:
         check_limits(self, "max_record_bytes")
@@ -152,6 +173,17 @@ class LineFormat(Format):
     @abstractmethod
     def parse_many(self, data: memoryview, ends: Offsets) -> tuple[list[Any], Offsets] | None:
         """A shortcut for whole UTF-8 lines: their records and where those end, or None if in any doubt."""
+
+    def outweighs(self, data: bytes | bytearray, encoding: Encoding, limit: int) -> bool:
+        """Whether a record that begins with `data` would take more than `limit` bytes of memory."""
+        return encoding.text_bytes(data) > limit
+
+    def excess(self, data: bytes | bytearray, encoding: Encoding) -> str | None:
+        """What to say of a record that begins with `data`, if it would take too much memory."""
+        limit = max(self.max_record_bytes, MOST_MEMORY)
+        if len(data) < LIGHT or not self.outweighs(data, encoding, limit):
+            return None
+        return f"would take more memory once parsed than {type(self).__name__}(max_record_bytes={limit})."
 
     @property
     def splittable(self) -> bool:
@@ -203,11 +235,13 @@ class Lines(LineFormat):
 
     Args:
         keep_blank: Also give the lines that are empty or only white space.
-        max_record_bytes: The longest line, with its ending.
+        html: Accept a file that begins like an HTML page, which is otherwise taken for a failed download.
+        max_record_bytes: The longest line, with its ending. Beyond the default, also the memory it may take.
     """
 
     name = "lines"
     keep_blank: bool = False
+    html: bool = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -259,20 +293,24 @@ class LineReader:
 
     def _next_line(self) -> Parsed:
         offset = self._stream.offset
-        parts = []
+        data, weigh_at, error = bytearray(), LIGHT, None
         rest = rest_of_line(self._stream, self._encoding)
         for part in rest:
-            parts.append(part)
-            if self._stream.offset - offset > self._format.max_record_bytes:
-                parts.clear()
-                yield self._too_long(offset)  # at once, for the line may never end
-                for _ in rest:
-                    pass
-                self._count(1)
-                return
-        data = b"".join(parts)
-        parts.clear()
-        yield from self._parse(data, offset)
+            data += part
+            if len(data) > self._format.max_record_bytes:
+                error = self._too_long(offset)
+            elif len(data) >= weigh_at:
+                error, weigh_at = self._too_heavy(data, offset), 2 * weigh_at
+            if error:
+                break
+        if error := error or self._too_heavy(data, offset):
+            data.clear()
+            yield error  # at once, for the line may never end
+            for _ in rest:
+                pass
+            self._count(1)
+        else:
+            yield from self._parse(memoryview(data), offset)
 
     def _lines_at_hand(self, stop: int) -> Parsed:
         base = self._stream.offset
@@ -326,7 +364,8 @@ class LineReader:
         if self._line == 1 and not ended and "\r" in text:
             return damage(self._source, offset, BARE_CR, self._line)
         try:
-            return self._format.parse(text[:-1].removesuffix("\r") if ended else text)
+            text = text[:-1].removesuffix("\r") if ended else text
+            return self._format.parse(text)
         except ValueError as error:
             hint = "" if ended else " The file ends within this line, so it may be cut short."
             return damage(self._source, offset, f"{error}{hint}", self._line)
@@ -334,6 +373,10 @@ class LineReader:
     def _too_long(self, offset: int) -> FormatError:
         limit = f"{type(self._format).__name__}(max_record_bytes={self._format.max_record_bytes})"
         return damage(self._source, offset, f"the line is longer than {limit}.", self._line)
+
+    def _too_heavy(self, data: bytearray, offset: int) -> FormatError | None:
+        excess = self._format.excess(data, self._encoding)
+        return damage(self._source, offset, f"the line {excess}", self._line) if excess else None
 
     def _count(self, lines: int) -> None:
         if self._line is not None:

@@ -19,8 +19,11 @@ from asyncdata.formats.tar import NO_SAMPLES, REPEATED, folder_url, split_names,
 from asyncdata.storage import Blob
 
 _STEP_BYTES = 1 << 20
+_INPUT = 256 << 10
+_MOST_WINDOW = (1 << 30) + 4096
+_CORRUPT = "is corrupt: its data does not match its size and checksum."
 
-_TAIL = 128 << 10
+TAIL_BYTES = 128 << 10
 """More than the end records and the longest comment."""
 
 _END = struct.Struct("<4sHHHHIIH")
@@ -38,7 +41,7 @@ _LOCAL = struct.Struct("<4s22xHH")
 _LZMA_HEADER = struct.Struct("<4xBI")
 
 
-class _ZipEntry(NamedTuple):
+class ZipEntry(NamedTuple):
     stored_name: bytes
     offset: int
     method: int
@@ -68,7 +71,7 @@ class _ZipEntry(NamedTuple):
         return self.system == _UNIX and self.attributes >> 28 == _LINK
 
 
-class _ZipDirectory:
+class ZipDirectory:
     """The entries in the order of their data. They are kept as bytes, and decoded when asked for.
 
     `zipfile` makes an object of each: for a million members it takes 7 s and holds 510 MiB, against 1.3 s and
@@ -76,7 +79,7 @@ class _ZipDirectory:
     """
 
     def __init__(self, source: Source, file: RandomAccess, limit: int) -> None:
-        tail_start = max(0, file.size - _TAIL)
+        tail_start = max(0, file.size - TAIL_BYTES)
         tail = file.read(tail_start, file.size)
         start, size, count = _locate(source, tail, tail_start)
         if size > limit:
@@ -106,10 +109,10 @@ class _ZipDirectory:
     def __len__(self) -> int:
         return len(self._places)
 
-    def __getitem__(self, index: int) -> _ZipEntry:
+    def __getitem__(self, index: int) -> ZipEntry:
         return self._parse(int(self._places[index]))[0]
 
-    def _parse(self, at: int) -> tuple[_ZipEntry, int]:
+    def _parse(self, at: int) -> tuple[ZipEntry, int]:
         fields = _ENTRY.unpack_from(self._data, at)
         magic, system, flags, method, crc, packed, size, named, extra, comment, attributes, offset = fields
         if magic != b"PK\1\2":
@@ -117,7 +120,7 @@ class _ZipDirectory:
         at += _ENTRY.size + named
         if _WIDE in (size, packed, offset):
             size, packed, offset = _widen(self._data[at : at + extra], [size, packed, offset])
-        entry = _ZipEntry(
+        entry = ZipEntry(
             self._data[at - named : at], offset, method, crc, packed, size, flags, system, attributes
         )
         return entry, at + extra + comment
@@ -157,67 +160,100 @@ def _locate(source: Source, tail: bytes, tail_start: int) -> tuple[int, int, int
     return start, size, count
 
 
-class _BadMember(Exception):
+class BadMember(Exception):
     """What is wrong with a member, to follow its name."""
 
 
-def _content(stream: ByteStream, entry: _ZipEntry, stop: int) -> bytes:
-    """Read a member that must end by `stop`, so that no bytes can serve two members."""
+def _enter(stream: ByteStream, entry: ZipEntry, stop: int) -> None:
+    """Move to the data of a member that must end by `stop`, so that no bytes can serve two members."""
     if entry.is_link:
-        raise _BadMember("is a symbolic link, with no data of its own. Pack it without --symlinks.")
+        raise BadMember("is a symbolic link, with no data of its own. Pack it without --symlinks.")
     if entry.encrypted:
-        raise _BadMember("is encrypted, which cannot be read.")
+        raise BadMember("is encrypted, which cannot be read.")
     if entry.method not in _METHODS:
-        raise _BadMember(f"is compressed by method {entry.method}. Use stored, deflate, bzip2 or LZMA.")
+        raise BadMember(f"is compressed by method {entry.method}. Use stored, deflate, bzip2 or LZMA.")
     stream.skip_to(entry.offset)
     if len(local := stream.take(min(_LOCAL.size, stop - entry.offset))) < _LOCAL.size:
-        raise _BadMember("is corrupt: it overlaps what follows it.")
+        raise BadMember("is corrupt: it overlaps what follows it.")
     magic, named, extra = _LOCAL.unpack(local)
     if stream.offset + named + extra + entry.packed > stop:
-        raise _BadMember("is corrupt: it overlaps what follows it.")
+        raise BadMember("is corrupt: it overlaps what follows it.")
     if magic != b"PK\3\4" or stream.take(named) != entry.stored_name:
-        raise _BadMember("is corrupt: its header does not match the directory.")
+        raise BadMember("is corrupt: its header does not match the directory.")
     stream.skip_to(stream.offset + extra)
-    data = _decompress(entry.method, stream.take(entry.packed), entry.size)
-    if data is None or len(data) != entry.size or zlib.crc32(data) != entry.crc:
-        raise _BadMember("is corrupt: its data does not match its size and checksum.")
+
+
+def _content(stream: ByteStream, entry: ZipEntry, stop: int) -> bytes:
+    """A whole member. It stops at about the stated size, whatever the data would inflate to."""
+    _enter(stream, entry, stop)
+    data = stream.take(entry.packed)
+    if entry.method == _DEFLATED:  # For small members, zlib's decoder is the quickest to set up.
+        try:
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(data, entry.size + 1)
+        except zlib.error:
+            raise BadMember(_CORRUPT) from None
+    elif entry.method != _STORED:
+        data = b"".join(_inflate(ByteStream(filter(None, [memoryview(data)])), entry))
+    if len(data) != entry.size or zlib.crc32(data) != entry.crc:
+        raise BadMember(_CORRUPT)
     return data
 
 
-def _decompress(method: int, data: bytes, size: int) -> bytes | None:
-    """None for corrupt data. It stops at about the stated size, whatever the data would inflate to."""
-    if method == _STORED:
-        return data
-    if method == _LZMA:
-        return _decompress_lzma(data, size)
-    decoder = (
-        zlib.decompressobj(-zlib.MAX_WBITS) if method == _DEFLATED else import_module("bz2").BZ2Decompressor()
-    )
-    try:
-        return decoder.decompress(data, size + 1)
-    except (zlib.error, OSError):
-        return None
+def member_pieces(stream: ByteStream, entry: ZipEntry, stop: int) -> Iterator[memoryview]:
+    """A member in bounded pieces. A small one is checked before it is given, and a large one at its end."""
+    if max(entry.size, entry.packed) <= _STEP_BYTES:
+        yield from filter(None, [memoryview(_content(stream, entry, stop))])
+        return
+    _enter(stream, entry, stop)
+    size = crc = 0
+    for data in stream.parts(entry.packed) if entry.method == _STORED else _inflate(stream, entry):
+        size, crc = size + len(data), zlib.crc32(data, crc)
+        yield memoryview(data)
+    if (size, crc) != (entry.size, entry.crc):
+        raise BadMember(_CORRUPT)
 
 
-def _decompress_lzma(data: bytes, size: int) -> bytes | None:
+def _inflate(stream: ByteStream, entry: ZipEntry) -> Iterator[bytes]:
+    """Up to the stated size, since LZMA data need not mark its own end."""
+    end, room, full = stream.offset + entry.packed, entry.size, False
+    decoder, failure = _decoder(stream, entry)
+    while room and not decoder.eof:
+        block = b""
+        # After a full output there may be more to come, even though all input was consumed.
+        if decoder.needs_input and not full and not (block := stream.take(min(_INPUT, end - stream.offset))):
+            return
+        try:
+            data = decoder.decompress(block, min(room, _STEP_BYTES))
+        except failure:
+            raise BadMember(_CORRUPT) from None
+        room, full = room - len(data), len(data) == _STEP_BYTES
+        if data:
+            yield data
+
+
+def _decoder(stream: ByteStream, entry: ZipEntry) -> tuple[Any, Any]:
+    """A decoder with the interface of `bz2.BZ2Decompressor`, and what it raises."""
+    if entry.method == _DEFLATED:
+        from isal import igzip_lib
+
+        return igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE), igzip_lib.IsalError
+    if entry.method == _BZIP2:
+        return import_module("bz2").BZ2Decompressor(), OSError
     import lzma
 
     try:
-        bits, window = _LZMA_HEADER.unpack_from(data)
-        options = {
-            "lc": bits % 9,
-            "lp": bits // 9 % 5,
-            "pb": bits // 45,
-            "dict_size": min(window, size + 4096),
-        }
-        decoder = lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=[{"id": lzma.FILTER_LZMA1, **options}])
-        return decoder.decompress(data[_LZMA_HEADER.size :], size)  # The data need not mark its own end.
+        bits, window = _LZMA_HEADER.unpack(stream.take(min(_LZMA_HEADER.size, entry.packed)))
+        if (window := min(window, entry.size + 4096)) > _MOST_WINDOW:
+            raise BadMember(f"needs an LZMA window of over {_MOST_WINDOW} bytes. Unpack it.")
+        options = {"lc": bits % 9, "lp": bits // 9 % 5, "pb": bits // 45, "dict_size": window}
+        filters = [{"id": lzma.FILTER_LZMA1, **options}]
+        return lzma.LZMADecompressor(lzma.FORMAT_RAW, filters=filters), lzma.LZMAError
     except (lzma.LZMAError, struct.error):
-        return None
+        raise BadMember(_CORRUPT) from None
 
 
-_Index = tuple[RandomAccess, _ZipDirectory]
-_Member = tuple[int, _ZipEntry, str, str]
+_Index = tuple[RandomAccess, ZipDirectory]
+_Member = tuple[int, ZipEntry, str, str]
 """Its index in the directory, its entry, its key and its extension."""
 
 
@@ -245,11 +281,11 @@ class Zip(IndexedFormat[_Index]):
 
     @property
     def tail_bytes(self) -> int:
-        return _TAIL
+        return TAIL_BYTES
 
     def _index(self, source: Source) -> _Index:
         file = RandomAccess(source, self.max_held_bytes, "max_held_bytes")
-        return file, _ZipDirectory(source, file, self.max_directory_bytes)
+        return file, ZipDirectory(source, file, self.max_directory_bytes)
 
     def _part(self, source: Source, index: _Index, start: int, stop: int, cursor: int | None) -> Parsed:
         file, directory = index
@@ -263,7 +299,7 @@ class Zip(IndexedFormat[_Index]):
             if any(names):
                 raise damage(source, 0, NO_SAMPLES)
 
-    def _members(self, directory: _ZipDirectory, indices: range) -> Iterator[_Member]:
+    def _members(self, directory: ZipDirectory, indices: range) -> Iterator[_Member]:
         split = split_names if self.group else whole_names
         for index in indices:
             entry = directory[index]
@@ -271,14 +307,14 @@ class Zip(IndexedFormat[_Index]):
             if key is not None and extension is not None:
                 yield index, entry, key, extension
 
-    def _border(self, directory: _ZipDirectory, offset: int) -> int:
+    def _border(self, directory: ZipDirectory, offset: int) -> int:
         """The index of the first member that begins a record at or after `offset`."""
         index = int(directory.offsets[:-1].searchsorted(offset))
         before = next(self._members(directory, range(index - 1, -1, -1)), None) if self.group else None
         after = self._members(directory, range(index, len(directory)))
         return next((index for index, _, key, _ in after if not before or key != before[2]), len(directory))
 
-    def _read(self, source: Source, stream: ByteStream, directory: _ZipDirectory, indices: range) -> OneByOne:
+    def _read(self, source: Source, stream: ByteStream, directory: ZipDirectory, indices: range) -> OneByOne:
         held, folder = 0, folder_url(source.url)
         for _, members in groupby(self._members(directory, indices), itemgetter(2 if self.group else 0)):
             sample: dict[str, Any] = {"__key__": "", "__url__": source.url}
@@ -290,14 +326,14 @@ class Zip(IndexedFormat[_Index]):
                     held = 0
                 try:
                     if (room := room - max(entry.size, entry.packed)) < 0:
-                        raise _BadMember(
+                        raise BadMember(
                             f"takes its record over Zip(max_record_bytes={self.max_record_bytes})."
                         )
                     if extension.lower() in sample:
-                        raise _BadMember(REPEATED)
+                        raise BadMember(REPEATED)
                     sample["__key__"], sample[extension.lower()] = key, _content(stream, entry, stop)
                     held += entry.size
-                except _BadMember as problem:
+                except BadMember as problem:
                     yield damage(source, entry.offset, f"{entry.name.decode()!r} {problem}")
                     break
             else:

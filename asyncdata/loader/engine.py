@@ -14,7 +14,15 @@ from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import OVERTAKEN, EpochIterator
 from asyncdata.loader.run import Run, Settings
-from asyncdata.loader.state import EpochPosition, State, batch_sizes, check_rank, difference, fingerprint_of
+from asyncdata.loader.state import (
+    EpochPosition,
+    State,
+    batch_sizes,
+    check_rank,
+    difference,
+    fingerprint_of,
+    restated,
+)
 from asyncdata.loader.state_format import encode
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.context import differ
@@ -82,7 +90,7 @@ class Engine:
 
     def restore(self, loaded: State, strict: bool) -> None:
         """Load a state, unless it does not fit."""
-        fingerprint = fingerprint_of(self.node)
+        fingerprint, loaded = fingerprint_of(self.node), restated(loaded, self.node)
         if (loaded.taken is None) != (self.settings.steps_per_epoch is None):
             how = "without" if loaded.taken is None else "with"
             raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")

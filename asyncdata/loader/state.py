@@ -98,6 +98,23 @@ def fingerprint_of(node: Node) -> Json:
     return json.loads(json.dumps(node.describe()))
 
 
+def restated(state: State, node: Node) -> State:
+    """The state, with the arguments that `node` has added at an error's request. See `Operator.restate`."""
+
+    def walk(saved: Json, node: Node, may_renumber: bool) -> Json:
+        while node.transparent:
+            [node] = node.inputs
+        name, arguments, *inputs = saved
+        if name != node.operator.name or len(inputs) != len(node.inputs):
+            return saved
+        onward = may_renumber and (state.position.at is None or not node.operator.kind.replays)
+        inputs = [walk(*pair, onward) for pair in zip(inputs, node.inputs, strict=True)]
+        return [name, node.operator.restate(arguments, may_renumber), *inputs]
+
+    alone = state.position.at is None or state.position.lanes == 1
+    return replace(state, pipeline=walk(state.pipeline, node, alone))
+
+
 def batch_sizes(node: Node) -> list[int]:
     return [stage.size for stage in node.operators() if isinstance(stage, Batcher)]
 

@@ -92,6 +92,13 @@ class Operator:
         """
         return None
 
+    def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
+        """A state's arguments, with those added that only settle a doubt and leave positions valid.
+
+        `may_renumber` says that no other lane and no replay counts this stage's items.
+        """
+        return saved
+
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         """What is left of its state under `strict=False`. `before` is what `describe` said then.
 

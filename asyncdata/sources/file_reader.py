@@ -1,13 +1,16 @@
 """Parses a lane's part of one file in a thread."""
 
+import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from typing import Any
 
 from asyncdata.errors import FormatError
 from asyncdata.formats import Format, RecordChunk
-from asyncdata.formats.base import Blanks
+from asyncdata.formats.base import Blanks, Parsed
+from asyncdata.formats.placeholders import HEAD_BYTES, refuse_placeholder
+from asyncdata.formats.streams import ByteStream
 from asyncdata.order.shares import dealt
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.functions import finishing
@@ -38,6 +41,7 @@ class FileReader:
         self._parsed: deque[tuple[list[Any], Sequence[Json]] | BaseException | None] = deque()
         self._change = Signal()
         self._started = self._closed = False
+        self._head: bytes | None = None
         self._expected: dict[tuple[int, int | None], RangeStream] = {}
         if first := self._first_stream():
             self._expected[first.start, first.end] = first
@@ -73,15 +77,56 @@ class FileReader:
             self._ahead.drop(stream)
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-        stream = RangeStream(self._file, start, stop)
-        early = self._expected.pop((stream.start, stream.end), None)
-        return self._ahead.pieces(early or stream, added=bool(early))
+        return self._fetch(start, stop) if start or self._head is not None else self._from_the_top(stop)
 
     def expect(self, ranges: list[tuple[int, int]]) -> None:
         """Fetch ranges that the format is going to ask for."""
         streams = [RangeStream(self._file, *edges) for edges in ranges if edges not in self._expected]
         self._expected.update({(stream.start, stream.end): stream for stream in streams})
         self._ahead.announce(streams)
+
+    def _fetch(self, start: int, stop: int | None) -> Iterator[memoryview]:
+        stream = RangeStream(self._file, start, stop)
+        early = self._expected.pop((stream.start, stream.end), None)
+        return self._ahead.pieces(early or stream, added=bool(early))
+
+    def _from_the_top(self, stop: int | None) -> Iterator[memoryview]:
+        """Look at the head as it passes. A format that could misread a placeholder always asks for it."""
+        with closing(
+            ByteStream(self._fetch(0, self._head_end if stop is not None and stop < HEAD_BYTES else stop))
+        ) as stream:
+            self._head = bytes(stream.peek(HEAD_BYTES, at_least=HEAD_BYTES))
+            self._check_head()
+            yield from stream.parts(sys.maxsize if stop is None else stop)
+
+    @property
+    def _head_end(self) -> int | None:
+        """A file of unknown size may end within the head, which a server would answer with a short range."""
+        return None if self.size is None else HEAD_BYTES
+
+    def _check_head(self) -> None:
+        if self._head is None:
+            with closing(ByteStream(self._fetch(0, self._head_end))) as stream:
+                self._head = stream.take(HEAD_BYTES)
+        refuse_placeholder(self.url, self._head, self._format)
+
+    def _explained(self, records: Parsed) -> Parsed:
+        """Other formats may not ask for the head. It costs a request, so it waits until they find nothing."""
+        sound = self._start is not None
+        with finishing(records):
+            try:
+                for found in records:
+                    sound = sound or not isinstance(found, FormatError)
+                    if not sound:
+                        self._check_head()
+                    yield found
+                    del found
+            except FormatError:
+                if not sound:
+                    self._check_head()
+                raise
+        if not sound or self._head is not None:  # A range leaves errors in the head to the file's first.
+            self._check_head()
 
     def _first_stream(self) -> RangeStream | None:
         """The bytes that the format is going to ask for, so that they can be fetched before it starts."""
@@ -96,7 +141,7 @@ class FileReader:
     def _parse(self, turn: AbstractContextManager[None]) -> None:
         try:
             records, keep = self._open()
-            with turn, finishing(records):
+            with turn, finishing(records := self._explained(records)):
                 for found in records:
                     kept = found if isinstance(found, FormatError) else keep(found)
                     if isinstance(kept, FormatError) or kept[0]:

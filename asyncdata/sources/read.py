@@ -17,6 +17,7 @@ from asyncdata import checks
 from asyncdata.errors import FormatError, blame, redact
 from asyncdata.formats import Format, check_format, format_for
 from asyncdata.formats.base import Blanks
+from asyncdata.formats.choice import settles
 from asyncdata.order.randomness import permute
 from asyncdata.order.shares import Share, share
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Position
@@ -107,6 +108,11 @@ class Read(FileSource, Downloader):
     def describe(self, replayed: bool) -> dict[str, Json]:
         format = self.format and self.format.describe()
         return {"format": format, "shuffle_files": self.shuffle_files, "interleave": self._width}
+
+    def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
+        if self.format and "format" in saved and settles(self.format, saved["format"], may_renumber):
+            return {**saved, "format": self.format.describe()}
+        return saved
 
     def extent(self, ctx: RunContext, state: Json) -> tuple[int, int]:
         """For a progress bar: about how many bytes of a lane's files it has passed, and their total."""

@@ -1,15 +1,14 @@
 """Which decoder each field of a sample gets, by its name, and the default ones."""
 
 import dataclasses
-import io
-import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
-import numpy as np
-
 from asyncdata.errors import FormatError, brief
+from asyncdata.formats.json import load_json
+from asyncdata.formats.npy import load_array
+from asyncdata.formats.placeholders import refuse_pointer
 from asyncdata.media.images import EXTENSIONS, Image
 from asyncdata.media.pillow import is_image
 from asyncdata.order.randomness import uniforms
@@ -33,17 +32,13 @@ def _number(data: bytes) -> int:
     return int(data if data.isdigit() else _text(data))
 
 
-def _array(data: bytes) -> Any:
-    return np.lib.format.read_array(io.BytesIO(data), allow_pickle=False)
-
-
 _DEFAULTS: dict[str, Decoder] = {
     "image": Image(),
     "txt": _text,
     "text": _text,
-    "json": json.loads,
+    "json": load_json,
     "cls": _number,
-    "npy": _array,
+    "npy": load_array,
 }
 
 
@@ -59,6 +54,7 @@ class Decoders:
 
     def __call__(self, item: Any, seed: Seed | None = None, row: _Row | None = None) -> Any:
         if isinstance(item, Blob):
+            refuse_pointer(item.url, item.data)
             return self._decode(name := _file_name(item), self._key(name), item.data, seed, row)
         if type(item) is not dict and not isinstance(item, Mapping):
             raise TypeError(f"decode needs a dict or a Blob, not {brief(item)}.")

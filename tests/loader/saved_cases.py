@@ -103,6 +103,7 @@ def cases(folder):
         **{f"mix-{u}": mix(u) for u in ("each_once", "first_exhausted", "all_exhausted", "forever")},
         "tar-ungrouped": read("tar", ad.Tar(group=False)),
         "zip-ungrouped": read("zip", ad.Zip(group=False)),
+        "zipped": ad.read(folder / "rows-?.zip", "jsonl"),
         "tfrecord-raw": read("tfrecord", ad.TFRecord(raw=True)),
         "tokens": read("bin", ad.Tokens("uint16", 3, tail="keep")),
         "parser": read("txt", ad.Parser(words)),
