@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from asyncdata.errors import Error, FormatError, StateError, brief, printable, redact
+from asyncdata.formats.base import Unreadable
 from asyncdata.loader import Loader
 from asyncdata.loader.state_format import KEY, MOST_TEXT, decode
 from asyncdata.pipeline.chunks import Json
@@ -130,10 +131,13 @@ def check(given: Namespace, output: Output) -> int:
         output.show({"damage": str(error)}, printable(str(error)))
 
     logging.getLogger("asyncdata").addFilter(lambda record: "skipped" not in record.msg)
-    for _ in _read(given, interleave=4, on_error=Skip(1, FormatError, report)):
-        records += 1
-        if not records % 256:
-            output.progress(f"{records:,} records read, {problems:,} damaged places so far")
+    try:
+        for _ in _read(given, interleave=4, on_error=Skip(1, FormatError, report)):
+            records += 1
+            if not records % 256:
+                output.progress(f"{records:,} records read, {problems:,} damaged places so far")
+    except Unreadable as error:  # It cannot be skipped.
+        report(FormatError(f"{error} The check stops here."))
     output.show(
         {"records": records, "damaged": problems}, f"{records:,} sound records, {problems:,} damaged places"
     )

@@ -1,25 +1,42 @@
-"""Arrow IPC, as a stream or as a file (Feather version 2), read from front to back.
+"""Arrow IPC, as a stream or as a file (Feather version 2).
 
-Parquet shares its ways of choosing columns and making Python rows of them.
+pyarrow decodes the messages. They are cut out here, so that their sizes are checked before it sees them.
 """
 
 import io
+import struct
 import sys
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
-from asyncdata.errors import Error, Fatal, FormatError, require
-from asyncdata.formats.base import Format, Parsed, RecordChunk, Source, check_limits, damage
-from asyncdata.formats.streams import ByteStream
+from asyncdata.errors import FormatError
+from asyncdata.formats.arrow_rows import RowMaker, check_columns, choose_columns, decoding
+from asyncdata.formats.arrow_sizes import MemoryLimit, pyarrow
+from asyncdata.formats.base import Format, Parsed, Source, check_limits, damage
+from asyncdata.formats.streams import ByteStream, RandomAccess
 
 _MAGIC = b"ARROW1"
-_END = bytes(4)
+_CONTINUATION = b"\xff" * 4
+_SMALLEST_MESSAGE = 32
+_BATCHES_AHEAD = 16
 
-_STEP_BYTES = 3 << 20
-_STEP_ROWS = 4096
+# The numbers of the fields: in a message, a dictionary batch, a record batch and a footer.
+_KIND, _HEADER, _BODY_LENGTH = 1, 2, 3
+_ID, _DATA, _IS_DELTA = 0, 1, 2
+_BUFFERS, _COMPRESSION = 2, 3
+_DICTIONARIES, _BATCHES = 2, 3
+_DICTIONARY_BATCH, _RECORD_BATCH = 2, 3  # kinds of message
+
+
+class _IpcMessage(NamedTuple):
+    offset: int
+    metadata: bytes
+    body: bytes
+
+
+_Messages = Generator[_IpcMessage, None, None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,13 +46,16 @@ class Arrow(Format):
     Args:
         columns: The columns to give. All are fetched.
         max_batch_bytes: The most that one record batch may take up in the file.
+        max_decoded_bytes: The most that a batch with its dictionaries, or one row, may take up in memory,
+            if that is over 32 times its size in the file.
     """
 
     columns: Sequence[str] | None = None
     max_batch_bytes: int = 2 << 30
+    max_decoded_bytes: int = 256 << 20
 
     def __post_init__(self) -> None:
-        check_limits(self, "max_batch_bytes")
+        check_limits(self, "max_batch_bytes", "max_decoded_bytes")
         check_columns(self)
 
     def describe(self) -> str:
@@ -45,120 +65,181 @@ class Arrow(Format):
         return 0
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
+        with closing(self._messages(source)) as messages:
+            file, row = _IpcFile(source, messages, self.max_decoded_bytes), 0
+            with decoding(source, 0, "the Arrow schema"):
+                reader = pyarrow("pyarrow.ipc").open_stream(file)
+                names = choose_columns(source, 0, reader.schema.names, self.columns)
+                maker = RowMaker(source, reader.schema, names)
+            while True:
+                with decoding(source, file.end, "a record batch"):
+                    if (batch := next(iter(reader), None)) is None:
+                        break
+                    yield from maker.rows(batch, row, range(cursor, sys.maxsize), file.offset, file.limit)
+                row += len(batch)
+                del batch  # Two would be held while the next is decoded.
+
+    def _messages(self, source: Source) -> _Messages:
+        """From front to back, which needs no size and gives the sound part of a file that is cut short."""
         with closing(ByteStream(source.pieces())) as stream:
             if is_file := stream.peek(len(_MAGIC), at_least=len(_MAGIC)) == _MAGIC:
                 stream.skip_to(8)
                 while stream.peek(8, at_least=8) == bytes(8):  # Some writers align further.
                     stream.skip_to(stream.offset + 8)
-            file, row = _IpcFile(source, stream, self.max_batch_bytes), 0
-            with decoding(source, 0, "the Arrow schema"):
-                reader = pyarrow("pyarrow.ipc").open_stream(file)
-                names = choose_columns(source, 0, reader.schema.names, self.columns)
-            while True:
-                with decoding(source, stream.offset, "a record batch"):
-                    if (batch := next(iter(reader), None)) is None:
-                        break
-                    yield from rows_of(batch, names, row, range(cursor, sys.maxsize))
-                row += len(batch)
-            _check_end(source, stream, file.last, is_file)
+            first = int.from_bytes(stream.peek(4, at_least=4), "little")
+            if not (is_file and 0 < first < _SMALLEST_MESSAGE):
+                while message := self._message(source, stream):
+                    yield message
+                _check_end(source, stream, is_file)
+                return
+        yield from self._listed_messages(source, stream.offset)
+
+    def _listed_messages(self, source: Source, start: int) -> _Messages:
+        """By the footer. Polars writes the schema without its length, and dictionaries after batches."""
+        file = RandomAccess(source, self.max_batch_bytes, "max_batch_bytes")
+        end = file.size - 4 - len(_MAGIC)
+        if end < start or not (tail := file.read(end, file.size)).endswith(_MAGIC):
+            raise _cut(source, file.size)
+        footer_start = end - self._length(source, end, int.from_bytes(tail[:4], "little"))
+        footer = _FlatTable.root(file.read(max(start, footer_start), end))
+        blocks = [*footer.structs(_DICTIONARIES, "<qi4xq"), *footer.structs(_BATCHES, "<qi4xq")]
+        ranges = [(offset, offset + metadata + body) for offset, metadata, body in blocks]
+        if not all(start < first < last <= footer_start for first, last in ranges):
+            raise ValueError("the footer points outside the file")
+        size = self._length(source, start, min(ranges, default=(footer_start,))[0] - start)
+        yield _IpcMessage(start, file.read(start, start + size) + bytes(-size % 8), b"")
+        for place, (first, last) in enumerate(ranges):
+            file.expect(ranges[place + _BATCHES_AHEAD - 1 if place else 0 : place + _BATCHES_AHEAD])
+            with closing(ByteStream(file.pieces(first, last), first)) as stream:
+                if not (message := self._message(source, stream)):
+                    raise ValueError("the footer points at no batch")
+            yield message
+
+    def _message(self, source: Source, stream: ByteStream) -> _IpcMessage | None:
+        """The next message, or None at the end marker."""
+
+        def take(size: int) -> bytes:
+            data = stream.take(self._length(source, stream.offset, size))
+            if len(data) < size:
+                raise _cut(source, stream.offset)
+            return data
+
+        offset = stream.offset
+        if (length := take(4)) == _CONTINUATION:  # Before version 0.15 there was none.
+            length = take(4)
+        if not (metadata := take(int.from_bytes(length, "little"))):
+            return None
+        return _IpcMessage(offset, metadata, take(_FlatTable.root(metadata).number(_BODY_LENGTH, "<q")))
+
+    def _length(self, source: Source, offset: int, size: int) -> int:
+        if not 0 <= size <= self.max_batch_bytes:
+            limit = f"Arrow(max_batch_bytes={self.max_batch_bytes})"
+            raise damage(source, offset, f"a message of {size} bytes is over {limit}, or is not Arrow.")
+        return size
 
 
-def _check_end(source: Source, stream: ByteStream, last: bytes, is_file: bool) -> None:
+def _cut(source: Source, offset: int) -> FormatError:
+    return damage(source, offset, "the file is cut short: it lacks the end marker of Arrow data.")
+
+
+def _check_end(source: Source, stream: ByteStream, is_file: bool) -> None:
     end, tail = stream.offset, b""
     for part in stream.parts(sys.maxsize):
         tail = (tail + part[-len(_MAGIC) :])[-len(_MAGIC) :]
-    if last != _END or (is_file and tail != _MAGIC):
-        raise damage(source, stream.offset, "the file is cut short: it lacks the end marker of Arrow data.")
+    if is_file and tail != _MAGIC:
+        raise _cut(source, stream.offset)
     if tail and not is_file:
         raise damage(source, end, "the Arrow stream is followed by something else.")
 
 
 class _IpcFile(io.RawIOBase):
-    """The stream as pyarrow reads it, with a limit on each message."""
+    """The messages as a stream for pyarrow, with a limit on what they inflate to."""
 
-    def __init__(self, source: Source, stream: ByteStream, limit: int) -> None:
-        self._source, self._stream, self._limit = source, stream, limit
-        self.last = b""
-        """What was read last, if it could be the end marker. pyarrow takes a file's end for one too."""
+    def __init__(self, source: Source, messages: _Messages, max_decoded_bytes: int) -> None:
+        self.offset = self.end = 0
+        """Where the latest message begins and about where it ends."""
+        self.limit = MemoryLimit("Arrow", max_decoded_bytes, 0)
+        self._source = source
+        self._dictionaries: dict[int, tuple[int, int]] = {}  # their sizes, stored and decoded
+        self._parts = self._framed(messages)
 
     def readable(self) -> bool:
         return True
 
     def read(self, size: int = -1) -> bytes:
-        if size > self._limit:
-            problem = (
-                f"a message of {size} bytes is over Arrow(max_batch_bytes={self._limit}), or is not Arrow."
-            )
-            raise damage(self._source, self._stream.offset, problem)
-        data = self._stream.take(size)
-        self.last = data if size == len(_END) else b""
+        data = next(self._parts, b"") if size else b""
+        if data and len(data) != size:
+            raise ValueError("a message is not as long as it says")
         return data
 
+    def _framed(self, messages: _Messages) -> Iterator[bytes]:
+        """The parts in which pyarrow reads."""
+        for message in messages:
+            self.offset, self.end = message.offset, message.offset + len(message.metadata) + len(message.body)
+            self._check(message)
+            yield from (_CONTINUATION, struct.pack("<i", len(message.metadata)), message.metadata)
+            if message.body:
+                yield message.body
 
-class _NoColumn(FormatError, Fatal):
-    """Probably a misspelling, for which `Skip` would leave out every file."""
-
-
-def pyarrow(module: str = "pyarrow") -> Any:
-    return require(module, "parquet", "Reading Parquet and Arrow files")
-
-
-def check_columns(format: Any) -> None:
-    """Turn a frozen format's `columns` into a tuple of names."""
-    if (columns := format.columns) is not None:
-        names = (columns,) if isinstance(columns, str) else tuple(columns)
-        if not (names and all(isinstance(name, str) for name in names)):
-            raise TypeError(f"{type(format).__name__}(columns=...) must be a list of names, not {columns!r}")
-        object.__setattr__(format, "columns", tuple(dict.fromkeys(names)))
-
-
-def choose_columns(
-    source: Source, offset: int, present: Sequence[str], wanted: Sequence[str] | None
-) -> list[str]:
-    counts = Counter(present)
-    for name in wanted or present:
-        if not counts[name]:
-            names = ", ".join(map(repr, present[:100]))
-            raise _NoColumn(
-                *damage(source, offset, f"there is no column {name!r}. The columns are: {names}.").args
-            )
-        if counts[name] > 1:
-            raise damage(source, offset, f"two columns are named {name!r}. Leave them out with columns=.")
-    return list(wanted or present)
+    def _check(self, message: _IpcMessage) -> None:
+        root = _FlatTable.root(message.metadata)
+        kind, held = root.number(_KIND, "B"), self._dictionaries
+        stored = decoded = 0
+        if kind == _RECORD_BATCH:
+            stored, decoded = len(message.body), _inflated(root.table(_HEADER), message)
+        elif kind == _DICTIONARY_BATCH:
+            header = root.table(_HEADER)
+            key = header.number(_ID, "<q")
+            before = held.get(key, (0, 0)) if header.number(_IS_DELTA, "B") else (0, 0)
+            held[key] = before[0] + len(message.body), before[1] + _inflated(header.table(_DATA), message)
+        stored, decoded = map(sum, zip((stored, decoded), *held.values(), strict=True))
+        self.limit = self.limit._replace(stored=stored)
+        if decoded > self.limit.allowed:
+            problem = self.limit.refusal("a record batch", decoded) + " Or write smaller batches."
+            raise damage(self._source, message.offset, problem)
 
 
-@contextmanager
-def decoding(source: Source, offset: int, what: str) -> Iterator[None]:
-    """Report as damage whatever pyarrow makes of bad bytes."""
-    try:
-        yield
-    except Error:
-        raise
-    except (
-        pyarrow().ArrowException,
-        OSError,
-        ValueError,
-        OverflowError,
-        LookupError,
-        TypeError,
-        AttributeError,
-    ) as error:
-        reason = " ".join(str(error).split())[:300]
-        raise damage(
-            source, offset, f"{what} is corrupt, cut short or has a value that Python cannot hold ({reason})."
-        ) from None
+def _inflated(batch: "_FlatTable", message: _IpcMessage) -> int:
+    """A compressed buffer begins with its full length, or with -1 if it was left as it is."""
+    if not batch.has(_COMPRESSION) and b"ARROW:experimental_compression" not in message.metadata:
+        return len(message.body)
+    buffers = [(offset, size) for offset, size in batch.structs(_BUFFERS, "<qq") if size]
+    return sum(max(size, struct.unpack_from("<q", message.body, offset)[0]) for offset, size in buffers)
 
 
-def rows_of(batch: Any, names: Sequence[str], first: int, wanted: range) -> Iterator[RecordChunk]:
-    """The `wanted` rows of a batch whose first has the number `first`. A cursor is a count of rows."""
-    batch.validate(full=True)
-    step = max(1, min(_STEP_ROWS, len(batch) * _STEP_BYTES // max(batch.nbytes, 1)))
-    stop = min(wanted.stop, first + len(batch))
-    for start in range(max(first, wanted.start), stop, step):
-        part = batch.slice(start - first, min(step, stop - start))
-        rows: list[dict[str, Any]] = [{} for _ in range(len(part))]
-        for name in names:
-            values = part.column(name).to_pylist()  # to_numpy would import pandas.
-            for row, value in zip(rows, values, strict=True):
-                row[name] = value
-        yield RecordChunk(rows, range(start + 1, start + len(part) + 1))
+class _FlatTable:
+    """Enough of FlatBuffers to read sizes, which pyarrow does not show."""
+
+    def __init__(self, data: bytes, at: int) -> None:
+        self._data, self._at = data, at
+
+    @classmethod
+    def root(cls, data: bytes) -> "_FlatTable":
+        return cls(data, struct.unpack_from("<I", data)[0])
+
+    def has(self, field: int) -> bool:
+        return bool(self._place(field))
+
+    def number(self, field: int, layout: str) -> int:
+        return self._read(layout, at) if (at := self._place(field)) else 0
+
+    def table(self, field: int) -> "_FlatTable":
+        return _FlatTable(self._data, self._place(field) + self.number(field, "<I"))
+
+    def structs(self, field: int, layout: str) -> list[tuple[int, ...]]:
+        if not self.has(field):
+            return []
+        start = self.table(field)._at + 4
+        stop = start + self._read("<I", start - 4) * struct.calcsize(layout)
+        if stop > len(self._data):
+            raise ValueError("a list goes on past its message")
+        return list(struct.iter_unpack(layout, self._data[start:stop]))
+
+    def _place(self, field: int) -> int:
+        """Where a field lies, or 0 if it was left out."""
+        index, slot = self._at - self._read("<i", self._at), 4 + 2 * field
+        distance = self._read("<H", index + slot) if slot < self._read("<H", index) else 0
+        return distance and self._at + distance
+
+    def _read(self, layout: str, at: int) -> int:
+        return int(struct.unpack_from(layout, self._data, at)[0])

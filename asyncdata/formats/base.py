@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
-from asyncdata.errors import FormatError, redact
+from asyncdata.errors import Fatal, FormatError, redact
 
 _Index = TypeVar("_Index")
 
@@ -160,6 +160,10 @@ def chunked(records: OneByOne) -> Parsed:
         yield from ready.flush()
         raise
     yield from ready.flush()
+
+
+class Unreadable(FormatError, Fatal):
+    """The file is not damaged, but is not the data or has two meanings. So `Skip` does not pass over it."""
 
 
 def damage(source: Source, offset: int, problem: str, line: int | None = None) -> FormatError:

@@ -7,10 +7,19 @@ from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, NamedTuple
 
-from asyncdata.formats.base import BlankLines, Format, OneByOne, Parsed, Source, check_limits, chunked, damage
+from asyncdata.formats.base import (
+    BlankLines,
+    Format,
+    OneByOne,
+    Parsed,
+    Source,
+    Unreadable,
+    check_limits,
+    chunked,
+    damage,
+)
 from asyncdata.formats.csv_header import MISSING, count_titles, datum_in_header, heads_numbers
 from asyncdata.formats.csv_rows import AUTO, Dialect, Row, split_rows
-from asyncdata.formats.placeholders import Unreadable
 from asyncdata.formats.streams import ByteStream
 from asyncdata.formats.text import BARE_CR, CR, TextHead, open_text
 

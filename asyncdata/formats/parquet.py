@@ -9,9 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncdata.errors import FormatError
-from asyncdata.formats.arrow import check_columns, choose_columns, decoding, pyarrow, rows_of
-from asyncdata.formats.base import IndexedFormat, Parsed, RecordChunk, Source, check_limits, damage
+from asyncdata.formats.arrow_rows import RowMaker, check_columns, choose_columns, decoding, leaves
+from asyncdata.formats.arrow_sizes import MemoryLimit, integers, pyarrow, valid
+from asyncdata.formats.base import IndexedFormat, Parsed, Source, check_limits, damage
+from asyncdata.formats.parquet_pages import ColumnChunk, OverLimit, rows_at_once
 from asyncdata.formats.streams import RandomAccess
+from asyncdata.formats.thrift import STRUCT, ThriftReader
 
 _MAGIC = b"PAR1"
 _TAIL = 32 << 10
@@ -19,17 +22,14 @@ _GROUPS_AHEAD = 16
 
 _GAP = 16 << 10
 """Columns this close together are fetched in one range."""
-_BATCH_BYTES, _BATCH_ROWS = 4 << 20, 4096
+_LAST_MICROSECOND = (2**63 - 1) // 1000
+"""The last that can be counted in nanoseconds, in the year 2262."""
 
 # The numbers of the footer's fields: in the file, a row group, a column chunk, and its details.
 _GROUPS = 4
 _COLUMNS, _ROWS = 1, 3
 _DETAILS = 3
-_DECODED, _STORED, _DATA_PAGE, _DICTIONARY_PAGE = 6, 7, 9, 11
-
-# Thrift's compact protocol.
-_MOST_DEPTH = 32
-_TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, _STRUCT = range(1, 13)
+_CODEC, _VALUES, _STORED, _DATA_PAGE, _DICTIONARY_PAGE = 4, 5, 7, 9, 11
 
 
 class _RowGroup(NamedTuple):
@@ -37,8 +37,8 @@ class _RowGroup(NamedTuple):
     rows: range
     spans: list[tuple[int, int]]
     """The ranges that hold the chosen columns."""
-    step: int
-    """The rows to decode at once."""
+    chunks: list[tuple[int, int, int]]
+    """Each chosen leaf's offset, codec and count of values."""
 
     @property
     def size(self) -> int:
@@ -49,8 +49,11 @@ class _Footer(NamedTuple):
     file: RandomAccess
     held: "_SparseFile"
     reader: Any
-    names: list[str]
-    leaves: list[int]
+    in_microseconds: Any
+    """A second reader, if there are INT96 timestamps."""
+    maker: RowMaker
+    leaves: dict[int, Any]
+    """The chosen leaves of the schema, by number."""
     groups: list[_RowGroup]
 
 
@@ -63,14 +66,17 @@ class Parquet(IndexedFormat[_Footer]):
         max_group_bytes: The most that the chosen columns of one row group may take up in the file, since
             they are held while their rows are read.
         max_footer_bytes: The largest footer.
+        max_decoded_bytes: The most that a page, or one row, may take up in memory, if that is over 32 times
+            the size of its row group in the file.
     """
 
     columns: Sequence[str] | None = None
     max_group_bytes: int = 4 << 30
     max_footer_bytes: int = 256 << 20
+    max_decoded_bytes: int = 256 << 20
 
     def __post_init__(self) -> None:
-        check_limits(self, "max_group_bytes", "max_footer_bytes")
+        check_limits(self, "max_group_bytes", "max_footer_bytes", "max_decoded_bytes")
         check_columns(self)
 
     def describe(self) -> str:
@@ -115,34 +121,79 @@ class Parquet(IndexedFormat[_Footer]):
         if length > len(tail):
             tail = file.read(file.size - length, file.size - len(tail)) + tail
         metadata = parquet.read_metadata(pyarrow().BufferReader(_MAGIC + tail[-length:]))
-        reader = parquet.ParquetFile(
-            held, metadata=metadata, pre_buffer=False, page_checksum_verification=True
-        )
-        names = choose_columns(source, file.size - length, reader.schema_arrow.names, self.columns)
-        leaves = [i for i, path in enumerate(reader.reader.column_paths) if path[0] in names]
-        groups = _row_groups(tail[-length:], leaves, file.size)
-        if (groups[-1].rows.stop if groups else 0) != metadata.num_rows:
-            raise ValueError("its row groups do not add up to its count of rows")
-        return _Footer(file, held, reader, names, leaves, groups)
+        options = {"metadata": metadata, "pre_buffer": False, "page_checksum_verification": True}
+        reader = parquet.ParquetFile(held, **options)
+        schema = reader.schema_arrow
+        names = choose_columns(source, file.size - length, schema.names, self.columns)
+        paths = reader.reader.column_paths
+        chosen = {i: reader.schema.column(i) for i, path in enumerate(paths) if path[0] in names}
+        second = None
+        if any(leaf.physical_type == "INT96" for leaf in chosen.values()):
+            second = parquet.ParquetFile(held, coerce_int96_timestamp_unit="us", **options)
+        # The footer's own total of rows is not used: some writers get it wrong. Each group's is checked.
+        groups = _row_groups(tail[-length:], list(chosen), file.size)
+        return _Footer(file, held, reader, second, RowMaker(source, schema, names), chosen, groups)
 
-    def _read(self, source: Source, index: _Footer, group: _RowGroup, wanted: range) -> Iterator[RecordChunk]:
-        file, held, reader, names, leaves, _ = index
+    def _read(self, source: Source, index: _Footer, group: _RowGroup, wanted: range) -> Parsed:
+        file, held = index.file, index.held
         offset, row = group.spans[0][0] if group.spans else 0, group.rows.start
         if group.size > self.max_group_bytes:
-            limit = f"Parquet(max_group_bytes={self.max_group_bytes})"
+            option = f"Parquet(max_group_bytes={self.max_group_bytes})"
             raise damage(
-                source, offset, f"row group {group.number} has {group.size} bytes, which is over {limit}."
+                source, offset, f"row group {group.number} has {group.size} bytes, which is over {option}."
             )
         held.parts = []
         held.parts = [(start, _joined(file.pieces(start, stop))) for start, stop in group.spans]
+        limit = MemoryLimit("Parquet", self.max_decoded_bytes, group.size)
         with decoding(source, offset, f"row group {group.number}"):
-            batches = reader.reader.iter_batches(group.step, [group.number], leaves, use_threads=False)
-            for batch in batches:
-                yield from rows_of(batch, names, row, range(wanted.start, min(wanted.stop, group.rows.stop)))
+            chunks = [
+                ColumnChunk(leaf, held.rest(start), codec, values, len(group.rows))
+                for leaf, (start, codec, values) in zip(index.leaves.values(), group.chunks, strict=True)
+            ]
+            try:
+                step = rows_at_once(chunks, len(group.rows), limit.allowed)
+            except OverLimit as error:
+                raise damage(source, offset, limit.refusal(*error.args)) from None
+            rows = range(wanted.start, min(wanted.stop, group.rows.stop))
+            for batch in _batches(source, index, group, step):
+                yield from index.maker.rows(batch, row, rows, offset, limit)
                 if (row := row + len(batch)) >= wanted.stop:
                     return
             if row != group.rows.stop:
                 raise ValueError(f"it has {row - group.rows.start} rows instead of {len(group.rows)}")
+
+
+def _batches(source: Source, index: _Footer, group: _RowGroup, step: int) -> Iterator[Any]:
+    """INT96 wraps around outside the years 1677 to 2262 in nanoseconds, so it is read in both units."""
+
+    def decode(reader: Any, chosen: list[int]) -> Any:
+        return reader.reader.iter_batches(step, [group.number], chosen, use_threads=False)
+
+    batches = decode(index.reader, list(index.leaves))
+    if not index.in_microseconds:
+        yield from batches
+        return
+    paths = index.reader.reader.column_paths
+    names = {paths[i][0] for i, leaf in index.leaves.items() if leaf.physical_type == "INT96"}
+    others = decode(index.in_microseconds, [i for i in index.leaves if paths[i][0] in names])
+    for batch, other in zip(batches, others, strict=True):
+        for name in names:
+            wraps = has_nanoseconds = False
+            for fine, coarse in zip(leaves(batch.column(name)), leaves(other.column(name)), strict=True):
+                if fine.type != coarse.type:
+                    ns, us = (integers(each, np.int64)[valid(each)] for each in (fine, coarse))
+                    wraps |= bool((abs(us) >= _LAST_MICROSECOND).any())
+                    has_nanoseconds |= bool((ns != us * 1000).any())
+            if wraps and has_nanoseconds:
+                problem = (
+                    f"column {name!r} has INT96 timestamps with nanoseconds, and some outside the years 1677 "
+                    "to 2262. No one type holds both. Store it as another type, or leave it out "
+                    "with columns=."
+                )
+                raise damage(source, group.spans[0][0], problem)
+            if wraps:
+                batch = batch.set_column(batch.schema.get_field_index(name), name, other.column(name))
+        yield batch
 
 
 def _joined(pieces: Iterator[memoryview]) -> memoryview:
@@ -167,24 +218,30 @@ class _SparseFile(io.RawIOBase):
         self._at = offset + (0, self._at, self._size)[whence]
         return self._at
 
+    def rest(self, offset: int) -> memoryview:
+        """What is there from `offset` on."""
+        start, data = self.parts[bisect_right(self.parts, offset, key=lambda part: part[0]) - 1]
+        return data[offset - start if offset >= start else len(data) :]
+
     def read_buffer(self, size: int) -> Any:
-        start, data = self.parts[bisect_right(self.parts, self._at, key=lambda part: part[0]) - 1]
-        if not start <= self._at <= self._at + size <= start + len(data):
+        if not 0 <= size <= len(data := self.rest(self._at)):
             raise ValueError("it points outside its columns")
         self._at += size
-        return pyarrow().py_buffer(data).slice(self._at - size - start, size)
+        return pyarrow().py_buffer(data[:size])
 
     def read(self, size: int = -1) -> bytes:
         return bytes(self.read_buffer(size))
 
 
-def _row_groups(footer: bytes, leaves: list[int], file_size: int) -> list[_RowGroup]:
+def _row_groups(footer: bytes, chosen: list[int], file_size: int) -> list[_RowGroup]:
     """pyarrow could tell where they lie too, but its accessors abort the process on some corrupt footers."""
     groups, first = [], 0
-    for number, fields in enumerate(_ThriftReader(footer).value(_STRUCT, 0)[_GROUPS]):
+    for number, fields in enumerate(ThriftReader(footer).value(STRUCT, 0)[_GROUPS]):
         if (count := fields[_ROWS]) < 0:
             raise ValueError(f"row group {number} has {count} rows")
-        chunks = [fields[_COLUMNS][leaf][_DETAILS] for leaf in leaves] if count else []
+        if not count and any(column.get(_DETAILS, {}).get(_VALUES) for column in fields[_COLUMNS]):
+            raise ValueError(f"row group {number} has values but no rows")
+        chunks = [fields[_COLUMNS][leaf][_DETAILS] for leaf in chosen] if count else []
         spans: list[tuple[int, int]] = []
         for start, size in sorted((_start(chunk), chunk[_STORED]) for chunk in chunks):
             if not 0 <= start < start + size <= file_size:
@@ -193,58 +250,11 @@ def _row_groups(footer: bytes, leaves: list[int], file_size: int) -> list[_RowGr
             if spans and start <= spans[-1][1] + _GAP:
                 start, stop = spans[-1][0], max(stop, spans.pop()[1])
             spans.append((start, stop))
-        decoded = max(1, sum(chunk[_DECODED] for chunk in chunks))
-        step = max(1, min(_BATCH_ROWS, count * _BATCH_BYTES // decoded))
-        groups.append(_RowGroup(number, range(first, first + count), spans, step))
+        places = [(_start(chunk), chunk[_CODEC], chunk[_VALUES]) for chunk in chunks]
+        groups.append(_RowGroup(number, range(first, first + count), spans, places))
         first += count
     return groups
 
 
 def _start(chunk: dict[int, Any]) -> int:
     return int(min(chunk.get(_DICTIONARY_PAGE) or chunk[_DATA_PAGE], chunk[_DATA_PAGE]))
-
-
-class _ThriftReader:
-    """Enough of Thrift to check a footer, since a corrupt one must raise and never reach pyarrow's accessors.
-
-    A struct is a dict of fields by number. Only integers, lists and structs are kept.
-    """
-
-    def __init__(self, data: bytes) -> None:
-        self._data, self._at = data, 0
-
-    def value(self, kind: int, depth: int) -> Any:
-        if _I16 <= kind <= _I64:
-            return ((number := self._number()) >> 1) ^ -(number & 1)
-        if depth > _MOST_DEPTH:
-            raise ValueError("it is nested too deeply")
-        if kind == _STRUCT:
-            fields, field = {}, 0
-            while head := self._byte():
-                field = field + (head >> 4) if head >> 4 else self.value(_I16, depth)
-                if head & 15 > _FALSE:  # A flag has no bytes of its own.
-                    fields[field] = self.value(head & 15, depth + 1)
-            return fields
-        if kind in (_LIST, _SET):
-            head = self._byte()
-            count = self._number() if head >> 4 == 15 else head >> 4
-            return [self.value(head & 15, depth + 1) for _ in range(count)]
-        if not _TRUE <= kind <= _BINARY:
-            raise ValueError(f"it has a field of the unknown type {kind}")
-        size = self._number() if kind == _BINARY else 8 if kind == _DOUBLE else 1
-        self._at += size
-        if self._at > len(self._data):
-            raise ValueError("it ends within a field")
-        return None
-
-    def _byte(self) -> int:
-        self._at += 1
-        return self._data[self._at - 1]
-
-    def _number(self) -> int:
-        number = 0
-        for shift in range(0, 70, 7):
-            number |= ((byte := self._byte()) & 127) << shift
-            if byte < 128:
-                return number
-        raise ValueError("it has a number without an end")

@@ -5,8 +5,8 @@ Their lines would pass for text, and their bytes for tokens.
 
 import re
 
-from asyncdata.errors import Fatal, FormatError, redact
-from asyncdata.formats.base import Format, without_query
+from asyncdata.errors import redact
+from asyncdata.formats.base import Format, Unreadable, without_query
 
 HEAD_BYTES = 1024
 """How much of a file is looked at. No Git LFS pointer is longer."""
@@ -22,10 +22,6 @@ _PAGE = re.compile(
 )
 _STORE_ERROR = re.compile(_PROLOGUE + rb"<Error>\s*<Code>(\w{1,64})</Code>", re.DOTALL)
 _MARKUP_NAME = re.compile(r"\.(?:[sx]?html?|xml)\Z", re.IGNORECASE)
-
-
-class Unreadable(FormatError, Fatal):
-    """The file is not damaged, but is not the data or has two meanings. So `Skip` does not pass over it."""
 
 
 def refuse_pointer(url: str, head: bytes) -> None:

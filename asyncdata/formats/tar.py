@@ -1,14 +1,10 @@
-"""WebDataset shards: tar archives in which neighbouring files with one key form a sample.
+"""WebDataset shards: tar archives in which neighbouring files with one key form a sample."""
 
-Zip archives follow the same rules for names.
-"""
-
-import re
+from bisect import bisect_left
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 
-from asyncdata.errors import FormatError
 from asyncdata.formats.base import (
     ChunkBuilder,
     Format,
@@ -17,32 +13,28 @@ from asyncdata.formats.base import (
     check_limits,
     damage,
     is_built_in,
-    without_query,
+)
+from asyncdata.formats.samples import (
+    NO_SAMPLES,
+    REPEATED,
+    folder_url,
+    is_document,
+    no_extension,
+    scattered,
+    split_names,
+    whole_names,
 )
 from asyncdata.formats.streams import ByteStream
-from asyncdata.formats.tar_members import BLOCK, MemberReader, NoContent, decode_name
+from asyncdata.formats.tar_links import LinkTargets
+from asyncdata.formats.tar_members import BLOCK, MemberReader, NoContent, SplitNames, TarLink
 from asyncdata.storage import Blob
 
-NO_SAMPLES = (
-    "there are files but no samples, whose files are named KEY.EXTENSION. group=False gives each file."
-)
-REPEATED = "repeats an extension within its sample. Neighbouring samples need different keys."
+_NOT_FIELDS = frozenset(("__key__", "__url__"))
+_KEYS_KEPT = 1 << 16
+"""How many of an archive's first keys are remembered. If it is not sorted, some of these come again."""
 
-_NAME = re.compile(
-    r"""
-    (?! (?:\./)? __[^/\0]*__[/\0] )       # WebDataset keeps such names for metadata
-    ( (?:[^/\0]*+/)*+ [^.\0]++ ) \. ([^\0]*+) \0
-    | [^\0]*+ \0                          # hidden, or without an extension
-    """,
-    re.VERBOSE,
-)
-_WHOLE_NAME = re.compile(
-    r"""
-    ( (?:[^/\0]*+/)*+ (?! \._ | \.DS_Store\0 ) [^\0]++ ) () \0
-    | [^\0]*+ \0                          # a folder, or what macOS adds
-    """,
-    re.VERBOSE,
-)
+# How far samples are held back once they look like halves, so that a refusal comes before any is used.
+_AFTER_ONE_FIELD, _AFTER_OTHER_FIELDS = 8 << 20, 64 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,18 +45,26 @@ class Tar(Format):
 
     Args:
         group: False gives a `Blob` for each file instead.
+        strict: False leaves out files without an extension, and takes each run of neighbours for a sample
+            even if its key has come before with other extensions. Both are errors otherwise.
         max_record_bytes: The longest stretch of the archive that one sample may take up.
         max_header_bytes: The largest PAX header or GNU long name.
         max_padding_bytes: The most zeros after an end marker. More are taken for data that was never written.
+            None allows what `tar` pads with.
+        max_held_bytes: The most memory for the links of one archive and the files that they lead to.
     """
 
     group: bool = True
+    strict: bool = True
     max_record_bytes: int = 1 << 30
     max_header_bytes: int = 1 << 20
-    max_padding_bytes: int = 2 << 20
+    max_padding_bytes: int | None = None
+    max_held_bytes: int = 128 << 20
 
     def __post_init__(self) -> None:
-        check_limits(self, "max_record_bytes", "max_header_bytes", "max_padding_bytes")
+        check_limits(self, "max_record_bytes", "max_header_bytes", "max_held_bytes")
+        if self.max_padding_bytes is not None:
+            check_limits(self, "max_padding_bytes")
 
     def describe(self) -> str:
         return "tar" if self.group else "tar(ungrouped)"
@@ -74,43 +74,64 @@ class Tar(Format):
         return is_built_in(self)
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
-        with closing(ByteStream(source.pieces(cursor), cursor)) as stream:
+        def open(stream: ByteStream, split: SplitNames) -> MemberReader:
+            return MemberReader(source, stream, split, self.max_header_bytes, self.max_padding_bytes)
+
+        links = LinkTargets(source, open, self.max_held_bytes)
+        with closing(ByteStream(links.pieces(cursor), cursor)) as stream:
             ready = ChunkBuilder()
-            split = split_names if self.group else whole_names
-            reader = MemberReader(source, stream, split, self.max_header_bytes, self.max_padding_bytes)
             try:
                 if self.group:
-                    yield from self._samples(source, reader, ready, cursor)
+                    yield from self._samples(source, open(stream, split_names), links, ready, cursor)
                 else:
-                    yield from self._blobs(source, reader, ready)
-            except FormatError:
+                    yield from self._blobs(source, open(stream, whole_names), links, ready)
+            except Exception:
                 yield from ready.flush()
                 raise
+            yield from ready.flush()
 
-    def _samples(self, source: Source, reader: MemberReader, ready: ChunkBuilder, cursor: int) -> Parsed:
+    def _samples(
+        self, source: Source, reader: MemberReader, links: LinkTargets, ready: ChunkBuilder, cursor: int
+    ) -> Parsed:
         """Group the members. A sample is complete once the next key, or the end marker, has been seen."""
-        url = source.url
-        current: str | None = None
+        url, strict, halves = source.url, self.strict, _Halves()
+        current = ""
         sample: dict[str, Any] | None = None  # None under a key: it is spoilt, and that was reported
-        limit = last_end = 0
+        first = limit = last_end = end = 0
         strays = False
         for run in reader.members():
             if run is None:
-                yield from ready.flush()
+                cleared = reader.past_marker and not (
+                    strict and sample and halves.is_half(current, sample, first)
+                )
+                if cleared or end >= halves.hold_until:
+                    yield from ready.flush()
                 continue
             for key, extension, content, start, end in run:
                 if key is None or extension is None:
                     strays = True
+                    if key and strict and _has_data(content) and not is_document(key):
+                        yield from ready.flush()
+                        yield no_extension(source, start - BLOCK, key, "Tar")
                     continue
                 if key != current:
                     if sample is not None:
+                        if strict and halves.is_half(current, sample, first):
+                            if end < halves.hold_until:
+                                sound = bisect_left(ready.cursors, halves.hold_from)
+                                del ready.items[sound:], ready.cursors[sound:]
+                            raise scattered(
+                                source, first - BLOCK, current, sample.keys() - _NOT_FIELDS, "Tar"
+                            )
                         ready.items.append(sample)
                         ready.cursors.append(last_end)
                     current = key
                     if not key:  # the end marker
                         sample = None
+                        halves = _Halves()  # Archives that were joined share no sample.
                         continue
-                    sample, limit = {"__key__": key, "__url__": url}, start + self.max_record_bytes
+                    sample = {"__key__": key, "__url__": url}
+                    first, limit = start, start + self.max_record_bytes
                 elif sample is None:
                     continue
 
@@ -119,16 +140,22 @@ class Tar(Format):
                 if fits and type(content) is bytes:
                     sample[extension] = content
                     continue
-                yield from ready.flush()
-                if fits and content is NoContent.NOT_AT_HAND:
-                    sample[extension] = reader.content()
+                if end >= halves.hold_until:
+                    yield from ready.flush()
+                found = self._content(reader, links, content, start, limit - end)
+                if extension not in sample and isinstance(found, bytes):
+                    sample[extension] = found
+                    limit -= len(found) if isinstance(content, TarLink) else 0
                 else:
                     sample, name = None, f"{key}.{extension}"
-                    yield damage(source, start - BLOCK, f"{name!r} {self._problem(content, end > limit)}")
+                    yield from ready.flush()
+                    yield damage(
+                        source, start - BLOCK, f"{name!r} {found if isinstance(found, str) else REPEATED}"
+                    )
         if strays and not cursor and not last_end:
             raise damage(source, 0, NO_SAMPLES)
 
-    def _blobs(self, source: Source, reader: MemberReader, ready: ChunkBuilder) -> Parsed:
+    def _blobs(self, source: Source, reader: MemberReader, links: LinkTargets, ready: ChunkBuilder) -> Parsed:
         folder = folder_url(source.url)
         for run in reader.members():
             if run is None:
@@ -137,38 +164,66 @@ class Tar(Format):
             for name, _, content, start, end in run:
                 if not name:  # left out, or the end marker
                     continue
-                fits = end - start <= self.max_record_bytes
-                if not (fits and isinstance(content, bytes)):
+                room = self.max_record_bytes - (end - start)
+                if room < 0 or not isinstance(content, bytes):
                     yield from ready.flush()
-                    if not (fits and content is NoContent.NOT_AT_HAND):
-                        yield damage(source, start - BLOCK, f"{name!r} {self._problem(content, not fits)}")
+                    if isinstance(found := self._content(reader, links, content, start, room), str):
+                        yield damage(source, start - BLOCK, f"{name!r} {found}")
                         continue
-                    content = reader.content()
+                    content = found
                 ready.items.append(Blob(folder + name, content))
                 ready.cursors.append(end)
 
-    def _problem(self, content: bytes | NoContent, too_large: bool) -> str:
-        if content is NoContent.HARD_LINK:
-            return "is a hard link, with no data of its own. Pack it with tar --hard-dereference."
-        if content is NoContent.SYMBOLIC_LINK:
-            return "is a symbolic link, with no data of its own. Pack it with tar --dereference."
-        if too_large:
+    def _content(
+        self,
+        reader: MemberReader,
+        links: LinkTargets,
+        content: bytes | TarLink | NoContent,
+        start: int,
+        room: int,
+    ) -> bytes | str:
+        """A member's bytes, or what is wrong with it. `room` is what its record has left after its blocks."""
+        if isinstance(content, TarLink):
+            room -= links.size(start)
+        if room < 0:
             return f"takes its record over Tar(max_record_bytes={self.max_record_bytes})."
-        return REPEATED
+        if isinstance(content, TarLink):
+            return links.content(start, content)
+        return content if isinstance(content, bytes) else reader.content()
 
 
-def split_names(names: list[bytes]) -> tuple[list[str | None], list[str | None]]:
-    """The key and the extension of each name. Both are None for a file that belongs to no sample."""
-    parts = _NAME.split(decode_name(b"\0".join([*names, b""])))
-    return parts[1::3], parts[2::3]
+def _has_data(content: bytes | TarLink | NoContent) -> bool:
+    """A symbolic link without an extension, such as `latest`, is mostly one to a folder."""
+    return not content.symbolic if isinstance(content, TarLink) else content != b""
 
 
-def whole_names(names: list[bytes]) -> tuple[list[str | None], list[str | None]]:
-    """Like `split_names`, for members that are not grouped: the key is the whole name."""
-    parts = _WHOLE_NAME.split(decode_name(b"\0".join([*names, b""])))
-    return parts[1::3], parts[2::3]
+class _Halves:
+    """Notices a key that comes again with none of the fields it had. With any of them it is a new sample."""
 
+    def __init__(self) -> None:
+        self.hold_from = self.hold_until = 0
+        """Between these offsets, no sample should be handed over."""
+        self._seen: dict[int, frozenset[int]] = {}  # Hashes, because names can be long.
+        self._names: frozenset[str] = frozenset()  # of the latest sample
+        self._fields: frozenset[int] = frozenset()
+        self._holds = {_AFTER_ONE_FIELD, _AFTER_OTHER_FIELDS}  # Each is used once.
 
-def folder_url(url: str) -> str:
-    """What precedes a member's name in its URL. A query would hide the member's extension."""
-    return without_query(url) + "/"
+    def is_half(self, key: str, sample: dict[str, Any], start: int) -> bool:
+        if sample.keys() != self._names:
+            self._change(frozenset(sample), start)
+        seen, fields = self._seen, self._fields
+        earlier = (
+            seen.setdefault(hash(key), fields) if len(seen) < _KEYS_KEPT else seen.get(hash(key), fields)
+        )
+        return earlier is not fields and earlier.isdisjoint(fields)
+
+    def _change(self, names: frozenset[str], start: int) -> None:
+        fields = frozenset(map(hash, names - _NOT_FIELDS))
+        other = bool(self._fields) and fields.isdisjoint(self._fields)
+        hold = _AFTER_OTHER_FIELDS if other else _AFTER_ONE_FIELD if len(fields) == 1 else 0
+        if hold in self._holds:
+            self._holds.remove(hold)
+            if start >= self.hold_until:
+                self.hold_from = start
+            self.hold_until = max(self.hold_until, start + hold)
+        self._names, self._fields = names, fields

@@ -5,6 +5,7 @@ corrupt header for the archive's end. Here `_ordinary_run` decodes many members 
 `MemberReader` steps through whatever is unusual or damaged.
 """
 
+import io
 import re
 import struct
 import zlib
@@ -24,20 +25,25 @@ from asyncdata.formats.streams import ByteStream
 BLOCK = 512
 
 # Where the fields of a header begin, and how long the two parts of its name may be.
-SIZE, CHECKSUM, TYPE, MAGIC, PREFIX = 124, 148, 156, 257, 345
+SIZE, CHECKSUM, TYPE, TARGET, MAGIC, PREFIX = 124, 148, 156, 157, 257, 345
 NAME_LENGTH, PREFIX_LENGTH = 100, 155
 
-FILE, HARD_LINK, SYMBOLIC_LINK, FOLDER, LONG_NAME, PAX = b"0125Lx"
+FILE, HARD_LINK, SYMBOLIC_LINK, FOLDER, LONG_NAME, LONG_TARGET, PAX = b"0125LKx"
 SPARSE_ADVICE = (
     "is a sparse file, which cannot be read. Pack it without --sparse, or with bsdtar --no-read-sparse."
 )
 
 # As POSIX asks, a type that is not listed here means a file.
-_EXTENSIONS = frozenset((LONG_NAME, PAX, ord("X")))
+_EXTENSIONS = frozenset((LONG_NAME, LONG_TARGET, PAX, ord("X")))
 _EMPTY = frozenset(b"3456")  # devices, folders and pipes, whatever their size field says
-_NOTES = frozenset(b"gK")  # global PAX headers and long link targets
+_NOTES = frozenset(b"g")  # global PAX headers
 _LISTINGS = frozenset(b"VD")  # volume labels and the folders of incremental backups
 _UNSUPPORTED = {ord("S"): SPARSE_ADVICE, ord("M"): "continues a file from another volume of the archive."}
+
+_LINKS = frozenset((HARD_LINK, SYMBOLIC_LINK))
+
+# Writers fill an archive up to a whole record: 20 blocks, unless `tar -b` asks for more.
+_RECORD, _LARGEST_RECORD = 20 * BLOCK, 2 << 20
 
 _WINDOW = 4 << 20
 _ZEROS = bytes(BLOCK)
@@ -61,14 +67,17 @@ class NoContent(Enum):
     """Why a member comes without its content."""
 
     NOT_AT_HAND = auto()
-    HARD_LINK = auto()
-    SYMBOLIC_LINK = auto()
     END_OF_ARCHIVE = auto()
 
 
-_LINKS = {HARD_LINK: NoContent.HARD_LINK, SYMBOLIC_LINK: NoContent.SYMBOLIC_LINK}
+class TarLink(NamedTuple):
+    """What a link has in the place of content."""
 
-Member = tuple[str | None, str | None, bytes | NoContent, int, int]
+    target: str
+    symbolic: bool
+
+
+Member = tuple[str | None, str | None, bytes | TarLink | NoContent, int, int]
 """Key, extension, content, and the offsets where the content begins and where its last block ends."""
 
 
@@ -80,6 +89,7 @@ class _TarHeader(NamedTuple):
     name: bytes
     kind: int
     size: int
+    target: bytes
 
 
 class MemberReader:
@@ -91,26 +101,39 @@ class MemberReader:
         stream: ByteStream,
         split: SplitNames,
         max_header_bytes: int,
-        max_padding_bytes: int,
+        max_padding_bytes: int | None,
     ) -> None:
         self._source = source
         self._stream = stream
         self._split = split
         self._max_header_bytes = max_header_bytes
         self._max_padding_bytes = max_padding_bytes
-        self._long_name: bytes | None = None  # what extended headers said about the next member
-        self._long_size: int | None = None
+        self._long: dict[str, Any] = {}  # what extended headers said about the next member's header
         self._zeros = 0  # blocks of them in a row
-        self._size = 0  # of the member given last
+        self.size = 0
+        """That of the member which was just given as `NOT_AT_HAND`."""
+
+    @property
+    def past_marker(self) -> bool:
+        """Whether it is in the zeros after an end marker, which is given only once they have ended."""
+        return self._zeros >= 2
 
     def members(self) -> Iterator[Iterable[Member] | None]:
         """Runs of files, links and end markers, and None before each step that may need another piece."""
+        try:
+            yield from self._runs()
+        except FormatError:
+            if 2 <= self._zeros <= 2 + _RECORD // BLOCK:  # A codec failed after the end marker.
+                yield self._end(self._stream.offset)
+            raise
+
+    def _runs(self) -> Iterator[Iterable[Member] | None]:
         stream = self._stream
         while len(view := stream.peek(_WINDOW, at_least=BLOCK)) >= BLOCK:
             # The shortcut looks at the whole window, so it gets one try in each.
             stop, tried = stream.offset + len(view), False
             while stream.offset + BLOCK <= stop:
-                if not tried and not self._zeros and self._long_name is None and self._long_size is None:
+                if not tried and not self._zeros and not self._long:
                     run, length = _ordinary_run(
                         stream.at_hand(_WINDOW), stream.offset, self._max_header_bytes, self._split
                     )
@@ -122,13 +145,20 @@ class MemberReader:
             yield None
         if stream.offset == 0 and view:
             raise self._not_a_header(0, bytes(view))
+        if self.past_marker:
+            yield self._end(stream.offset)
         if self._zeros < 2 or any(view):
             raise self._cut(stream.offset + len(view))
 
     def content(self) -> bytes:
         """Wait for the content of the member that was just given as `NOT_AT_HAND`."""
-        data = self._stream.take(self._size)
-        if len(data) < self._size:
+        if self.size <= _WINDOW:
+            data = self._stream.take(self.size)
+        else:  # Joining the pieces would hold it twice.
+            buffer = io.BytesIO()
+            buffer.writelines(self._stream.parts(self.size))
+            data = buffer.getvalue()
+        if len(data) < self.size:
             raise self._cut(self._stream.offset)
         return data
 
@@ -136,27 +166,27 @@ class MemberReader:
         """Move past one header and its content, or one block of zeros."""
         stream = self._stream
         offset, block = stream.offset, stream.take(BLOCK)
-        if block == _ZEROS and self._long_name is None and self._long_size is None:
+        if block == _ZEROS and not self._long:
             self._zeros += 1
-            if self._zeros == 2:
-                yield [("", "", NoContent.END_OF_ARCHIVE, stream.offset, stream.offset)]
-            elif (self._zeros - 2) * BLOCK > self._max_padding_bytes:
-                raise self._unwritten(stream.offset - self._zeros * BLOCK)
+            if (self._zeros - 2) * BLOCK > (most := self._max_padding_bytes or _LARGEST_RECORD):
+                raise self._unwritten(stream.offset, f"are longer than Tar(max_padding_bytes={most})")
             return
         if self._zeros == 1:
             raise self._not_a_header(offset - BLOCK, _ZEROS)
+        if self._zeros:
+            yield self._end(offset)
         self._zeros = 0
         header = _parse_header(block)
         if header is None:
             raise self._not_a_header(offset, block)
 
-        name, kind, size = self._extended(header)
+        name, kind, size, target = self._extended(header)
         if kind in _UNSUPPORTED:
             raise damage(self._source, offset, f"{decode_name(name)!r} {_UNSUPPORTED[kind]}")
         if kind in _EXTENSIONS and size > self._max_header_bytes:
             limit = f"Tar(max_header_bytes={self._max_header_bytes})"
             raise damage(self._source, offset, f"an extended header of {size} bytes is over {limit}.")
-        self._size = size = 0 if kind in _LINKS or kind in _EMPTY else size
+        self.size = size = 0 if kind in _LINKS or kind in _EMPTY else size
         start, padded = stream.offset, size + -size % BLOCK
         at_hand = len(stream.at_hand(min(padded, _WINDOW))) == padded
 
@@ -166,32 +196,37 @@ class MemberReader:
             self._remember(offset, kind, self.content())
         elif kind not in _EMPTY and kind not in _NOTES and kind not in _LISTINGS:
             (key,), (extension,) = self._split([name])
-            content = _LINKS.get(kind) or (self.content() if at_hand else NoContent.NOT_AT_HAND)
+            link = TarLink(decode_name(target), kind == SYMBOLIC_LINK) if kind in _LINKS else None
+            content = link or (self.content() if at_hand else NoContent.NOT_AT_HAND)
             yield [(key, extension, content, start, start + padded)]
         if not at_hand:
             yield None
         if not stream.skip_to(start + padded):
             raise self._cut(stream.offset)
 
+    def _end(self, offset: int) -> list[Member]:
+        """The end marker, if the zeros before `offset` are one. Else the last sample may be zeroed too."""
+        padding = (self._zeros - 2) * BLOCK
+        record = offset & -offset  # the largest power of two that the archive could have been filled up to
+        if self._max_padding_bytes is None and padding > _RECORD and padding >= record:
+            advice = (
+                f"are more than tar pads with (if they are padding, pass Tar(max_padding_bytes={padding}))"
+            )
+            raise self._unwritten(offset, advice)
+        return [("", "", NoContent.END_OF_ARCHIVE, offset, offset)]
+
     def _remember(self, offset: int, kind: int, data: bytes) -> None:
-        if kind != LONG_NAME and _only_times(data):
-            return
         try:
-            name, size = _parse_extension(kind, data)
+            self._long |= _parse_extension(kind, data)
         except ValueError as error:
             raise damage(self._source, offset, str(error)) from None
-        self._long_name = self._long_name if name is None else name
-        self._long_size = self._long_size if size is None else size
 
     def _extended(self, header: _TarHeader) -> _TarHeader:
         """A member's header, with what the extended headers before it said."""
-        name, size = self._long_name, self._long_size
-        if (name is None and size is None) or header.kind in _EXTENSIONS or header.kind in _NOTES:
+        if not self._long or header.kind in _EXTENSIONS or header.kind in _NOTES:
             return header
-        self._long_name = self._long_size = None
-        return _TarHeader(
-            header.name if name is None else name, header.kind, header.size if size is None else size
-        )
+        fields, self._long = self._long, {}
+        return header._replace(**fields)
 
     def _not_a_header(self, offset: int, block: bytes) -> FormatError:
         if offset:
@@ -199,10 +234,9 @@ class MemberReader:
         problem = "this is not a tar archive, or its first header is cut short or corrupt."
         return damage(self._source, 0, hidden_compression(block, "tar") or problem)
 
-    def _unwritten(self, offset: int) -> FormatError:
-        limit = f"Tar(max_padding_bytes={self._max_padding_bytes})"
-        problem = f"the zeros from here on are longer than {limit}. The file may be only partly written."
-        return damage(self._source, offset, problem)
+    def _unwritten(self, end: int, excess: str) -> FormatError:
+        problem = f"the zeros from here on {excess}. The file may be only partly written."
+        return damage(self._source, end - self._zeros * BLOCK, problem)
 
     def _cut(self, offset: int) -> FormatError:
         return damage(self._source, offset, "the archive is cut short: it has no end-of-archive marker.")
@@ -218,7 +252,9 @@ def _parse_header(block: bytes) -> _TarHeader | None:
     if checksum != total and checksum != total - 256 * sum(byte > 127 for byte in block):
         return None
     size = _number(block[SIZE : SIZE + 12])
-    return None if size is None else _TarHeader(_header_name(block), block[TYPE], size)
+    if size is None:
+        return None
+    return _TarHeader(_header_name(block), block[TYPE], size, _up_to_nul(block[TARGET:MAGIC]))
 
 
 def _header_name(block: bytes) -> bytes:
@@ -229,16 +265,22 @@ def _header_name(block: bytes) -> bytes:
     return name
 
 
-def _parse_extension(kind: int, data: bytes) -> tuple[bytes | None, int | None]:
-    """The name and size that a GNU long name or a PAX header gives the next member, or a `ValueError`."""
-    if kind == LONG_NAME:
-        return _up_to_nul(data), None
+def _parse_extension(kind: int, data: bytes) -> dict[str, Any]:
+    """What a GNU long name or a PAX header replaces in the next `_TarHeader`, or a `ValueError`."""
+    if kind in (LONG_NAME, LONG_TARGET):
+        return {"name" if kind == LONG_NAME else "target": _up_to_nul(data)}
+    if _only_times(data):
+        return {}
     fields = _pax_fields(data)
     if fields is None or ((size := fields.get(b"size")) and not (size.isdigit() and len(size) <= 20)):
         raise ValueError("a PAX extended header is corrupt.")
     if b"GNU.sparse.major" in fields or b"GNU.sparse.size" in fields:
         raise ValueError(f"the next member {SPARSE_ADVICE}")
-    return _up_to_nul(fields.get(b"path", b"")) or None, int(size) if size else None
+    found: dict[str, Any] = {"size": int(size)} if size else {}
+    for field, key in ("name", b"path"), ("target", b"linkpath"):
+        if value := _up_to_nul(fields.get(key, b"")):
+            found[field] = value
+    return found
 
 
 def decode_name(name: bytes) -> str:
@@ -372,12 +414,12 @@ def _apply_extensions(names: list[bytes], kinds: Blocks, contents: tuple[bytes, 
             if kind == FILE and long_name is not None:
                 names[index] = long_name
             index, long_name = index + (kind == FILE), None
-        elif kind == LONG_NAME or not _only_times(data):
+        else:
             try:
-                name, size = _parse_extension(kind, data)
+                fields = _parse_extension(kind, data)
             except ValueError:
                 return False
-            if size is not None:
+            if "size" in fields:
                 return False
-            long_name = long_name if name is None else name
+            long_name = fields.get("name", long_name)
     return True

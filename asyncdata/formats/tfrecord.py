@@ -4,6 +4,7 @@ import struct
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,9 @@ _LIST_TAGS = {_BYTES: (_FIRST,), _FLOATS: (_FIRST, _ONE_FLOAT), _INTEGERS: (_FIR
 
 _LONGEST_VARINT = 10
 _FEW_BYTES = 64  # fewer do not repay the fixed cost of the array operations
+_MANY_BYTES = 1 << 20  # The operations take 25 times as much memory.
+_VALUE_BYTES, _FEATURE_BYTES = 64, 256  # about what Python needs beside their contents
+_CONTINUING = bytes(range(0x80, 0x100))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +39,7 @@ class TFRecord(Format):
 
     Args:
         raw: Give each record's bytes instead.
-        max_record_bytes: The largest record.
+        max_record_bytes: The largest record, as stored and as decoded.
     """
 
     raw: bool = False
@@ -75,7 +79,7 @@ class TFRecord(Format):
             try:
                 if _masked(crc(data)) != int.from_bytes(checksum, "little"):
                     raise ValueError("the record is corrupt: its checksum does not match.")
-                yield data if self.raw else _parse_example(data), stream.offset
+                yield data if self.raw else _parse_example(data, self.max_record_bytes), stream.offset
             except ValueError as error:
                 yield damage(source, offset, str(error))
 
@@ -100,16 +104,30 @@ def _not_a_header(source: Source, offset: int, header: bytes) -> FormatError:
     return damage(source, 0, hidden_compression(header, "tfrecord") or problem)
 
 
-def _parse_example(data: bytes) -> dict[str, Any]:
+class _Budget:
+    """What is left for the objects that a record becomes, which may be far larger than its bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self.left = limit, max(limit, _MANY_BYTES)
+
+    def spend(self, size: int) -> None:
+        self.left -= size
+        if self.left < 0:
+            raise OverflowError(f"the decoded record is over TFRecord(max_record_bytes={self._limit}).")
+
+
+def _parse_example(data: bytes, limit: int) -> dict[str, Any]:
     """The features by name, or a `ValueError`. An unknown field is refused, since it would be lost."""
-    example = {}
+    example, budget = {}, _Budget(limit)
     try:
         for _, features in _fields(data, (_FIRST,)):
             for _, entry in _fields(features, (_FIRST,)):
                 name, feature = b"", b""
                 for tag, value in _fields(entry, (_FIRST, _SECOND)):
                     name, feature = (value, feature) if tag == _FIRST else (name, feature + value)
-                example[name.decode()] = _feature(feature)
+                example[name.decode()] = _feature(feature, budget)
+    except OverflowError as error:
+        raise ValueError(str(error)) from None
     except (ValueError, IndexError):
         raise ValueError(
             "the record is not a tf.train.Example. TFRecord(raw=True) gives its bytes."
@@ -117,17 +135,25 @@ def _parse_example(data: bytes) -> dict[str, Any]:
     return example
 
 
-def _feature(data: bytes) -> Any:
+def _feature(data: bytes, budget: _Budget) -> Any:
+    budget.spend(_FEATURE_BYTES)
     kind, values = _BYTES, list[bytes]()
     for tag, message in _fields(data, (_BYTES, _FLOATS, _INTEGERS)):
         if tag != kind:  # The last kind wins.
             kind, values = tag, []
-        values += [value for _, value in _fields(message, _LIST_TAGS[kind])]
+        counted = len(values)
+        fields = _fields(message, _LIST_TAGS[kind])
+        values += [value for _, value in islice(fields, budget.left // _VALUE_BYTES + 1)]
+        budget.spend((len(values) - counted) * _VALUE_BYTES)
     if kind == _BYTES:
         return values
     if kind == _FLOATS:
         return np.frombuffer(b"".join(values), "<f4").astype(np.float32)
-    return _integers(b"".join(values))
+    packed = b"".join(values)
+    if len(packed) > _MANY_BYTES:
+        return _many_integers(packed, budget)
+    budget.spend((integers := _integers(packed)).nbytes)
+    return integers
 
 
 def _fields(data: bytes, tags: tuple[int, ...]) -> Iterator[tuple[int, bytes]]:
@@ -158,6 +184,17 @@ def _varint(data: bytes, at: int) -> tuple[int, int]:
         if byte < 0x80:
             return value & 0xFFFFFFFFFFFFFFFF, at + place + 1
     raise ValueError
+
+
+def _many_integers(data: bytes, budget: _Budget) -> NDArray[np.int64]:
+    parts, at = [], 0
+    while at < len(data):
+        if not (part := data[at : at + _MANY_BYTES].rstrip(_CONTINUING)):
+            raise ValueError
+        parts.append(_integers(part))
+        budget.spend(parts[-1].nbytes)
+        at += len(part)
+    return np.concatenate(parts)
 
 
 def _integers(data: bytes) -> NDArray[np.int64]:

@@ -13,9 +13,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from asyncdata.errors import FormatError
 from asyncdata.formats.base import IndexedFormat, OneByOne, Parsed, Source, check_limits, chunked, damage
+from asyncdata.formats.samples import (
+    NO_SAMPLES,
+    REPEATED,
+    folder_url,
+    is_document,
+    no_extension,
+    scattered,
+    split_names,
+    whole_names,
+)
 from asyncdata.formats.streams import ByteStream, RandomAccess
-from asyncdata.formats.tar import NO_SAMPLES, REPEATED, folder_url, split_names, whole_names
 from asyncdata.storage import Blob
 
 _STEP_BYTES = 1 << 20
@@ -263,12 +273,14 @@ class Zip(IndexedFormat[_Index]):
 
     Args:
         group: False gives a `Blob` for each file instead.
+        strict: As for `Tar`.
         max_record_bytes: The most that the files of one record may hold, compressed or not.
         max_directory_bytes: The largest directory.
         max_held_bytes: The largest archive of unknown size, such as a gzipped one, which is held whole.
     """
 
     group: bool = True
+    strict: bool = True
     max_record_bytes: int = 1 << 30
     max_directory_bytes: int = 256 << 20
     max_held_bytes: int = 1 << 30
@@ -289,7 +301,11 @@ class Zip(IndexedFormat[_Index]):
 
     def _part(self, source: Source, index: _Index, start: int, stop: int, cursor: int | None) -> Parsed:
         file, directory = index
+        if self.group and self.strict:
+            self._check_neighbours(source, directory)
         first, end = cursor or self._border(directory, start), self._border(directory, stop)
+        if not start and not cursor:
+            yield from self._strays(source, directory, range(first))
         if first < end:
             edges = int(directory.offsets[first]), int(directory.offsets[end])
             with closing(ByteStream(file.pieces(*edges), edges[0])) as stream:
@@ -298,6 +314,22 @@ class Zip(IndexedFormat[_Index]):
             names, _ = whole_names([directory[member].name for member in range(first)])
             if any(names):
                 raise damage(source, 0, NO_SAMPLES)
+
+    def _check_neighbours(self, source: Source, directory: ZipDirectory) -> None:
+        """Refuse a key that comes again with none of the extensions it had, before any sample is given."""
+        seen: dict[int, frozenset[str]] = {}
+        shared: dict[frozenset[str], frozenset[str]] = {}
+        for key, run in groupby(self._members(directory, range(len(directory))), itemgetter(2)):
+            members = list(run)
+            fields = frozenset(member[3].lower() for member in members)
+            if seen.setdefault(hash(key), shared.setdefault(fields, fields)).isdisjoint(fields):
+                raise scattered(source, members[0][1].offset, key, fields, "Zip")
+
+    def _strays(self, source: Source, directory: ZipDirectory, indices: range) -> Iterator[FormatError]:
+        for entry in map(directory.__getitem__, indices if self.group and self.strict else ()):
+            (key,), (extension,) = split_names([entry.name])
+            if key and extension is None and entry.size and not entry.is_link and not is_document(key):
+                yield no_extension(source, entry.offset, key, "Zip")
 
     def _members(self, directory: ZipDirectory, indices: range) -> Iterator[_Member]:
         split = split_names if self.group else whole_names
@@ -315,12 +347,14 @@ class Zip(IndexedFormat[_Index]):
         return next((index for index, _, key, _ in after if not before or key != before[2]), len(directory))
 
     def _read(self, source: Source, stream: ByteStream, directory: ZipDirectory, indices: range) -> OneByOne:
-        held, folder = 0, folder_url(source.url)
+        held, folder, passed = 0, folder_url(source.url), indices.start
         for _, members in groupby(self._members(directory, indices), itemgetter(2 if self.group else 0)):
             sample: dict[str, Any] = {"__key__": "", "__url__": source.url}
             room = self.max_record_bytes
             for index, entry, key, extension in members:
-                stop = int(directory.offsets[index + 1])
+                if index > passed:
+                    yield from self._strays(source, directory, range(passed, index))
+                passed, stop = index + 1, int(directory.offsets[index + 1])
                 if held > _STEP_BYTES or len(stream.at_hand(stop - stream.offset)) < stop - stream.offset:
                     yield None
                     held = 0
@@ -338,3 +372,4 @@ class Zip(IndexedFormat[_Index]):
                     break
             else:
                 yield sample if self.group else Blob(folder + key, sample[""]), index + 1
+        yield from self._strays(source, directory, range(passed, indices.stop))

@@ -7,11 +7,20 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from asyncdata.errors import Fatal, FormatError, redact
-from asyncdata.formats.base import BlankLines, Format, Parsed, RecordChunk, Source, check_limits, damage
+from asyncdata.formats.base import (
+    BlankLines,
+    Format,
+    Parsed,
+    RecordChunk,
+    Source,
+    Unreadable,
+    check_limits,
+    damage,
+)
 from asyncdata.formats.compression import CODECS, Decompressed
-from asyncdata.formats.placeholders import HEAD_BYTES, Unreadable, refuse_placeholder
+from asyncdata.formats.placeholders import HEAD_BYTES, refuse_placeholder
+from asyncdata.formats.samples import folder_url
 from asyncdata.formats.streams import ByteStream, RandomAccess
-from asyncdata.formats.tar import folder_url
 from asyncdata.formats.zip import TAIL_BYTES, BadMember, Zip, ZipDirectory, member_pieces
 
 _NOT_DATA = re.compile(

@@ -61,14 +61,16 @@ def test_samples_and_blobs(folder, command):
     "command", ["tar -cf -", "tar --format=posix -cf -", "bsdtar -cf -", "zip -q -y ../out.zip"]
 )
 @pytest.mark.parametrize("group", [True, False])
-def test_a_link_spoils_only_itself(folder, command, group):
+def test_links_give_their_files_but_a_symbolic_one_in_a_zip_is_named(folder, command, group):
     (folder / "1.cls").symlink_to(f"{LONG}/key.cls")
     (folder / "2.cls").hardlink_to(folder / "0.cls")
     kind = Zip if "zip" in command else Tar
     outcome = read(kind(group=group), pack(folder, command, ["0.cls", "1.cls", "2.cls", f"{LONG}/key.cls"]))
-    links = ["'1.cls' is a symbolic link", "'2.cls' is a hard link"][: 1 if kind is Zip else 2]
-    assert all(link in message for link, (_, message) in zip(links, outcome.spoilt, strict=True))
-    assert (len(outcome.items), outcome.error) == (4 - len(links), "")
+    expected = [b"0cls", SAMPLES[f"{LONG}/key.cls"]] * 2
+    if kind is Zip:
+        assert "'1.cls' is a symbolic link" in outcome.spoilt.pop()[1]
+        del expected[1]
+    assert [item["cls"] if group else item.data for item in clean(outcome)] == expected
 
 
 def test_the_advice_for_links_works(folder):

@@ -181,8 +181,8 @@ def test_the_headers_of_other_writers(member):
     [
         (entry("k.A", b"again"), "repeats an extension"),
         (entry("k.__key__", b"x"), "repeats an extension"),
-        (entry("k.b", type=tarfile.LNKTYPE, linkname="0.a"), "--hard-dereference"),
-        (entry("k.b", type=tarfile.SYMTYPE, linkname="0.a"), "--dereference"),
+        (entry("k.b", type=tarfile.LNKTYPE, linkname="gone.a"), "--hard-dereference"),
+        (entry("k.b", type=tarfile.SYMTYPE, linkname="../0.a"), "--dereference"),
         (entry("k.b", bytes(4000)), "Tar(max_record_bytes=4096)"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
