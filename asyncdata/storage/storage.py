@@ -33,6 +33,7 @@ from asyncdata.storage.listing import Listing
 from asyncdata.storage.retry import Retry, Throttle, Watchdog, place
 from asyncdata.storage.search import Search, Unlistable
 from asyncdata.storage.transfer import Transfer
+from asyncdata.storage.unfinished import explain_change, finished_listing
 
 _SMALL = 8 << 20
 """A file up to this size is first asked for in one piece."""
@@ -274,6 +275,8 @@ class Storage:
         text = self._explain(fault, file, verb, at)
         if retry.failures > 1 and fault.kind in CURABLE:
             text += f" Gave up after {retry.failures} attempts in {retry.elapsed:.0f} s."
+        if listed and fault.kind in (FaultKind.MISSING, FaultKind.CHANGED):
+            text += await explain_change(self, file.url)
         refused = verb == "list" and fault.kind in (FaultKind.DENIED, FaultKind.REFUSED)
         # The client's own error is left out, since it may quote credentials.
         raise (Unlistable if refused else StorageError)(text) from None
@@ -287,9 +290,13 @@ class Storage:
     async def list(self, urls: Sequence[str]) -> Listing:
         """The files that paths, URLs, folders, globs and brace ranges stand for."""
         what = redact(urls[0]) + (f" and {len(urls) - 1:,} more" if len(urls) > 1 else "")
-        search = Search(self, self._watchdog.listing_progress(what))
-        await search.find(urls)
-        return await self._access.threads.run(search.listing)
+
+        async def find(storage: Storage) -> Listing:
+            search = Search(storage, self._watchdog.listing_progress(what))
+            await search.find(urls)
+            return await self._access.threads.run(search.listing)
+
+        return await finished_listing(self, find)
 
 
 async def _open(

@@ -13,6 +13,7 @@ from numbers import Integral
 from typing import IO, Any
 
 import numpy as np
+from isal.isal_zlib import crc32
 
 from asyncdata.errors import FormatError, brief, name_sample, require
 
@@ -35,6 +36,17 @@ class Encoder(ABC):
         """A record that later changes to the sample do not affect, and its size before compression."""
 
     @abstractmethod
+    def checksum(self, record: Any, before: int) -> int:
+        """The CRC of a record, and of those that gave `before`."""
+
+    def schema(self) -> bytes | None:
+        """What the shards so far have settled for the later ones."""
+        return None
+
+    def resume(self, samples: int, schema: bytes | None) -> None:  # noqa: B027
+        """Go on after so many samples, which an earlier process wrote."""
+
+    @abstractmethod
     def begin(self, file: IO[bytes]) -> None: ...
 
     @abstractmethod
@@ -52,6 +64,11 @@ class BytesEncoder(Encoder):
 
     def __init__(self, codec: str | None) -> None:
         self._make_compressor = _compressor(codec) if codec else None
+
+    def checksum(self, record: list[bytes], before: int) -> int:
+        for part in record:
+            before = crc32(part, before)
+        return before
 
     def begin(self, file: IO[bytes]) -> None:
         self._file, self._compressor = file, self._make_compressor and self._make_compressor()
@@ -88,8 +105,17 @@ def _plain(value: Any) -> Any:
     if isinstance(value, Mapping):
         _check_keys(plain := dict(value))
         return plain
-    if hasattr(value, "tolist") and not isinstance(value, memoryview):
-        return value.tolist()
+    # Times would become bare numbers, records lose their names, and a long double has no plain form.
+    numpy = isinstance(value, np.ndarray | np.generic)
+    if (
+        hasattr(value, "tolist")
+        and not isinstance(value, memoryview)
+        and not (numpy and value.dtype.char in "mMVg")
+    ):
+        listed = value.tolist()
+        if numpy and value.dtype.hasobject:
+            _check_keys(listed)
+        return listed
     raise TypeError(f"JSON cannot hold {brief(value)}")
 
 
@@ -167,12 +193,9 @@ def _content(extension: str, value: Any) -> bytes:
         return _json_bytes(value)
     file = io.BytesIO()
     if extension == "npy":
-        if (array := np.asarray(value)).dtype.hasobject:
-            raise TypeError(f"{brief(value)} is not an array of numbers or text")
-        np.save(file, array, allow_pickle=False)
+        np.save(file, _array(value), allow_pickle=False)
     elif extension in _IMAGES:
-        kind = _IMAGES[extension]
-        _image(value).save(file, kind, **({"quality": 95} if kind in ("JPEG", "WEBP") else {}))
+        _save_image(_image(value), file, _IMAGES[extension])
     elif extension == "cls":
         number = value.tolist() if hasattr(value, "tolist") else value
         if not isinstance(number, int) and not re.fullmatch(r"-?[0-9]+", str(number)):
@@ -183,6 +206,30 @@ def _content(extension: str, value: Any) -> bytes:
     else:
         raise TypeError(f"{brief(value)} must be bytes or text. Other values go under 'json', 'cls' or 'npy'")
     return file.getvalue()
+
+
+def _array(value: Any) -> Any:
+    if (array := np.asarray(value)).dtype.hasobject:
+        raise TypeError(f"{brief(value)} is not an array of numbers or text")
+    if np.ma.is_masked(value):
+        raise ValueError("a .npy file would lose the array's mask")
+    if isinstance(value, list | tuple):  # NumPy finds one type for all, even if that is text or too coarse.
+        for given, kept in zip(np.array(value, object).flat, array.astype(object).flat, strict=True):
+            if (plain := given.item() if isinstance(given, np.generic) else given) != kept and plain == plain:
+                raise ValueError(f"{brief(given)} would change in an array of {array.dtype}")
+    return array
+
+
+def _save_image(image: Any, file: IO[bytes], kind: str) -> None:
+    """Pillow drops the channels and bits that a format lacks, without a word."""
+    lossy = kind in ("JPEG", "WEBP")
+    if kind == "WEBP" and image.mode[0] in "IF":
+        raise ValueError(f"an image of mode {image.mode} would change as WEBP. TIFF keeps it")
+    image.save(file, kind, **({"quality": 95} if lossy else {}))
+    if not lossy and image.mode not in ("L", "RGB") and (kind, image.mode) != ("PNG", "RGBA"):
+        file.seek(0)
+        if not np.array_equal(import_module("PIL.Image").open(file), image, equal_nan=True):
+            raise ValueError(f"an image of mode {image.mode} would change as {kind}. TIFF keeps it")
 
 
 def _image(value: Any) -> Any:

@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable, Mapping
-from datetime import date, datetime
+from datetime import UTC, datetime
 from typing import IO, Any
 
+import msgspec
 import numpy as np
+from isal.isal_zlib import crc32
 
 from asyncdata.errors import FormatError, brief, require
 from asyncdata.writing.encoders import Encoder, unwritable
@@ -23,6 +25,8 @@ class ParquetEncoder(Encoder):
         if not isinstance(schema, self._arrow.Schema | None):
             raise TypeError(f"write's schema must be a pyarrow.Schema, not {brief(schema)}.")
         self._schema: Any = schema
+        self._rounds = schema is not None
+        """Whoever asks for a float32 column wants its values rounded."""
         self._advice = f". {_ADVICE}" if schema is None else ""
         self._refusals = (self._arrow.ArrowException, TypeError, ValueError, OverflowError)
         self._writer: Any = None
@@ -34,6 +38,20 @@ class ParquetEncoder(Encoder):
             raise TypeError("a Parquet row is a dict from column names to values")
         record = _copy(sample)
         return record, record[1]
+
+    def checksum(self, record: tuple[Any, int], before: int) -> int:
+        try:
+            return crc32(msgspec.msgpack.encode(record[0], enc_hook=_comparable), before)
+        except (OverflowError, TypeError, ValueError):
+            return crc32(ascii(record[0]).encode(), before)
+
+    def schema(self) -> bytes:
+        return bytes(self._schema.serialize())
+
+    def resume(self, samples: int, schema: bytes | None) -> None:
+        self._written = samples
+        if schema and self._schema is None:
+            self._schema = self._arrow.ipc.read_schema(self._arrow.py_buffer(schema))
 
     def begin(self, file: IO[bytes]) -> None:
         self._file = file
@@ -95,11 +113,16 @@ class ParquetEncoder(Encoder):
         if types.is_integer(kind):
             if not _integers(values):
                 for value in values:
-                    if value is not None and value != int(value):
+                    if value is not None and (isinstance(value, bool | np.bool_) or value != int(value)):
                         raise ValueError(f"{brief(value)} is not a whole number")
+        elif types.is_floating(kind):
+            self._check_floats(values, kind)
+        elif types.is_dictionary(kind):
+            self._check(values, kind.value_type)
+        elif types.is_temporal(kind) or types.is_decimal(kind) or types.is_boolean(kind):
+            self._check_returned(values, kind)
         elif wanted := self._python_type(kind):
-            exact = isinstance(values, np.ndarray) and self._arrow.from_numpy_dtype(values.dtype) == kind
-            for value in () if exact else values:
+            for value in values:
                 if value is not None and not wanted(value):
                     raise ValueError(f"{brief(value)} would change as a {kind}")
         elif types.is_map(kind):
@@ -114,7 +137,7 @@ class ParquetEncoder(Encoder):
                 self._check([value.get(field.name) for value in present], field.type)
         elif types.is_list(kind) or types.is_large_list(kind) or types.is_fixed_size_list(kind):
             for value in values:
-                if isinstance(value, str | bytes | dict):
+                if isinstance(value, str | bytes | dict | set):
                     raise ValueError(f"{brief(value)} is not a list")
                 if value is not None:
                     self._check(value, kind.value_type)
@@ -126,17 +149,41 @@ class ParquetEncoder(Encoder):
             return lambda value: isinstance(value, str)
         if types.is_binary(kind) or types.is_large_binary(kind):
             return lambda value: isinstance(value, bytes)
-        if types.is_date(kind):
-            return lambda value: isinstance(value, date | np.datetime64) and not isinstance(value, datetime)
-        if types.is_timestamp(kind):
-            return lambda value: (
-                isinstance(value, datetime | np.datetime64)
-                and bool(getattr(value, "tzinfo", None)) == bool(kind.tz)
-            )
-        if types.is_floating(kind) and kind.bit_width < 64:
-            most = float(np.finfo(f"float{kind.bit_width}").max)
-            return lambda value: not most < abs(float(value)) < math.inf
         return None
+
+    def _check_floats(self, values: Any, kind: Any) -> None:
+        dtype = np.dtype(f"float{kind.bit_width}")
+        if isinstance(values, np.ndarray) and values.dtype.kind == "f":
+            if values.itemsize <= dtype.itemsize:
+                return
+        elif set(map(type, values)) <= {
+            dtype.type,
+            type(None),
+            float if kind.bit_width == 64 else dtype.type,
+        }:
+            return
+        given = [
+            value.item() if isinstance(value, np.generic) else value for value in values if value is not None
+        ]
+        with np.errstate(over="ignore"):
+            kept = np.array(given, dtype).tolist()
+        for value, stored in zip(given, kept, strict=True):
+            rounded = self._rounds and isinstance(value, float) and math.isfinite(stored)
+            if isinstance(value, bool) or (value != stored and not rounded and not math.isnan(stored)):
+                raise ValueError(f"{brief(value)} would change as a {kind}")
+
+    def _check_returned(self, values: Any, kind: Any) -> None:
+        """Units, time zones and scales are too many to foresee, so see what comes back."""
+        if self._arrow.types.is_boolean(kind) and set(map(type, values)) <= {bool, np.bool_, type(None)}:
+            return
+        column = self._arrow.array(values, kind)
+        for value, scalar in zip(values, column, strict=True):
+            if isinstance(value, np.datetime64 | np.timedelta64):
+                same = np.isnat(value) or value == self._arrow.array([scalar], kind).to_numpy(False)[0]
+            else:
+                same = value is None or _same(value, scalar.as_py())
+            if not same:
+                raise ValueError(f"{brief(value)} would change as a {kind}")
 
     def _culprit(self, error: Exception) -> FormatError:
         """Find the first row with which the rows do not make a table."""
@@ -148,6 +195,16 @@ class ParquetEncoder(Encoder):
             except self._refusals as earlier:
                 bad, error = middle, earlier
         return unwritable(self._written + good, self._rows[good], f"{error}{self._advice}")
+
+
+def _same(given: Any, kept: Any) -> bool:
+    if isinstance(given, datetime) and isinstance(kept, datetime) and given.tzinfo and kept.tzinfo:
+        return not given - kept.astimezone(UTC)  # `==` is false for the hour that a zone has twice.
+    return bool(given == kept)
+
+
+def _comparable(value: Any) -> bytes | str:
+    return value.tobytes() if isinstance(value, np.ndarray | np.generic) else repr(value)
 
 
 def _integers(values: Any) -> bool:

@@ -38,6 +38,10 @@ def expected(n, text="sample"):
     return [sample["txt"] for sample in samples(n, text)]
 
 
+def unrecorded(names):
+    return sorted(name for name in names if not name.startswith(".asyncdata-"))
+
+
 def failing(n):
     yield from samples(n, "new")
     raise KeyError("the source broke")
@@ -72,7 +76,7 @@ def test_an_earlier_run_is_kept_or_wholly_replaced(target):
     assert texts(urls, **options) == expected(5)
 
     urls = write(ad.read(urls, shuffle_files=False, interleave=1, **options), url, overwrite=True, **options)
-    assert listed() == ["out-00.tar", "out-notes.jsonl"]
+    assert unrecorded(listed()) == ["out-00.tar", "out-notes.jsonl"]
     assert texts(urls, **options) == expected(5)
 
 
@@ -163,8 +167,11 @@ def test_only_complete_shards_are_seen_or_left(tmp_path, kind):
 
     with pytest.raises(KeyboardInterrupt):
         write(source(), tmp_path / f"{{}}.{kind}", max_count=2)
-    assert sorted(os.listdir(tmp_path)) == [f"0.{kind}", f"1.{kind}"]
-    assert texts(tmp_path) == expected(4)
+    assert unrecorded(os.listdir(tmp_path)) == [f"0.{kind}", f"1.{kind}"]
+    with pytest.raises(ad.StorageError, match="unfinished"):
+        texts(tmp_path)
+    write(samples(5), tmp_path / f"{{}}.{kind}", max_count=2, resume=True)
+    assert texts(tmp_path) == expected(5)
 
 
 def test_a_kill_leaves_nothing_that_is_read_and_the_next_run_tidies_up(tmp_path):
@@ -176,10 +183,11 @@ def test_a_kill_leaves_nothing_that_is_read_and_the_next_run_tidies_up(tmp_path)
     """
     url = tmp_path / "{}.tar"
     assert subprocess.run([sys.executable, "-c", program, url]).returncode == -signal.SIGKILL
-    assert len(os.listdir(tmp_path)) == 2
-    assert texts(tmp_path) == ["a", "a"]
+    assert len(unrecorded(os.listdir(tmp_path))) == 2
+    with pytest.raises(ad.StorageError, match="unfinished"):
+        texts(tmp_path)
     write(samples(1), url, overwrite=True)
-    assert os.listdir(tmp_path) == ["0.tar"]
+    assert unrecorded(os.listdir(tmp_path)) == ["0.tar"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -212,7 +220,7 @@ def test_a_refusal_names_the_place_and_no_credentials(faulty_s3, s3):
     with pytest.raises(ad.StorageError, match=f"Cannot write to {faulty_s3.url()}") as caught:
         write(samples(1), faulty_s3.url("a.tar"), storage_options=faulty_s3.storage_options)
     assert servers.KEY not in str(caught.value) and caught.value.__suppress_context__
-    with pytest.raises(ad.StorageError, match=r"Cannot write s3://missing/a\.tar"):
+    with pytest.raises(ad.StorageError, match=r"Cannot write to s3://missing/.*no such bucket"):
         write(samples(1), "s3://missing/a.tar", storage_options=s3.storage_options)
 
 
@@ -248,7 +256,7 @@ def test_a_refusal_names_the_place_and_no_credentials(faulty_s3, s3):
 def test_a_bad_sample_is_named(tmp_path, kind, good, bad, problem):
     with pytest.raises(ad.FormatError, match=rf"Cannot write sample 2, .*{problem}"):
         write([good, good, bad, good], tmp_path / f"{{}}.{kind}", max_count=2)
-    assert os.listdir(tmp_path) == [f"0.{kind}"]
+    assert unrecorded(os.listdir(tmp_path)) == [f"0.{kind}"]
 
 
 def test_the_bad_row_is_found_within_its_group(tmp_path):
@@ -283,6 +291,8 @@ def test_no_samples_make_no_shard(tmp_path):
         ("a.tar", {"max_count": 2}, "place for their number"),
         ("{}-{}.tar", {}, "number once"),
         ("{}/a.tar", {}, "number once"),
+        ("{rank}{}.tar", {}, "rank apart"),
+        ("{}.tar", {"resume": 1}, "True or False"),
         ("{0.real}.tar", {}, "number once"),
         ("a-%06d.tar", {}, "number once"),
         ("a/", {}, "must end in a name"),
