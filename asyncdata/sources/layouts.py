@@ -5,7 +5,7 @@ Files that are named one by one are what the user means, so they are never judge
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import aclosing, suppress
 from typing import NamedTuple
 
@@ -15,9 +15,11 @@ from asyncdata.formats.choice import EXTENSIONS, split_extension
 from asyncdata.order.shares import spread
 from asyncdata.runtime.signals import gather
 from asyncdata.runtime.threads import Threads
-from asyncdata.storage import Listing, Storage, folder_of
+from asyncdata.storage import Listing, Storage, absolute, folder_of, origin_of, scheme_of
 from asyncdata.storage.backends.base import Query
+from asyncdata.storage.file import common_start
 from asyncdata.storage.listing import Expansion
+from asyncdata.storage.patterns import Glob, is_glob
 from asyncdata.storage.search import Unlistable
 
 _NUMBER = re.compile(r"(?<![A-Za-z])\d+|\d{2,}")
@@ -26,8 +28,9 @@ _DESCRIPTION = re.compile(
     r"(?:.*[._-])?(?:state|stats|index|manifest|meta|metadata|info|config|features|schema|sizes)\.(?:json|pkl|ya?ml)",
     re.IGNORECASE,
 )
+_LABELS = re.compile(r"(?:class(?:es|_?names)|labels|vocab|filelist)\.(?:txt|csv|tsv|json)", re.IGNORECASE)
 _MAPPED_COPY = re.compile(r"cache-.*\.arrow")
-_BINARY = ("tar", "zip", "parquet", "arrow", "tfrecord", "npy")
+_BINARY = {"tar", "zip", "parquet", "arrow", "tfrecord", "npy", "bin"}
 
 _SPLIT = re.compile(
     r"(?<![^-._ /*])(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?|dev)"
@@ -36,8 +39,11 @@ _SPLIT = re.compile(
 )
 _HUB_SPLIT = re.compile(r"(?:^|/)(\w+)-\*-of-\*[^/]*$")
 
+_PLAIN_GLOB = re.compile(r"(?:\*\*/)?\*+[^*?\[/]*")
+_MOST_SPELLED = 4
+
 _PARTITIONS = re.compile(r"(?:(?<=/)[^/]+=[^/]*/)+$")
-_MOST_TABLES = 32
+_MOST_TABLES, _LEVELS_ABOVE = 32, 3
 
 
 class _Log(NamedTuple):
@@ -67,29 +73,43 @@ _LOGS = [
 async def check_layouts(listing: Listing, format: Format | None, storage: Storage, threads: Threads) -> None:
     if listing.expansions:
         folders = await threads.run(_check_names, listing, format)
-        some = [folders[place] for place in spread(len(folders), _MOST_TABLES)]
-        await gather(_check_log(storage, folder, log) for folder in some for log in _LOGS)
+        await gather(_check_log(storage, folder, log) for folder in folders for log in _LOGS)
 
 
 def _check_names(listing: Listing, format: Format | None) -> list[str]:
-    """Raises, or gives the folders in which a table's Parquet files would lie."""
-    folders: set[str] = set()
+    """Raises, or gives the folders that may be a table's."""
+    outer: set[str] = set()
+    inner: set[str] = set()
     for expansion in listing.expansions:
         shapes: Counter[str] = Counter()
         for urls in listing.urls(expansion.places):
             names = "\0".join(url[len(expansion.root) :] for url in urls)
-            shapes.update(_NUMBER.sub("*", names).split("\0"))
+            shapes.update(_shape(names).split("\0"))
             if ".parquet" in names:
-                folders.update(folder_of(url) for url in urls if url.endswith(".parquet"))
-        _check_side_files(expansion, shapes, format)
-        _check_splits(expansion, shapes)
+                outer.update(_with_parents(expansion.root))
+                inner.update(folder_of(url) for url in urls if url.endswith(".parquet"))
+        side = _side_files(shapes, format)
+        data = Counter({shape: count for shape, count in shapes.items() if shape not in side})
+        if splits := _splits(data):
+            choices = "; ".join(
+                f"{name}: {_advice(listing, expansion, some)}" for name, some in splits.items()
+            )
+            raise FormatError(
+                f"{redact(expansion.pattern)} has the files of several splits, which would be mixed. "
+                f"Name those of one ({choices}), or pass a list if you mean several."
+            )
+        if side and data:
+            raise FormatError(
+                f"{redact(expansion.pattern)} has side files, which would become samples: {_some(side)}. "
+                f"Name only the data's files: {_advice(listing, expansion, data)}."
+            )
         if len({split_extension(_last(shape)) for shape in shapes}) > 1:
             _check_copies(expansion, listing)
-    return sorted({_PARTITIONS.sub("", folder) for folder in folders})
+    sampled = [folder for each in _spread(inner, _MOST_TABLES // 4) for folder in _with_parents(each)]
+    return [*dict.fromkeys([*_spread(outer, _MOST_TABLES), *sampled])][:_MOST_TABLES]
 
 
-def _check_side_files(expansion: Expansion, shapes: Counter[str], format: Format | None) -> None:
-    """`shapes` counts the names, with a star in place of each number."""
+def _side_files(shapes: Collection[str], format: Format | None) -> set[str]:
     kinds = {shape: _kind(shape) for shape in shapes}
     side = {shape for shape in shapes if _MANIFEST.fullmatch(_last(shape))}
     if any(kind != "json" for shape, kind in kinds.items() if shape not in side):
@@ -97,36 +117,33 @@ def _check_side_files(expansion: Expansion, shapes: Counter[str], format: Format
     if "data-*-of-*.arrow" in map(_last, shapes):
         side |= {shape for shape in shapes if _MAPPED_COPY.fullmatch(_last(shape))}
     present = {kind for shape, kind in kinds.items() if shape not in side}
-    numbered = {kinds[shape] for shape, count in shapes.items() if count > 1 or "*" in _last(shape)}
-    if main := next((kind for kind in _BINARY if kind in present & numbered), None):
-        # Only beside tars is another binary format known to describe the shards.
-        others = set(EXTENSIONS.values()) - ({main} if main == "tar" else set(_BINARY))
-        side |= {shape for shape, kind in kinds.items() if kind in others}
-    elif format is not None and len(present) > 1:  # Among files of all kinds, a README is just one more.
-        return
-    if side and (data := shapes.keys() - side):
-        raise FormatError(
-            f"{redact(expansion.pattern)} has side files, which would become samples: {_some(side)}. "
-            f"Name only the data's files, as in {_patterns(expansion, data)}."
-        )
+    if "*_stats.json" in map(_last, side) and "tar" in present:  # img2dataset describes each shard twice.
+        side |= {shape for shape in shapes if _last(shape) == "*.parquet"}
+    if any(kind in _BINARY and "*" in _last(shape) for shape, kind in kinds.items()):
+        unnumbered_json = (shape for shape, kind in kinds.items() if kind == "json" and "*" not in shape)
+        return {*side, *unnumbered_json, *(shape for shape in shapes if _LABELS.fullmatch(_last(shape)))}
+    return set() if format and len(present) > 1 else side  # Among files of all kinds, a README is one more.
 
 
-def _check_splits(expansion: Expansion, shapes: Counter[str]) -> None:
-    named = {shape: {str(match.lastgroup) for match in _SPLIT.finditer(shape)} for shape in shapes}
+def _splits(shapes: Counter[str]) -> dict[str, list[str]]:
+    """The shapes of each split, if most of the files belong to several."""
+    named = {shape: _split_words(shape) for shape in shapes}
     if not any(named.values()):
-        return
-    common = set.intersection(*named.values())  # As in "eval-set-train.csv" and "eval-set-test.csv".
+        return {}
+    own = {_split_words(_last(shape)) for shape in shapes}
+    if len(own) == 1 and all(own):  # As in "unit-test/train.csv" and "chat/train.csv".
+        return {}
+    common = frozenset.intersection(*named.values())  # As in "eval-set-train.csv" and "eval-set-test.csv".
     splits: defaultdict[str, list[str]] = defaultdict(list)
-    for shape, found in named.items():
-        if found := found - common or found or set(_HUB_SPLIT.findall(shape)):
+    for shape, words in named.items():
+        if found := words - common or words or _HUB_SPLIT.findall(shape):
             splits["/".join(sorted(found))].append(shape)
     count = sum(shapes[shape] for some in splits.values() for shape in some)
-    if len(splits) > 1 and 2 * count > shapes.total():
-        choices = "; ".join(f"{split}: {_patterns(expansion, some)}" for split, some in splits.items())
-        raise FormatError(
-            f"{redact(expansion.pattern)} has the files of several splits, which would be mixed. "
-            f"Name those of one ({choices}), or pass a list if you mean several."
-        )
+    return splits if len(splits) > 1 and 2 * count > shapes.total() else {}
+
+
+def _split_words(name: str) -> frozenset[str]:
+    return frozenset(str(match.lastgroup) for match in _SPLIT.finditer(name))
 
 
 def _check_copies(expansion: Expansion, listing: Listing) -> None:
@@ -156,6 +173,25 @@ async def _check_log(storage: Storage, folder: str, log: _Log) -> None:
                     )
 
 
+def _with_parents(folder: str) -> list[str]:
+    """A folder without Hive's partitions, and those above it that other partitions may lie in."""
+    folders = [_PARTITIONS.sub("", folder)]
+    levels = 0 if scheme_of(folder) == "hf" else _LEVELS_ABOVE  # The Hub counts requests.
+    while len(folders) <= levels and len(parent := folder_of(folders[-1][:-1])) > len(origin_of(folder)):
+        folders.append(parent)
+    return folders
+
+
+def _spread(folders: set[str], count: int) -> list[str]:
+    ordered = sorted(folders)
+    return [ordered[place] for place in spread(len(ordered), count)]
+
+
+def _shape(name: str) -> str:
+    """A name with a star in place of each number, so that all shards of a kind have the same one."""
+    return _NUMBER.sub("*", name)
+
+
 def _last(path: str) -> str:
     return path.rpartition("/")[2]
 
@@ -170,7 +206,21 @@ def _some(names: Iterable[str]) -> str:
     return ", ".join(map(brief, [first, *others[:2]])) + (" and more" if others[2:] else "")
 
 
-def _patterns(expansion: Expansion, shapes: Iterable[str]) -> str:
-    """One glob or a few for these names, which leave out the expansion's other files."""
-    first, *others = (repr(redact(expansion.root + shape)) for shape in sorted(shapes)[:4])
-    return f"[{', '.join([first, *others[:2], *['...'] * len(others[2:])])}]" if others else first
+def _advice(listing: Listing, expansion: Expansion, shapes: Iterable[str]) -> str:
+    """How to name exactly the files of these shapes."""
+    root, shapes = expansion.root, set(shapes)
+    names = [url[len(root) :] for urls in listing.urls(expansion.places) for url in urls]
+    wanted = [name for name in names if _shape(name) in shapes]
+    if len(wanted) == 1:
+        return repr(redact(root + wanted[0]))
+    # Within a folder or a plain glob, a narrower glob cannot take in other files.
+    if not is_glob(expansion.pattern) or _PLAIN_GLOB.fullmatch(absolute(expansion.pattern)[len(root) :]):
+        start = re.split(r"[*?\[{]", _shape(common_start(wanted)))[0]
+        end = common_start([name[len(start) :][::-1] for name in wanted])[::-1]
+        end = re.sub(r".*[\d*?\]}/](?=.*\.)", "", end, flags=re.DOTALL)
+        stars = "**" if any("/" in name[len(start) :] for name in wanted) else "*"
+        glob = Glob(pattern := root + start + stars + end, len(root))
+        if [name for name in names if glob.matches((root + name).removeprefix(glob.folder))] == wanted:
+            return repr(redact(pattern))
+    urls = [redact(root + name) for name in wanted[:_MOST_SPELLED]]
+    return repr(urls) if len(urls) == len(wanted) else f"a list of the {len(wanted):,} like {urls[0]!r}"

@@ -59,8 +59,8 @@ def is_glob(url: str) -> bool:
 
 
 def without_extension(pattern: str) -> str:
-    """A glob up to the extension that follows its last wildcard: "*" for "*.tar.gz"."""
-    return re.sub(r"(?<=[*?\]])([^/*?\].]*)\.[^/*?\]]*$", r"\1", pattern)
+    """A glob without its last extension, and a compression after that: "*.en" for "*.en.tar.gz"."""
+    return re.sub(r"(?i)\.[a-z]\w*(?:\.(?:gz|gzip|zst|zstd|bz2|xz|lz4))?$", "", pattern)
 
 
 def readings(url: str) -> list["Glob"]:
@@ -113,7 +113,7 @@ class Glob:
         return any(
             self.is_table("/".join(names[:at]))
             and not is_hidden("/".join(names[at:]))
-            and (self._has_extension or _is_part(names[-1], names[at - 1]))
+            and self._is_part(names[-1], names[at - 1])
             for at in range(1, len(names))
         )
 
@@ -121,12 +121,12 @@ class Glob:
         """Whether a folder below `folder` matches, and is named like a file."""
         return _EXTENSION.search(folder) is not None and self._matches(folder.split("/"))
 
+    def _is_part(self, name: str, table: str) -> bool:
+        signs = name.startswith("part-") + ("." not in name) + self._has_extension
+        return signs > 1 or table.rpartition(".")[2] in name.split(".")[1:]
+
     def _matches(self, names: list[str]) -> bool:
         return any(_match(names, way) for way in self._ways)
-
-
-def _is_part(name: str, table: str) -> bool:
-    return name.startswith("part-") or table.rpartition(".")[2] in name.split(".")[1:]
 
 
 def _crossings(part: str) -> list[list[str]]:

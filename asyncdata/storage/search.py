@@ -69,6 +69,8 @@ class Search:
         self._table = FileTable()
         self._found: list[_Found] = []
         self._names: list[str] = []
+        self._hiding: set[str] = set()
+        """The folders in which hidden files were seen."""
 
     async def find(self, urls: Sequence[str]) -> None:
         names = [name for url in urls for name in expand(url)]
@@ -108,7 +110,7 @@ class Search:
         for name, one in zip(self._names, self._found, strict=True):
             if isinstance(one, _FolderRows):
                 some = np.fromiter(table.merge(one.runs), np.int64)
-                marks, start = _folder_markers(table, some), len(kept) - len(markers)
+                marks, start = _folder_markers(table, some, self._hiding), len(kept) - len(markers)
                 expansions.append(Expansion(name, one.root, range(start, start + len(some) - len(marks))))
                 markers += [len(kept) + place for place in marks]
                 kept.frombytes(some.tobytes())
@@ -192,6 +194,8 @@ class Search:
             if folders := [e.url for e in page if e.url[-1] == "/"]:
                 page = [e for e in page if e.url[-1] != "/"]
                 tables.extend(url for url in folders if any(g and g.is_table(url[cut:-1]) for g in globs))
+            if globs == [None] and any(entry.size == 0 for entry in page):
+                self._hiding.update(folder_of(e.url) for e in page if is_hidden(e.url[cut:]))
             for test, kept in zip(tests, runs, strict=True):
                 if found := {e.url: e for e in page if e.url.startswith(start) and test(e.url[cut:])}:
                     kept.append(self._keep([found[url] for url in sorted(found)]))
@@ -210,13 +214,13 @@ def _may_mark(entry: FileInfo) -> bool:
     return entry.size == 0 and scheme_of(entry.url) not in ("", "http", "https")
 
 
-def _folder_markers(table: FileTable, rows: Rows) -> list[int]:
+def _folder_markers(table: FileTable, rows: Rows, folders: set[str]) -> list[int]:
     """The places among sorted rows of the empty objects that have files below their names."""
     markers = []
     for place in np.flatnonzero(table.sizes(rows) == 0).tolist():
         folder = table.url(rows[place]) + "/"
         below = bisect_left(range(len(rows)), folder, place, key=lambda at: table.url(rows.item(at)))
-        if below < len(rows) and table.url(rows[below]).startswith(folder):
+        if folder in folders or (below < len(rows) and table.url(rows[below]).startswith(folder)):
             markers.append(place)
     return markers
 

@@ -60,7 +60,8 @@ def test_a_glob_takes_in_a_folder_that_is_named_like_its_files(store):
         "t/feb.parquet/_SUCCESS",
         "t/feb.parquet/.part-0.crc",
         "t/old/a.parquet",
-        "t/v1.bak/a.parquet",
+        "t/v1.bak/part-0.parquet",
+        "t/feb.parquet/notes.txt",
     ):
         store.put(name, b"not data")
     for pattern in ("t/*.parquet", "t/*", "t*/*.parquet", "t/[fj]*.parquet"):
@@ -89,7 +90,7 @@ def test_two_stars_cross_folders_wherever_they_stand(tmp_path):
 @pytest.mark.parametrize("engine", ["obstore", "fsspec"])
 def test_an_empty_object_does_not_hide_the_folder_of_its_name(s3, engine):
     options = {**s3.options, "transfer": ad.Transfer(engine=engine)}
-    for name in ("d", "d/sub", "d/t.jsonl", "e0", "e1", "e2", "e3", "e4"):
+    for name in ("d", "d/sub", "d/t.jsonl", "d/u", "d/u/_SUCCESS", "e0", "e1", "e2", "e3", "e4"):
         s3.put(name, b"")
     for number, name in enumerate(["d/sub.jsonl", "d/sub/a.jsonl", "d/t.jsonl/part-0.jsonl", "e4/a.jsonl"]):
         s3.put(name, jsonl(number))
@@ -104,7 +105,7 @@ def test_a_state_that_counts_a_marker_as_a_file_loads(s3):
     s3.put("d/a/b.jsonl", jsonl(0, 1, 2))
     pipeline = ad.read(s3.url("d/"), "jsonl", **s3.options)
     with pytest.MonkeyPatch.context() as patch, ad.Loader(pipeline) as loader:
-        patch.setattr("asyncdata.storage.search._folder_markers", lambda table, rows: [])
+        patch.setattr("asyncdata.storage.search._folder_markers", lambda *given: [])
         next(iter(loader))
         state = loader.state_dict()
     with ad.Loader(pipeline) as loader:
@@ -113,16 +114,26 @@ def test_a_state_that_counts_a_marker_as_a_file_loads(s3):
 
 
 def test_one_of_several_extensions_is_enough(tmp_path):
-    fill(tmp_path, dict.fromkeys(["train/a.png", "train/b.png.gz", "train/c_left.png"], b""))
+    fill(
+        tmp_path,
+        dict.fromkeys(["train/a.png", "train/b.png.gz", "train/c_left.png", "x/a.en.txt", "x/a.1"], b""),
+    )
     assert names(f"{tmp_path}/train/*.{{JPEG,png}}") == ["a.png", "c_left.png"]
     assert names(f"{tmp_path}/train/b*{{.png,.png.gz}}") == ["b.png.gz"]
-    for pattern in ("train/*.{JPEG,gif}", "{train,val}/*.{JPEG,png}", "train/*_{left,right}.png"):
+    for pattern in (
+        "train/*.{JPEG,gif}",
+        "{train,val}/*.{JPEG,png}",
+        "train/*_{left,right}.png",
+        "*/*.{png,en}.txt",
+        "*/*.{1..2}",
+    ):
         with pytest.raises(ad.StorageError, match="No file matches"):
             names(f"{tmp_path}/{pattern}")
     with pytest.raises(ad.StorageError, match=r"No file matches .*JPEG"):
         names([f"{tmp_path}/train/*.png", f"{tmp_path}/train/*.JPEG"])
 
 
+@pytest.mark.quick_cases(2)
 def test_a_delta_table_is_refused_until_its_files_are_named(store):
     store.put("t/_delta_log/00000000000000000000.json", b"{}")
     store.put("t/day=1/old.parquet", parquet(0, 1))
@@ -138,7 +149,7 @@ def test_a_delta_table_is_refused_until_its_files_are_named(store):
     [("metadata/00001-ab.metadata.json", "Iceberg"), ("data/.hoodie/hoodie.properties", "Hudi")],
 )
 def test_other_tables_with_a_log_are_refused(tmp_path, log, kind):
-    fill(tmp_path, {"data/a.parquet": parquet(0), "metadata/notes.txt": b""})
+    fill(tmp_path, {"data/2020/01/a.parquet": parquet(0), "metadata/notes.txt": b""})
     assert numbers(tmp_path / "data") == [0]
     fill(tmp_path, {log: b"{}"})
     with pytest.raises(ad.FormatError, match=kind):
@@ -159,6 +170,8 @@ TARS = {"00000.tar": tar(0), "00001.tar": tar(1)}
             "",
             None,
         ),
+        ({"0.json": jsonl(0), "1.json": jsonl(1), "dataset_info.json": b"{}"}, "*.json", None),
+        ({**TARS, "10000.tar": tar(2), "00000_stats.json": b"{}"}, "0*", None),
         ({**TARS, "classes.txt": b"cat"}, "*", None),
         ({"part-0.parquet": parquet(0, 1), "columns.json": b"{}"}, "", None),
         ({"a.jsonl": jsonl(0), "b.jsonl": jsonl(1), "metadata.json": b"{}"}, "", None),
@@ -170,19 +183,22 @@ def test_side_files_are_refused_with_a_pattern_for_the_data(tmp_path, files, pat
     fill(tmp_path, files)
     with pytest.raises(ad.FormatError, match="side files") as caught:
         numbers(f"{tmp_path}/{pattern}", format)
-    assert numbers(ast.literal_eval(re.search(r"as in (.*)\.$", str(caught.value))[1]), format) == [0, 1]
+    assert numbers(ast.literal_eval(re.search(r"data's files: (.*)\.$", str(caught.value))[1]), format) == [
+        0,
+        1,
+    ]
 
 
 @pytest.mark.parametrize(
     "name", ["{}-00000-of-00001.parquet", "{}/0000.parquet", "eval_set.{}.parquet", "en/{}1.parquet"]
 )
 def test_several_splits_are_refused_with_a_pattern_for_each(tmp_path, name):
-    fill(tmp_path, {name.format("train"): parquet(0), name.format("test"): parquet(1)})
+    fill(tmp_path, {name.format("train"): parquet(0), name.format("test"): parquet(1), "README.md": b""})
     with pytest.raises(ad.FormatError, match="several splits") as caught:
         numbers(tmp_path)
     assert numbers(re.search(r"train: '(.*?)'", str(caught.value))[1]) == [0]
     assert numbers(f"{tmp_path}/" + name.format("{train,test}")) == [0, 1]
-    assert len(names(tmp_path)) == 2
+    assert len(names(tmp_path)) == 3
 
 
 def test_a_split_of_the_hub_may_have_any_name(tmp_path):
@@ -207,6 +223,7 @@ def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
         ["car", "plane", "ship", "test", "train"],
         ["contest", "restrain", "trainer"],
         ["train_dev_0", "train_dev_1"],
+        ["chat/train", "code-eval/train", "unit-test/train"],
         ["a", "index", "state"],
     ],
 )
@@ -218,7 +235,7 @@ def test_ordinary_names_pass(tmp_path, stems):
 def test_a_state_over_a_refused_folder_loads_once_the_same_files_are_named(tmp_path):
     fill(tmp_path, {"test-0.jsonl": jsonl(0, 1), "train-0.jsonl": jsonl(2, 3)})
     with pytest.MonkeyPatch.context() as patch, ad.Loader(ad.read(tmp_path)) as loader:
-        patch.setattr("asyncdata.sources.layouts._check_splits", lambda expansion, shapes: None)
+        patch.setattr("asyncdata.sources.layouts._splits", lambda shapes: {})
         next(iter(loader))
         state = loader.state_dict()
     with ad.Loader(ad.read([file.url for file in ad.files(tmp_path)])) as loader:
