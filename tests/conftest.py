@@ -19,6 +19,20 @@ SITES = ["http-plain", "http-unranged", "http-unranged+unsized"]
 environment.isolate()
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Of a test that is marked `quick_cases(n)`, all but n evenly spread cases are slow."""
+    cases = {}
+    for item in items:
+        if (marker := item.get_closest_marker("quick_cases")) and not item.get_closest_marker("slow"):
+            cases.setdefault((item.function, *marker.args), []).append(item)
+    for (_, count), some in cases.items():
+        quick = {place * len(some) // count for place in range(count)}
+        for place, item in enumerate(some):
+            if place not in quick:
+                item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def anyio_backend():
     return "asyncio"

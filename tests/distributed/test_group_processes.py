@@ -47,6 +47,7 @@ def test_eight_ranks_under_torchrun(tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_exit_is_quiet_when_rank_0_holds_the_store():
     with socket.create_server(("127.0.0.1", 0)) as probe:
         job = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(probe.getsockname()[1]), "WORLD_SIZE": "2"}

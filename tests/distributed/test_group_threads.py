@@ -48,11 +48,13 @@ def test_endings_with_other_lanes(job, folder, size, lanes, prefetch):
     checks.check_endings(job, size, *checks.source("filter", folder), lanes=lanes, prefetch=prefetch)
 
 
+@pytest.mark.slow
 def test_endings_with_workers(job, folder):
     checks.check_endings(job, 2, *checks.source("filter", folder), workers=2)
 
 
 @pytest.mark.parametrize("size", [2, 3, 8])
+@pytest.mark.quick_cases(1)
 def test_resizes(job, folder, size):
     for then in (1, 5):
         checks.check_resizes(job, [4, size, then], [3, 2], numbers(101), list(range(101)))
@@ -72,6 +74,7 @@ def test_resizes(job, folder, size):
     ],
     ids=str,
 )
+@pytest.mark.quick_cases(2)
 def test_every_state(job, folder, options):
     checks.check_every_state(job, 3, checks.source("filter", folder)[0], **options)
 

@@ -25,6 +25,7 @@ NUMBERS = ad.items(range(30), shuffle=True) | ad.batch(2)
     ("check", "size"),
     [("validation", 3), ("checkpoints", 2), pytest.param("saving_process", 2, marks=pytest.mark.slow)],
 )
+@pytest.mark.slow
 def test_on_real_ranks(check, size, tmp_path):
     options = (
         f"--nproc-per-node={size} --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"

@@ -91,6 +91,7 @@ def test_every_cut_is_noticed(kind):
         assert outcome.items == [{"id": n} for n in range(len(outcome.items))]
 
 
+@pytest.mark.quick_cases(2)
 def test_mutated_input_gives_rows_or_a_format_error(kind):
     format, write = kind
     rng, data, damaged = random.Random(0), write(ROWS[:9]), 0
@@ -149,6 +150,7 @@ def test_a_limit_is_named(format, write, option):
 
 
 @pytest.mark.parametrize("name", [*KINDS, "parquet.gz", "parquet.gzip"])
+@pytest.mark.quick_cases(2)
 def test_they_resume_and_split_over_lanes(tmp_path, name):
     data = KINDS.get(name, KINDS["parquet"])[1]()
     (tmp_path / f"a.{name}").write_bytes(gzip.compress(data) if name.endswith(".gz") else data)
@@ -157,6 +159,7 @@ def test_they_resume_and_split_over_lanes(tmp_path, name):
     assert Counter(n for rank in on_ranks(ids, 5)[0] for n in rank) == Counter(range(25))
 
 
+@pytest.mark.quick_cases(2)
 def test_many_row_groups_come_from_every_store_within_little_memory(store):
     rows = [{"id": n, "blob": random.Random(n).randbytes(5000)} for n in range(120)]
     store.put("a.parquet", parquet_of(rows, 5))

@@ -71,6 +71,7 @@ def test_state_explains_a_state(run, tmp_path):
         ("ls . --options=secret", "must be a JSON object"),
     ],
 )
+@pytest.mark.quick_cases(3)
 def test_a_mistake_gets_a_message_and_status_2(run, arguments, message):
     status, lines, errors = run(*arguments.split())
     assert (status, lines) == (2, [])

@@ -34,6 +34,7 @@ def test_what_has_not_changed_goes_on_exactly(name):
 @pytest.mark.parametrize(
     ("name", "workers"), [*((name, 0) for name in RECORDED), ("chats", 2), ("chats-shuffled", 2)]
 )
+@pytest.mark.quick_cases(3)
 def test_every_word_comes_once_and_in_order(name, workers):
     for recorded, now in islice(resumed(name, workers=workers), 1 if workers else None):
         assert words(now) == words(recorded)

@@ -111,6 +111,7 @@ def command(store):
 
 @pytest.mark.parametrize("store", ["local", "s3-obstore", *slowly(["s3-fsspec", "gcs", "hf"])], indirect=True)
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.quick_cases(4)
 def test_the_process_ends_quietly(command, ending):
     done = subprocess.run(command(ENDINGS[ending]), capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr
@@ -119,6 +120,7 @@ def test_the_process_ends_quietly(command, ending):
 
 @pytest.mark.parametrize("store", ["s3-obstore"], indirect=True)
 @pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.quick_cases(1)
 def test_closing_releases_everything_after_the_callers_loop_has_closed(command, workers):
     """asyncio complains of the tasks that were left on its loop, so this ending is not quiet."""
     body = f"""
@@ -137,6 +139,7 @@ def test_closing_releases_everything_after_the_callers_loop_has_closed(command, 
 @pytest.mark.parametrize(
     "loop", ["list(loader)", "async def main(): [batch async for batch in loader]\nasyncio.run(main())"]
 )
+@pytest.mark.quick_cases(1)
 def test_ctrl_c_ends_a_wait_for_a_stuck_function(loop):
     script = f"""
 import asyncio, signal, threading

@@ -268,6 +268,7 @@ print(json.dumps(asyncio.run(collect()) if use_async else [(batch, loader.state_
 """
 
 
+@pytest.mark.slow
 def test_for_and_async_for_resume_each_other_under_other_hash_seeds():
     def run(style, hash_seed, state=None):
         env = {**os.environ, "PYTHONHASHSEED": str(hash_seed)}

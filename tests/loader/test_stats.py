@@ -23,6 +23,7 @@ def stats_after(pipeline, **options):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.quick_cases(1)
 def test_a_slow_map_is_blamed_and_counts_include_workers(tmp_path, workers):
     (tmp_path / "a.jsonl").write_bytes(data := jsonl_of([*range(1, 40), 0]))
     invert = ad.map(lambda n: 1 / n, on_error=ad.Skip(), retries=1)

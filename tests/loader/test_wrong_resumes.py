@@ -147,6 +147,7 @@ def test_one_local_file_of_many_that_is_written_again_is_noticed(tmp_path, added
         resume(ad.read(tmp_path), state)
 
 
+@pytest.mark.quick_cases(3)
 def test_content_is_compared_between_stores(store, tmp_path_factory):
     store.put("a.jsonl", jsonl_of([1, 2, 3]))
     (folder := tmp_path_factory.mktemp("other")).joinpath("a.jsonl").write_bytes(jsonl_of([1, 2, 4]))

@@ -144,6 +144,7 @@ def test_processes_take_lambdas_and_end_with_the_loader():
     assert not any(map(psutil.pid_exists, processes))
 
 
+@pytest.mark.slow
 def test_a_process_is_replaced_after_a_timeout():
     pipeline = ad.items([1000, 0]) | ad.map(time.sleep, executor="process", timeout=2, on_error=ad.Skip())
     assert list(pipeline) == [None]
@@ -158,6 +159,7 @@ def test_a_process_is_replaced_after_a_timeout():
         ((n for n in "ab").send, ad.WorkerError, "The function cannot be sent"),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_a_failure_in_a_process_is_named(fn, error, message):
     with pytest.raises(error, match=message):
         list(ad.items([0]) | ad.map(fn, executor="process", on_error=ad.Skip(errors=ad.Error)))

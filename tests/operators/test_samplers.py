@@ -102,6 +102,7 @@ def test_workers_share_one_order():
     assert got == list(pipeline) and sorted(got) == list(range(1000))
 
 
+@pytest.mark.slow
 def test_a_sampler_of_the_global_generators_leaves_them_alone():
     before, sampler = global_states(), Global()
     with ad.Loader(ad.items(DATA, sampler=sampler), lanes=2) as loader:

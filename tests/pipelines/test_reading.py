@@ -61,6 +61,7 @@ def shards(url, **options):
     return ad.read(url, shuffle_files=True, **options) | ad.shuffle(4) | ad.batch(3)
 
 
+@pytest.mark.quick_cases(3)
 def test_every_store_resumes_anywhere(store):
     put_shards(store)
     batches = check_every_save_point(shards(store.url("data/"), **store.options))

@@ -77,6 +77,7 @@ def failing_on(numbers):
     ("name", "lanes"),
     [*((name, 1) for name in REPLAYING | UNORDERED | COUNTING), ("shuffle", 2), ("bucket", 2), ("pack", 2)],
 )
+@pytest.mark.quick_cases(7)
 def test_failures_that_heal_lose_and_repeat_no_sample(name, lanes):
     """A healed sample may come or not, depending on how far the first run had read. But it comes whole."""
     stages, size = (REPLAYING | UNORDERED | COUNTING)[name]
@@ -251,6 +252,7 @@ def gauge():
 
 
 @pytest.mark.parametrize("name", PASSING | DROPPING)
+@pytest.mark.quick_cases(10)
 def test_positions_are_freed(gauge, name):
     assert gauge.measure((PASSING | DROPPING)[name](gauge.rows())) < MOST_GROWTH
 

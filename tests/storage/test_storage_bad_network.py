@@ -29,6 +29,7 @@ def shard(number):
 
 
 @pytest.mark.parametrize("engine", ["obstore", "fsspec"])
+@pytest.mark.quick_cases(1)
 def test_a_bad_network_gives_the_batches_of_a_clean_one(faulty_s3, engine, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
     monkeypatch.setattr(retry, "FIRST_CONTACT", 60)

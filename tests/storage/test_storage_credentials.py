@@ -28,6 +28,7 @@ def options(bucket, engine, **more):
     return {"storage_options": {"endpoint_url": bucket.endpoint, **more}, "transfer": ad.Transfer(engine)}
 
 
+@pytest.mark.quick_cases(1)
 def test_keys_tokens_profiles_and_who_pays(faulty_s3, engine, write_keys, monkeypatch):
     def sent(**more):
         given = options(faulty_s3, engine, **more)

@@ -106,6 +106,7 @@ def test_an_endpoint_in_the_aws_config_file_is_used(faulty_s3, tmp_path, monkeyp
     assert clients(faulty_s3) == {"s3fs"}
 
 
+@pytest.mark.slow
 def test_a_light_start_a_fork_and_a_quiet_exit(faulty_s3):
     faulty_s3.put("a", DATA)
     script = """if True:

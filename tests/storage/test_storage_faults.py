@@ -153,6 +153,7 @@ def test_a_brace_range_costs_one_listing_or_no_right_to_list(faulty_s3, engine):
     assert listed(url, **options) == listing
 
 
+@pytest.mark.slow
 def test_a_long_listing_goes_on_after_its_last_page(faulty_s3):
     wanted = [f"{i:04}" for i in range(1010)]
     for name in wanted:

@@ -55,6 +55,7 @@ def test_each_record_comes_once_from_a_bucket_that_ignores_ranges(faulty_s3, eng
 
 @pytest.mark.parametrize("name", ["a.txt", "a.txt.gz"])
 @pytest.mark.parametrize("where", ["gzip", "gzip+unranged+unsized", "obstore", "fsspec", "gcs"])
+@pytest.mark.quick_cases(4)
 def test_an_object_labelled_as_gzip_gives_each_record_once(web_server, s3, where, name):
     data, site = gzip.compress(TEXT, 1), servers.Site(web_server, where)
     url, options = site.put(name, data), {}

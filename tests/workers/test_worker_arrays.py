@@ -120,6 +120,7 @@ LACKS = {
 
 @linux
 @pytest.mark.parametrize("lack", LACKS)
+@pytest.mark.quick_cases(2)
 def test_large_arrays_use_shared_memory_where_it_can_be_had(lack):
     pipeline = ad.items(range(5)) | ad.map(lambda n: np.arange(n, n + 500_000))
     with ad.Loader(pipeline, workers=1, worker_init=LACKS[lack]) as loader:

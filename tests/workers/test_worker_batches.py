@@ -30,6 +30,7 @@ def pipeline(tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "lanes"), [(1, 4), (3, 4), (3, 2), (3, None)])
+@pytest.mark.quick_cases(2)
 def test_workers_change_neither_batches_nor_states(pipeline, workers, lanes):
     with (
         ad.Loader(pipeline, lanes=lanes) as plain,
@@ -44,6 +45,7 @@ def test_workers_change_neither_batches_nor_states(pipeline, workers, lanes):
             assert list(loader) == batches[done:]
 
 
+@pytest.mark.slow
 def test_a_state_resumes_with_another_number_of_workers(pipeline):
     with ad.Loader(pipeline) as loader:
         expected = list(loader)

@@ -51,6 +51,7 @@ ENDINGS = {
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.quick_cases(2)
 def test_nothing_is_left_after(ending):
     before = """
 import contextlib, ctypes

@@ -15,6 +15,7 @@ import asyncdata as ad
 
 
 @pytest.mark.parametrize(("lanes", "index"), [(2, 1), (1, 1), (1, 0)])
+@pytest.mark.quick_cases(1)
 def test_a_killed_worker_is_named_and_the_last_state_resumes_exactly(lanes, index):
     pipeline = (
         ad.items(range(100))

@@ -62,6 +62,7 @@ def distinct(value):
 
 
 @pytest.mark.parametrize("concurrency", [1, *slowly([2])])
+@pytest.mark.slow
 def test_no_two_workers_ranks_or_epochs_repeat_draws(concurrency):
     draw = every_kind()
 
@@ -73,6 +74,7 @@ def test_no_two_workers_ranks_or_epochs_repeat_draws(concurrency):
     assert distinct([epochs(pipeline, 2, workers=2, rank=rank, world_size=2) for rank in range(2)])
 
 
+@pytest.mark.slow
 def test_draws_are_the_same_for_any_workers_and_in_processes():
     draw = every_kind()
     pipeline = ad.items(range(20)) | ad.map(draw)
@@ -137,6 +139,7 @@ def test_torch_is_imported_only_by_a_function_that_needs_it_and_is_seeded_even_t
     assert late == [False, False, *early[2:]]
 
 
+@pytest.mark.slow
 def test_an_iterator_is_not_told_to_take_a_share():
     def share(_):
         info = torch.utils.data.get_worker_info()

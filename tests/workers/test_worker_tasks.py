@@ -60,6 +60,7 @@ SPREAD = {
 
 
 @pytest.mark.parametrize("name", SPREAD)
+@pytest.mark.quick_cases(2)
 def test_one_lane_uses_every_worker_and_gives_the_same_batches_and_states(tmp_path, name):
     workers = 8 if name == "tokens" else 3
     pipeline = SPREAD[name](lambda fn: noting(tmp_path, fn))
@@ -77,6 +78,7 @@ def test_one_lane_uses_every_worker_and_gives_the_same_batches_and_states(tmp_pa
 
 
 @pytest.mark.parametrize("seed", [*range(400, 406), *slowly(range(406, 460))])
+@pytest.mark.quick_cases(2)
 def test_random_pipelines_give_the_models_batches_with_helpers(seed):
     case = random_case(seed)
     pipeline = case.pipeline | ad.map(repr) | ad.batch(2) | ad.collate(tuple)

@@ -40,6 +40,7 @@ def test_a_datasets_attribute_reaches_the_same_workers():
 
 
 @pytest.mark.parametrize(("workers", "executor"), [(2, "thread"), (0, "process"), (1, "process")])
+@pytest.mark.quick_cases(1)
 def test_rows_and_variables_are_seen_as_they_stand(workers, executor):
     rows, scale = list(range(2000)), 1
     pipeline = ad.items(rows) | ad.take(6) | ad.map(lambda n: n * scale, executor=executor)
@@ -134,6 +135,7 @@ def test_a_scripts_globals_are_seen_and_what_workers_have_set_up_lasts():
 
 
 @pytest.mark.parametrize(("world_size", "lanes"), [(1, 1), (1, 2), (3, 2)])
+@pytest.mark.quick_cases(1)
 def test_a_run_that_lasts_across_passes_takes_changes_over(world_size, lanes):
     class Large(Epochal):
         def __getitem__(self, index):
@@ -192,6 +194,7 @@ def test_a_failure_of_a_task_itself_is_never_skipped():
 
 
 @pytest.mark.parametrize("workers", [1, 2])
+@pytest.mark.slow
 def test_a_pipeline_that_cannot_be_replayed_takes_changes_over_as_it_runs(workers):
     limit = {"most": 5}
     kept = ad.stream(iter(range(10**9))) | ad.filter(lambda n: n % 10 < limit["most"])
