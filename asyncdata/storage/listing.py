@@ -169,6 +169,11 @@ class Listing(Sequence[File]):
         """Those of neighbouring files, a few at a time."""
         return map(self._table.urls, steps(self._rows[places.start : places.stop]))
 
+    def without(self, urls: set[str]) -> "Listing":
+        """The other files."""
+        kept = np.fromiter((file.url not in urls for file in self), bool, len(self))
+        return self if kept.all() else Listing(self._table, self._rows[kept], self._root)
+
     def summary(self) -> dict[str, Any]:
         """What a state keeps of this listing. It holds no name and no credentials."""
         return self._summary | ({"content": self.content} if any(self.content or ()) else {})

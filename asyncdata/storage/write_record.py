@@ -29,7 +29,7 @@ class Checkpoint(msgspec.Struct, frozen=True):
     checksum: int = 0
     """Of these samples, if they come from a plain iterable."""
     source: list[str | None] = []
-    """Digests of the pipeline's data, once it has ended."""
+    """Digests of the pipeline's data without the shards that it replaces, once it has ended."""
     schema: bytes | None = None
     """Parquet's, in Arrow's own encoding."""
 
@@ -45,6 +45,8 @@ class RankRecord(msgspec.Struct, frozen=True):
     done: Checkpoint
     next: Checkpoint | None = None
     """It is noted before its last shard is stored, and holds if that shard is there."""
+    stale: list[_Id] = []
+    """The runs of other ranks that were there when this one failed, and so are no part of a fresh start."""
 
 
 class WriteRecord(msgspec.Struct, frozen=True):
@@ -58,6 +60,13 @@ class WriteRecord(msgspec.Struct, frozen=True):
     ranks: Annotated[list[RankRecord], msgspec.Meta(min_length=1)]
     remove: list[str] = []
     """The earlier shards and leftovers that the commit removes."""
+    process: tuple[_Count, _Count] | None = None
+    """The writer's rank and world size, where they are known but have not chosen its samples."""
+
+    @property
+    def writer(self) -> tuple[int, int]:
+        """The rank and world size behind names without a place for the rank."""
+        return self.process or (self.ranks[0].rank, self.world_size)
 
     @property
     def names(self) -> ShardNames:

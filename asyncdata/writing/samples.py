@@ -1,19 +1,23 @@
 """Where a write's samples come from, and how it goes on from a checkpoint."""
 
 import copy
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterable
+from contextlib import closing, suppress
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from msgspec import structs
 
 from asyncdata.errors import StateError
-from asyncdata.loader.distributed.ranks import RankOptions
+from asyncdata.loader.distributed.ranks import RankOptions, Ranks
 from asyncdata.loader.loader import Loader, engine_of
 from asyncdata.loader.state import fingerprint_of
 from asyncdata.pipeline.context import differ
 from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.runtime.loop import LoopThread
 from asyncdata.storage import Listing
 from asyncdata.storage.write_record import Checkpoint
 from asyncdata.writing.encoders import Encoder, unwritable
@@ -23,6 +27,12 @@ class Samples(ABC):
     rank, world_size = 0, 1
     identity: Any = None
     """JSON that tells one pipeline from another."""
+    is_share = False
+    """They are what a rank was dealt, even if it is the only one."""
+    process: tuple[int, int] | None = None
+    """Otherwise this process's rank and world size, if known. The caller may have dealt by them."""
+    replaced: frozenset[str] = frozenset()
+    """The URLs of the write's earlier shards, which may be among the source's files."""
 
     @abstractmethod
     def records(self, encoder: Encoder, start: Checkpoint) -> Generator[tuple[Any, int], None, None]:
@@ -44,10 +54,40 @@ class Samples(ABC):
         pass
 
 
-def samples_of(source: Iterable[Any]) -> Samples:
+def samples_of(source: Iterable[Any], ranked: bool) -> Samples:
+    """`ranked` says that the names have a place for the rank."""
+    if isinstance(source, Loader):
+        return LoaderSamples(source, own=False)
+    ranks = None
+    with suppress(*() if ranked else (ValueError,)):  # Other names do not depend on a sound environment.
+        ranks = _default_ranks()
+    samples: Samples
     if isinstance(source, Pipeline):
-        return LoaderSamples(Loader(source, world_size=1), own=True)
-    return LoaderSamples(source, own=False) if isinstance(source, Loader) else PlainSamples(source)
+        if ranked and ranks and ranks.world_size > 1:
+            raise ValueError(
+                f'write\'s url has "{{rank}}", but all {ranks.world_size} ranks would write the whole '
+                "pipeline. Pass asyncdata.Loader(pipeline) to share it, or Loader(pipeline, world_size=1) "
+                "if this rank alone writes."
+            )
+        samples = LoaderSamples(Loader(source, world_size=1), own=True)
+    else:
+        samples = PlainSamples(source)
+        if ranked and not ranks:
+            raise ValueError(
+                'write\'s url has "{rank}", but a plain iterable does not tell its rank, and there is no '
+                "process group. Set RANK and WORLD_SIZE, or pass an asyncdata.Loader itself."
+            )
+    if ranks and ranked:
+        samples.rank, samples.world_size = ranks.rank, ranks.world_size
+    elif ranks:
+        samples.process = ranks.rank, ranks.world_size
+    return samples
+
+
+def _default_ranks() -> Ranks | None:
+    """Those that a loader would take, unless it would only assume that it is alone."""
+    ranks = RankOptions(None, None, None).find()
+    return ranks if ranks.origin or os.environ.get("WORLD_SIZE") else None
 
 
 def _encoded(samples: Iterable[Any], encoder: Encoder, first: int) -> Generator[tuple[Any, int], None, None]:
@@ -108,8 +148,11 @@ class LoaderSamples(Samples):
         engine = self._engine
         self._settings, self._epochs = engine.settings, copy.copy(engine.epochs)
         ranks = engine.settings.ranks.find()
-        self.rank, self.world_size = ranks.rank, ranks.world_size
+        self.rank, self.world_size, self.is_share = ranks.rank, ranks.world_size, not own
         self.identity = [fingerprint_of(engine.node), engine.settings.steps_per_epoch, engine.settings.lanes]
+        (coming := copy.copy(engine.epochs)).begin()
+        if coming.start.seed or coming.start.epoch:  # They decide which rank gets a sample.
+            self.identity += coming.start.seed, coming.start.epoch
         if ranks.group:
             # Ranks that keep in step would repeat or drop samples at the end, and could not resume apart.
             loader.close()
@@ -131,7 +174,7 @@ class LoaderSamples(Samples):
 
     def noted(self, checkpoint: Checkpoint, mark: Any) -> Checkpoint:
         if checkpoint.ended:
-            return structs.replace(checkpoint, state=None, source=self._digests())
+            return structs.replace(checkpoint, state=None, source=self._digests(set(self.replaced)))
         epochs = copy.copy(self._engine.epochs)
         epochs.now = mark
         try:
@@ -141,11 +184,8 @@ class LoaderSamples(Samples):
         return structs.replace(checkpoint, state=state)
 
     def made(self, encoder: Encoder, end: Checkpoint, urls: set[str]) -> bool:
-        infos = self._engine.infos
-        infos.make_now(sampled=True)
-        listings = (info for info in infos.whole.values() if isinstance(info, Listing))
-        in_place = any(file.url in urls for listing in listings for file in listing)
-        return in_place or not differ(end.source, self._digests())
+        self._engine.infos.make_now(sampled=True)
+        return not differ(end.source, self._digests(urls))
 
     def close(self, failed: bool) -> None:
         # After a failure, going on would lose the samples of the unfinished shard. And the ranks of a group
@@ -156,8 +196,18 @@ class LoaderSamples(Samples):
         if rewind:
             self._engine.settings, self._engine.epochs = self._settings, self._epochs
 
-    def _digests(self) -> list[str | None]:
+    def _digests(self, own: set[str]) -> list[str | None]:
+        """Of the data apart from the write's `own` shards, which a rewrite in place changes itself."""
         infos, digests = self._engine.infos, list(self._engine.node.contents())
-        for summary in infos.summaries(infos.whole) if infos.complete else ():
+        if not infos.complete:
+            return digests
+        others = dict(infos.whole)
+        for operator in self._engine.node.listers() if own else ():
+            whole = others[operator]
+            if isinstance(whole, Listing) and (rest := whole.without(own)) is not whole:
+                others[operator] = rest
+                with closing(LoopThread()) as loop:
+                    loop.call(partial(operator.sample, loop.resources, rest))
+        for summary in infos.summaries(others):
             digests += summary["hash"], *(summary.get("content") or [None] * 3)
         return digests

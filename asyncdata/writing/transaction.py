@@ -8,7 +8,6 @@
 
 import contextlib
 import os
-import re
 from collections.abc import Callable, Mapping
 from itertools import count, takewhile
 from typing import IO
@@ -17,12 +16,12 @@ from msgspec import structs
 
 from asyncdata.errors import StateError, StorageError, brief, redact
 from asyncdata.pipeline.context import differ
-from asyncdata.storage.shard_names import NUMBER, ShardNames, hidden
+from asyncdata.storage.shard_names import ShardNames, hidden
 from asyncdata.storage.write_record import Checkpoint, RankRecord, WriteRecord, unfinished
 from asyncdata.writing.destinations import Destination, NameTaken
+from asyncdata.writing.own_names import SHARE, check_own_names
 
 _START_OVER = "Start over with overwrite=True and without resume."
-_SHARE = 'Put "{rank}" into the url, as in "train-{rank:03}-{:05}.tar", and give all ranks the same one.'
 
 
 class Transaction:
@@ -34,10 +33,17 @@ class Transaction:
     """
 
     def __init__(
-        self, destination: Destination, names: ShardNames, job: str, rank: int, world_size: int
+        self,
+        destination: Destination,
+        names: ShardNames,
+        job: str,
+        rank: int,
+        world_size: int,
+        process: tuple[int, int] | None,
     ) -> None:
         self._destination, self._names, self._job = destination, names, job
-        self._rank, self._world_size = rank, world_size
+        self._rank, self._world_size, self._process = rank, world_size, process
+        self._stale: list[str] = []
         self._shared = names.ranked and world_size > 1
         """Other ranks write to the same pattern."""
         self._name = names.progress(rank if names.ranked else 0)
@@ -55,7 +61,9 @@ class Transaction:
     def next_name(self) -> str:
         return self._names.shard(self._rank, self.done.shards)
 
-    def begin(self, overwrite: bool, resume: bool, made: Callable[[Checkpoint, set[str]], bool]) -> bool:
+    def begin(
+        self, overwrite: bool, resume: bool, is_share: bool, made: Callable[[Checkpoint, set[str]], bool]
+    ) -> bool:
         """Take up what is in the folder. False means that this write has been finished before."""
         destination, names, self._resume = self._destination, self._names, resume
         mine, finished = self._look(), self._load(names.finished)
@@ -64,7 +72,7 @@ class Transaction:
         self.old = self._earlier_shards(self._present, max([0, *(each.world_size for each in earlier)]))
         self._check_unrecorded()
         if not names.ranked:
-            self._check_own_names(earlier)
+            check_own_names(destination, self._present, self._record(self.done), earlier, is_share)
         if resume and mine:
             self._take_up(mine)
             return True
@@ -79,6 +87,7 @@ class Transaction:
         # Ranks start at different times, and must not take each other's new shards for a reason to differ.
         self._overwrite = overwrite and bool(self.old or self._shared)
         self._partial = not self._overwrite or bool(mine and mine.partial)
+        self._stale = mine.ranks[0].stale if mine else []
         if mine or self._overwrite or self._shared:  # Otherwise a failure before any shard leaves nothing.
             self._save(self.done, replace=bool(mine))
         return True
@@ -99,14 +108,30 @@ class Transaction:
         self.done = after
 
     def abandon(self) -> None:
-        """Unless it is to be resumed, an overwrite that fails leaves the folder as it was."""
-        if self._overwrite and not (self._resume or self._partial):
-            with contextlib.suppress(StorageError, FileExistsError):
-                self._destination.hurry()
-                self._check_owner()
-                self._destination.remove(self._name)
-                for number in range(self.done.shards + 1):
-                    self._destination.remove(hidden(self._names.shard(self._rank, number), self._run))
+        """Unless it is to be resumed, an overwrite that fails leaves no new shard."""
+        destination, discard = self._destination, self._overwrite and not (self._resume or self._partial)
+        if not (discard or self._shared):
+            return
+        with contextlib.suppress(StorageError, FileExistsError):
+            destination.hurry()
+            record = self._check_owner()
+            if stale := self._other_runs() if self._shared else []:
+                part = (self._record(Checkpoint()) if discard else record).ranks[0]
+                record = structs.replace(record, ranks=[structs.replace(part, stale=stale)])
+                destination.save(self._name, record, replace=True)
+            elif discard:
+                destination.remove(self._name)
+            for number in range(self.done.shards + 1) if discard else ():
+                destination.remove(hidden(self._names.shard(self._rank, number), self._run))
+
+    def check_own_source(self, error: StorageError) -> None:
+        """Name the way out, if the samples' `error` is that they would be read from this very write."""
+        if unfinished(self._record(self.done), self._destination.folder) in str(error):
+            raise StorageError(
+                f"The write to {self._url} is unfinished, and cannot go on, as its source now takes in the "
+                "shards that it has made. Give the source as names or a glob that leave those out, and run "
+                "it again with resume=True."
+            ) from None
 
     def finish(self, end: Checkpoint) -> None:
         """Commit, unless another rank has yet to end, and so will."""
@@ -119,6 +144,8 @@ class Transaction:
             self._note(end)
         if not (parts := self._ended_parts()):
             return None
+        if not self._resume and {run for part in parts for run in part.stale} & {part.run for part in parts}:
+            return None  # A rank of the failed attempt has yet to start over.
         if any(differ(part.done.source, end.source) for part in parts):
             raise StateError(
                 f"The ranks that write to {self._url} have read different data, so it is unfinished. "
@@ -146,7 +173,7 @@ class Transaction:
                 return mine
 
     def _give_up_empty(self) -> None:
-        self._resume = False
+        self._resume = self._shared = False
         self.abandon()
         if self.old:
             raise ValueError(
@@ -154,6 +181,12 @@ class Transaction:
             )
         if self._claimed:
             self._destination.remove(self._name)
+
+    def _other_runs(self) -> list[str]:
+        names = (
+            name for name in self._destination.list() if self._names.rank_of(name) not in (None, self._rank)
+        )
+        return [record.ranks[0].run for record in map(self._destination.load, names) if record]
 
     def _ended_parts(self) -> list[RankRecord]:
         """Those of all ranks, or none."""
@@ -266,33 +299,6 @@ class Transaction:
                     "such file its shard's name, and delete the earlier shards. Otherwise delete such files."
                 )
 
-    def _check_own_names(self, earlier: list[WriteRecord]) -> None:
-        """Ranks with names of their own are separate writes, which cannot replace each other's shards."""
-        rank, size = self._rank, self._world_size
-        for record in earlier:
-            if size > 1 and record.world_size > 1 and record.ranks[0].rank != rank:
-                raise FileExistsError(
-                    f"Rank {rank} would write to {self._url}, as rank {record.ranks[0].rank} has. {_SHARE}"
-                )
-        numbers = re.findall(r"\d+", "/".join(NUMBER.sub("", self._url).split("/")[-2:]))
-        is_own = rank in map(int, numbers) or any(record.world_size > 1 for record in earlier)
-        if size > 1 and self.old and not is_own:
-            raise FileExistsError(f"Rank {rank} would replace all of {self._url} with its share. {_SHARE}")
-        shrunk, first = any(record.world_size > size for record in earlier), self._names.shard(rank, 0)
-        # A shard of the first rank that this job lacks, if the last number that equals the rank is the rank.
-        pattern = self._names.pattern
-        digits = [m for m in re.finditer(r"\{[^}]*\}|(\d+)", pattern) if m[1] and int(m[1]) == rank]
-        if digits and (size > 1 or shrunk):
-            start, stop = digits[-1].span()
-            first = (pattern[:start] + str(size).zfill(stop - start) + pattern[stop:]).format(0)
-            shrunk = first in self._present
-        if shrunk:
-            raise FileExistsError(
-                f"{redact(self._destination.folder + first)} is from a run on more than {size} ranks, whose "
-                f"shards would be read along with the new ones. Delete them all, or let write replace them: "
-                f"{_SHARE}"
-            )
-
     def _note(self, done: Checkpoint, after: Checkpoint | None = None) -> None:
         if self._claimed:
             self._check_owner()
@@ -305,14 +311,17 @@ class Transaction:
             raise self._taken_over() from None
         self._claimed = True
 
-    def _check_owner(self) -> None:
+    def _check_owner(self) -> WriteRecord:
         record = self._destination.load(self._name)
         if not record or record.ranks[0].owner != self._owner:
             raise self._taken_over()
+        return record
 
     def _record(self, done: Checkpoint, after: Checkpoint | None = None) -> WriteRecord:
-        part = RankRecord(self._rank, self._run, self._owner, self._overwrite, done, after)
-        return WriteRecord(1, self._names.pattern, self._job, self._world_size, self._partial, [part])
+        part = RankRecord(self._rank, self._run, self._owner, self._overwrite, done, after, self._stale)
+        return WriteRecord(
+            1, self._names.pattern, self._job, self._world_size, self._partial, [part], process=self._process
+        )
 
     def _load(self, name: str) -> WriteRecord | None:
         return self._destination.load(name) if name in self._present else None
@@ -322,7 +331,7 @@ class Transaction:
         return redact(self._destination.folder + self._names.pattern)
 
     def _taken_over(self) -> FileExistsError:
-        advice = _SHARE if self._world_size > 1 and not self._shared else "Give each writer its own names."
+        advice = SHARE if self._world_size > 1 and not self._shared else "Give each writer its own names."
         return FileExistsError(f"Another write to {self._url} has appeared meanwhile. {advice}")
 
     def _other_job(self, record: WriteRecord) -> StateError:
@@ -330,7 +339,7 @@ class Transaction:
         how = (
             "on {} ranks, not {}".format(*sizes)
             if len(set(sizes)) > 1
-            else "with another pipeline or settings"
+            else "with another pipeline or settings, such as the seed or epoch"
         )
         return StateError(f"The unfinished write to {self._url} was begun {how}. {_START_OVER}")
 

@@ -13,7 +13,7 @@ from typing import IO, Any
 from msgspec import structs
 
 from asyncdata import checks
-from asyncdata.errors import brief, warn
+from asyncdata.errors import StorageError, brief, warn
 from asyncdata.formats.choice import EXTENSIONS, split_extension
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.sources.files import check_access
@@ -48,7 +48,7 @@ def write(
     Args:
         pipeline: A pipeline, a `Loader` or any other iterable of samples.
         url: A path or URL with a place for the shard's number, as in "s3://b/out-{:05}.tar". Without one,
-            everything goes into a single file. With "{rank}" too, it serves the loaders of all ranks.
+            everything goes into a single file. With "{rank}" too, it serves all ranks of a job.
         format: "tar", "jsonl" or "parquet", or a compressed one such as "jsonl.gz". The default goes by
             the extension.
         max_count: The most samples in a shard.
@@ -84,13 +84,19 @@ def write(
     with contextlib.ExitStack() as stack:
         destination = _destination_for(folder)(folder, options, transfer or Transfer())
         stack.callback(destination.close)
-        samples = samples_of(pipeline)
+        samples = samples_of(pipeline, names.ranked)
         stack.push(lambda kind, *_: samples.close(failed=kind is not None))
         terms = [samples.identity, samples.world_size, limits, format, schema and str(schema)]
         job = hashlib.blake2b(json.dumps(terms, sort_keys=True).encode(), digest_size=8).hexdigest()
-        transaction = Transaction(destination, names, job, samples.rank, samples.world_size)
-        if transaction.begin(overwrite, resume, partial(samples.made, encoder)):
-            transaction.finish(_ShardWriter(transaction, destination, samples, encoder).write(*limits))
+        transaction = Transaction(destination, names, job, samples.rank, samples.world_size, samples.process)
+        if transaction.begin(overwrite, resume, samples.is_share, partial(samples.made, encoder)):
+            samples.replaced = frozenset(folder + name for name in transaction.old)
+            try:
+                end = _ShardWriter(transaction, destination, samples, encoder).write(*limits)
+            except StorageError as error:
+                transaction.check_own_source(error)
+                raise
+            transaction.finish(end)
     if not transaction.done.shards and samples.world_size == 1:
         warn(f"There are no samples, so write has made no {brief(folder + names.pattern)}.")
     return transaction.urls
