@@ -18,7 +18,7 @@ from asyncdata.formats.base import (
     chunked,
     damage,
 )
-from asyncdata.formats.csv_header import MISSING, count_titles, datum_in_header, heads_numbers
+from asyncdata.formats.csv_header import MISSING, count_titles, datum_in_header, is_plainly_title
 from asyncdata.formats.csv_rows import AUTO, Dialect, Row, split_rows
 from asyncdata.formats.streams import ByteStream
 from asyncdata.formats.text import BARE_CR, CR, TextHead, open_text
@@ -377,7 +377,9 @@ def _check_header(format: Csv, source: Source, table: _Table) -> None:
 def _title_as_header(format: Csv, table: _Table) -> str | None:
     """The options that make a header of the title, if the file also makes sense under it."""
     title, first, delimiter = table.title, table.rows[0], table.dialect.delimiter
-    if not title or first.line > title.line + 1 or title.cells[0] == "sep=" or heads_numbers(table.rows):
+    if not title or first.line > title.line + 1 or title.cells[0] == "sep=":
+        return None
+    if is_plainly_title(title, table.rows, delimiter):
         return None
     name, width = title.cells[0], len(first.cells)
     if len(title.cells) == width and name.strip() and (width == 2 or len(name.split()) == 1):

@@ -17,7 +17,9 @@ _LFS = re.compile(_BOM + rb"version https://(?:git-lfs|hawser)\.github\.com/spec
 _ANNEX = re.compile(rb"(?:|(?:\.\./)*\.git)/annex/objects/[^\s\0]+--[^\s\0]+\s*\Z")
 _PROLOGUE = _BOM + rb"(?:\s|<\?xml[^>]*>|<!--.*?-->)*+"
 _PAGE = re.compile(
-    _PROLOGUE + rb"<(?:!doctype\s+html|html|head|body)[\s>]|" + _PROLOGUE + rb"<meta\s+http-equiv",
+    _PROLOGUE
+    + rb"<(?:(?:!doctype\s+html|html|head|body|title|meta|script|noscript|style|iframe)[\s/>]"
+    + rb"|(?:form|link|base)\s+[\w-]+=|a href=[^>]*>[\w ]+</a>\.\s*\Z)",  # The last is a redirect's body.
     re.IGNORECASE | re.DOTALL,
 )
 _STORE_ERROR = re.compile(_PROLOGUE + rb"<Error>\s*<Code>(\w{1,64})</Code>", re.DOTALL)
@@ -35,6 +37,12 @@ def refuse_pointer(url: str, head: bytes) -> None:
     raise Unreadable(f"{redact(url)}, byte 0: {problem}")
 
 
+def accepts_html(format: Format | None) -> bool:
+    while format and hasattr(format, "inner"):
+        format = format.inner
+    return bool(getattr(format, "html", False))
+
+
 def refuse_placeholder(url: str, head: bytes, format: Format) -> None:
     """Raise for a pointer, and for a server's page unless the file's name or its format expects one."""
     refuse_pointer(url, head)
@@ -44,9 +52,7 @@ def refuse_placeholder(url: str, head: bytes, format: Format) -> None:
         problem = f"this is a store's XML error ({error[1].decode()}), which came in place of the data."
     else:
         return
-    while hasattr(format, "inner"):
-        format = format.inner
-    if not (getattr(format, "html", False) or _MARKUP_NAME.search(without_query(url))):
+    if not (accepts_html(format) or _MARKUP_NAME.search(without_query(url))):
         raise Unreadable(
             f"{redact(url)}, byte 0: {problem} Download the file again, with credentials. If the markup is"
             " the data, pass format=Lines(html=True), or html=True to Csv or Parser."

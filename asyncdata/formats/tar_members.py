@@ -44,6 +44,8 @@ _LINKS = frozenset((HARD_LINK, SYMBOLIC_LINK))
 
 # Writers fill an archive up to a whole record: 20 blocks, unless `tar -b` asks for more.
 _RECORD, _LARGEST_RECORD = 20 * BLOCK, 2 << 20
+# Each further size would let more zeroed ends pass for padding, so these are only the customary ones.
+_LARGE_RECORDS = (100 * BLOCK, 126 * BLOCK, *(BLOCK << power for power in range(5, 13)))
 
 _WINDOW = 4 << 20
 _ZEROS = bytes(BLOCK)
@@ -146,7 +148,7 @@ class MemberReader:
         if stream.offset == 0 and view:
             raise self._not_a_header(0, bytes(view))
         if self.past_marker:
-            yield self._end(stream.offset)
+            yield self._end(stream.offset, last=True)
         if self._zeros < 2 or any(view):
             raise self._cut(stream.offset + len(view))
 
@@ -204,11 +206,12 @@ class MemberReader:
         if not stream.skip_to(start + padded):
             raise self._cut(stream.offset)
 
-    def _end(self, offset: int) -> list[Member]:
+    def _end(self, offset: int, last: bool = False) -> list[Member]:
         """The end marker, if the zeros before `offset` are one. Else the last sample may be zeroed too."""
         padding = (self._zeros - 2) * BLOCK
-        record = offset & -offset  # the largest power of two that the archive could have been filled up to
-        if self._max_padding_bytes is None and padding > _RECORD and padding >= record:
+        # Within a file, a round offset proves nothing: the parts of a download end at such offsets too.
+        is_usual = padding <= _RECORD or (last and _fills_record(padding, offset))
+        if self._max_padding_bytes is None and not is_usual:
             advice = (
                 f"are more than tar pads with (if they are padding, pass Tar(max_padding_bytes={padding}))"
             )
@@ -240,6 +243,15 @@ class MemberReader:
 
     def _cut(self, offset: int) -> FormatError:
         return damage(self._source, offset, "the archive is cut short: it has no end-of-archive marker.")
+
+
+def _fills_record(padding: int, size: int) -> bool:
+    """Whether `tar -b` explains the zeros that end a file of this size."""
+    return any(
+        # One record that plain `tar` could have written too may as well be an archive that is mostly zeroed.
+        padding < record and size % record == 0 and (size > record or size % _RECORD > 0)
+        for record in _LARGE_RECORDS
+    )
 
 
 def _parse_header(block: bytes) -> _TarHeader | None:

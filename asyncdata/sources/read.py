@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 
 from asyncdata import checks
-from asyncdata.errors import FormatError, blame, redact
+from asyncdata.errors import FormatError, blame, is_web, redact
 from asyncdata.formats import Format, check_format, format_for
 from asyncdata.formats.base import Blanks
 from asyncdata.formats.choice import settles
+from asyncdata.formats.placeholders import accepts_html
 from asyncdata.order.randomness import permute
 from asyncdata.order.shares import Share, share
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Position
@@ -31,7 +32,7 @@ from asyncdata.runtime.threads import Threads
 from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.files import FileSource, Urls, check_access
 from asyncdata.sources.layouts import check_layouts
-from asyncdata.storage import Listing, Transfer, check_urls
+from asyncdata.storage import Listing, Storage, Transfer, check_urls
 from asyncdata.storage.read_ahead import ReadAhead
 
 _SHUFFLED_INTERLEAVE = 8
@@ -85,6 +86,10 @@ class Read(FileSource, Downloader):
         if self.format is None:  # A stray file must not stop the job hours later.
             await resources.threads.run(_check_formats, listing)
         return listing
+
+    def storage(self, resources: Resources) -> Storage:
+        html = accepts_html(self.format) if any(map(is_web, self.urls)) else None
+        return Storage.of(resources, self.storage_options, self.transfer, html)
 
     async def run(self, ctx: RunContext, state: Json) -> Chunks:
         listing = self.listing(ctx)

@@ -12,14 +12,16 @@ from asyncdata.errors import Error, StorageError, brief
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
-from asyncdata.pipeline.operator import Downloader, operator
-from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.operator import Downloader, Operator, operator
+from asyncdata.pipeline.pipeline import Pipeline, Stage, node_of
 from asyncdata.pipeline.skip import OnError, Skip, check_on_error
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.metrics import retrying
 from asyncdata.runtime.seeds import Seed
 from asyncdata.runtime.sizing import ChunkSizer, weigh
 from asyncdata.sources.files import FileSource, ListedBuckets, Urls, check_access
+from asyncdata.sources.stream import Stream
+from asyncdata.sources.tables import is_a
 from asyncdata.stages.row_fields import get_field, with_field
 from asyncdata.storage import (
     Blob,
@@ -34,7 +36,7 @@ from asyncdata.storage import (
     unmasked,
 )
 from asyncdata.storage.patterns import expand
-from asyncdata.storage.trust import Trust, withheld
+from asyncdata.storage.trust import Trust, named_by_rows, withheld
 
 _MOST_REQUESTS = 256
 _FIRST_WINDOW = 16
@@ -121,29 +123,41 @@ class _Fetch(Mapper, Downloader):
     """How many `fetch` stages come before it."""
 
     def following(self, source: Node) -> "_Fetch":
-        listed = [url for each in source.sources() if isinstance(each, FileSource) for url in each.urls]
-        # Without options, only the accounts in Azure's URLs need to have been named.
-        own = (url for url in self._in_memory(source) if self.storage_options or "@" in url)
+        inner = list(_streamed(source))
+        sources = [each for node in (source, *inner) for each in node.sources()]
+        listed = [url for each in sources if isinstance(each, FileSource) for url in each.urls]
+        named, in_rows = set(map(origin_of, listed)), set[str]()
+        for each in sources:
+            bare, rows = self._in_memory(each)
+            named |= bare | named_by_rows(rows)
+            in_rows |= rows
         # Only in `trust` does a scheme alone stand for every host.
-        origins = {origin_of(url) for urls in (listed, own) for url in urls} - {"http://", "https://"}
-        origins.update(map(origin_of, self.trust))
+        origins = named - {"http://", "https://"} | set(map(origin_of, self.trust))
         urls = [each for origin in origins for each in expand(origin)]
-        check_options("fetch", self.storage_options or {}, urls, others=True)
+        check_options("fetch", self.storage_options or {}, [*urls, *in_rows], others=True)
+        # A streamed pipeline runs by itself, so what its own fetch downloads cannot be seen from here.
+        downloads = any(isinstance(each, _Fetch) for node in inner for each in node.operators())
         return replace(
             self,
             named=Trust.of(urls, filter(is_local, self.trust)),
-            remote=not all(map(is_local, listed)),
+            remote=downloads or not all(map(is_local, listed)),
             number=sum(isinstance(each, _Fetch) for each in source.operators()),
         )
 
-    def _in_memory(self, source: Node) -> Iterator[str]:
-        """The URLs in the user's own lists. A table or a dataset is a manifest like any other."""
-        for each in source.sources():
-            data = getattr(each, "data", getattr(each, "source", None))
-            for item in data if isinstance(data, list | tuple) else ():
-                target = item.get(self.field) if isinstance(item, dict) else item
-                if isinstance(url := target.url if isinstance(target, File) else target, str):
-                    yield unmasked(url)
+    def _in_memory(self, source: Operator) -> tuple[set[str], set[str]]:
+        """The origins of the bare URLs in a user's own list, and those in its rows.
+
+        A table or a dataset is a manifest like any other.
+        """
+        bare, rows = set[str](), set[str]()
+        data = getattr(source, "data", getattr(source, "source", None))
+        for item in data if isinstance(data, list | tuple) else ():
+            target, origins = (item.get(self.field), rows) if isinstance(item, dict) else (item, bare)
+            url = unmasked(target.url if isinstance(target, File) else target)
+            # Without options, only the accounts in Azure's URLs need to have been named.
+            if isinstance(url, str) and (self.storage_options or "@" in url):
+                origins.add(origin_of(url))
+        return bare, rows
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         if ctx.shared and isinstance(self.on_error, Skip):
@@ -192,6 +206,20 @@ class _Fetch(Mapper, Downloader):
             return with_field(item, into, (await blob(get_field(item, field))).data)
 
         return blob if field is None else row
+
+
+def _streamed(node: Node) -> Iterator[Node]:
+    """The pipelines that were given to `stream`, as they are or in a `Loader`, at any depth."""
+    for each in node.sources():
+        given: Any = each.source if isinstance(each, Stream) else None
+        if isinstance(given, Pipeline):
+            inner = node_of(given)
+        elif is_a(given, "asyncdata", "Loader"):  # Its module comes after this one.
+            inner = given._engine.node
+        else:
+            continue
+        yield inner
+        yield from _streamed(inner)
 
 
 def _as_file(target: Any) -> File:

@@ -72,10 +72,14 @@ class Storage:
 
     @classmethod
     def of(
-        cls, resources: Resources, options: Mapping[str, Any] | None = None, transfer: Transfer | None = None
+        cls,
+        resources: Resources,
+        options: Mapping[str, Any] | None = None,
+        transfer: Transfer | None = None,
+        html: bool | None = None,
     ) -> "Storage":
         """The one storage for these options, which closes with `resources`."""
-        access = Access(dict(options or {}), transfer or Transfer(), resources.threads)
+        access = Access(dict(options or {}), transfer or Transfer(), resources.threads, html)
         known: list[Storage] = resources.shared(cls, list)  # Options need not be hashable.
         for storage in known:
             if storage._access == access:

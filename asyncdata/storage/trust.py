@@ -1,5 +1,6 @@
 """Where a URL that was found in the data may lead, and where credentials may follow it."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
@@ -62,6 +63,22 @@ class Trust:
         elif not named and is_token_unclear(store, given):
             raise _refusal(url, "only the data names this store, and the token may be meant for another")
         return given
+
+
+def named_by_rows(origins: set[str]) -> set[str]:
+    """Those among the origins in a list of rows that count as named by the user.
+
+    The list may be a manifest that was loaded whole, so of several hosts of one kind, none is named.
+    """
+    hosts = {origin for origin in origins if _picks_host(origin)}
+    counts = Counter(store for store, _ in {(store_of(host), _normal(host)) for host in hosts})
+    return origins - {host for host in hosts if counts[store_of(host)] > 1}
+
+
+def _picks_host(origin: str) -> bool:
+    """Whether it chooses who is sent credentials. A bucket is reached at the user's own endpoint."""
+    store = store_of(origin)
+    return store == "https" or not is_built_in(store) or (store == "az" and "@" in origin)
 
 
 def _without_headers(url: str, given: Mapping[str, Any], any_named: bool) -> Mapping[str, Any]:

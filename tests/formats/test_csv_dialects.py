@@ -82,6 +82,12 @@ def test_one_column_with_delimiters_keeps_its_header(tmp_path, name, delimiter, 
         "2024-01-02,rain\n2024-01-03,sun",
         "https://example.org/a,a cat\nhttps://example.org/b,a dog",
         "good,pos\nbad,neg\nfine,pos",
+        "-,3.5\n4.9,3.0",
+        "inf,3.5\n4.9,3.0",
+        "#DIV/0!,3.5\n4.9,3.0",
+        "0,1,cat\n0.5,0.2,dog\n0.7,0.1,cat",
+        "0,1,cat\n0.5,0.2,dog",
+        "Bob,1950\nAl,800",
     ],
 )
 def test_data_does_not_become_the_header(tmp_path, text):
@@ -106,6 +112,33 @@ def test_data_does_not_become_the_header(tmp_path, text):
 def test_a_header_with_numbers_is_still_one(text):
     names, cells = (line.split(",") for line in text.split("\n"))
     assert clean(read(Csv(), text.encode())) == [dict(zip(names, cells, strict=True))]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "word,translation\nhouse,Haus\nword,Wort",
+        "image,text\na.jpg,a dog\nb.jpg,text",
+        "country,2020\nFR,5",
+        "country,2021,2020\nFR,5,4",
+        "0,1,label\n0.5,0.2,dog",
+        "#,who\n1,Al",
+    ],
+)
+def test_an_ordinary_header_is_not_refused(text):
+    assert clean(read(Csv(), text.encode())) == list(csv.DictReader(io.StringIO(text)))
+
+
+@pytest.mark.parametrize("text", ["movie tags\nAction|Drama\nComedy|1917\nHorror|300", "text\na;b\nc;1"])
+def test_a_few_numbers_make_no_title_of_a_header(tmp_path, text):
+    name, *cells = text.split("\n")
+    assert clean(read(advice(tmp_path, "a.csv", text)[0], text.encode())) == [{name: cell} for cell in cells]
+
+
+@pytest.mark.parametrize("delimiter", ",;\t|")
+def test_a_title_above_a_plain_header_is_left_out(delimiter):
+    text = "Sales report\nname,count\na,1".replace(",", delimiter)
+    assert clean(read(Csv(), text.encode())) == [{"name": "a", "count": "1"}]
 
 
 def test_the_header_of_a_joined_file_is_no_sample(tmp_path):

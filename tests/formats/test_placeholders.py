@@ -55,6 +55,23 @@ def test_a_resume_does_not_get_past_one(tmp_path, monkeypatch, format, rank):
             next(iter(loader))
 
 
+@pytest.mark.parametrize(
+    "page",
+    [
+        "<script>go()</script>",
+        "<title>Sign in</title>",
+        "<head>",
+        '<meta charset="utf-8">',
+        '<a href="/in">Found</a>.',
+    ],
+)
+@pytest.mark.parametrize("name", ["a.txt", "a.csv"])
+def test_a_page_needs_no_html_tag(tmp_path, name, page):
+    (tmp_path / name).write_text(page + "\n")
+    with pytest.raises(ad.FormatError, match="HTML page"):
+        list(ad.read(tmp_path))
+
+
 def test_markup_is_read_where_it_is_expected(tmp_path):
     lines = ["<html>", "<p>Hello</p>"]
     for name in "a.txt", "a.html":

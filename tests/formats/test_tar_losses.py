@@ -73,7 +73,7 @@ def zeroed(count):
     return data[:4096].ljust(len(data) + -len(data) % 10240, b"\0")
 
 
-@pytest.mark.parametrize("count", [20, 1000])
+@pytest.mark.parametrize("count", [20, 45, 50, 1000])
 @pytest.mark.parametrize("tail", [b"", packed(["z.txt"])], ids=["alone", "joined"])
 def test_zeros_that_no_writer_pads_with_are_an_error(count, tail):
     outcome = read(ad.Tar(), zeroed(count) + tail, 70_000)
@@ -82,11 +82,22 @@ def test_zeros_that_no_writer_pads_with_are_an_error(count, tail):
     assert len(clean(read(ad.Tar(max_padding_bytes=2 << 20), zeroed(count)))) == 4
 
 
-@pytest.mark.parametrize("record", [512, 10240, 64 << 10, 1 << 20])
-def test_joined_archives_with_any_usual_padding_are_read(record):
-    data = packed(PAIRS[:6])
+@pytest.mark.parametrize("record", [512, 10240, 100 * 512, 126 * 512, 64 << 10, 1 << 20])
+def test_any_usual_padding_ends_a_file_but_only_plain_padding_joins_archives(record):
+    data = packed([f"{n}.txt" for n in range(70)])
     data += bytes(-len(data) % record)
-    assert clean(read(ad.Tar(), data * 2)) == tar_model(data) * 2
+    assert clean(read(ad.Tar(), data)) == tar_model(data)
+    if record > 10240:
+        assert "max_padding_bytes=" in read(ad.Tar(), data * 2).error
+    joined = ad.Tar(max_padding_bytes=record if record > 10240 else None)
+    assert clean(read(joined, data * 2)) == tar_model(data) * 2
+
+
+@pytest.mark.parametrize("end", [64 << 10, 512 << 10])
+def test_an_unwritten_part_of_a_download_is_an_error(end):
+    data = packed([f"{n}.txt" for n in range(1000)])
+    outcome = read(ad.Tar(), data[:4096].ljust(end, b"\0") + data[end:])
+    assert (len(outcome.items), place(outcome.error)) == (3, 4096)
 
 
 def link(name, target, kind=tarfile.LNKTYPE, dialect=tarfile.PAX_FORMAT):

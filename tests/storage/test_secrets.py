@@ -170,11 +170,40 @@ def test_headers_go_only_to_the_origins_that_the_user_named(site, tmp_path):
         assert tokens_sent(site) == {("127.0.0.1", True), ("localhost", False)}
     for pipeline in (
         ad.items([url, elsewhere(url)]) | ad.fetch(storage_options=HEADERS),
-        ad.stream([{"url": url}, {"url": elsewhere(url)}]) | fetch(),
         ad.read(local) | fetch(trust="http://") | ad.take(2),
     ):
         assert len(list(pipeline)) == 2
         assert {("127.0.0.1", True), ("localhost", True)} <= tokens_sent(site)
+
+
+@pytest.mark.parametrize("source", [ad.items, ad.stream])
+def test_a_list_of_rows_names_a_host_only_if_it_has_no_other(site, source):
+    url = site.put("a", b"a")
+    fetch = partial(ad.fetch, "url", storage_options=HEADERS)
+    rows = source([{"url": url}, {"url": elsewhere(url)}])
+    with pytest.raises(ad.StorageError, match="trust="):
+        list(rows | fetch())
+    assert not site.requests()
+    assert len(list(rows | fetch(trust=site.endpoint))) == 2
+    assert tokens_sent(site) == {("127.0.0.1", True), ("localhost", False)}
+    assert len(list(source([{"url": url}, {"url": f"{url}?b"}]) | fetch())) == 2
+    assert tokens_sent(site) == {("127.0.0.1", True)}
+
+
+def test_rows_stay_remote_through_stream(site, tmp_path):
+    (path := tmp_path / "a").write_bytes(b"a")
+    (local := tmp_path / "m.jsonl").write_bytes(rows_of(path))
+    rows = ad.read(url := site.put("m.jsonl", rows_of(path)))
+    parsed = ad.items([url]) | ad.fetch() | ad.map(lambda blob: json.loads(blob.data))
+    with ad.Loader(rows) as loader:
+        for inner in rows, loader, ad.stream(rows), parsed:
+            with pytest.raises(ad.StorageError, match="local file"):
+                list(ad.stream(inner) | ad.fetch("url"))
+    for pipeline in (
+        ad.stream(rows) | ad.fetch("url", trust=tmp_path),
+        ad.stream(ad.read(local)) | ad.fetch("url"),
+    ):
+        assert [row["data"] for row in pipeline] == [b"a"]
 
 
 def test_headers_that_are_withheld_are_explained(web_server, tmp_path):

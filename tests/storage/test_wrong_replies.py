@@ -76,6 +76,22 @@ def test_a_sign_in_page_is_no_data_file():
         assert list(ad.read(f"{root}/mislabelled.txt")) == ["<s> a", "b"]
 
 
+def test_read_takes_no_page_after_a_redirect_whatever_the_name():
+    def answer(request):
+        return (200, HTML, b"Sign in\n") if request.path == "/login" else (302, {"Location": "/login"}, b"")
+
+    with serving(answer) as root:
+        for name, format in ("download?id=1", "lines"), ("train.tokens", ad.Tokens("uint8", 2)):
+            with pytest.raises(ad.StorageError, match=r"HTML page.*after a redirect"):
+                list(ad.read(f"{root}/{name}", format, on_error=ad.Skip(1)))
+        for asked in (
+            ad.read(f"{root}/a.html", "lines"),
+            ad.read(f"{root}/a", ad.Lines(html=True)),
+            ad.read(f"{root}/a", "lines", storage_options={"headers": {"Accept": "text/html"}}),
+        ):
+            assert list(asked) == ["Sign in"]
+
+
 @pytest.mark.parametrize("get", [fetched, lambda url, **options: "".join(ad.read(url, **options)).encode()])
 def test_a_reply_that_ends_by_closing_is_not_kept_as_whole(tmp_path, get):
     body = b"abc"

@@ -96,6 +96,8 @@ class Access:
     options: dict[str, Any] = field(repr=False)
     transfer: Transfer
     threads: Threads
+    html: bool | None = None
+    """Whether the reader expects web pages. None leaves that to each URL's name."""
 
     @property
     def connect_timeout(self) -> float:

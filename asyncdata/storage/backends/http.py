@@ -46,6 +46,7 @@ _DATA_FILE = re.compile(
     r"|tiff?|dcm|wav|flac|mp[34]|m4a|ogg|opus|avi|mkv|mov|webm)(?:-\d+-of-\d+)?$",
     re.IGNORECASE,
 )
+_PAGE_NAME = re.compile(r"\.(?:[sx]?html?|xml)$", re.IGNORECASE)
 _PAGE_TYPES = ("text/html", "application/xhtml+xml")
 _PAGE_START = re.compile(rb"<(?:!doctype|!--|\?xml|(?:html|head|body|meta|title|script|form|div|h1)\b)", re.I)
 _PAGE_HEAD = 512
@@ -150,9 +151,12 @@ class Http(Backend):
             response, version = hops[-1], self.version(hops)
             if response.status != 416:
                 body: AsyncIterator[bytes] = response.content.iter_any()
-                if self._may_be_page(url, response) and (response.status != 206 or not start):
-                    head = await _head_of_data(hops)
-                    body = await stack.enter_async_context(aclosing(_chain(head, body)))
+                if self._may_be_page(url, response):
+                    if self.access.html is False and len(hops) > 1:
+                        raise _page_instead(hops)
+                    if _DATA_FILE.search(urlsplit(url).path) and (response.status != 206 or not start):
+                        head = await _head_of_data(hops)
+                        body = await stack.enter_async_context(aclosing(_chain(head, body)))
                 if _is_unframed(response) and response.status != 206:
                     whole = self._checked_end(url, version, body, start)
                     body = await stack.enter_async_context(aclosing(whole))
@@ -165,11 +169,11 @@ class Http(Backend):
             yield Reply(size, None, _nothing()), response  # Any ETag here may be the error page's.
 
     def _may_be_page(self, url: str, response: ClientResponse) -> bool:
-        """Whether HTML is announced, where the user has asked for a data file."""
-        if response.content_type not in _PAGE_TYPES:
+        """Whether HTML is announced, and the user has not asked for it."""
+        if response.content_type not in _PAGE_TYPES or self.access.html:
             return False
         wanted = any(name.lower() == "accept" and "html" in value for name, value in self._given.items())
-        return not wanted and _DATA_FILE.search(urlsplit(url).path) is not None
+        return not wanted and not _PAGE_NAME.search(urlsplit(url).path)
 
     async def _checked_end(
         self, url: str, version: str | None, body: AsyncIterator[bytes], least: int
@@ -255,13 +259,17 @@ async def _head_of_data(hops: Sequence[ClientResponse]) -> bytes:
         head += piece
     text = head.lstrip(b"\xef\xbb\xbf \t\r\n")
     if _PAGE_START.match(text) or (len(hops) > 1 and text.startswith(b"<")):
-        after = f", after a redirect to {hops[-1].url.host}" if len(hops) > 1 else ""
-        raise Fault(
-            FaultKind.REFUSED,
-            f"the server sent an HTML page instead of the file{after}; it may be a sign-in page, so check "
-            "the link and the credentials; to fetch such a page, send the header 'Accept': 'text/html'",
-        )
+        raise _page_instead(hops)
     return head
+
+
+def _page_instead(hops: Sequence[ClientResponse]) -> Fault:
+    after = f", after a redirect to {hops[-1].url.host}" if len(hops) > 1 else ""
+    return Fault(
+        FaultKind.REFUSED,
+        f"the server sent an HTML page instead of the file{after}; it may be a sign-in page, so check "
+        "the link and the credentials; to accept such a reply, send the header 'Accept': 'text/html'",
+    )
 
 
 def _parse(url: str, base: str = "") -> URL:
