@@ -21,6 +21,7 @@ from asyncdata.loader.distributed.step_sync import (
     handshake,
     synchronized,
 )
+from asyncdata.loader.distributed.store import StoreError
 from asyncdata.loader.lanes import OpenLane, deal, run_lane
 from asyncdata.loader.length import ends_evenly
 from asyncdata.loader.state import EpochPosition, State, check_rank
@@ -162,16 +163,13 @@ class Run:
         patience = settings.timeout or (peers.timeout if peers else math.inf)
         waited = 0.0
         while True:
-            seconds = min(_REPORT_EVERY, patience - waited if waited < patience else math.inf)
+            seconds = min(_REPORT_EVERY, patience - waited if waited < patience else patience)
             yield seconds
             waited += seconds
-            if missing := peers and peers.missing():
-                names = ", ".join(map(str, missing[:8])) + (", ..." if missing[8:] else "")
-                text = f"Rank {self.ranks.rank} has waited {waited:g} seconds for rank {names}."
+            if whom := peers and _awaited(peers, patience):
+                text = f"Rank {self.ranks.rank} has waited {waited:g} seconds for {whom}"
                 if waited >= patience:
-                    raise Timeout(
-                        f"{text} All ranks of a group must iterate. To read alone, pass world_size=1."
-                    )
+                    raise Timeout(text)
                 log.warning(text)
             elif waited >= timeout:
                 kind = WorkerTimeout if settings.workers else Timeout
@@ -270,6 +268,18 @@ class Run:
             return run(node, replace(ctx, lane=lane, shared=True, demand=Demand(hand)), position)
 
         return open_lane
+
+
+def _awaited(peers: Peers, patience: float) -> str | None:
+    """Whom the rank is waiting for, as the end of a sentence."""
+    try:
+        missing = peers.missing()
+    except StoreError as error:
+        return f"the others. {error}"
+    if not missing:
+        return "the others. One of their hosts may have gone silent." if peers.waited >= patience else None
+    names = ", ".join(map(str, missing[:8])) + (", ..." if missing[8:] else "")
+    return f"rank {names}. All ranks of a group must iterate. To read alone, pass world_size=1."
 
 
 async def _without_first(chunks: Chunks, count: int) -> Chunks:

@@ -95,18 +95,15 @@ def test_set_epoch_passes_over_the_same_steps_on_every_rank():
     assert ThreadJob(dist.HashStore()).run(2, work) == [[0, 2, 20, 22], [1, 3, 21, 23]]
 
 
-def test_a_save_that_the_end_of_the_epoch_overtakes_is_whole(job):
+def test_a_save_that_the_end_of_the_epoch_overtakes_is_whole(job, monkeypatch):
     """The saver is held just before it asks the store, until all ranks have left and deleted their keys."""
+    monkeypatch.setattr("asyncdata.loader.distributed.peers.Peers._copies_lines", False)
 
     def work(member):
         asking, ended, states = threading.Event(), threading.Event(), []
 
         def hold(frame, event, function):
-            if (
-                event == "c_call"
-                and function.__name__ in ("get", "compare_set")
-                and frame.f_code.co_name == "lines"
-            ):
+            if event == "call" and frame.f_code.co_name == "_lines_within":
                 asking.set()
                 ended.wait()
 

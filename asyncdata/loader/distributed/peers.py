@@ -1,7 +1,8 @@
 """Talking to the other ranks through their process group's key-value store, never by a collective call.
 
 A run opens with a handshake, and goes on in numbered exchanges. In each, every rank adds a line to one key
-and casts a vote, and the last to vote publishes the count. Methods block, unless they are async.
+and casts a vote, and the last to vote publishes the count. Methods that are not async block, but only for
+some seconds.
 """
 
 import asyncio
@@ -11,49 +12,23 @@ import os
 import secrets
 import threading
 import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator
-from datetime import timedelta
-from itertools import count
-from typing import Any
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, TypeAlias
 
 from asyncdata.errors import Error
+from asyncdata.loader.distributed.store import Connections, StoreError, store_errors
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.threads import Threads
 
 _YES = 1 << 32
 """A counter holds the votes below this, and the votes for yes above."""
-_FOREVER = timedelta(days=7)
-"""The deadline is kept by whoever waits for a batch, as running ahead may wait for as long as it likes."""
-_LEAVE_SECONDS = 3.0
+_LEAVE_SECONDS, _LOOK_SECONDS, _STATE_SECONDS = 3.0, 2.0, 30.0
+_MOST_COPIED_LINES = 1 << 14
+"""The store sends so many in each exchange, to ranks that can then save the job's state without it."""
 
-
-class _Connections:
-    """Kept for all runs of a group: torch looks up a host name for each new one, which can take seconds."""
-
-    def __init__(self, origin: Any) -> None:
-        self.origin = origin  # If the store's server is in this process, this keeps it.
-        self.runs = count()
-        self._shared: Any = None
-        self._idle: list[Any] = []
-
-    def shared(self) -> Any:
-        """For short calls, from any thread."""
-        self._shared = self._shared or self.origin.clone()
-        return self._shared
-
-    @contextlib.contextmanager
-    def own(self) -> Iterator[Any]:
-        """For a call that waits."""
-        try:
-            store = self._idle.pop()
-        except IndexError:
-            store = self.origin.clone()
-        yield store
-        self._idle.append(store)
-
-
-_groups: weakref.WeakKeyDictionary[Any, _Connections] = weakref.WeakKeyDictionary()
+Lines: TypeAlias = Callable[[], dict[int, Json]]
+"""Gives what each rank has said in an exchange."""
 
 
 class Peers:
@@ -62,7 +37,7 @@ class Peers:
     def __init__(self, group: Any) -> None:
         self.rank: int = group.rank()
         self._size: int = group.size()
-        self._connections = _groups.setdefault(group, _Connections(group.get_group_store()))
+        self._connections = Connections.of(group)
         self.timeout: float = self._connections.origin.timeout.total_seconds()
         self._run_key = f"asyncdata/{next(self._connections.runs)}"
         self._store: Any = None
@@ -73,50 +48,50 @@ class Peers:
         self._busy = threading.Lock()
         self._quitting = threading.RLock()  # A garbage collection may quit within a quit.
         self._reason: str | None = None
-        self._waiting = self._quit = self._left = False
+        self._waiting_since: float | None = None
+        self._quit = self._left = False
 
     async def shake_hands(
         self, threads: Threads, line: Json, compare_terms: Callable[[dict[int, Json]], Json]
     ) -> Json:
         """Return what `compare_terms`, on rank 0, makes of every rank's line."""
-        self._waiting, pause = True, 0.0005
+        self._waiting_since, pause = time.monotonic(), 0.0005
         try:
             while not (verdict := await threads.run(self._poll_handshake, line, compare_terms)):
                 await asyncio.sleep(pause := min(1.5 * pause, 0.1))
         finally:
-            self._waiting = False
+            self._waiting_since = None
         return verdict[0]
 
     def keep(self, exchanges: int) -> None:
         """Keep the lines of so many exchanges. All ranks must say the same."""
         self._window = exchanges
 
-    async def exchange(self, threads: Threads, line: Json, yes: bool) -> tuple[int, int]:
-        """Return this exchange's number, and how many ranks voted yes."""
-        self._waiting, turn = True, self._turn
+    async def exchange(self, threads: Threads, line: Json, yes: bool) -> tuple[Lines, int]:
+        """Return this exchange's lines, and how many ranks voted yes."""
+        self._waiting_since, turn = time.monotonic(), self._turn
         try:
-            verdict = await threads.run(self._vote, turn, line, yes)
+            verdict, text = await threads.run(self._vote, turn, line, yes)
         finally:
-            self._waiting = False
+            self._waiting_since = None
         if isinstance(verdict, str):
             raise Error(verdict)
         self._turn += 1
-        return turn, verdict
+        return partial(_parsed, text) if text else partial(self._lines_within, _STATE_SECONDS, turn), verdict
 
-    def lines(self, turn: int) -> dict[int, Json]:
-        """What each rank has said in an exchange."""
-        with _store_errors():
-            # Unlike `get`, this does not wait for a key that has been deleted meanwhile. It changes nothing.
-            text = self._store.compare_set(self._key("lines", turn), ",", ",")
-        return dict(json.loads(b"[" + text[:-1] + b"]"))
+    @property
+    def waited(self) -> float:
+        """For how many seconds this rank has been waiting for the others."""
+        return 0.0 if (since := self._waiting_since) is None else time.monotonic() - since
 
     def missing(self) -> list[int]:
-        """The ranks that this one is waiting for."""
-        if not (self._waiting and self._store):
+        """The ranks that this one is waiting for, as far as the store tells."""
+        if not (self.waited and self._store):
             return []
         if not self._name:
             return [0]
-        silent = set(range(self._size)) - self.lines(self._turn).keys() - {self.rank}
+        heard = self._lines_within(_LOOK_SECONDS, self._turn).keys()
+        silent = set(range(self._size)) - heard - {self.rank}
         return sorted(silent) or ([0] if self.rank and not self._turn else [])  # Rank 0 ends a handshake.
 
     def quit(self, reason: str | None = None) -> None:
@@ -127,7 +102,8 @@ class Peers:
             if not self._quit:
                 gone = f"Rank {self.rank} has left its loop or closed its loader, while this rank goes on."
                 self._reason, self._quit = reason or gone, True
-                self._publish_reason()
+                if self._name:
+                    self._attempt(self._publish_reason)
 
     def finish(self) -> None:
         """All ranks know that there will be no more exchanges."""
@@ -136,30 +112,44 @@ class Peers:
     def leave(self) -> None:
         """Give up the right to ask for lines. The last rank to leave removes the keys."""
         self.quit()
-        if self._left or not self._busy.acquire(timeout=_LEAVE_SECONDS):
-            return
-        try:
-            first, self._left = not self._left, True
-            with contextlib.suppress(RuntimeError):
-                if first and self._name and self._store.add(self._key("left", 0), 1) == self._size:
-                    turns = {0, 1, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
-                    keys = [self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns]
-                    _delete(self._store, [*keys, self._key("left", 0), self._run_key])
-        finally:
-            self._busy.release()
+        if not self._left:
+            self._attempt(self._leave)
 
     def close(self) -> None:
         """Leave. Rank 0, whose process may hold the store, gives the others a moment to leave too."""
         self.leave()
+        if self._turn and not self.rank:
+            self._attempt(self._outstay, more=_LOOK_SECONDS)
+
+    @property
+    def _copies_lines(self) -> bool:
+        """Such ranks are spread over the hosts from the last on, as the store usually lies with the first."""
+        stride = -(-self._size // max(2, _MOST_COPIED_LINES // self._size))
+        return (self._size - 1 - self.rank) % stride == 0
+
+    def _attempt(self, call: Callable[[], None], more: float = 0) -> None:
+        with contextlib.suppress(StoreError):  # Without the store, the others fail by themselves.
+            self._connections.within(_LEAVE_SECONDS + more, call)
+
+    def _leave(self) -> None:
+        with self._busy:
+            first, self._left = not self._left, True
+            if first and self._name and self._store.add(self._key("left", 0), 1) == self._size:
+                turns = {0, 1, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
+                keys = [self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns]
+                _delete(self._store, [*keys, self._key("left", 0), self._run_key])
+
+    def _outstay(self) -> None:
         deadline = time.monotonic() + _LEAVE_SECONDS
-        with contextlib.suppress(RuntimeError):
-            while (
-                self._turn
-                and not self.rank
-                and self._store.check([self._run_key])
-                and time.monotonic() < deadline
-            ):
-                time.sleep(0.005)
+        while self._store.check([self._run_key]) and time.monotonic() < deadline:
+            time.sleep(0.005)
+
+    def _lines(self, turn: int) -> dict[int, Json]:
+        # Unlike `get`, this does not wait for a key that has been deleted meanwhile. It changes nothing.
+        return _parsed(self._store.compare_set(self._key("lines", turn), ",", ","))
+
+    def _lines_within(self, seconds: float, turn: int) -> dict[int, Json]:
+        return self._connections.within(seconds, partial(self._lines, turn))
 
     def _poll_handshake(self, line: Json, compare_terms: Callable[[dict[int, Json]], Json]) -> list[Json]:
         """One look at the handshake, which gives the verdict in a list once there is one.
@@ -167,7 +157,7 @@ class Peers:
         A store outlives an elastic restart. So rank 0 names each run at random, and the others trust only a
         verdict that they did not find already there.
         """
-        with self._busy, _store_errors():
+        with self._busy, store_errors():
             if self._quit:
                 return []
             if not self._store:
@@ -183,29 +173,29 @@ class Peers:
                 self._name = name
                 self._publish(self._store, 0, line, 1)
             if not self.rank and self._store.add(self._key("votes", 0), 0) == self._size:
-                verdict = [compare_terms(self.lines(0))]
+                verdict = [compare_terms(self._lines(0))]
                 self._store.set(self._run_key, json.dumps([name, *verdict]))
             self._turn = 1 if verdict else 0
             if self._quit:  # It came during this look, perhaps before there was a name to tell it under.
                 self._publish_reason()
             return list(verdict)
 
-    def _vote(self, turn: int, line: Json, yes: bool) -> int | str:
-        with self._busy, _store_errors(), self._connections.own() as store:
+    def _vote(self, turn: int, line: Json, yes: bool) -> tuple[int | str, bytes | None]:
+        """The verdict, and the lines if this rank copies them."""
+        with self._busy, store_errors(), self._connections.own() as store:
             if self._quit:
-                return "The loader was closed."
-            key = self._key("verdict", turn)
+                return "The loader was closed.", None
+            key, copied = self._key("verdict", turn), [self._key("lines", turn)] * self._copies_lines
             yeses, votes = divmod(self._publish(store, turn, line, 1 + yes * _YES), _YES)
             if votes < self._size:
-                store.wait([key], _FOREVER)
-                text = store.get(key)
+                self._connections.wait(store, key)
+                text, *lines = store.multi_get([key, *copied])
             else:
                 store.set(self._key("votes", 1), "0")  # Unlike a deletion, this waits for no answer.
-                text = _settle(store, key, yeses)
+                text, lines = _settle(store, key, yeses), list(map(store.get, copied))
                 stale = [("verdict", turn - 1), ("lines", turn - self._window)]
                 _delete(store, (self._key(kind, old) for kind, old in stale if old >= 0))
-            verdict: int | str = json.loads(text)
-            return verdict
+            return json.loads(text), lines[0] if lines else None
 
     def _publish(self, store: Any, turn: int, line: Json, vote: int) -> int:
         store.append(self._key("lines", turn), json.dumps([self.rank, line], separators=(",", ":")) + ",")
@@ -216,7 +206,7 @@ class Peers:
         if not self._name:
             return
         turn = self._turn
-        with contextlib.suppress(RuntimeError):  # Without the store, the others fail by themselves.
+        with contextlib.suppress(RuntimeError):
             if not (turn or self.rank):
                 self._store.set(self._run_key, json.dumps([self._name, self._reason]))
             for late in (turn, turn + 1):  # The first may have been settled meanwhile.
@@ -238,11 +228,5 @@ def _delete(store: Any, keys: Iterable[str]) -> None:
         store.delete_key(key)
 
 
-@contextlib.contextmanager
-def _store_errors() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:  # torch's errors for a store derive from it.
-        raise Error(
-            "The process group's store does not answer. The process that holds it may have ended."
-        ) from error
+def _parsed(text: bytes) -> dict[int, Json]:
+    return dict(json.loads(b"[" + text[:-1] + b"]"))

@@ -11,7 +11,7 @@ from typing import Any
 
 from asyncdata.errors import Error, StateError, brief, redact
 from asyncdata.loader.audit import Audit
-from asyncdata.loader.distributed.peers import Peers
+from asyncdata.loader.distributed.peers import Lines, Peers
 from asyncdata.loader.lanes import OpenLane
 from asyncdata.loader.state import EpochPosition, State, difference, digests
 from asyncdata.loader.state_merging import join_lanes
@@ -62,11 +62,11 @@ async def synchronized(
             found = await anext(batches, None)
             batch, at = found or (None, ended)
             lanes, filler = list(at.items()), None
-            turn, having = await peers.exchange(threads, [lanes, None, skips := audit.take()], bool(found))
+            lines, having = await peers.exchange(threads, [lanes, None, skips := audit.take()], bool(found))
             audited = audited or any(len(report) > 2 for report in skips)  # Skips may lag on other ranks.
             if audited or skips:
-                lines = await threads.run(peers.lines, turn)
-                audit.compare(report for *_, reports in lines.values() for report in reports)
+                said = await threads.run(lines)
+                audit.compare(report for *_, reports in said.values() for report in reports)
             if having < size and not (having and uneven == "repeat"):
                 peers.finish()
                 _check_ending(having, size, uneven, fresh)
@@ -74,9 +74,9 @@ async def synchronized(
             if having < size:
                 if not found:
                     batch, filler = await anext(filler_batches)
-                turn, _ = await peers.exchange(threads, [lanes, filler, []], True)
+                lines, _ = await peers.exchange(threads, [lanes, filler, []], True)
             fillers = {} if found else {rank: filler}
-            after = replace(position, at=at, fillers=fillers, join=partial(_join, dealer, peers, turn))
+            after = replace(position, at=at, fillers=fillers, join=partial(_join, dealer, lines))
             yield (Chunk if found else Repeated)([batch], {1: after}.__getitem__)
             fresh = False
 
@@ -115,8 +115,8 @@ async def _filler_batches(
     raise Error("There is no batch to repeat: the lanes are empty when they are run again.")
 
 
-def _join(dealer: Dealer, peers: Peers, turn: int, position: EpochPosition) -> EpochPosition:
-    lines = peers.lines(turn)
+def _join(dealer: Dealer, heard: Lines, position: EpochPosition) -> EpochPosition:
+    lines = heard()
     if len(lines) != position.world_size:
         raise StateError("The other ranks' positions are no longer known. Use state_dict(local=True).")
     at = join_lanes(dealer, {rank: dict(lanes) for rank, (lanes, *_) in lines.items()})
