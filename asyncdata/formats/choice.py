@@ -10,7 +10,7 @@ from typing import Any, cast
 from asyncdata.errors import FormatError, redact
 from asyncdata.formats.arrow import Arrow
 from asyncdata.formats.base import Format, is_built_in, without_query
-from asyncdata.formats.compression import CODECS, Compressed
+from asyncdata.formats.compression import CODECS, Compressed, Gzipped
 from asyncdata.formats.csv import Csv, Tsv
 from asyncdata.formats.custom import Parser
 from asyncdata.formats.json import Json, Jsonl
@@ -92,6 +92,16 @@ def format_for(url: str, format: Format | None) -> Format:
     if isinstance(format, Parquet) and path.lower().endswith(".gzip"):
         return format  # pandas' name for a file whose pages are compressed.
     return codec(format) if codec and not isinstance(format, Compressed) else format
+
+
+def decoded(url: str, format: Format) -> Format:
+    """`format`, for a file with `Content-Encoding: gzip`.
+
+    Where the name or the format says gzip too, both mean the same layer. The user's own code gets the bytes.
+    """
+    named = split_extension(without_query(url).rpartition("/")[2])[1] is Gzipped
+    own = isinstance(format, Parser) or not is_built_in(format)
+    return format if named or own or isinstance(format, Gzipped) else Gzipped(format)
 
 
 def settles(format: Format, saved: str | None, may_renumber: bool) -> bool:

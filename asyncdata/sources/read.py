@@ -17,7 +17,7 @@ from asyncdata import checks
 from asyncdata.errors import FormatError, blame, is_web, redact
 from asyncdata.formats import Format, check_format, format_for
 from asyncdata.formats.base import Blanks
-from asyncdata.formats.choice import settles
+from asyncdata.formats.choice import decoded, settles
 from asyncdata.formats.placeholders import accepts_html
 from asyncdata.order.randomness import permute
 from asyncdata.order.shares import Share, share
@@ -101,7 +101,7 @@ class Read(FileSource, Downloader):
         def open(place: int, mark: Json) -> FileReader:
             index, part = spans[place]
             file = listing[index]
-            return FileReader(file, part, format_for(file.url, self.format), mark, ahead, blanks)
+            return FileReader(file, part, self._format_of(file.url, listing), mark, ahead, blanks)
 
         budget = ErrorBudget(ctx, self, self.on_error)
         turns = Interleave(len(spans), self._width, state, open, ahead.top_up, ctx.resources.threads, budget)
@@ -130,10 +130,14 @@ class Read(FileSource, Downloader):
         for place, mark in slots:
             file, part = spans[place]
             is_offset = (
-                isinstance(mark, int) and format_for(listing[file].url, self.format).first_byte(mark) == mark
+                isinstance(mark, int) and self._format_of(listing[file].url, listing).first_byte(mark) == mark
             )
             done -= max(0, int(sizes[file]) - (mark - (part[0] if part else 0) if is_offset else 0))
         return done, int(sizes[spans.files].sum())
+
+    def _format_of(self, url: str, listing: Listing) -> Format:
+        format = format_for(url, self.format)
+        return decoded(url, format) if url in listing.gzipped else format
 
     def _share(self, ctx: RunContext) -> Share:
         order = np.arange(len(listing := self.listing(ctx)))

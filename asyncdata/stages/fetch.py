@@ -83,6 +83,7 @@ def fetch(
         field: The items are dicts with the URL under this key. Each gives a copy with the bytes added.
         into: The key for those bytes.
         concurrency: The most downloads in flight. By default up to 256, as far as `memory` allows.
+            The limit on open files may allow fewer.
         ordered: False lets downloads pass slower ones, wherever that cannot spoil a resume.
         on_error: "raise", or a `Skip`.
         storage_options: As in fsspec. By default, those that `files` listed the same bucket with.

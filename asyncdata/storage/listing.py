@@ -124,6 +124,7 @@ class Listing(Sequence[File]):
         sizes: Each file's size, or -1 where it is unknown.
         content: A digest for each of `samples`, once they have been read.
         expansions: Where the files were not named one by one.
+        gzipped: The URLs that have `Content-Encoding: gzip`, where the store tells.
     """
 
     def __init__(
@@ -141,6 +142,12 @@ class Listing(Sequence[File]):
         self.sizes = table.sizes(rows)
         self.content: list[str | None] | None = None
         self._summary = _summarise(table, rows)
+        self.gzipped: frozenset[str] = frozenset()
+
+    def _with_rows(self, rows: Rows) -> "Listing":
+        listing = Listing(self._table, rows, self._root)
+        listing.gzipped = self.gzipped
+        return listing
 
     def __len__(self) -> int:
         return len(self.sizes)
@@ -172,7 +179,7 @@ class Listing(Sequence[File]):
     def without(self, urls: set[str]) -> "Listing":
         """The other files."""
         kept = np.fromiter((file.url not in urls for file in self), bool, len(self))
-        return self if kept.all() else Listing(self._table, self._rows[kept], self._root)
+        return self if kept.all() else self._with_rows(self._rows[kept])
 
     def summary(self) -> dict[str, Any]:
         """What a state keeps of this listing. It holds no name and no credentials."""
@@ -231,10 +238,10 @@ class Listing(Sequence[File]):
         elif 0 < count < len(self):
             # Not a comparison with the saved time: clocks tick coarsely, and a copy renews every time.
             oldest = np.sort(np.argsort(self._table.times(self._rows), kind="stable")[:count])
-            yield Listing(self._table, self._rows[oldest], self._root)
-            yield Listing(self._table, self._rows[:count], self._root)
+            yield self._with_rows(self._rows[oldest])
+            yield self._with_rows(self._rows[:count])
         if self._marked is not None and count == len(self._marked):
-            yield Listing(self._table, self._marked, self._root)
+            yield self._with_rows(self._marked)
 
 
 def _ranges(file: File) -> list[tuple[File, int, int]]:

@@ -16,6 +16,7 @@ from typing import Any, Literal, TypeVar
 from asyncdata.errors import redact
 from asyncdata.runtime.signals import stop
 from asyncdata.storage.backends.base import CURABLE, Fault, FaultKind
+from asyncdata.storage.turn import Turn
 
 T = TypeVar("T")
 
@@ -68,9 +69,9 @@ class Retry:
         if not self.failures:
             self._since = monotonic()
         self.failures += 1
-        if fault.kind not in CURABLE:
+        if fault.kind not in CURABLE or (fault.wait or 0) > self._retry_for:
             return False
-        doubtful = not reached and fault.kind is not FaultKind.BUSY
+        doubtful = not reached and fault.kind not in (FaultKind.BUSY, FaultKind.EXHAUSTED)
         left = (min(self._retry_for, FIRST_CONTACT) if doubtful else self._retry_for) - self.elapsed
         if left <= 0:
             return False
@@ -92,7 +93,12 @@ class Throttle:
         self._active = 0
         self._queue: deque[asyncio.Future[None]] = deque()
 
-    async def send(self, kind: Literal["get", "open", "stat"], attempt: Callable[[], Awaitable[T]]) -> T:
+    async def send(
+        self,
+        kind: Literal["get", "open", "stat"],
+        attempt: Callable[[], Awaitable[T]],
+        turn: Turn | None = None,
+    ) -> T:
         """The result of `attempt`, which is timed against other requests of its kind."""
         if self._active + 1 <= self._limit:
             self._active += 1
@@ -100,7 +106,9 @@ class Throttle:
             await self._wait()
         answered = False
         try:
-            result = await (self._hedgers[kind].run(attempt) if self._hedgers else attempt())
+            if turn:  # After the queue, where a pause may begin, and before the hedger's clock starts.
+                await turn.wait()
+            result = await (self._hedgers[kind].run(attempt, turn) if self._hedgers else attempt())
             answered = True
             return result
         finally:
@@ -133,10 +141,10 @@ class Throttle:
 
 
 class _Request:
-    __slots__ = ("attempt", "began", "copied", "copies", "task", "winner")
+    __slots__ = ("attempt", "began", "copied", "copies", "task", "turn", "winner")
 
-    def __init__(self, attempt: Callable[[], Awaitable[Any]]) -> None:
-        self.attempt, self.task = attempt, asyncio.current_task()
+    def __init__(self, attempt: Callable[[], Awaitable[Any]], turn: Turn | None) -> None:
+        self.attempt, self.turn, self.task = attempt, turn, asyncio.current_task()
         self.began = self.copied = monotonic()
         self.copies: tuple[asyncio.Future[Any], ...] = ()
         self.winner: asyncio.Future[Any] | None = None
@@ -157,9 +165,9 @@ class Hedger:
         self._saved = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    async def run(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def run(self, attempt: Callable[[], Awaitable[T]], turn: Turn | None = None) -> T:
         """The first result of `attempt`, or the error of its first call."""
-        request = _Request(attempt)
+        request = _Request(attempt, turn)
         self._requests[request] = None
         if self._timer is None and self._late != math.inf:
             self._watch()
@@ -211,8 +219,10 @@ class Hedger:
                 and len(request.copies) < _MOST_COPIES
                 and not request.winner
             ):
+                turn, attempt = request.turn, request.attempt
+                if not (copy := turn.copy(attempt) if turn else asyncio.ensure_future(attempt())):
+                    break
                 self._saved -= 1
-                copy = asyncio.ensure_future(request.attempt())
                 copy.add_done_callback(partial(self._copy_done, request))
                 request.copied, request.copies = now, (*request.copies, copy)
         if self._requests:

@@ -14,6 +14,7 @@ from asyncdata.errors import StorageError, redact
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import retrying
 from asyncdata.runtime.signals import gather
+from asyncdata.storage import pauses
 from asyncdata.storage.backends import BackendPool
 from asyncdata.storage.backends.base import (
     CURABLE,
@@ -26,13 +27,16 @@ from asyncdata.storage.backends.base import (
     Reply,
     check_version,
     describe,
+    is_shortage,
 )
 from asyncdata.storage.cache import DiskCache
+from asyncdata.storage.descriptors import Connections, none_left
 from asyncdata.storage.file import File, is_local, origin_of
 from asyncdata.storage.listing import Listing
 from asyncdata.storage.retry import Retry, Throttle, Watchdog, place
 from asyncdata.storage.search import Search, Unlistable
 from asyncdata.storage.transfer import Transfer
+from asyncdata.storage.turn import Turn
 from asyncdata.storage.unfinished import explain_change, finished_listing
 
 _SMALL = 8 << 20
@@ -61,7 +65,8 @@ _SHORTEST_SECRET = 8
 class Storage:
     """Every store, as reached with one set of options. Use it from its own loop only."""
 
-    def __init__(self, access: Access, cache: DiskCache | None = None) -> None:
+    def __init__(self, access: Access, cache: DiskCache | None, connections: Connections) -> None:
+        self._connections = connections
         self._access, self._cache = access, cache
         self._backends = BackendPool(access)
         self._reached: set[str] = set()
@@ -84,7 +89,8 @@ class Storage:
         for storage in known:
             if storage._access == access:
                 return storage
-        known.append(storage := cls(access, DiskCache.of(resources, access.transfer)))
+        connections = resources.shared(Connections, Connections)
+        known.append(storage := cls(access, DiskCache.of(resources, access.transfer), connections))
         resources.on_close(storage._aclose)
         return storage
 
@@ -121,7 +127,8 @@ class Storage:
         if backend is not None and backend.gets_whole and (size is None or 0 < size <= _SMALL):
             ticket = self._watchdog.begin("read", file.url)
             try:
-                data = await self._throttle(origin).send("get", partial(backend.get, file))
+                with self._turn(backend, file.url) as turn:
+                    data = await self._throttle(origin).send("get", partial(backend.get, file), turn)
                 if size is not None and len(data) != size:
                     raise Fault(FaultKind.PASSING, f"{len(data):,} bytes arrived instead of {size:,}")
                 self._reached.add(origin)
@@ -131,7 +138,7 @@ class Storage:
                 await self._recover(error, backend, retry, file, "read")
             finally:
                 self._watchdog.end(ticket)
-        async with aclosing(self._read(file, 0, None, retry)) as pieces:
+        async with aclosing(self._read(file, 0, None, retry, eager=True)) as pieces:
             return b"".join([piece async for piece in pieces])
 
     def read(self, file: File, start: int = 0, stop: int | None = None) -> AsyncGenerator[memoryview, None]:
@@ -172,7 +179,11 @@ class Storage:
             try:
                 backend = await self._backends.connect(query.folder)
                 async with aclosing(backend.scan(query, after)) as pages:
-                    async for page in pages:
+                    while True:
+                        with self._turn(backend, query.folder) as turn:
+                            await turn.wait()
+                            if (page := await anext(pages, None)) is None:
+                                return
                         self._watchdog.end(ticket)
                         self._reached.add(origin_of(query.folder))
                         if page and (after := page[-1].url) > most:
@@ -180,7 +191,6 @@ class Storage:
                             retry.progress()
                         yield page
                         ticket = self._watchdog.begin("list", query.folder)
-                return
             except Exception as error:
                 await self._recover(error, backend, retry, File(query.folder), "list")
             finally:
@@ -193,7 +203,10 @@ class Storage:
             backend, ticket = None, self._watchdog.begin("list", url)
             try:
                 backend = await self._backends.connect(url)
-                entry = await self._throttle(origin_of(url)).send("stat", partial(backend.stat, url))
+                with self._turn(backend, url) as turn:
+                    entry = await self._throttle(origin_of(url)).send(
+                        "stat", partial(backend.stat, url), turn
+                    )
                 self._reached.add(origin_of(url))
                 return entry
             except Exception as error:
@@ -204,8 +217,10 @@ class Storage:
                 self._watchdog.end(ticket)
 
     async def _read(
-        self, file: File, at: int, stop: int | None, retry: Retry | None = None
+        self, file: File, at: int, stop: int | None, retry: Retry | None = None, eager: bool = False
     ) -> AsyncGenerator[memoryview, None]:
+        """`eager` says that the caller takes each piece at once, as all do where the size is known."""
+        eager = eager or file.size is not None
         retry, origin = retry or self._retry(), origin_of(file.url)
         began, wary = at, retry.failures > 0
         while (end := _earlier(stop, file.size)) is None or at < end:
@@ -214,9 +229,12 @@ class Storage:
             try:
                 backend = await self._backends.connect(file.url)
                 async with AsyncExitStack() as stack:
+                    turn = stack.enter_context(self._turn(backend, file.url))
                     reply = await self._throttle(origin).send(
-                        "open", partial(_open, stack, backend, file, at, end, wary)
+                        "open", partial(_open, stack, backend, file, at, end, wary), turn
                     )
+                    if not eager:  # Readers that pause must not starve the one that is waited for.
+                        turn.end()
                     self._reached.add(origin)
                     if reply.unframed and file.size is None:
                         self._unframed.add(origin)
@@ -231,6 +249,8 @@ class Storage:
                             self._watchdog.end(ticket)
                             yield memoryview(piece)
                             ticket = self._watchdog.begin("read", file.url, at)
+                        if pauses.current and reply.piecewise and at != end:
+                            await pauses.wait(backend.store(file.url))
                 if end is None and not (reply.open_ended and at > asked_at):
                     return
                 if end is not None and at < end:
@@ -242,6 +262,12 @@ class Storage:
                 await self._recover(error, backend, retry, file, "read", at)
             finally:
                 self._watchdog.end(ticket)
+
+    def _turn(self, backend: Backend, url: str) -> Turn:
+        return Turn(self._connections, backend, url, self._copy_failed)
+
+    def _copy_failed(self, error: Exception, backend: Backend, url: str) -> None:
+        self._heed(_diagnose(error, backend), backend, url)
 
     def _throttle(self, origin: str) -> Throttle:
         if origin not in self._throttles:
@@ -268,8 +294,7 @@ class Storage:
         fault, origin = _diagnose(error, backend), origin_of(file.url)
         if self._backends.adapt(file.url, backend, fault):
             return
-        if fault.kind is FaultKind.BUSY:
-            self._throttle(origin).refused()
+        self._heed(fault, backend, file.url)
         listed = file.version is not None
         if await retry.pause(fault, listed or origin in self._reached):
             if meter := retrying.get():
@@ -279,11 +304,22 @@ class Storage:
         text = self._explain(fault, file, verb, at)
         if retry.failures > 1 and fault.kind in CURABLE:
             text += f" Gave up after {retry.failures} attempts in {retry.elapsed:.0f} s."
+        if (fault.wait or 0) > (most := self._access.transfer.retry_for):
+            text += f" It asks for a pause of {fault.wait:.0f} s, beyond Transfer(retry_for={most:g})."
         if listed and fault.kind in (FaultKind.MISSING, FaultKind.CHANGED):
             text += await explain_change(self, file.url)
         refused = verb == "list" and fault.kind in (FaultKind.DENIED, FaultKind.REFUSED)
         # The client's own error is left out, since it may quote credentials.
         raise (Unlistable if refused else StorageError)(text) from None
+
+    def _heed(self, fault: Fault, backend: Backend | None, url: str) -> None:
+        """Hold other requests back, as far as `fault` calls for."""
+        if fault.kind is FaultKind.EXHAUSTED:
+            self._connections.ran_out()
+        elif fault.kind is FaultKind.BUSY:
+            self._throttle(origin_of(url)).refused()
+            if backend and fault.wait and fault.wait <= self._access.transfer.retry_for:
+                pauses.begin(backend.store(url), fault.wait)
 
     def _explain(self, fault: Fault, file: File, verb: str, at: int) -> str:
         gone = fault.kind is FaultKind.MISSING and file.version is not None
@@ -300,7 +336,9 @@ class Storage:
             await search.find(urls)
             return await self._access.threads.run(search.listing)
 
-        return await finished_listing(self, find)
+        listing = await finished_listing(self, find)
+        listing.gzipped = frozenset(self._access.gzipped)
+        return listing
 
 
 async def _open(
@@ -311,11 +349,14 @@ async def _open(
 
 
 def _diagnose(error: Exception, backend: Backend | None) -> Fault:
+    if is_shortage(error):
+        return Fault(FaultKind.EXHAUSTED)
     if isinstance(error, Fault):
         return error
     if isinstance(error, StorageError):
         return Fault(FaultKind.REFUSED, str(error))
-    return backend.diagnose(error) if backend else Fault(FaultKind.REFUSED, describe(error))
+    fault = backend.diagnose(error) if backend else Fault(FaultKind.REFUSED, describe(error))
+    return Fault(FaultKind.EXHAUSTED) if fault.kind is FaultKind.UNREACHABLE and none_left() else fault
 
 
 def _earlier(stop: int | None, size: int | None) -> int | None:

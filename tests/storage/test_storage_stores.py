@@ -84,10 +84,13 @@ def test_awkward_names(store):
 @pytest.mark.parametrize("new", [DATA[::-1], DATA[:10], None], ids=["same size", "shorter", "deleted"])
 async def test_a_replaced_file_is_refused(store_or_site, new):
     store = store_or_site
-    async with opened(**store.options) as storage:
+    async with opened(**store.options) as storage, opened(**store.options) as later:
         (file,) = await storage.list([store.put("a.bin", DATA)])
         assert await read(storage, file, 0, 1000) == DATA[:1000]
         store.delete("a.bin") if new is None else store.put("a.bin", new)
+        if file.url.startswith("hf://"):  # The link that it has resolved leads to the listed version.
+            assert await storage.get(file) == DATA
+            storage = later
         with pytest.raises(ad.StorageError, match=r"a\.bin at byte 1,000: .*replaced"):
             await read(storage, file, 1000, 2000)
         with pytest.raises(ad.StorageError, match=r"a\.bin: .*replaced"):

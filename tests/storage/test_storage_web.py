@@ -64,7 +64,7 @@ def test_an_object_labelled_as_gzip_gives_each_record_once(web_server, s3, where
         options = {"storage_options": {"endpoint_url": web_server, "token": "anon", "project": "test"}}
     elif where in ("obstore", "fsspec"):
         url, options = s3.put(name, data, **{"Content-Encoding": "gzip"}), s3.using(where)
-    if name == "a.txt":
+    if name == "a.txt" and where in ("obstore", "fsspec"):
         with pytest.raises(ad.FormatError, match=r"pass format='lines\.gz'"):
             next(iter(ad.read(url, **options)))
         options["format"] = "lines.gz"

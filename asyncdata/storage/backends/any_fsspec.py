@@ -14,7 +14,11 @@ from asyncdata.storage.backends.base import (
     FaultKind,
     FileInfo,
     Query,
+    causes,
     folder_entry,
+    from_builtin,
+    from_status,
+    retry_after,
 )
 
 _VERSIONS = ("etag", "ETag", "generation", "blob_id", "mtime", "last_modified", "created")
@@ -36,6 +40,16 @@ class AnyFsspec(BlockingBackend):
             return json.dumps([self._fs.storage_options, found], sort_keys=True)
         except (TypeError, ValueError):  # An object, such as a client, does not say where it leads.
             return None
+
+    def diagnose(self, error: Exception) -> Fault:
+        """Filesystems on top of aiohttp, requests or httpx pass on their errors, which hold the reply."""
+        for cause in causes(error):
+            reply = getattr(cause, "response", cause)
+            status = getattr(reply, "status_code", None) or getattr(reply, "status", None)
+            if isinstance(status, int) and (fault := from_status(status)).kind is FaultKind.BUSY:
+                fault.wait = retry_after(getattr(reply, "headers", None) or {})
+                return fault
+        return from_builtin(error)
 
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         folders = [query]

@@ -17,11 +17,13 @@ from asyncdata.storage.backends.base import (
     FileInfo,
     Query,
     Reply,
+    bad_certificate,
     describe,
     folder_entry,
     from_builtin,
     from_status,
     in_pieces,
+    retry_after,
 )
 from asyncdata.storage.file import File
 
@@ -78,7 +80,12 @@ class Azure(Backend):
         errors = self._errors
         if isinstance(error, errors.HttpResponseError) and (error.status_code or 0) >= 300:
             code = getattr(error, "error_code", None) or ""
-            return from_status(error.status_code, getattr(code, "value", code))
+            fault = from_status(error.status_code, getattr(code, "value", code))
+            if fault.kind is FaultKind.BUSY and error.response is not None:
+                fault.wait = retry_after(error.response.headers)
+            return fault
+        if untrusted := bad_certificate(error):
+            return untrusted
         if isinstance(error, errors.ClientAuthenticationError):
             return Fault(FaultKind.DENIED, f"{describe(error)}; for a public container, pass 'anon': True")
         if isinstance(error, errors.ServiceRequestError):

@@ -2,17 +2,20 @@
 
 import asyncio
 import enum
+import errno
 import re
+import ssl
 import time
 from abc import ABC, abstractmethod
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Hashable, Iterator, Mapping
 from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager
 from dataclasses import dataclass, field
+from email.utils import mktime_tz, parsedate_tz
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from asyncdata.runtime.threads import Threads
-from asyncdata.storage.file import File
+from asyncdata.storage.file import File, origin_of
 from asyncdata.storage.transfer import Transfer
 
 T = TypeVar("T")
@@ -21,6 +24,9 @@ CONNECT_SECONDS = 5.0
 RENEW_SECONDS = 30.0
 _PIECE = 4 << 20
 _THREADS = 16
+_SECONDS = re.compile(r"\d+(?:\.\d+)?", re.ASCII)
+_PARAMETER = re.compile(r";\s*(\w+)\s*=\s*(\d+)", re.ASCII)
+_SHORTAGE = re.compile(r"\[Errno 2[34]\]|\(os error 2[34]\)|Os \{\s*code: 2[34],")
 _SPAN = re.compile(r"bytes[ =](\d+)-(\d+)/(\d+|\*)", re.ASCII | re.IGNORECASE)
 
 
@@ -35,18 +41,23 @@ class FaultKind(enum.Enum):
     BUSY = "the server is busy or failing"
     UNREACHABLE = "the server cannot be reached"
     PASSING = "the transfer keeps failing"
+    EXHAUSTED = "this machine has run out of file descriptors; close other files, or raise `ulimit -n`"
 
 
-CURABLE = (FaultKind.BUSY, FaultKind.UNREACHABLE, FaultKind.PASSING)
+CURABLE = (FaultKind.BUSY, FaultKind.UNREACHABLE, FaultKind.PASSING, FaultKind.EXHAUSTED)
 """The faults that waiting may cure."""
 
 
 class Fault(Exception):
-    """A failed request. Its detail may hold secrets, so it never leaves this package as it is."""
+    """A failed request. Its detail may hold secrets, so it never leaves this package as it is.
 
-    def __init__(self, kind: FaultKind, detail: str = "") -> None:
+    Attributes:
+        wait: For how many seconds the server has asked to be sent no requests, if it has.
+    """
+
+    def __init__(self, kind: FaultKind, detail: str = "", wait: float | None = None) -> None:
         super().__init__(kind.value)
-        self.kind, self.detail = kind, detail
+        self.kind, self.detail, self.wait = kind, detail, wait
 
 
 GARBLED = "the reply is cut short or garbled"
@@ -71,8 +82,61 @@ def from_status(status: int, code: str = "") -> Fault:
     return Fault(kind, f"there is no such bucket: {detail}" if code == "NoSuchBucket" else detail)
 
 
+def retry_after(headers: Mapping[str, Any]) -> float | None:
+    """The seconds for which a refusal's `Retry-After` or `RateLimit` asks to wait, if either does."""
+    named = {name.lower(): str(value).strip() for name, value in headers.items()}
+    waits = []
+    if _SECONDS.fullmatch(after := named.get("retry-after", "")):
+        waits.append(float(after))
+    elif (until := _timestamp(after)) is not None:  # By the server's clock, which may not agree with ours.
+        waits.append(until - (_timestamp(named.get("date", "")) or time.time()))
+    for policy in named.get("ratelimit", "").split(","):  # As in: "resolvers";r=0;t=55
+        numbers = dict(_PARAMETER.findall(policy))
+        if numbers.get("r") == "0" and "t" in numbers:
+            waits.append(float(numbers["t"]))
+    return max(0.0, *waits) if waits else None
+
+
+def _timestamp(date: str) -> float | None:
+    try:
+        return mktime_tz(parts) if (parts := parsedate_tz(date)) else None
+    except (ValueError, OverflowError):
+        return None
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """`error`, and those that clients have wrapped in it."""
+    seen = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__ or (None if error.__suppress_context__ else error.__context__)
+
+
+def is_shortage(error: BaseException) -> bool:
+    """Whether descriptors have run out. Some clients keep only the text of the system's error."""
+    return any(
+        getattr(cause, "errno", None) in (errno.EMFILE, errno.ENFILE) or _SHORTAGE.search(str(cause))
+        for cause in causes(error)
+    )
+
+
+def bad_certificate(error: BaseException) -> Fault | None:
+    """The fault, if `error` comes of a certificate that could not be verified. Waiting does not cure it."""
+    for cause in causes(error):
+        if isinstance(cause, ssl.SSLCertVerificationError) and hasattr(cause, "verify_message"):
+            reason = f"certificate verify failed: {cause.verify_message}"
+            return Fault(
+                FaultKind.REFUSED,
+                f"{reason}; SSL_CERT_FILE names the authorities to trust",
+            )
+    return None
+
+
 def from_builtin(error: BaseException) -> Fault:
     """The meaning of an error that no back end knows better."""
+    if is_shortage(error):
+        return Fault(FaultKind.EXHAUSTED)
     if isinstance(error, FileNotFoundError | NotADirectoryError):
         return Fault(FaultKind.MISSING)
     if isinstance(error, PermissionError):
@@ -98,6 +162,8 @@ class Access:
     threads: Threads
     html: bool | None = None
     """Whether the reader expects web pages. None leaves that to each URL's name."""
+    gzipped: set[str] = field(default_factory=set, compare=False, repr=False)
+    """Where back ends note the files that they have found to have `Content-Encoding: gzip`."""
 
     @property
     def connect_timeout(self) -> float:
@@ -136,6 +202,8 @@ class Reply(NamedTuple):
     """It is some range of a file of unknown size, so its end need not be the file's."""
     unframed: bool = False
     """Only the closing of its connection marks its end, so a cut may look the same."""
+    piecewise: bool = False
+    """Each piece is a request of its own."""
 
 
 class Backend(ABC):
@@ -162,6 +230,10 @@ class Backend(ABC):
         The answer may hold secrets. The disk cache hashes it.
         """
         return None
+
+    def store(self, url: str) -> Hashable:
+        """What a pause applies to, when the reply to a request for `url` asks for one."""
+        return self.endpoint(), origin_of(url)
 
     @abstractmethod
     def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
@@ -297,4 +369,4 @@ async def in_pieces(
     data, first = await take_from(start)
     async with aclosing(pieces(data, start)) as rest:
         del data
-        yield Reply(first.size, first.version, rest)
+        yield Reply(first.size, first.version, rest, piecewise=True)

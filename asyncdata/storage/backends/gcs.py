@@ -1,13 +1,15 @@
 """Google Cloud Storage through gcsfs."""
 
-from collections.abc import AsyncGenerator
-from contextlib import asynccontextmanager
+import re
+from collections.abc import AsyncGenerator, Hashable, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from datetime import datetime
 from heapq import merge
 from typing import Any
 from urllib.parse import quote
 
 import aiohttp
+from yarl import URL
 
 from asyncdata.errors import require
 from asyncdata.storage.backends.base import (
@@ -17,15 +19,22 @@ from asyncdata.storage.backends.base import (
     FileInfo,
     Query,
     Reply,
+    bad_certificate,
+    causes,
     describe,
     folder_entry,
-    from_status,
+    is_shortage,
 )
 from asyncdata.storage.backends.http import Http, json_of, range_header, reply_of
 from asyncdata.storage.file import File
 
 _FIELDS = "nextPageToken,prefixes,items(name,size,generation,updated,contentEncoding)"
 _ANONYMOUS = "the request was anonymous, as it is whenever gcsfs finds no credentials"
+_REJECTED = re.compile(
+    r"invalid_(?:grant|client|scope|request|target)|(?:unauthorized|disabled|deleted)_client|access_denied"
+    r"|PERMISSION_DENIED|Reauthentication|necessary fields"
+)
+"""How OAuth and google-auth say that asking again for a token is of no use."""
 
 
 class Gcs(Http):
@@ -34,13 +43,21 @@ class Gcs(Http):
     def __init__(self, origin: str, access: Access) -> None:
         super().__init__(origin, access)
         core = require("gcsfs.core", "gcs", "Reading gs://")
-        self._fs = core.GCSFileSystem(**{**access.options, "asynchronous": True, "skip_instance_cache": True})
+        with _getting_token():
+            self._fs = core.GCSFileSystem(
+                **{**access.options, "asynchronous": True, "skip_instance_cache": True}
+            )
         self._objects = f"b/{quote(origin.partition('://')[2], safe='')}/o"
         self._headers: dict[str, str] = {}
         self.session_options = dict(self._fs.session_kwargs)
+        if "proxy" in self.session_options or self.session_options.get("trust_env") is False:
+            self.proxies = {}
 
     def endpoint(self) -> str:
         return str(self._fs._location)
+
+    def store(self, url: str) -> Hashable:
+        return self.endpoint(), self.origin
 
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         request = {
@@ -79,13 +96,9 @@ class Gcs(Http):
     def renew(self) -> None:
         """gcsfs refreshes a token minutes before it expires."""
         headers = {"Accept-Encoding": "identity"}
-        self._fs.credentials.apply(headers)
+        with _getting_token():
+            self._fs.credentials.apply(headers)
         self._headers = headers
-
-    def diagnose(self, error: Exception) -> Fault:
-        if type(error).__name__ == "TransportError":  # From renewing the token.
-            return Fault(FaultKind.PASSING, describe(error))
-        return super().diagnose(error)
 
     @asynccontextmanager
     async def _request(
@@ -94,9 +107,11 @@ class Gcs(Http):
         await self.refresh()
         headers = {name: value for name, value in {**self._headers, **(headers or {})}.items() if value}
         params = self._fs._get_params({name: value for name, value in query.items() if value})
-        async with self.session.get(url, params=params, headers=headers) as response:
+        async with self.session.get(
+            url, params=params, headers=headers, **self.settings(URL(url))
+        ) as response:
             if response.status >= 300:
-                fault = from_status(response.status)
+                fault = self.refusal(response)
                 if fault.kind is FaultKind.DENIED and self._fs.credentials.credentials is None:
                     fault.detail += f"; {_ANONYMOUS}"
                 elif response.status == 401:
@@ -109,4 +124,23 @@ class Gcs(Http):
 
     def _entry(self, row: dict[str, Any]) -> FileInfo:
         modified = datetime.fromisoformat(row["updated"]).timestamp() if "updated" in row else 0.0
-        return FileInfo(f"{self.origin}/{row['name']}", int(row["size"]), str(row["generation"]), modified)
+        url = f"{self.origin}/{row['name']}"
+        self.note_encoding(url, row.get("contentEncoding") == "gzip")
+        return FileInfo(url, int(row["size"]), str(row["generation"]), modified)
+
+
+@contextmanager
+def _getting_token() -> Iterator[None]:
+    """Tell a bad moment of the token service from bad credentials. gcsfs reports both as a 401."""
+    try:
+        yield
+    except Exception as error:
+        own = [each for each in causes(error) if type(each).__name__ in ("RefreshError", "TransportError")]
+        if not own or is_shortage(error):
+            raise
+        if _REJECTED.search(str(own[0])):
+            kind = FaultKind.DENIED
+        else:
+            kind = FaultKind.BUSY if getattr(own[0], "retryable", False) else FaultKind.PASSING
+        fault = Fault(kind, f"the token could not be refreshed: {describe(own[0])}")
+        raise bad_certificate(error) or fault from None

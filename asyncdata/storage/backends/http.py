@@ -2,16 +2,17 @@
 
 import json
 import re
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
-from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
-from functools import partial
-from typing import Any
+from collections.abc import AsyncGenerator, AsyncIterator, Hashable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, aclosing, asynccontextmanager, suppress
+from functools import lru_cache, partial
+from typing import Any, ClassVar
 from urllib.parse import quote, urljoin, urlsplit
-from urllib.request import getproxies
+from urllib.request import proxy_bypass
 
 import aiohttp
 from aiohttp import ClientResponse
 from aiohttp.client_proto import ResponseHandler
+from aiohttp.helpers import proxies_from_env
 from yarl import URL
 
 from asyncdata.storage.backends.base import (
@@ -23,13 +24,16 @@ from asyncdata.storage.backends.base import (
     FileInfo,
     Query,
     Reply,
+    bad_certificate,
     byte_range,
     describe,
     from_builtin,
     from_status,
     ranged,
+    retry_after,
 )
-from asyncdata.storage.file import File
+from asyncdata.storage.descriptors import connection_limit
+from asyncdata.storage.file import File, origin_of
 
 MOST_UNRANGED = 16 << 20
 """Without ranges, a larger file is listed without its size, so that it is read in a single request."""
@@ -52,6 +56,7 @@ _PAGE_START = re.compile(rb"<(?:!doctype|!--|\?xml|(?:html|head|body|meta|title|
 _PAGE_HEAD = 512
 
 MOST_IDLE = 256
+_GZIP_START = b"\x1f"
 
 
 class _Protocol(ResponseHandler):
@@ -66,12 +71,21 @@ class _Protocol(ResponseHandler):
 class _Connector(aiohttp.TCPConnector):
     """aiohttp's limit counts only connections in use, and those kept for many hosts exhaust descriptors."""
 
+    idle: ClassVar[dict[int, int]] = {}
+    """How many each connector of the process kept when it last looked."""
+
     def __init__(self, limit: int) -> None:
         super().__init__(limit=limit)
+        self._most_idle = connection_limit() // 2
         self._factory: Any = partial(_Protocol, loop=self._loop)
 
     def _release(self, key: Any, protocol: Any, *, should_close: bool = False) -> None:
-        full = sum(map(len, self._conns.values())) >= MOST_IDLE
+        own = sum(map(len, self._conns.values()))
+        if not self.closed:
+            self.idle[id(self)] = own
+        # Each may keep a few regardless, or the first to come could keep all for good.
+        crowded = sum(list(self.idle.values())) >= self._most_idle
+        full = own >= MOST_IDLE or (crowded and own * len(self.idle) ** 2 >= self._most_idle)
         super()._release(key, protocol, should_close=should_close or full)
 
 
@@ -82,13 +96,20 @@ class Http(Backend):
         self._given = dict(options.get("headers") or {})
         self._settings = {name: options[name] for name in ("ssl", "proxy") if options.get(name) is not None}
         self.session_options: dict[str, Any] = {}
+        self.proxies = {
+            scheme: found.proxy.with_user(login.login).with_password(login.password)
+            if (login := found.proxy_auth)
+            else found.proxy
+            for scheme, found in proxies_from_env().items()
+        }
+        self._bypasses = lru_cache(maxsize=1024)(proxy_bypass)
 
     async def start(self) -> None:
         stall = self.access.transfer.stall_timeout
         options: dict[str, Any] = {
-            "trust_env": bool({"http", "https"} & getproxies().keys()),  # It costs a visit to a thread.
             "cookie_jar": aiohttp.DummyCookieJar(),
             **self.session_options,
+            "trust_env": False,  # Along with proxies, it would send every host the passwords of netrc.
             # Callers bound their requests. A limit here would let paused readers starve the one awaited.
             "connector": _Connector(limit=0),
             "timeout": aiohttp.ClientTimeout(sock_connect=self.access.connect_timeout, sock_read=stall),
@@ -97,7 +118,17 @@ class Http(Backend):
         self.session = aiohttp.ClientSession(**options)
 
     async def aclose(self) -> None:
+        _Connector.idle.pop(id(self.session.connector), None)
         await self.session.close()
+
+    def settings(self, url: URL) -> dict[str, Any]:
+        """The arguments of a request, with the environment's proxy unless the options name one."""
+        if url.scheme not in self.proxies or self._bypasses(f"{url.host}:{url.port}"):
+            return self._settings
+        return {"proxy": self.proxies[url.scheme], **self._settings}
+
+    def store(self, url: str) -> Hashable:
+        return origin_of(url).lower()
 
     def endpoint(self) -> str:
         """A URL names its host, but headers and a proxy can choose among that host's sites and accounts."""
@@ -106,8 +137,8 @@ class Http(Backend):
     def diagnose(self, error: Exception) -> Fault:
         if isinstance(error, aiohttp.InvalidURL | aiohttp.NonHttpUrlClientError):
             return Fault(FaultKind.REFUSED, "the URL is malformed")
-        if isinstance(error, aiohttp.ClientConnectorCertificateError):
-            return Fault(FaultKind.REFUSED, describe(error.certificate_error))
+        if untrusted := bad_certificate(error):
+            return untrusted
         if isinstance(error, aiohttp.ClientConnectorError | aiohttp.ConnectionTimeoutError):
             return Fault(FaultKind.UNREACHABLE, describe(error))
         if isinstance(error, aiohttp.ClientResponseError):  # Its text quotes the URL.
@@ -120,17 +151,24 @@ class Http(Backend):
         raise Fault(FaultKind.REFUSED, _UNLISTABLE)
 
     async def stat(self, url: str) -> FileInfo | None:
-        async with self._open(url, 0, 1) as (reply, response):  # Not HEAD, which signed URLs do not allow.
-            size = reply.size
-            if response.status == 206:
-                await anext(reply.pieces, None)  # A body that is left unread costs the connection.
-            elif size and size > MOST_UNRANGED and response.headers.get("Accept-Ranges") != "bytes":
+        async with self._open(File(url), 0, 1) as (reply, response):  # Signed URLs do not allow HEAD.
+            size, is_ranged = reply.size, response.status == 206
+            labelled = response.headers.get("Content-Encoding", "").lower() in ("gzip", "x-gzip")
+            # A body that is left unread costs the connection.
+            first = await anext(reply.pieces, b"") if is_ranged or labelled else b""
+            self.note_encoding(url, labelled and first == _GZIP_START)
+            if (
+                not is_ranged
+                and size
+                and size > MOST_UNRANGED
+                and response.headers.get("Accept-Ranges") != "bytes"
+            ):
                 size = None
             return FileInfo(url, size, reply.version, 0.0)
 
     @asynccontextmanager
     async def open(self, file: File, start: int, stop: int | None, wary: bool) -> AsyncGenerator[Reply, None]:
-        async with self._open(file.url, start, stop) as (reply, _):
+        async with self._open(file, start, stop) as (reply, _):
             if reply.size is not None or not start:
                 yield reply
             elif first := await anext(reply.pieces, b""):
@@ -141,13 +179,10 @@ class Http(Backend):
 
     @asynccontextmanager
     async def _open(
-        self, url: str, start: int, stop: int | None
+        self, file: File, start: int, stop: int | None
     ) -> AsyncGenerator[tuple[Reply, ClientResponse], None]:
-        address, private = await self.locate(url)
-        async with (
-            self.request(address, range_header(start, stop), private) as hops,
-            AsyncExitStack() as stack,
-        ):
+        url = file.url
+        async with self.download(file, range_header(start, stop)) as hops, AsyncExitStack() as stack:
             response, version = hops[-1], self.version(hops)
             if response.status != 416:
                 body: AsyncIterator[bytes] = response.content.iter_any()
@@ -190,28 +225,48 @@ class Http(Backend):
         if count < least:
             raise Fault(FaultKind.PASSING, f"the connection was closed after {count:,} bytes, before the end")
 
-    async def locate(self, url: str) -> tuple[str, dict[str, str]]:
-        """Where the bytes of a file are asked for, and the headers that carry credentials."""
-        return url, self._given
+    def note_encoding(self, url: str, gzipped: bool) -> None:
+        if gzipped:
+            self.access.gzipped.add(url)
+        else:
+            self.access.gzipped.discard(url)
+
+    def download(
+        self, file: File, headers: dict[str, str]
+    ) -> AbstractAsyncContextManager[list[ClientResponse]]:
+        """The request for a file's bytes."""
+        return self.request(file.url, headers, self._given)
 
     def version(self, hops: Sequence[ClientResponse]) -> str | None:
         headers = hops[-1].headers
         return headers.get("ETag", "").removeprefix("W/") or headers.get("Last-Modified")
 
     def refusal(self, response: ClientResponse) -> Fault:
-        return from_status(response.status)
+        fault = from_status(response.status, response.headers.get("X-Error-Code", ""))
+        if fault.kind is FaultKind.BUSY:
+            fault.wait = retry_after(response.headers)
+        return fault
 
     @asynccontextmanager
     async def request(
-        self, url: str, headers: dict[str, str], private: dict[str, str]
+        self,
+        url: str,
+        headers: dict[str, str],
+        private: dict[str, str],
+        redirects: Sequence[ClientResponse] = (),
     ) -> AsyncGenerator[list[ClientResponse], None]:
-        """The redirects and the final response. Only the first host is sent the `private` headers."""
-        hops: list[ClientResponse] = []
-        first = target = _parse(url)
+        """The redirects and the final response. Only the first host is sent the `private` headers.
+
+        It goes on from the `redirects` of an earlier request, if there are any.
+        """
+        hops, first = list(redirects), _parse(url)
         while len(hops) <= _MOST_REDIRECTS:
+            target = _parse(hops[-1].headers["Location"], str(hops[-1].url)) if hops else first
             sent = {**(private if _trusted(first, target) else {}), "Accept-Encoding": "identity", **headers}
+            if hops:
+                _add_cookies(sent, hops, target)
             async with self.session.get(
-                target, headers=sent, allow_redirects=False, **self._settings
+                target, headers=sent, allow_redirects=False, **self.settings(target)
             ) as response:
                 hops.append(response)
                 if response.status in (200, 203, 206) or (response.status == 416 and "Range" in sent):
@@ -219,7 +274,6 @@ class Http(Backend):
                     return
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     raise self.refusal(response)
-                target = _parse(response.headers["Location"], str(target))
         raise Fault(FaultKind.REFUSED, f"it redirects more than {_MOST_REDIRECTS} times")
 
 
@@ -280,6 +334,20 @@ def _parse(url: str, base: str = "") -> URL:
         return URL(str(URL(f"{parts.scheme}://{parts.netloc}")) + rest, encoded=True)
     except ValueError:  # Its text may quote a password.
         raise Fault(FaultKind.REFUSED, "the URL is malformed") from None
+
+
+def _add_cookies(headers: dict[str, str], hops: Sequence[ClientResponse], target: URL) -> None:
+    """The cookies that these redirects have set for `target`. None outlasts its request."""
+    if not any(hop.cookies for hop in hops):
+        return
+    jar = aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # "Unsafe" admits hosts that are IP addresses.
+    for hop in hops:
+        jar.update_cookies(hop.cookies, hop.url)
+    if cookies := jar.filter_cookies(target):
+        name = next((name for name in headers if name.lower() == "cookie"), "Cookie")
+        given = (pair.strip() for pair in headers.get(name, "").split(";"))
+        kept = [pair for pair in given if pair and pair.partition("=")[0] not in cookies]
+        headers[name] = "; ".join([*kept, *(f"{key}={each.value}" for key, each in cookies.items())])
 
 
 def _trusted(first: URL, then: URL) -> bool:
