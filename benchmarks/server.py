@@ -8,12 +8,15 @@ import asyncio
 import multiprocessing
 import os
 import re
+import ssl
+import subprocess
 import time
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import NamedTuple
 from unittest.mock import patch
 from urllib.parse import parse_qsl, unquote
@@ -64,36 +67,49 @@ class Meter:
                 return before
 
 
-def serving(folder: Path) -> AbstractContextManager[Meter]:
+def serving(folder: Path, tls: bool = False) -> AbstractContextManager[Meter]:
     """Serve the files under `folder`, which must not change meanwhile."""
     objects = {}
     for file in filter(Path.is_file, folder.rglob("*")):
         stat = file.stat()
         key = file.relative_to(folder).as_posix()
         objects[key] = Object(stat.st_size, f"{stat.st_mtime_ns:x}", str(file))
-    return serving_objects(objects)
+    return serving_objects(objects, tls)
 
 
 @contextmanager
-def serving_objects(objects: dict[str, Object]) -> Iterator[Meter]:
+def serving_objects(objects: dict[str, Object], tls: bool = False) -> Iterator[Meter]:
     """Serve from another process, and point the environment's S3 settings at it."""
     meter = Meter()
     receiver, sender = SPAWN.Pipe(duplex=False)
-    process = SPAWN.Process(target=_serve, args=(objects, meter, sender), daemon=True)
-    process.start()
-    sender.close()
-    try:
-        with _pointing_at(receiver.recv()):
-            yield meter
-    finally:
-        process.terminate()
-        process.join()
+    with TemporaryDirectory() as folder:
+        certificate = _certify(Path(folder)) if tls else None
+        process = SPAWN.Process(target=_serve, args=(objects, meter, sender, certificate), daemon=True)
+        process.start()
+        sender.close()
+        try:
+            with _pointing_at(receiver.recv(), certificate):
+                yield meter
+        finally:
+            process.terminate()
+            process.join()
 
 
-def _pointing_at(port: int) -> AbstractContextManager[object]:
+def _certify(folder: Path) -> Path:
+    """A new certificate for 127.0.0.1. Its key lies beside it, with the suffix `.key`."""
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=benchmark "
+        "-keyout server.key -out server.pem "
+        "-addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=critical,CA:FALSE"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return folder / "server.pem"
+
+
+def _pointing_at(port: int, certificate: Path | None) -> AbstractContextManager[object]:
     settings = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
     settings.update(
-        AWS_ENDPOINT_URL=f"http://127.0.0.1:{port}",
+        AWS_ENDPOINT_URL=f"{'https' if certificate else 'http'}://127.0.0.1:{port}",
         AWS_ACCESS_KEY_ID="benchmark",
         AWS_SECRET_ACCESS_KEY="benchmark",
         AWS_DEFAULT_REGION="us-east-1",
@@ -101,6 +117,8 @@ def _pointing_at(port: int) -> AbstractContextManager[object]:
         NO_PROXY="127.0.0.1",
         no_proxy="127.0.0.1",
     )
+    if certificate:  # The second is for the peers, whose obstore does not read the first.
+        settings.update(AWS_CA_BUNDLE=str(certificate), SSL_CERT_FILE=str(certificate))
     return patch.dict(os.environ, settings, clear=True)
 
 
@@ -118,14 +136,19 @@ class _Reply(NamedTuple):
     span: range = range(0)
 
 
-def _serve(objects: dict[str, Object], meter: Meter, port: Connection) -> None:
-    bucket = _Bucket(objects, sorted(objects))
+def _serve(objects: dict[str, Object], meter: Meter, port: Connection, certificate: Path | None) -> None:
+    bucket, tls = _Bucket(objects, sorted(objects)), None
+    if certificate:
+        tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+        tls.load_cert_chain(certificate, certificate.with_suffix(".key"))
 
     def connect() -> _Connection:
         return _Connection(bucket, meter)
 
     async def listen() -> None:
-        server = await asyncio.get_running_loop().create_server(connect, "127.0.0.1", 0, backlog=4096)
+        server = await asyncio.get_running_loop().create_server(
+            connect, "127.0.0.1", 0, backlog=4096, ssl=tls
+        )
         port.send(server.sockets[0].getsockname()[1])
         await server.serve_forever()
 
@@ -147,13 +170,14 @@ class _Connection(asyncio.Protocol):
 
     def connection_made(self, transport: asyncio.Transport) -> None:
         self._transport = transport
+        self._plain = transport.get_extra_info("sslcontext") is None  # `sendfile` would go around TLS.
 
     def data_received(self, data: bytes) -> None:
         self._received += data
         if b"\r\n\r\n" not in self._received:
             return
         reply, self._received = _answer(self._bucket, self._received.decode("latin-1")), b""
-        if isinstance(reply.content, str) and len(reply.span) > _SLICE:
+        if self._plain and isinstance(reply.content, str) and len(reply.span) > _SLICE:
             self._loop.call_later(LATENCY, self._send_paced, reply)
         else:
             self._loop.call_later(LATENCY + len(reply.span) / BANDWIDTH, self._send_whole, reply)

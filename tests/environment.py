@@ -11,7 +11,7 @@ def isolate():
     for variable in [
         name
         for name in os.environ
-        if name.startswith(("AWS_", "GOOGLE_", "FSSPEC_", "AZURE_", "HF_", "HUGGING"))
+        if name.startswith(("AWS_", "GOOGLE_", "FSSPEC_", "AZURE_", "HF_", "HUGGING", "REQUESTS_CA_"))
     ]:
         if variable not in _KEPT:
             del os.environ[variable]

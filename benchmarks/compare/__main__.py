@@ -1,4 +1,4 @@
-"""Compare asyncdata with its peers, and with the machine's limit, on eight workloads. Print a table."""
+"""Compare asyncdata with its peers, and with the machine's limit, on nine workloads. Print a table."""
 
 import argparse
 import shutil
@@ -115,6 +115,8 @@ def parse() -> argparse.Namespace:
         parser.error("--chart needs the peers")
     if not options.no_peers and not shutil.which("curl"):
         parser.error("WebDataset needs curl on PATH")
+    if "tls" in (options.workloads or WORKLOADS) and not shutil.which("openssl"):
+        parser.error("tls needs openssl on PATH")
     return options
 
 
@@ -128,8 +130,8 @@ def main() -> None:
     if "tokens" in names:
         corpus.download_tokenizer()
     results = []
-    with serving(corpus.folder):
-        for name in names:
+    for name in names:
+        with serving(corpus.folder, WORKLOADS[name].tls):
             peers = [] if options.no_peers else list(WORKLOADS[name].peers)
             limits = [] if options.no_limits else list(WORKLOADS[name].limits)
             trial = Trial(corpus, name, options.engine, options.seconds)

@@ -1,4 +1,4 @@
-"""The eight workloads: their data, their peers and limits, and their pipelines in asyncdata."""
+"""The nine workloads: their data, their peers and limits, and their pipelines in asyncdata."""
 
 from collections.abc import Callable, Iterable, Sized
 from functools import partial
@@ -19,6 +19,7 @@ class Workload(NamedTuple):
     samples: int
     peers: dict[str, Contestant]
     limits: dict[str, Contestant]
+    tls: bool = False
 
 
 def _webdatasets(name: str, *, s3fs: int, curl: int, decode: bool = False) -> dict[str, Contestant]:
@@ -30,13 +31,16 @@ def _webdatasets(name: str, *, s3fs: int, curl: int, decode: bool = False) -> di
     }
 
 
+_SPDL = {f"SPDL with obstore, {n} at once": partial(peers.spdl, concurrency=n) for n in (128, 512)}
+
 WORKLOADS = {
     "loose": Workload(
         data="loose",
         samples=12_000,
-        peers={f"SPDL with obstore, {n} at once": partial(peers.spdl, concurrency=n) for n in (128, 512)},
+        peers=_SPDL,
         limits={"bare sockets": limits.sockets},
     ),
+    "tls": Workload(data="loose", samples=12_000, peers=_SPDL, limits={}, tls=True),
     "small": Workload(
         data="small",
         samples=160_000,
@@ -100,7 +104,7 @@ def loader(workload: str, corpus: Corpus, engine: str) -> ad.Loader:
         return ad.read(f"s3://{BUCKET}/{name}/", shuffle_files=True, transfer=transfer) | shuffle
 
     match workload:
-        case "loose":
+        case "loose" | "tls":
             objects = ad.files(f"s3://{BUCKET}/loose/", transfer=transfer)
             return ad.Loader(objects | ad.fetch(transfer=transfer) | batch)
         case "jpeg":

@@ -16,8 +16,7 @@ import asyncdata as ad
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.signals import stop
 from asyncdata.storage import Storage
-from asyncdata.storage.backends.base import Fault
-from asyncdata.storage.backends.s3 import S3Settings
+from asyncdata.storage.backends.s3_settings import S3Settings
 
 pytestmark = pytest.mark.anyio
 
@@ -100,10 +99,10 @@ def test_an_endpoint_in_the_aws_config_file_is_used(faulty_s3, tmp_path, monkeyp
     url = faulty_s3.put("a", b"a")
     (tmp_path / "config").write_text(f"[default]\nendpoint_url = {faulty_s3.endpoint}\n")
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
-    with pytest.raises(Fault, match="obstore cannot"):  # Checked first, so that no request can go astray.
-        S3Settings({})
+    # Checked first, so that no request can go astray.
+    assert S3Settings(faulty_s3.bucket, {}, 1).endpoint == faulty_s3.endpoint
     assert fetched(url) == [b"a"]
-    assert clients(faulty_s3) == {"s3fs"}
+    assert clients(faulty_s3) == {"obstore"}
 
 
 @pytest.mark.slow
@@ -127,7 +126,7 @@ def test_a_light_start_a_fork_and_a_quiet_exit(faulty_s3):
 
     print("obstore" in sys.modules)
     asyncio.run(main())
-    print(any(name in sys.modules for name in ("botocore", "s3fs", "fsspec", "aiohttp")), flush=True)
+    print(any(name in sys.modules for name in ("s3fs", "fsspec", "aiohttp")), flush=True)
     if not os.fork():
         asyncio.run(main())
         os._exit(0)

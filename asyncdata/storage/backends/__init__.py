@@ -9,7 +9,7 @@ import time
 from dataclasses import replace
 
 from asyncdata.errors import redact
-from asyncdata.storage.backends.base import Access, Backend, Fault, FaultKind
+from asyncdata.storage.backends.base import NO_CREDENTIALS, Access, Backend, Fault, FaultKind
 from asyncdata.storage.file import is_local, origin_of, scheme_of
 from asyncdata.storage.options import options_for
 
@@ -66,7 +66,8 @@ class BackendPool:
 
     def adapt(self, url: str, backend: Backend | None, fault: Fault) -> bool:
         """Whether a request that met `fault` will be made in another way next time."""
-        if fault.kind is FaultKind.EXPIRED:
+        # When an instance's metadata service fails, botocore says only that it found no credentials.
+        if fault.kind is FaultKind.EXPIRED or fault.detail == NO_CREDENTIALS:
             return self._reload(_served_as(url), backend)
         if fault.kind not in (FaultKind.UNSUPPORTED, FaultKind.ELSEWHERE):
             return False

@@ -4,15 +4,12 @@ What obstore cannot do is raised as `UNSUPPORTED`, which hands the bucket to `s3
 """
 
 import asyncio
-import contextlib
-import os
 import re
 import time
-from collections.abc import AsyncGenerator, Callable, Mapping
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, asynccontextmanager
 from datetime import timedelta
 from heapq import merge
-from pathlib import Path
 from typing import Any
 
 import obstore
@@ -21,7 +18,6 @@ from obstore.store import S3Store
 
 from asyncdata.storage.backends.base import (
     GARBLED,
-    NO_CREDENTIALS,
     Access,
     Backend,
     Fault,
@@ -36,6 +32,8 @@ from asyncdata.storage.backends.base import (
     from_status,
     ranged,
 )
+from asyncdata.storage.backends.s3_settings import UNTRUSTED, S3Settings, from_botocore
+from asyncdata.storage.descriptors import connection_limit
 from asyncdata.storage.file import File
 
 _PAGE = 1000
@@ -47,60 +45,50 @@ _SLOW, _SLOW_FOR = 2.0, 60.0
 """After such a range took so many seconds, progress is shown piece by piece for so long."""
 _ODD_KEY = "a key has an empty, '.' or '..' part or a control character"
 _PLAIN = re.compile(r"[A-Za-z0-9_=./-]*")
-
-_SPELLINGS = {
-    "username": "key",
-    "password": "secret",
-    "client_kwargs.aws_access_key_id": "key",
-    "client_kwargs.aws_secret_access_key": "secret",
-    "client_kwargs.aws_session_token": "token",
-    "client_kwargs.endpoint_url": "endpoint_url",
-    "client_kwargs.region_name": "region",
-    "config_kwargs.region_name": "region",
-}
-_HONOURED = {"anon", "key", "secret", "token", "endpoint_url", "profile", "requester_pays", *_SPELLINGS}
-_WITHOUT_EFFECT = {
-    "asynchronous",
-    "cache_regions",
-    "config_kwargs.max_pool_connections",
-    "config_kwargs.retries",
-    "default_block_size",
-    "default_cache_type",
-    "default_fill_cache",
-    "listings_expiry_time",
-    "max_concurrency",
-    "skip_instance_cache",
-    "use_listings_cache",
-}
-_SWITCHES = ("use_fips_endpoint", "use_dualstack_endpoint", "ignore_configured_endpoint_urls")
+_ASK_EVERY = 2.0
+"""For so many seconds after a refusal without `Retry-After`, no other is looked into."""
+_ELSEWHERE = re.compile("BareRedirect|AuthorizationHeaderMalformed|IllegalLocationConstraintException")
 
 
 class ObstoreS3(Backend):
     """No local variable may refer to `_store`, or an error's traceback would keep its connections open."""
 
     gets_whole = True
+    _located = False
+    """Until a request is redirected, the region that is set is taken on trust, which saves a request."""
 
     def __init__(self, origin: str, access: Access) -> None:
         super().__init__(origin, access)
         self._bucket = origin.partition("://")[2]
         if self._bucket.endswith("--x-s3") or not re.fullmatch(r"[\w.-]+", self._bucket, re.ASCII):
             raise Fault(FaultKind.UNSUPPORTED, "it is not an ordinary bucket")
-        self._settings = S3Settings(access.options)
-        self._locate()
+        try:
+            self._settings = S3Settings(self._bucket, access.options, access.connect_timeout)
+            if self._located:
+                self._settings.locate()
+        except Exception as error:
+            raise from_botocore(error) from None
         self._config: dict[str, Any] = {}
         self._slow_until = 0.0
+        self._asking, self._ask_at, self._busy_until = asyncio.Lock(), 0.0, 0.0
         self.renew()
-
-    def _locate(self) -> None:
-        """The region that is set is taken on trust, which saves a request."""
 
     async def aclose(self) -> None:
         self.__dict__.pop("_store", None)  # Its connections close when the last reference goes.
 
     def endpoint(self) -> str:
-        return self._settings.address()
+        return self._settings.endpoint
 
     async def scan(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
+        try:
+            async with aclosing(self._pages(query, after)) as pages:
+                async for page in pages:
+                    yield page
+        except exceptions.GenericError as error:
+            await self._raise_wait(error, "")
+            raise
+
+    async def _pages(self, query: Query, after: str) -> AsyncGenerator[list[FileInfo], None]:
         await self.refresh()
         folder = self.key(query.folder)
         if folder.startswith("/") or folder.endswith("//"):
@@ -127,12 +115,16 @@ class ObstoreS3(Backend):
 
     async def stat(self, url: str) -> FileInfo:
         await self.refresh()
-        return self._entry(await obstore.head_async(self._store, self.key(url)))
+        try:
+            return self._entry(await obstore.head_async(self._store, self.key(url)))
+        except exceptions.GenericError as error:
+            await self._raise_wait(error, self.key(url))
+            raise
 
     async def get(self, file: File) -> bytes:
         await self.refresh()
         options: Any = {"if_match": file.version} if file.version else None
-        reply = await obstore.get_async(self._store, self._path(file.url), options=options)
+        reply = await self._request(self._path(file.url), options)
         if file.version:  # obstore builds `meta` anew at each look.
             check_version(file, reply.meta["e_tag"])
         return (await reply.bytes_async()).to_bytes()
@@ -145,13 +137,13 @@ class ObstoreS3(Backend):
         if start or stop is not None:
             span = {"offset": start} if stop is None else (start, stop)
             try:
-                reply = await obstore.get_async(self._store, path, options=options | {"range": span})
+                reply = await self._request(path, options | {"range": span})
             except exceptions.BaseError as error:
                 if "non-partial response" not in str(error):  # The server ignores ranges.
                     raise
         whole = reply is None
         if reply is None:
-            reply = await obstore.get_async(self._store, path, options=options)
+            reply = await self._request(path, options)
         meta = reply.meta
         small = not whole and stop is not None and stop - start <= _MOST_AT_ONCE
         if small and not wary and time.monotonic() >= self._slow_until:
@@ -160,6 +152,28 @@ class ObstoreS3(Backend):
             return
         sent = Reply(meta["size"], meta["e_tag"], reply.stream(min_chunk_size=1 if wary else _PIECE))
         yield ranged(sent, None, start, stop) if whole else sent
+
+    async def _request(self, path: str, options: Any) -> "obstore.GetResult":
+        try:
+            return await obstore.get_async(self._store, path, options=options)
+        except exceptions.GenericError as error:
+            await self._raise_wait(error, path)
+            raise
+
+    async def _raise_wait(self, error: Exception, key: str) -> None:
+        """Raise a refusal with its `Retry-After`, if it has one.
+
+        obstore shows no headers, so botocore asks again, once for all the requests that are refused together.
+        """
+        if not (self.access.transfer.retry_for and re.search(r"status(?: code)?: (429|503)", str(error))):
+            return
+        async with self._asking:
+            if time.monotonic() >= self._ask_at:
+                wait = await self.access.threads.run(self._settings.ask_wait, key)
+                self._busy_until = time.monotonic() + (wait or 0)
+                self._ask_at = self._busy_until + (0 if wait else _ASK_EVERY)
+        if (left := self._busy_until - time.monotonic()) > 0:
+            raise Fault(FaultKind.BUSY, self.diagnose(error).detail, wait=left) from None
 
     async def _at_once(self, reply: Any) -> AsyncGenerator[Any, None]:
         began = time.monotonic()
@@ -173,15 +187,21 @@ class ObstoreS3(Backend):
         odd = re.search("Could not parse path|invalid path", text, re.IGNORECASE)
         if odd or isinstance(error, exceptions.InvalidPathError):
             return Fault(FaultKind.UNSUPPORTED, _ODD_KEY)
-        if "BareRedirect" in text or "AuthorizationHeaderMalformed" in text:
+        if _ELSEWHERE.search(text):
             return Fault(FaultKind.ELSEWHERE)
         if status := re.search(r"status(?: code)?: (\d{3})", text):
             code = re.search(r"<Code>(\w+)</Code>", text)
+            if not self._located and self._may_be_elsewhere(int(status[1]), code is not None):
+                return Fault(FaultKind.ELSEWHERE)
             return from_status(int(status[1]), code[1] if code else "")
+        if "Too many open files" in text:
+            return Fault(FaultKind.EXHAUSTED)
+        if reason := re.search(r"(?:InvalidCertificate\(|invalid peer certificate: )[\s(]*(\w+)", text):
+            return Fault(FaultKind.REFUSED, UNTRUSTED.format(reason[1]))
         if not isinstance(error, exceptions.GenericError):
             return from_builtin(error)
         if re.search(r"kind: Connect\b|\bConnect,", text):
-            return Fault(FaultKind.UNREACHABLE, f"no connection to {self._settings.endpoint or 'Amazon S3'}")
+            return Fault(FaultKind.UNREACHABLE, f"no connection to {self._settings.endpoint}")
         if "invalid list response" in text:
             return Fault(FaultKind.PASSING, GARBLED)
         if re.search("TimedOut|kind: Timeout", text):
@@ -189,6 +209,16 @@ class ObstoreS3(Backend):
         return Fault(
             FaultKind.PASSING if re.search("HttpError|reqwest", text) else FaultKind.REFUSED, describe(error)
         )
+
+    def _may_be_elsewhere(self, status: int, explained: bool) -> bool:
+        """Whether a refusal may be a redirect that obstore cannot show.
+
+        The reply to a HEAD has no body to explain it. And Amazon's global host sends requests for a new
+        bucket on to another host, where obstore goes without its signature.
+        """
+        if status == 403:
+            return self._settings.endpoint == "https://s3.amazonaws.com"
+        return status == 400 and not explained
 
     def _path(self, url: str) -> str:
         key = url[len(self.origin) + 1 :]
@@ -225,6 +255,7 @@ class ObstoreS3(Backend):
             client: Any = {
                 "allow_http": True,
                 "connect_timeout": timedelta(seconds=self.access.connect_timeout),
+                "pool_max_idle_per_host": str(connection_limit()),
                 "read_timeout": timedelta(seconds=self.access.transfer.stall_timeout),
                 "timeout": timedelta(days=365),  # It would include the time that a body waits for its reader.
             }
@@ -239,137 +270,10 @@ class ObstoreS3(Backend):
 class LocatedS3(ObstoreS3):
     """For a bucket that turned out to be in another region, which obstore does not find by itself."""
 
-    def _locate(self) -> None:
-        self._settings.locate(self._bucket, self.access.connect_timeout)
+    _located = True
 
 
 def _plain(key: str) -> str:
     """The start of `key` that obstore passes on unchanged as an offset."""
     match = _PLAIN.match(key)
     return match[0].rstrip("/.") if match else ""
-
-
-class S3Settings:
-    """Where a bucket is and who asks: s3fs's options and AWS's settings, translated for obstore.
-
-    Raises `UNSUPPORTED` for a setting that only s3fs would honour. Every call may block.
-    """
-
-    def __init__(self, options: Mapping[str, Any]) -> None:
-        given = _flatten({**_fsspec_defaults(), **options})
-        self.endpoint = given.get("endpoint_url") or _variable("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")
-        self.region = given.get("region") or _variable("AWS_REGION", "AWS_DEFAULT_REGION")
-        self._payer = bool(given.get("requester_pays"))
-        _check_aws_settings(self.endpoint is not None)
-        bundle, plain = _variable("AWS_CA_BUNDLE"), (self.endpoint or "").startswith("http://")
-        self.certificates = Path(bundle).read_bytes() if bundle and not plain else None
-        self._keys: Callable[[], tuple[str, str, str | None]] | None = None
-        if given.get("anon"):
-            return
-        keys = given.get("key"), given.get("secret"), given.get("token")
-        if not any(keys) and "profile" not in given:
-            keys = (
-                _variable("AWS_ACCESS_KEY_ID"),
-                _variable("AWS_SECRET_ACCESS_KEY"),
-                _variable("AWS_SESSION_TOKEN"),
-            )
-        key, secret, token = keys
-        if key and secret:
-            self._keys = lambda: (key, secret, token)
-        elif key or secret:
-            raise Fault(FaultKind.DENIED, "an access key needs both its id and its secret")
-        else:
-            self._ask_botocore(given.get("profile"))
-
-    def address(self) -> str:
-        """Where requests go. Told of no endpoint, obstore looks at a variable of its own."""
-        amazon = f"https://s3.{self.region or 'us-east-1'}.amazonaws.com"
-        return (self.endpoint or _variable("AWS_ENDPOINT") or amazon).rstrip("/")
-
-    def config(self) -> dict[str, Any]:
-        """The store's configuration, with credentials that hold for at least ten minutes."""
-        config: dict[str, Any] = {"region": self.region or "us-east-1", "request_payer": self._payer}
-        if self.endpoint:
-            # obstore reads both from the environment, and the second wins.
-            config["endpoint"] = config["aws_endpoint_url_s3"] = self.endpoint.rstrip("/")
-        if self._keys is None:
-            return {**config, "skip_signature": True}
-        try:
-            key, secret, token = self._keys()
-        except Exception as error:  # The service that renews credentials has its bad moments too.
-            raise Fault(
-                FaultKind.UNREACHABLE, f"credentials could not be renewed: {describe(error)}"
-            ) from None
-        # obstore would panic at such a character.
-        if not all(part.isascii() and part.isprintable() for part in (key, token or "")):
-            raise Fault(
-                FaultKind.DENIED, "the access key or token holds a line break or another stray character"
-            )
-        if token:
-            config["session_token"] = token
-        elif "AWS_SESSION_TOKEN" in os.environ:  # obstore would send it along with keys that it is not for.
-            raise Fault(
-                FaultKind.UNSUPPORTED, "AWS_SESSION_TOKEN is set, but does not belong to the keys in use"
-            )
-        return {**config, "access_key_id": key, "secret_access_key": secret}
-
-    def locate(self, bucket: str, timeout: float) -> None:
-        """Ask for the bucket's region. S3 tells anyone, even in a refusal."""
-        import urllib.error
-        import urllib.request
-
-        url = f"{(self.endpoint or 'https://s3.amazonaws.com').rstrip('/')}/{bucket}"
-        try:
-            reply = urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=timeout)
-        except urllib.error.HTTPError as refusal:
-            reply = refusal
-        except OSError as error:
-            raise Fault(FaultKind.UNREACHABLE, describe(error)) from None
-        with reply:
-            self.region = reply.headers.get("x-amz-bucket-region") or self.region
-
-    def _ask_botocore(self, profile: str | None) -> None:
-        from botocore.session import Session
-
-        session = Session(profile=profile)
-        if (credentials := session.get_credentials()) is None:
-            raise Fault(FaultKind.DENIED, NO_CREDENTIALS)
-        self.region = self.region or session.get_config_variable("region")
-        self._keys = lambda: credentials.get_frozen_credentials()[:3]
-
-
-def _flatten(options: Mapping[str, Any]) -> dict[str, Any]:
-    flat = {}
-    for name, value in options.items():
-        if name in ("client_kwargs", "config_kwargs", "s3_additional_kwargs") and isinstance(value, Mapping):
-            flat.update({f"{name}.{inner}": part for inner, part in value.items()})
-        elif (name, value) not in (("use_ssl", True), ("version_aware", False)):
-            flat[name] = value
-    flat = {name: value for name, value in flat.items() if value is not None}
-    if others := sorted(flat.keys() - _HONOURED - _WITHOUT_EFFECT):
-        raise Fault(FaultKind.UNSUPPORTED, f"storage_options has {', '.join(others)}")
-    return {_SPELLINGS.get(name, name): value for name, value in flat.items()}
-
-
-def _fsspec_defaults() -> Mapping[str, Any]:
-    """What fsspec's own configuration says about S3. fsspec is imported only if it has any."""
-    folder = os.path.expanduser(os.environ.get("FSSPEC_CONFIG_DIR", "~/.config/fsspec"))
-    if not os.path.isdir(folder) and not any(name.startswith("FSSPEC_S3") for name in os.environ):
-        return {}
-    from fsspec.config import conf
-
-    return dict(conf.get("s3", {}))
-
-
-def _check_aws_settings(has_endpoint: bool) -> None:
-    text, path = "", os.path.expanduser(_variable("AWS_CONFIG_FILE") or "~/.aws/config")
-    with contextlib.suppress(OSError):
-        text = Path(path).read_text(errors="replace")
-    for name in (*_SWITCHES, "ca_bundle", "addressing_style", *(() if has_endpoint else ("endpoint_url",))):
-        switched = name in _SWITCHES and os.environ.get(f"AWS_{name.upper()}", "").lower() == "true"
-        if switched or name in text:
-            raise Fault(FaultKind.UNSUPPORTED, f"the AWS configuration sets {name}")
-
-
-def _variable(*names: str) -> str | None:
-    return next(filter(None, map(os.environ.get, names)), None)

@@ -1,6 +1,6 @@
 """S3 through s3fs, for what obstore cannot do. It is apart from `s3`, as it is slow to import."""
 
-from collections.abc import AsyncGenerator, Iterator
+from collections.abc import AsyncGenerator
 from contextlib import aclosing, asynccontextmanager
 from heapq import merge
 from typing import Any
@@ -8,11 +8,10 @@ from typing import Any
 import aiohttp
 import fsspec
 import s3fs
-from botocore import exceptions
+from botocore.config import Config
 
 from asyncdata.storage.backends.base import (
     GARBLED,
-    NO_CREDENTIALS,
     Access,
     Backend,
     Fault,
@@ -23,10 +22,10 @@ from asyncdata.storage.backends.base import (
     byte_range,
     describe,
     folder_entry,
-    from_builtin,
-    from_status,
     ranged,
 )
+from asyncdata.storage.backends.s3_settings import follow_opt_in_regions, from_botocore
+from asyncdata.storage.descriptors import connection_limit
 from asyncdata.storage.file import File
 
 _CONNECTIONS = 256
@@ -41,20 +40,25 @@ class FsspecS3(Backend):
         self._bucket = origin.partition("://")[2]
         options = {**fsspec.config.conf.get("s3", {}), **access.options}
         config = {
-            "max_pool_connections": _CONNECTIONS,
+            "max_pool_connections": min(_CONNECTIONS, connection_limit()),
             "connect_timeout": access.connect_timeout,
             "read_timeout": access.transfer.stall_timeout,
-            "response_checksum_validation": "when_required",
             **(options.get("config_kwargs") or {}),
             "retries": {"total_max_attempts": 1},
         }
+        if "response_checksum_validation" in Config.OPTION_DEFAULTS:  # Before 1.36, botocore checks none.
+            config.setdefault("response_checksum_validation", "when_required")
         own = {"config_kwargs": config, "asynchronous": True, "skip_instance_cache": True}
         self._fs = s3fs.S3FileSystem(**{**options, **own})
         self._client: Any = None
 
     async def start(self) -> None:
-        await self._fs.set_session()
-        self._client = await self._fs.get_s3(self._bucket)
+        try:
+            await self._fs.set_session()  # It looks for credentials.
+            self._client = await self._fs.get_s3(self._bucket)
+        except Exception as error:
+            raise self.diagnose(error) from None
+        follow_opt_in_regions(self._client)
 
     async def aclose(self) -> None:
         if creator := getattr(self._fs, "_s3creator", None):
@@ -101,24 +105,10 @@ class FsspecS3(Backend):
             yield ranged(sent, reply.get("ContentRange"), start, stop)
 
     def diagnose(self, error: Exception) -> Fault:
-        for cause in _causes(error):
-            if isinstance(cause, exceptions.ClientError):
-                status = cause.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-                code = str(cause.response.get("Error", {}).get("Code") or "")
-                return from_status(status, "" if code.isdigit() else code)
-            if isinstance(cause, exceptions.ReadTimeoutError):
-                return from_builtin(TimeoutError())
-            if isinstance(cause, exceptions.NoCredentialsError):
-                return Fault(FaultKind.DENIED, NO_CREDENTIALS)
-            if isinstance(cause, exceptions.CredentialRetrievalError):
-                return Fault(FaultKind.UNREACHABLE, f"credentials could not be renewed: {describe(cause)}")
-            if isinstance(cause, exceptions.ConnectionError | aiohttp.ClientConnectorError):
-                return Fault(FaultKind.UNREACHABLE, describe(cause))
-            if isinstance(
-                cause, exceptions.HTTPClientError | exceptions.IncompleteReadError | aiohttp.ClientError
-            ):
-                return Fault(FaultKind.PASSING, describe(cause))
-        return from_builtin(error)
+        fault = from_botocore(error)
+        if isinstance(error, aiohttp.ClientError) and fault.kind is not FaultKind.EXHAUSTED:
+            return Fault(FaultKind.PASSING, describe(error))  # aiobotocore lets those of a body through.
+        return fault
 
     async def _call(self, name: str, **request: Any) -> Any:
         method = getattr(self._client, name)
@@ -131,12 +121,6 @@ class FsspecS3(Backend):
 async def _pieces(body: Any) -> AsyncGenerator[bytes, None]:
     while piece := await body.read(_PIECE):
         yield piece
-
-
-def _causes(error: BaseException | None) -> Iterator[BaseException]:
-    while error is not None:
-        yield error
-        error = error.__cause__
 
 
 def _time(row: dict[str, Any]) -> float:
