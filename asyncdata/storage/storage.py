@@ -105,7 +105,10 @@ class Storage:
                 if entry := await self.stat(file.url):
                     file = replace(file, size=entry.size, version=entry.version)
         known = await self._as_cached(file)
-        return await self._cache.get(known, lambda _: self._get(file), partial(self._marks_ends, file.url))
+        marks_ends = partial(self._marks_ends, file.url)
+        return await self._cache.get(
+            known, lambda _: self._get(file), marks_ends, lambda _, at, end: self._read(file, at, end)
+        )
 
     async def _as_cached(self, file: File) -> File:
         """`file` as the cache knows it. A version means something only at the endpoint that gave it."""

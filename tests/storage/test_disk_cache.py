@@ -119,7 +119,7 @@ async def test_ranges_with_any_edges_are_downloaded_once(make, size, known):
 
 
 async def test_neighbouring_ranges_share_their_blocks(make, monkeypatch):
-    monkeypatch.setattr("asyncdata.storage.cache._BLOCKS_AT_ONCE", 2)
+    monkeypatch.setattr("asyncdata.storage.cache.reader._MOST_AT_ONCE", 2 * BLOCK)
     origin, cache = Origin(), make()
     edges = [0, 10, 700_000, 3 * BLOCK + 1, len(DATA)]
     parts = await asyncio.gather(*(origin.through(cache, FILE, *span) for span in itertools.pairwise(edges)))
