@@ -5,6 +5,8 @@ import math
 import os
 import resource
 from collections import deque
+from itertools import count
+from weakref import WeakValueDictionary
 
 _MOST_DESCRIPTORS = 1 << 20
 _LEAST_SHARE = 4
@@ -16,6 +18,20 @@ def connection_limit() -> int:
     """The most connections that the process should have in use: half of its descriptors."""
     soft, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
     return max(1, (_MOST_DESCRIPTORS if soft == resource.RLIM_INFINITY else soft) // 2)
+
+
+def pool_size(client: object) -> int:
+    """How many connections a client with a pool of its own may keep open until `close_pool`.
+
+    Each further one gets fewer, so that all together keep about half of `connection_limit`.
+    """
+    place = next(place for place in count() if _pools.setdefault(place, client) is client)
+    return max(_LEAST_SHARE, connection_limit() // (2 * (place + 1) * (place + 2)))
+
+
+def close_pool(client: object) -> None:
+    for place in [place for place, owner in _pools.copy().items() if owner is client]:
+        del _pools[place]
 
 
 def none_left() -> bool:
@@ -70,5 +86,6 @@ class Connections:
         self._found = min(self._found, self._used * 3 / 4)
 
 
+_pools: WeakValueDictionary[int, object] = WeakValueDictionary()
 _busy: set[int] = set()
 os.register_at_fork(after_in_child=_busy.clear)

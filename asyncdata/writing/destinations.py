@@ -14,7 +14,7 @@ from typing import IO, Any, TypeVar
 from asyncdata.errors import Error, StorageError, redact, require
 from asyncdata.runtime.loop import LoopThread
 from asyncdata.runtime.signals import stop
-from asyncdata.storage import File, Storage, Transfer, scheme_of, scrub
+from asyncdata.storage import File, Storage, Transfer, pauses, scheme_of, scrub
 from asyncdata.storage.backends.base import Backend, Query, describe, from_status
 from asyncdata.storage.retry import FIRST_CONTACT
 from asyncdata.storage.shard_names import hidden
@@ -40,7 +40,10 @@ class WritingStorage(Storage):
         while True:
             backend, ticket = None, self._watchdog.begin(verb, url)
             try:
-                return await attempt(backend := await self._backends.connect(url))
+                backend = await self._backends.connect(url)
+                with contextlib.suppress(TimeoutError):  # Tidying up after an error waits out no long pause.
+                    await asyncio.wait_for(pauses.wait(backend.store(url)), self._access.transfer.retry_for)
+                return await attempt(backend)
             except NameTaken:
                 raise
             except Exception as error:

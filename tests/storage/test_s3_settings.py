@@ -7,6 +7,7 @@ import json
 import os
 import ssl
 import threading
+import time
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -19,6 +20,7 @@ from cryptography.hazmat.primitives.serialization import Encoding, NoEncryption,
 from storage_harness import fetched, opened
 
 import asyncdata as ad
+from asyncdata.storage import descriptors
 from asyncdata.storage.backends.base import Fault, FaultKind
 from asyncdata.storage.backends.s3_settings import S3Settings, from_botocore
 
@@ -210,6 +212,37 @@ async def test_a_refusal_tells_how_long_to_wait(engine):
                 fault = error.value if isinstance(error.value, Fault) else backend.diagnose(error.value)
                 assert fault.kind is FaultKind.BUSY and 0 < fault.wait <= 60
     assert len(server.seen) == (4 if engine == "obstore" else 3)
+
+
+async def test_a_server_that_refuses_only_downloads_tells_how_long_to_wait():
+    refusal = 429, {"Retry-After": "60"}, ""
+    with serving("obstore", lambda request: request.command == "GET" and refusal) as server:
+        async with opened(**server.options) as storage:
+            with pytest.raises(Fault) as caught:
+                await (await storage._backends.connect(URL)).get(ad.File(URL))
+    assert 0 < caught.value.wait <= 60
+
+
+def test_a_write_waits_as_long_as_it_is_told():
+    times = []
+
+    def refuse(request):
+        if request.command == "PUT":
+            times.append(time.monotonic())
+            return (403, {}, "") if times[1:] else (503, {"Retry-After": "1"}, "")
+
+    with serving("auto", refuse) as server, pytest.raises(ad.StorageError, match="denied"):
+        ad.write([1], "s3://pets/b.jsonl", **server.options)
+    assert times[1] >= times[0] + 1
+
+
+def test_the_pools_of_many_buckets_leave_descriptors_free(monkeypatch):
+    monkeypatch.setattr(descriptors, "connection_limit", lambda: 512)
+    clients = [threading.Event() for _ in range(12)]
+    sizes = list(map(descriptors.pool_size, clients))
+    assert sum(sizes) < 300
+    descriptors.close_pool(clients[0])
+    assert descriptors.pool_size(clients[-1]) == sizes[0]
 
 
 def test_a_shortage_of_descriptors_is_no_network_fault():

@@ -33,7 +33,7 @@ from asyncdata.storage.backends.base import (
     ranged,
 )
 from asyncdata.storage.backends.s3_settings import UNTRUSTED, S3Settings, from_botocore
-from asyncdata.storage.descriptors import connection_limit
+from asyncdata.storage.descriptors import close_pool, pool_size
 from asyncdata.storage.file import File
 
 _PAGE = 1000
@@ -74,6 +74,7 @@ class ObstoreS3(Backend):
         self.renew()
 
     async def aclose(self) -> None:
+        close_pool(self)
         self.__dict__.pop("_store", None)  # Its connections close when the last reference goes.
 
     def endpoint(self) -> str:
@@ -255,7 +256,7 @@ class ObstoreS3(Backend):
             client: Any = {
                 "allow_http": True,
                 "connect_timeout": timedelta(seconds=self.access.connect_timeout),
-                "pool_max_idle_per_host": str(connection_limit()),
+                "pool_max_idle_per_host": str(pool_size(self)),
                 "read_timeout": timedelta(seconds=self.access.transfer.stall_timeout),
                 "timeout": timedelta(days=365),  # It would include the time that a body waits for its reader.
             }

@@ -25,7 +25,7 @@ from asyncdata.storage.backends.base import (
     ranged,
 )
 from asyncdata.storage.backends.s3_settings import follow_opt_in_regions, from_botocore
-from asyncdata.storage.descriptors import connection_limit
+from asyncdata.storage.descriptors import close_pool, pool_size
 from asyncdata.storage.file import File
 
 _CONNECTIONS = 256
@@ -40,7 +40,7 @@ class FsspecS3(Backend):
         self._bucket = origin.partition("://")[2]
         options = {**fsspec.config.conf.get("s3", {}), **access.options}
         config = {
-            "max_pool_connections": min(_CONNECTIONS, connection_limit()),
+            "max_pool_connections": min(_CONNECTIONS, pool_size(self)),
             "connect_timeout": access.connect_timeout,
             "read_timeout": access.transfer.stall_timeout,
             **(options.get("config_kwargs") or {}),
@@ -61,6 +61,7 @@ class FsspecS3(Backend):
         follow_opt_in_regions(self._client)
 
     async def aclose(self) -> None:
+        close_pool(self)
         if creator := getattr(self._fs, "_s3creator", None):
             await creator.__aexit__(None, None, None)
 

@@ -134,8 +134,9 @@ class S3Settings:
         """The `Retry-After` of a request for `key`, or without one for a listing, if that is refused."""
         try:
             with self._client(self._keys()) as client:
-                if key:
-                    client.head_object(Bucket=self._bucket, Key=key, **self._payer)
+                if key:  # Not a HEAD, which some servers do not count.
+                    reply = client.get_object(Bucket=self._bucket, Key=key, Range="bytes=0-0", **self._payer)
+                    reply["Body"].close()
                 else:
                     client.list_objects_v2(Bucket=self._bucket, MaxKeys=1, **self._payer)
         except Exception as error:
