@@ -14,6 +14,10 @@ nox.options.sessions = ["check", "test"]
 ROOT = Path(__file__).resolve().parent
 PARALLEL = ["--numprocesses=3", "--dist=worksteal", "-m", "not slow"]
 STORAGE_TESTS = ["tests/storage", "tests/pipelines/test_reading.py"]
+AZURE_TESTS = [*STORAGE_TESTS, "tests/slow/test_azure_access.py"]
+TRAINER_TESTS = ["tests/slow/test_trainers.py", "tests/slow/test_only_pytorch_lightning.py"]
+PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
+EXTRAS = PROJECT["optional-dependencies"]
 
 
 @nox.session
@@ -53,15 +57,15 @@ def ray(session: nox.Session) -> None:
 def trainers(session: nox.Session) -> None:
     """Test with Lightning, transformers and accelerate. transformers needs tokenizers below 1.0."""
     session.install("--editable", ".[dev-trainers]")
-    tests = ["tests/slow/test_trainers.py", "tests/operators/test_text.py"]
+    tests = [*TRAINER_TESTS, "tests/operators/test_text.py"]
     session.run("python", "-m", "pytest", *tests, *session.posargs)
 
 
 @nox.session(venv_backend="uv|venv", python=["3.12", "3.13"])
 def pythons(session: nox.Session) -> None:
-    """Run the tests on later versions of Python."""
-    session.install("--editable", ".[dev]")
-    session.run("python", "-m", "pytest", *PARALLEL, *session.posargs)
+    """Run the tests, with Azure's and the trainers', on later versions of Python."""
+    session.install("--editable", ".[dev-trainers,azure]")
+    _test_with_all_extras(session)
 
 
 @nox.session
@@ -75,7 +79,7 @@ def freethreaded(session: nox.Session) -> None:
         packages = ["--override-channels", "--channel=conda-forge", "python-freethreading", "pip"]
         session.run("micromamba", "create", "--yes", "--prefix", prefix, *packages, external=True)
     # gcsfs, lz4, google-crc32c and the JPEG codecs have no such wheels, and torch's needs CUDA's libraries.
-    dev = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["dev"]
+    dev = EXTRAS["dev"]
     tools = [each for each in dev if each.startswith(("hypothesis", "moto", "pillow", "psutil", "pytest"))]
     install = ["install", "--quiet", "--only-binary=:all:", "--editable", ".[hf,parquet,progress]"]
     session.run(python, "-m", "pip", *install, *tools, external=True)
@@ -87,19 +91,51 @@ def freethreaded(session: nox.Session) -> None:
     session.run(python, "-m", "benchmarks", "threads", env=env, external=True)
 
 
-@nox.session(venv_backend="venv")
+@nox.session(venv_backend="uv|venv")
 def lowest(session: nox.Session) -> None:
-    """Run the tests with the lowest declared versions of the dependencies and extras."""
-    project = nox.project.load_toml("pyproject.toml")["project"]
-    extras = [
-        each
-        for name in ("gcs", "hf", "images", "lz4", "parquet", "progress", "tfrecord", "zstd")
-        for each in project["optional-dependencies"][name]
-    ]
-    session.install(
-        "--editable", ".[dev]", *(each.replace(">=", "==", 1) for each in project["dependencies"] + extras)
-    )
-    session.run("python", "-m", "pytest", *PARALLEL, *session.posargs)
+    """Run the tests, with Azure's and the trainers', on the floors of the dependencies and extras."""
+    extras = [each for name in EXTRAS if not name.startswith("dev") for each in EXTRAS[name]]
+    floors = [each.replace(">=", "==", 1) for each in PROJECT["dependencies"] + extras]
+    tools = [each for each in EXTRAS["dev"] if not each.startswith(("asyncdata[", "torch=="))]
+    floors += [f"pytorch_{each}" for each in floors if each.startswith("lightning")]
+    session.install("--editable", ".", *floors, *tools)
+    _test_with_all_extras(session)
+
+
+def _test_with_all_extras(session: nox.Session) -> None:
+    """The suite, then the trainers' tests and Azure's. Each runs even if an earlier one has failed."""
+    suites = {
+        "the suite": (PARALLEL, {}),
+        "the trainers": (["--numprocesses=2", *TRAINER_TESTS], {}),
+        "Azure": (AZURE_TESTS, _azurite(session)),
+    }
+    failed = []
+    for name, (arguments, env) in suites.items():
+        try:
+            # 5 means that the user's arguments select no test of this part.
+            session.run("python", "-m", "pytest", *arguments, *session.posargs, env=env, success_codes=[0, 5])
+        except nox.command.CommandFailed:
+            failed.append(name)
+    if failed:
+        session.error(f"Tests failed for {' and '.join(failed)}.")
+
+
+@nox.session(venv_backend="uv|venv")
+def beside(session: nox.Session) -> None:
+    """Run the wheel beside older packages that users have, and resolve it beside other `datasets`."""
+    folder = Path(session.create_tmp()).resolve()
+    session.install("build")
+    session.run("python", "-m", "build", "--wheel", "--outdir", folder)
+    extras = ",".join(name for name in EXTRAS if not name.startswith("dev"))
+    wheel = f"{next(folder.glob('*.whl'))}[{extras}]"
+    tools = [each for each in EXTRAS["dev"] if each.startswith(("moto", "pytest"))]
+    # Later releases of pyarrow need NumPy 2, and do not declare it.
+    older = ["datasets==3.6.*", "transformers==4.57.*", "torch==2.6.*", "numpy<2", "pyarrow<26"]
+    session.install(wheel, *older, *tools)
+    with session.chdir(folder):  # Outside the checkout, so that the wheel is what is imported.
+        session.run("python", "-m", "pytest", ROOT / "tests/slow/test_beside_datasets.py", *session.posargs)
+    for version in ("3.0.0", "4.0.0", "4.8.*", "5.1.*"):  # Each admits other versions of fsspec.
+        session.install("--dry-run", wheel, f"datasets=={version}")
 
 
 @nox.session(venv_backend="venv")
@@ -109,11 +145,10 @@ def package(session: nox.Session) -> None:
     session.install("build")
     session.run("python", "-m", "build", "--outdir", folder)  # It builds the wheel from the sdist.
     shutil.copytree(ROOT / "examples", folder / "examples", dirs_exist_ok=True)
-    dev = nox.project.load_toml("pyproject.toml")["project"]["optional-dependencies"]["dev"]
     session.install(
         *(
             each
-            for each in dev
+            for each in EXTRAS["dev"]
             if each.startswith(("torch==", "moto", "pillow", "simplejpeg", "cykooz", "scikit-learn"))
         )
     )
@@ -152,15 +187,18 @@ def minio(session: nox.Session) -> None:
 @nox.session(venv_backend="uv|venv", reuse_venv=True)
 def azure(session: nox.Session) -> None:
     """Run the storage tests against Azurite, from npm. Azure's packages get an environment of their own."""
+    session.install("--editable", ".[dev-azure]")
+    session.run("python", "-m", "pytest", *AZURE_TESTS, *session.posargs, env=_azurite(session))
+
+
+def _azurite(session: nox.Session) -> dict[str, str]:
+    """Install Azurite, and give the variables with which the tests use it as their store."""
     prefix = ROOT / ".nox/azure-server"
     programs = prefix / "node_modules/.bin"
     if not (programs / "azurite-blob").exists():
         quiet = ["--no-audit", "--no-fund", "--ignore-scripts"]
         session.run("npm", "install", "--prefix", prefix, *quiet, "azurite@^3.35", external=True)
-    session.install("--editable", ".[dev-azure]")
-    env = {"PATH": os.pathsep.join([str(programs), os.environ["PATH"]]), "ASYNCDATA_TEST_STORES": "azure"}
-    tests = [*STORAGE_TESTS, "tests/slow/test_azure_access.py"]
-    session.run("python", "-m", "pytest", *tests, *session.posargs, env=env)
+    return {"PATH": os.pathsep.join([str(programs), os.environ["PATH"]]), "ASYNCDATA_TEST_STORES": "azure"}
 
 
 @nox.session

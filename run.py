@@ -9,8 +9,9 @@ usage: python run.py TASK [ARGUMENTS]
   ray           install Ray in .nox/, and test the Ray Train example
   trainers      test with Lightning, transformers and accelerate
   package       run the demo from the wheel and from a git URL
-  pythons       run the tests on Python 3.12 and 3.13
-  lowest        run the tests with the lowest declared versions of the dependencies
+  beside        run the wheel beside older datasets, transformers, NumPy and torch
+  pythons       run the tests, with Azure's and the trainers', on Python 3.12 and 3.13; needs npm
+  lowest        run the same on the lowest declared versions of the dependencies; needs npm
   docs          build the docs site in site/
   minio         run the storage tests against MinIO; needs minio or micromamba
   azure         run the storage tests against Azurite; needs npm

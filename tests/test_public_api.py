@@ -68,7 +68,7 @@ def adapter(module, name):
     trainer = SimpleNamespace(Callback=type("Callback", (), {}), Trainer=type("Trainer", (), {}))
     with mock.patch("asyncdata.errors.require", return_value=trainer):
         path = Path(ad.__file__).with_name("integrations") / f"{module}.py"
-        return runpy.run_path(path, run_name=f"asyncdata.{module}_alone")[name]
+        return runpy.run_path(str(path), run_name=f"asyncdata.{module}_alone")[name]
 
 
 def commands():

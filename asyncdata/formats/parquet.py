@@ -1,5 +1,6 @@
 """Parquet. Only the footer and the chosen columns are fetched, and pyarrow decodes them from memory."""
 
+import base64
 import io
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -8,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncdata.errors import FormatError
+from asyncdata.errors import Fatal, FormatError
 from asyncdata.formats.arrow_rows import RowMaker, check_columns, choose_columns, decoding, leaves
 from asyncdata.formats.arrow_sizes import MemoryLimit, integers, pyarrow, valid
 from asyncdata.formats.base import IndexedFormat, Parsed, Source, check_limits, damage
@@ -30,6 +31,10 @@ _GROUPS = 4
 _COLUMNS, _ROWS = 1, 3
 _DETAILS = 3
 _CODEC, _VALUES, _STORED, _DATA_PAGE, _DICTIONARY_PAGE = 4, 5, 7, 9, 11
+
+
+class _OldPyarrow(FormatError, Fatal):
+    """The file is sound, and `Skip` would leave out every one like it."""
 
 
 class _RowGroup(NamedTuple):
@@ -125,6 +130,7 @@ class Parquet(IndexedFormat[_Footer]):
         reader = parquet.ParquetFile(held, **options)
         schema = reader.schema_arrow
         names = choose_columns(source, file.size - length, schema.names, self.columns)
+        _check_maps(source, file.size - length, metadata, names)
         paths = reader.reader.column_paths
         chosen = {i: reader.schema.column(i) for i, path in enumerate(paths) if path[0] in names}
         second = None
@@ -161,6 +167,34 @@ class Parquet(IndexedFormat[_Footer]):
                     return
             if row != group.rows.stop:
                 raise ValueError(f"it has {row - group.rows.start} rows instead of {len(group.rows)}")
+
+
+def _check_maps(source: Source, offset: int, metadata: Any, names: Sequence[str]) -> None:
+    """Before 24, pyarrow does not apply the writer's Arrow schema within a map, and gives bare values."""
+    pa = pyarrow()
+    if int(pa.__version__.partition(".")[0]) >= 24:
+        return
+    if not (stored := (metadata.metadata or {}).get(b"ARROW:schema")):
+        return
+    for field in pa.ipc.read_schema(pa.py_buffer(base64.b64decode(stored))):
+        if field.name in names and _loses_type(field, in_map=False):
+            problem = (
+                f"column {field.name!r} has a duration, time zone or extension type within a map, which "
+                f"pyarrow {pa.__version__} loses. Install pyarrow 24 or later, or leave it out with columns=."
+            )
+            raise _OldPyarrow(*damage(source, offset, problem).args)
+
+
+def _loses_type(field: Any, in_map: bool) -> bool:
+    pa, kind = pyarrow(), field.type
+    extension = b"ARROW:extension:name" in (field.metadata or {})
+    if isinstance(kind, pa.BaseExtensionType):
+        extension, kind = True, kind.storage_type
+    if isinstance(kind, pa.DictionaryType):
+        kind = kind.value_type
+    if in_map and (extension or pa.types.is_duration(kind) or getattr(kind, "tz", None) not in (None, "UTC")):
+        return True
+    return any(_loses_type(kind.field(i), in_map or pa.types.is_map(kind)) for i in range(kind.num_fields))
 
 
 def _batches(source: Source, index: _Footer, group: _RowGroup, step: int) -> Iterator[Any]:

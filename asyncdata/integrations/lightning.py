@@ -3,8 +3,10 @@
 import sys
 from collections import deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
+from importlib import import_module
+from types import ModuleType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from asyncdata.errors import Error, StateError, require
@@ -16,14 +18,23 @@ from asyncdata.loader.state_format import KEY, decode
 
 T = TypeVar("T")
 
+
+def _packages() -> list[ModuleType]:
+    """Lightning is published under two names, and either or both may be installed."""
+    packages = []
+    for name in ("lightning.pytorch", "pytorch_lightning"):
+        with suppress(ModuleNotFoundError):
+            packages.append(import_module(name))
+    return packages or [require("lightning.pytorch", "lightning", "The Lightning adapter")]
+
+
 if TYPE_CHECKING:
 
     class Callback: ...
 else:
-    Callback = require("lightning.pytorch", "lightning", "The Lightning adapter").Callback
-    if "pytorch_lightning" in sys.modules:  # Each package's Trainer takes only its own callbacks.
 
-        class Callback(Callback, sys.modules["pytorch_lightning"].Callback): ...
+    class Callback(*(package.Callback for package in _packages())):
+        """Each package's Trainer takes only its own callbacks."""
 
 
 _NO_STATE = "The checkpoint has no loader state. To start the data anew, load only its weights."

@@ -1,8 +1,9 @@
 """transformers' `Trainer`."""
 
 import json
+import sys
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import cache, partial
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -13,17 +14,24 @@ from asyncdata.integrations.trainer_loader import TrainerLoader
 from asyncdata.loader import Loader
 
 _FILE = "asyncdata_state.json"
-_HOOKS = (
-    "get_train_dataloader",
-    "get_resumed_dataloader",
-    "_save_rng_state",
-    "_load_optimizer_and_scheduler",
-)
+_HOOKS = ("get_train_dataloader", "_save_rng_state", "_load_optimizer_and_scheduler")
 
 _transformers = require("transformers", "transformers", "The transformers adapter")
 _accelerate = require("accelerate", "transformers", "The transformers adapter")
 torch = require("torch", "transformers", "The transformers adapter")
 _Base: Any = _transformers.Trainer
+
+
+@cache
+def _never_skip_our_batches() -> None:
+    """Releases without `get_resumed_dataloader` call accelerate directly. Other loaders still reach it."""
+    module: Any = sys.modules[_Base.__module__]
+    skip = module.skip_first_batches
+
+    def skip_first_batches(dataloader: Any, *args: Any, **kwargs: Any) -> Any:
+        return dataloader if isinstance(dataloader, TrainerLoader) else skip(dataloader, *args, **kwargs)
+
+    module.skip_first_batches = skip_first_batches
 
 
 class Trainer(_Base):  # type: ignore[misc]
@@ -41,6 +49,8 @@ class Trainer(_Base):  # type: ignore[misc]
             raise Error(
                 f"This version of transformers lacks Trainer.{missing[0]}, which asyncdata needs. Use 5.27."
             )
+        if not hasattr(_Base, "get_resumed_dataloader"):
+            _never_skip_our_batches()
         super().__init__(*args, **kwargs)
         if self.args.ignore_data_skip:
             raise Error(

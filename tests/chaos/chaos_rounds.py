@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import servers
+import torch
 import torch.distributed as dist
 from chaos_corpus import FAULTS, fill
 from chaos_model import NOTHING, Place, Shape, draw_job
@@ -118,7 +119,13 @@ def _run(life):
     """Each rank's reports. The store lives here, as it does in torchrun's agent."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         life = life._replace(port=listener.getsockname()[1])
-        store = dist.TCPStore("127.0.0.1", life.port, is_master=True, master_listen_fd=listener.detach())
+        store = dist.TCPStore(
+            "127.0.0.1",
+            life.port,
+            is_master=True,
+            master_listen_fd=listener.detach(),
+            use_libuv=not torch.__version__.startswith("2.6."),  # There, that server takes no socket.
+        )
     ranks, pipes = [], []
     try:
         for rank in range(life.shape.world_size):

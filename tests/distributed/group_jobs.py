@@ -46,6 +46,15 @@ def tcp_store(**options):
     )
 
 
+class PlainGroup:
+    def __init__(self, store, rank, size):
+        self.get_group_store, self.rank, self.size = lambda: store, lambda: rank, lambda: size
+
+
+# torch 2.6 tells the store only of a group that it has made itself.
+group_on = dist.ProcessGroup if hasattr(dist.ProcessGroup, "get_group_store") else PlainGroup
+
+
 class ThreadJob:
     def __init__(self, store=None):
         self.store = store or tcp_store()
@@ -54,7 +63,7 @@ class ThreadJob:
     def run(self, size, work):
         """What `work` returns on each rank."""
         store = dist.PrefixStore(str(size), self.store)
-        groups = self._groups.setdefault(size, [dist.ProcessGroup(store, rank, size) for rank in range(size)])
+        groups = self._groups.setdefault(size, [group_on(store, rank, size) for rank in range(size)])
         barrier, results, errors = threading.Barrier(size, timeout=PATIENCE), [None] * size, []
 
         def serve(rank):

@@ -33,9 +33,14 @@ def lasting_job():
 @pytest.fixture
 def job(lasting_job):
     """It also checks that the ranks leave no key behind."""
-    before = set(lasting_job.store.list_keys())
+    before = keys_of(lasting_job.store)
     yield lasting_job
-    assert not set(lasting_job.store.list_keys()) - before
+    assert not keys_of(lasting_job.store) - before
+
+
+def keys_of(store):
+    """torch 2.6 can only count them, so numbers stand for their names."""
+    return set(store.list_keys() if hasattr(store, "list_keys") else range(store.num_keys()))
 
 
 @pytest.mark.parametrize(("name", "size"), list(zip(["items", "scarce", "filter", *FILES], cycle([5, 4, 2]))))
@@ -196,6 +201,7 @@ def test_a_rank_that_stalls_is_named(job):
 
 
 @pytest.mark.parametrize("moment", ["greeting", "step"])
+@pytest.mark.skipif(not hasattr(dist.Store, "list_keys"), reason="torch 2.6 cannot copy a store")
 def test_the_keys_of_a_killed_attempt_are_ignored(moment):
     """A copy of the store in the middle of a run is what killing the ranks would leave."""
     first, second = ThreadJob(dist.HashStore()), ThreadJob(dist.HashStore())
@@ -234,6 +240,7 @@ def test_keys_do_not_pile_up(job):
     assert max(job.run(3, work)) < before + 30
 
 
+@pytest.mark.skipif(not hasattr(dist.Store, "clone"), reason="torch 2.6 has only one connection")
 def test_later_passes_make_no_new_connections():
     class Counting(dist.PrefixStore):
         def clone(self):

@@ -12,18 +12,19 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from test_group_processes import start
-from torch.distributed.checkpoint.state_dict_saver import AsyncCheckpointerType
 
 import asyncdata as ad
 
 pytestmark = pytest.mark.timeout(300)
 
 NUMBERS = ad.items(range(30), shuffle=True) | ad.batch(2)
+SAVERS = getattr(dcp.state_dict_saver, "AsyncCheckpointerType", None)
+IN_A_PROCESS = [pytest.mark.slow, pytest.mark.skipif(not SAVERS, reason="torch 2.6 saves only in a thread")]
 
 
 @pytest.mark.parametrize(
     ("check", "size"),
-    [("validation", 3), ("checkpoints", 2), pytest.param("saving_process", 2, marks=pytest.mark.slow)],
+    [("validation", 3), ("checkpoints", 2), pytest.param("saving_process", 2, marks=IN_A_PROCESS)],
 )
 @pytest.mark.slow
 def test_on_real_ranks(check, size, tmp_path):
@@ -111,7 +112,7 @@ def check_checkpoints(folder, savers=(dcp.save, save_async, save_staged_by_write
 
 def check_saving_process(folder):
     def save(state, **options):
-        save_async(state, async_checkpointer_type=AsyncCheckpointerType.PROCESS, **options)
+        save_async(state, async_checkpointer_type=SAVERS.PROCESS, **options)
 
     check_checkpoints(folder, [save])
 

@@ -165,8 +165,11 @@ def test_an_object_replaced_mid_read_is_an_error(store):
     lines = iter(ad.Loader(ad.read(store.url("big.txt"), **store.options), memory="128KiB"))
     seen = list(islice(lines, 5))
     store.put("big.txt", (b"b" * 999 + b"\n") * 3000)
-    with pytest.raises(ad.StorageError, match=r"big\.txt"):
-        seen.extend(lines)
+    if store.kind == "hf":  # Its link to the listed version lasts.
+        assert len(seen := [*seen, *lines]) == 3000
+    else:
+        with pytest.raises(ad.StorageError, match=r"big\.txt"):
+            seen.extend(lines)
     assert set(seen) == {"a" * 999}
 
 

@@ -223,8 +223,8 @@ def test_wrong_uses_of_transformers_are_reported(tmp_path, monkeypatch):
         adapter.Trainer(Model(), arguments).evaluate(ad.Loader(ad.items(range(3)), rank=0, world_size=2))
     with pytest.raises(ad.Error, match="batches of tensors"):
         adapter.Trainer(Model(), arguments).evaluate(ad.Loader(ad.items(range(3))))
-    monkeypatch.delattr(transformers.Trainer, "get_resumed_dataloader")
-    with pytest.raises(ad.Error, match=r"lacks Trainer\.get_resumed_dataloader"):
+    monkeypatch.delattr(transformers.Trainer, "_save_rng_state")
+    with pytest.raises(ad.Error, match=r"lacks Trainer\._save_rng_state"):
         adapter.Trainer(Model(), arguments, train_dataset=loader(sized=True))
 
 

@@ -166,6 +166,10 @@ def checkpoint(folder, mode):
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    # Older accelerate calls a rank's device "cpu:0", to which torch cannot load an optimizer's state.
+    torch.serialization.register_package(
+        99, lambda storage: None, lambda storage, device: storage if device.startswith("cpu:") else None
+    )
     distributed.init_process_group("gloo")
     job, folder = sys.argv[1], Path(sys.argv[2])
     if job in ("save", "load"):

@@ -162,6 +162,7 @@ async def test_https_checks_the_certificate(tmp_path):
 
 
 def test_the_hub_s_own_client_lists_the_mock_alike(web_server):
+    pytest.importorskip("huggingface_hub", minversion="1.0")
     from huggingface_hub import HfFileSystem, close_session
 
     repository = servers.Hub(web_server)

@@ -41,7 +41,7 @@ class RankOptions:
         elif hasattr(group, "get_group"):
             if group.ndim != 1:
                 raise ValueError("group takes the data-parallel dimension of a mesh, such as mesh['dp'].")
-        elif not hasattr(group, "get_group_store"):
+        elif not (hasattr(group, "rank") and hasattr(group, "size")):
             raise TypeError(
                 f"group must be a DeviceMesh, or a process group that this rank is in, not {brief(group)}."
             )

@@ -6,6 +6,7 @@ call never returns. Only threads that nobody joins may make one directly.
 
 import _thread
 import contextlib
+import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator
@@ -41,7 +42,7 @@ class Connections:
 
     @classmethod
     def of(cls, group: Any) -> "Connections":
-        return _groups.setdefault(group, cls(group.get_group_store()))
+        return _groups.setdefault(group, cls(_store_of(group)))
 
     def shared(self) -> Any:
         """For short calls, from any thread."""
@@ -101,6 +102,12 @@ class Connections:
 
 
 _groups: weakref.WeakKeyDictionary[Any, Connections] = weakref.WeakKeyDictionary()
+
+
+def _store_of(group: Any) -> Any:
+    if hasattr(group, "get_group_store"):
+        return group.get_group_store()
+    return sys.modules["torch.distributed.distributed_c10d"]._get_process_group_store(group)  # torch 2.6
 
 
 @contextlib.contextmanager
