@@ -26,6 +26,9 @@ Position: TypeAlias = Any
 A stage that replays may add a check: how many inputs it must find as they were, and a digest of them.
 """
 
+Origin: TypeAlias = tuple[tuple[str | None, int], ...] | list["Origin"]
+"""The `(url, place)` of each record that went into an item. For a list from `batch`, that of each sample."""
+
 After: TypeAlias = Callable[[int], Position]
 Mark: TypeAlias = Callable[[], Position]
 
@@ -39,6 +42,8 @@ class Chunk:
 
     items: list[Any]
     after: After
+    origins: list[Origin] | None = None
+    """One for each item, if the context asks for them."""
 
 
 Chunks: TypeAlias = AsyncGenerator[Chunk, None]

@@ -81,6 +81,8 @@ class RunContext(Context):
     """A later `zip` pairs these items with others by their places, so none may be left out."""
     all_tokens: bool = False
     """A later stage has a position that counts padding and doubled special tokens, so they must stay."""
+    origins: bool = False
+    """Chunks must say which records went into each item."""
     memory: int = DEFAULT_MEMORY
     """The bytes that one stage may read ahead in this lane."""
     processes: int = 1
