@@ -166,7 +166,8 @@ def test_an_object_replaced_mid_read_is_an_error(store):
     seen = list(islice(lines, 5))
     store.put("big.txt", (b"b" * 999 + b"\n") * 3000)
     if store.kind == "hf":  # Its link to the listed version lasts.
-        assert len(seen := [*seen, *lines]) == 3000
+        seen.extend(lines)
+        assert len(seen) == 3000
     else:
         with pytest.raises(ad.StorageError, match=r"big\.txt"):
             seen.extend(lines)
