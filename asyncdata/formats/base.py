@@ -6,6 +6,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
+import numpy as np
+
 from asyncdata.errors import Fatal, FormatError, redact
 
 _Index = TypeVar("_Index")
@@ -33,6 +35,15 @@ class RecordChunk(NamedTuple):
 
     items: list[Any]
     cursors: Sequence[int]
+    starts: Sequence[Any] = ()
+    """Rising offsets, or arrays of them. A record begins at the last one before its cursor."""
+
+    def places(self) -> list[int]:
+        """Where each record begins. Without `starts`, one less than its cursor: its number or last byte."""
+        if not self.starts:
+            return [int(cursor) - 1 for cursor in self.cursors]
+        starts = np.hstack(self.starts)
+        return list(starts[np.searchsorted(starts, self.cursors) - 1].tolist())
 
 
 Parsed = Iterator[RecordChunk | FormatError]
@@ -129,19 +140,23 @@ class ChunkBuilder:
     def __init__(self) -> None:
         self.items: list[Any] = []
         self.cursors: list[int] = []
+        self.starts: list[Any] = []
 
     def flush(self) -> Iterator[RecordChunk]:
         if self.items:
             yield self._take()
 
     def _take(self) -> RecordChunk:
-        records = RecordChunk(self.items, self.cursors)
-        self.items, self.cursors = [], []
+        records = RecordChunk(self.items, self.cursors, self.starts)
+        self.items, self.cursors, self.starts = [], [], []
         return records
 
 
-OneByOne = Iterator[tuple[Any, int] | FormatError | None]
-"""Each record with its cursor, or the error in its place. None ends a chunk, as before a wait for bytes."""
+OneByOne = Iterator[tuple[Any, int] | tuple[Any, int, int] | FormatError | None]
+"""Each record with its cursor and perhaps its start, or the error in its place.
+
+None ends a chunk, as before a wait for bytes.
+"""
 
 
 def chunked(records: OneByOne) -> Parsed:
@@ -152,6 +167,7 @@ def chunked(records: OneByOne) -> Parsed:
             if isinstance(record, tuple):
                 ready.items.append(record[0])
                 ready.cursors.append(record[1])
+                ready.starts += record[2:]
                 continue
             yield from ready.flush()
             if record:

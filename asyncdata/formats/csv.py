@@ -215,7 +215,7 @@ class _Columns:
             try:
                 if problem:
                     raise ValueError(problem)
-                yield self._record(cells), end
+                yield self._record(cells), end, start
             except ValueError as error:
                 yield damage(self._source, start, str(error), line if numbered else None)
 

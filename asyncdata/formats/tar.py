@@ -84,7 +84,7 @@ class Tar(Format):
                 if self.group:
                     yield from self._samples(source, open(stream, split_names), links, ready, cursor)
                 else:
-                    yield from self._blobs(source, open(stream, whole_names), links, ready)
+                    yield from self._blobs(source, open(stream, whole_names), links, ready, cursor)
             except Exception:
                 yield from ready.flush()
                 raise
@@ -97,8 +97,8 @@ class Tar(Format):
         url, strict, halves = source.url, self.strict, _Halves()
         current = ""
         sample: dict[str, Any] | None = None  # None under a key: it is spoilt, and that was reported
-        first = limit = last_end = end = 0
-        strays = False
+        place = first = limit = last_end = end = 0
+        strays, passed = False, cursor
         for run in reader.members():
             if run is None:
                 cleared = reader.past_marker and not (
@@ -108,6 +108,7 @@ class Tar(Format):
                     yield from ready.flush()
                 continue
             for key, extension, content, start, end in run:
+                begins, passed = passed, end  # Extended headers belong to the member after them.
                 if key is None or extension is None:
                     strays = True
                     if key and strict and _has_data(content) and not is_document(key):
@@ -125,13 +126,14 @@ class Tar(Format):
                             )
                         ready.items.append(sample)
                         ready.cursors.append(last_end)
+                        ready.starts.append(place)
                     current = key
                     if not key:  # the end marker
                         sample = None
                         halves = _Halves()  # Archives that were joined share no sample.
                         continue
                     sample = {"__key__": key, "__url__": url}
-                    first, limit = start, start + self.max_record_bytes
+                    place, first, limit = begins, start, start + self.max_record_bytes
                 elif sample is None:
                     continue
 
@@ -155,13 +157,16 @@ class Tar(Format):
         if strays and not cursor and not last_end:
             raise damage(source, 0, NO_SAMPLES)
 
-    def _blobs(self, source: Source, reader: MemberReader, links: LinkTargets, ready: ChunkBuilder) -> Parsed:
+    def _blobs(
+        self, source: Source, reader: MemberReader, links: LinkTargets, ready: ChunkBuilder, passed: int
+    ) -> Parsed:
         folder = folder_url(source.url)
         for run in reader.members():
             if run is None:
                 yield from ready.flush()
                 continue
             for name, _, content, start, end in run:
+                begins, passed = passed, end
                 if not name:  # left out, or the end marker
                     continue
                 room = self.max_record_bytes - (end - start)
@@ -173,6 +178,7 @@ class Tar(Format):
                     content = found
                 ready.items.append(Blob(folder + name, content))
                 ready.cursors.append(end)
+                ready.starts.append(begins)
 
     def _content(
         self,

@@ -327,6 +327,7 @@ class LineReader:
         ):
             self._ready.items += many[0]
             self._ready.cursors += (many[1] + base).tolist()
+            self._ready.starts += base, ends + base
             self._count(len(ends))
             return
         start = 0
@@ -349,6 +350,7 @@ class LineReader:
         else:
             self._ready.items.append(record)
             self._ready.cursors.append(offset + len(data))
+            self._ready.starts.append(offset)
 
     def _record(self, data: bytes | memoryview, offset: int) -> Any:
         """One line's record, `BLANK`, or the error that takes its place."""

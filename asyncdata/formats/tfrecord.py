@@ -79,7 +79,7 @@ class TFRecord(Format):
             try:
                 if _masked(crc(data)) != int.from_bytes(checksum, "little"):
                     raise ValueError("the record is corrupt: its checksum does not match.")
-                yield data if self.raw else _parse_example(data, self.max_record_bytes), stream.offset
+                yield data if self.raw else _parse_example(data, self.max_record_bytes), stream.offset, offset
             except ValueError as error:
                 yield damage(source, offset, str(error))
 

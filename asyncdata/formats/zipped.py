@@ -87,7 +87,8 @@ def _numbered(records: Parsed, index: int, count: int) -> Parsed:
     try:
         for found in records:
             if isinstance(found, RecordChunk):
-                yield RecordChunk(found.items, [int(cursor) * count + index for cursor in found.cursors])
+                cursors = [int(cursor) * count + index for cursor in found.cursors]
+                yield RecordChunk(found.items, cursors, found.starts if count == 1 else ())
             else:
                 yield found
     except FormatError as error:

@@ -7,6 +7,7 @@ from contextlib import aclosing
 from typing import Any
 
 from asyncdata.errors import Error, require, warn
+from asyncdata.loader.delivery import Delivery
 from asyncdata.pipeline.chunks import Chunks
 from asyncdata.runtime.threads import Threads
 
@@ -62,7 +63,11 @@ class DeviceCopier:
             async for chunk in chunks:
                 for k, batch in enumerate(chunk.items, 1):
                     after = _at(chunk.after, k)
-                    yield type(chunk)([await threads.run(self._move, batch)], after)
+                    if type(batch) is not Delivery:
+                        batch = await threads.run(self._move, batch)
+                    elif not batch.absent:
+                        batch = dataclasses.replace(batch, batch=await threads.run(self._move, batch.batch))
+                    yield type(chunk)([batch], after)
 
     def _allocate(self, size: int) -> Any:
         self._choose_device()

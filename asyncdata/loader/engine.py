@@ -9,11 +9,15 @@ from typing import Any
 
 from asyncdata.errors import Error, StateError, warn
 from asyncdata.loader.adapt import adapt
+from asyncdata.loader.delivery import Delivery
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import OVERTAKEN, EpochIterator
-from asyncdata.loader.run import Run, Settings
+from asyncdata.loader.rank_steps import knows_all
+from asyncdata.loader.run import Run
+from asyncdata.loader.seek import Probe, state_before
+from asyncdata.loader.settings import Settings
 from asyncdata.loader.state import (
     EpochPosition,
     State,
@@ -23,6 +27,7 @@ from asyncdata.loader.state import (
     fingerprint_of,
     restated,
 )
+from asyncdata.loader.state_conversion import check_within, converted
 from asyncdata.loader.state_format import encode
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.context import differ
@@ -43,6 +48,8 @@ class Engine:
         self.stopwatch = Stopwatch(Meters(node.nodes()))
         self.repeated = False
         """Whether the last batch only kept this rank in step."""
+        self.last = Delivery()
+        """What is known of the last batch, with `global_batch` or `origins`."""
         self.has_snapshots = False
         """Positions of a pass may be asked for after its end."""
         self._loop: LoopThread | None = None
@@ -66,11 +73,7 @@ class Engine:
             earlier.cut(OVERTAKEN)
         self.epochs.begin()
         self._follow_changes()
-        if not (self._loop and self._loop.serves(loop)):
-            self.close("it was replaced")
-            self._loop = LoopThread(loop)
-            self._release_when_dropped(self._loop, None)
-        self._loop.resources.begin_pass()
+        self._loop = self._serving(loop)
         if self.epochs.jumped or not (self._run and self._run.open):
             self._stop("it was replaced")
             self._run, self.epochs.jumped = self._plan(self._loop), False
@@ -80,6 +83,30 @@ class Engine:
             self._contents = self.node.contents()
         self._iterator, self.repeated = weakref.ref(iterator), False
         return self._run
+
+    def seek(self, step: int) -> None:
+        self._stop("seek was called")
+        epochs = self.epochs
+        try:
+            base = epochs.state()
+        except StateError:  # The other ranks' positions are gone.
+            base = replace(epochs.start, strayed=True)
+        position, ranks = base.position, self.settings.ranks.find()
+        resized = not self.settings.global_batch and position.world_size not in (None, ranks.world_size)
+        if base.strayed or resized or base.steps + bool(position.within) > step:
+            base = self.settings.first_state(self.node, base.seed)
+        probes: list[Probe] = []
+
+        def probe(state: State) -> Probe:
+            loop = self._loop = self._serving(None)
+            probes[:] = [Probe(self.node, self.infos, self.settings, state, ranks, self.stopwatch, loop)]
+            return probes[0]
+
+        try:
+            self.load(state_before(step, base, self.node, self.settings, probe), "seek was called")
+        finally:
+            for unfinished in probes:
+                unfinished.cancel()
 
     def end_epoch(self) -> None:
         infos = self.infos
@@ -94,6 +121,7 @@ class Engine:
         if (loaded.taken is None) != (self.settings.steps_per_epoch is None):
             how = "without" if loaded.taken is None else "with"
             raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
+        before = loaded.pipeline
         if not strict:
             self.infos.make_now(sampled=True)
             loaded = adapt(loaded, self.node, fingerprint, self.infos.whole)
@@ -108,7 +136,7 @@ class Engine:
                     f"The state is from other data: {type(source).name} does not have the same items in the "
                     "same order as it had. With strict=False, that source begins again."
                 )
-        sizes = batch_sizes(self.node)
+        sizes, loaded = batch_sizes(self.node), converted(loaded, self.node, self.settings)
         if strict and loaded.position.counts_batches and loaded.batch_sizes != sizes:
             raise StateError(
                 f"The state was saved with batches of {loaded.batch_sizes}, and these are of {sizes}. Its "
@@ -117,10 +145,14 @@ class Engine:
             )
         if (ranks := self.settings.ranks.find()).origin:  # Otherwise a group may yet be made.
             check_rank(loaded.position, ranks)
-        self.load(replace(loaded, batch_sizes=sizes), "a state was loaded")
+            check_within(loaded, ranks)
+        resized = loaded.global_step is None and loaded.position.world_size != ranks.world_size
+        strayed = loaded.strayed or (loaded.step > 0 and (resized or before != fingerprint))
+        self.load(replace(loaded, batch_sizes=sizes, strayed=strayed), "a state was loaded")
 
     def load(self, state: State, reason: str) -> None:
         self._stop(reason)
+        self.last = Delivery(step_done=not state.position.within)
         self.epochs = EpochCounter(state, self.settings.steps_per_epoch, loaded=True)
 
     def save(self, epochs: EpochCounter, local: bool) -> dict[str, str]:
@@ -129,7 +161,14 @@ class Engine:
         if state.position.contents and state.taken is not None and self._run:
             contents = self._contents if self.iterator else self.node.contents()
             state = state.with_position(contents=contents or state.position.contents)
-        if state.position.rank is None:
+        if cut := self.settings.cut(self.node):
+            plan = self.settings.plan(cut, state.position, ranks := self.settings.ranks.find())
+            if state.position.lanes is None:
+                state = replace(state, position=state.position.planned_by(plan))
+            alone = local or self.settings.ending(ranks) == "allow"
+            if alone and not (knows_all(cut, plan) or state.position.within) and state.position.rank is None:
+                state = replace(state, position=replace(state.position.planned_by(plan), rank=ranks.rank))
+        elif state.position.rank is None:
             ranks = self.settings.ranks.find()
             alone = ranks.world_size > 1 and (local or self.settings.ending(ranks) == "allow")
             if alone or state.position.lanes is None:
@@ -144,6 +183,15 @@ class Engine:
     async def aclose(self, reason: str) -> None:
         if loop := self._detach(reason):
             await loop.aclose()
+
+    def _serving(self, loop: asyncio.AbstractEventLoop | None) -> LoopThread:
+        """What runs a new pass, on the caller's loop or else in a thread."""
+        serving = self._loop
+        if not (serving and serving.serves(loop)):
+            self.close("it was replaced")
+            self._release_when_dropped(serving := LoopThread(loop), None)
+        serving.resources.begin_pass()
+        return serving
 
     def _state_of(self, epochs: EpochCounter, local: bool) -> State:
         while True:
@@ -197,6 +245,21 @@ class Engine:
 
     def _report(self, state: State, ranks: Ranks) -> None:
         settings = self.settings
+        if cut := settings.cut(self.node):
+            plan = settings.plan(cut, state.position, ranks)
+            if ranks.origin and self._is_news(repr(plan)):
+                text = "Rank %d of %d, from %s, gives %d batches in a step, from %d lanes."
+                log.info(text, ranks.rank, ranks.world_size, ranks.origin, plan.batches, plan.lanes)
+            if knows_all(cut, plan):
+                return
+        else:
+            self._report_lanes(state, ranks)
+        unmet = ranks.world_size > 1 and settings.uneven not in (None, settings.ending(ranks))
+        if unmet and self._is_news("alone"):
+            warn(f"uneven={settings.uneven!r} needs a process group. Without one, each rank ends alone.")
+
+    def _report_lanes(self, state: State, ranks: Ranks) -> None:
+        settings = self.settings
         dealer = settings.dealer(state.position, ranks)
         if ranks.origin and self._is_news(repr(dealer)):
             text = "Rank %d of %d, from %s, with %d lanes."
@@ -208,9 +271,6 @@ class Engine:
             )
         if (costs := _resize_cost(dealer, state.position)) and self._is_news(costs):
             warn(costs)
-        unmet = ranks.world_size > 1 and settings.uneven not in (None, settings.ending(ranks))
-        if unmet and self._is_news("alone"):
-            warn(f"uneven={settings.uneven!r} needs a process group. Without one, each rank ends alone.")
 
     def _is_news(self, subject: str) -> bool:
         new = subject not in self._said

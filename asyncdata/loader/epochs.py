@@ -9,8 +9,8 @@ from asyncdata.errors import StateError, warn
 from asyncdata.loader.state import EpochPosition, State
 from asyncdata.pipeline.chunks import Json
 
-Delivered: TypeAlias = tuple[Callable[[int], EpochPosition], int, int]
-"""A chunk's `after`, the `k` of the last batch delivered from it, and the batches since the start."""
+Delivered: TypeAlias = tuple[Callable[[int], EpochPosition], int, int, int]
+"""A chunk's `after`, the `k` of the last batch from it, and the batches and whole steps since the start."""
 
 
 class EpochCounter:
@@ -48,6 +48,16 @@ class EpochCounter:
         return start.step + (last[2] if last else 0)
 
     @property
+    def steps(self) -> int:
+        """The whole steps of this pass."""
+        return last[3] if (last := self.now[1]) else 0
+
+    @property
+    def global_step(self) -> int:
+        start, last = self.now
+        return start.steps + (last[3] if last else 0)
+
+    @property
     def is_midway(self) -> bool:
         """Whether the next batch is any but the data's first."""
         start, last = self.now
@@ -57,12 +67,13 @@ class EpochCounter:
         start, last = self.now
         if not last:
             return start
-        after, k, delivered = last
+        after, k, delivered, steps = last
         return replace(
             start,
             step=start.step + delivered,
-            taken=None if start.taken is None else start.taken + delivered,
-            skip=0 if delivered else start.skip,
+            taken=None if start.taken is None else start.taken + steps,
+            global_step=None if start.global_step is None else start.global_step + steps,
+            skip=0 if delivered or steps else start.skip,
             position=after(k) if local else after(k).whole(),
         )
 
@@ -71,7 +82,7 @@ class EpochCounter:
         if self.now[1]:
             local = self.state(local=True).position
             position = replace(local, join=partial(_given, local.whole()))
-            self.now = self.start, ({1: position}.__getitem__, 1, self.delivered)
+            self.now = self.start, ({1: position}.__getitem__, 1, self.delivered, self.steps)
 
     def check_next_pass(self) -> None:
         if self._may_be_a_look:
@@ -87,13 +98,13 @@ class EpochCounter:
         if self.unanswered and self._chosen in (None, self.start.epoch):
             self._chosen = None
         elif self.delivered:
-            self.end()
+            self._move(ended=True, early=True)
         elif self._chosen is not None:
-            self._move(ended=bool(self.start.taken))
+            self._move(ended=bool(self.start.taken), early=self.is_midway)
 
     def end(self) -> None:
-        """The pass is over."""
-        self._move(ended=True)
+        """The pass has given its last batch."""
+        self._move(ended=True, early=False)
 
     def choose(self, epoch: int, live: bool) -> None:
         """Choose the epoch of the next pass. `live` says that a pass is under way."""
@@ -122,19 +133,25 @@ class EpochCounter:
         restarts = chosen == start.epoch and start.position.at is None
         return chosen is None or not (chosen > start.epoch or restarts)
 
-    def _move(self, ended: bool) -> None:
+    def _move(self, ended: bool, early: bool) -> None:
         """To the start of the chosen epoch, or else of the next."""
-        (start, last), delivered = self.now, self.delivered
+        (start, last), delivered, steps = self.now, self.delivered, self.steps
         following = start.epoch + ended
         epoch = following if self._chosen is None else self._chosen
         if self._steps and epoch >= following:
-            skip = (0 if delivered else start.skip) + (epoch - following) * self._steps
-            position, last = start.position, last and (last[0], last[1], 0)
+            skip = (0 if delivered or steps else start.skip) + (epoch - following) * self._steps
+            position, last = start.position, last and (last[0], last[1], 0, 0)
         else:
             skip, position, last = epoch * (self._steps or 0), EpochPosition(data=self.data), None
         self.jumped |= not self._steps or epoch != following
         self._loaded = self.unanswered = False
         self._chosen, step = None, start.step + delivered
+        early = (start.taken or 0) + steps not in (0, self._steps) if self._steps else early
+        start = replace(
+            start,
+            global_step=None if start.global_step is None else start.global_step + steps,
+            strayed=start.strayed or early or epoch != following,
+        )
         self.now = (
             replace(start, epoch=epoch, step=step, taken=start.taken and 0, skip=skip, position=position),
             last,

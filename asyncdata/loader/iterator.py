@@ -6,6 +6,7 @@ import weakref
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from asyncdata.errors import Error, warn
+from asyncdata.loader.delivery import Delivery
 from asyncdata.loader.distributed.step_sync import Repeated
 from asyncdata.loader.run import Run
 from asyncdata.pipeline.chunks import INHERITED
@@ -30,7 +31,7 @@ class EpochIterator(Generic[T]):
         self._run: Run | None = None
         self._most: int | None = None
         """The steps that `steps_per_epoch` leaves for this pass."""
-        self._delivered = 0
+        self._delivered = self._steps = 0
         self._cut: str | None = None
 
     def cut(self, reason: str) -> None:
@@ -47,7 +48,11 @@ class EpochIterator(Generic[T]):
     def _begin(self, loop: asyncio.AbstractEventLoop | None) -> Run:
         engine = self._engine
         run, steps = engine.begin(self, loop), engine.settings.steps_per_epoch
-        self._epochs, self._delivered = engine.epochs, engine.epochs.delivered
+        self._epochs, self._delivered, self._steps = (
+            engine.epochs,
+            engine.epochs.delivered,
+            engine.epochs.steps,
+        )
         self._most = None if steps is None else steps - (engine.epochs.start.taken or 0)
         run.stopwatch.start()
         _started.add(self)
@@ -58,7 +63,7 @@ class EpochIterator(Generic[T]):
         """Whether the pass may have another batch."""
         if self.live:
             self._epochs.unanswered = True
-        return self.live and (self._most is None or self._delivered < self._most)
+        return self.live and (self._most is None or self._steps < self._most)
 
     def _deliver(self, run: Run) -> Any:
         """No call follows the first change, so Ctrl-C cannot come between them."""
@@ -66,10 +71,27 @@ class EpochIterator(Generic[T]):
         batch, epochs = run.items[run.used], self._epochs
         self._engine.repeated = type(run.chunk) is Repeated
         run.used += 1
-        self._delivered += 1
-        epochs.now = epochs.now[0], (run.chunk.after, run.used, self._delivered)
+        self._steps = self._delivered = self._delivered + 1
+        epochs.now = epochs.now[0], (run.chunk.after, run.used, self._delivered, self._steps)
         epochs.unanswered = False
         return batch
+
+    def _unwrap(self, run: Run) -> Delivery:
+        """Like `_deliver`, for a `Delivery`. A step without a batch is passed."""
+        assert run.chunk
+        given, epochs, engine = run.items[run.used], self._epochs, self._engine
+        repeated = given.repeated or type(run.chunk) is Repeated
+        if not given.absent:
+            engine.last, engine.repeated = (
+                Delivery(None, given.origins, given.samples, given.step_done),
+                repeated,
+            )
+        run.used += 1
+        self._delivered += not given.absent
+        self._steps += given.step_done
+        epochs.now = epochs.now[0], (run.chunk.after, run.used, self._delivered, self._steps)
+        epochs.unanswered = given.absent
+        return given  # type: ignore[no-any-return]
 
     def _end(self, run: Run) -> None:
         if self.live:
@@ -93,9 +115,14 @@ class SyncEpochIterator(EpochIterator[T]):
 
     def __next__(self) -> T:
         run = self._run or self._begin(None)
-        if self._ask() and (run.used < len(run.items) or run.block()) and self.live:
-            batch: T = self._deliver(run)
-            return batch
+        batch: T
+        while self._ask() and (run.used < len(run.items) or run.block()) and self.live:
+            if not run.wraps:
+                batch = self._deliver(run)
+                return batch
+            if not (given := self._unwrap(run)).absent:
+                batch = given.batch
+                return batch
         self._end(run)
         raise StopIteration
 
@@ -106,10 +133,15 @@ class AsyncEpochIterator(EpochIterator[T]):
 
     async def __anext__(self) -> T:
         run = self._run or self._begin(asyncio.get_running_loop())
+        batch: T
         try:
-            if self._ask() and (run.used < len(run.items) or await run.wait()) and self.live:
-                batch: T = self._deliver(run)
-                return batch
+            while self._ask() and (run.used < len(run.items) or await run.wait()) and self.live:
+                if not run.wraps:
+                    batch = self._deliver(run)
+                    return batch
+                if not (given := self._unwrap(run)).absent:
+                    batch = given.batch
+                    return batch
         except Error:
             if self.live:  # Otherwise another task closed the loader during the wait.
                 raise

@@ -2,15 +2,21 @@
 
 import asyncio
 import heapq
+import logging
 from collections.abc import Callable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from time import monotonic
+from typing import Any, TypeAlias, TypeVar
 
+from asyncdata.loader.counted import counted, has_counted_batches
+from asyncdata.loader.delivery import Delivery, by_sample
+from asyncdata.loader.rank_steps import REPORT_EVERY, StepPosition, rank_steps
 from asyncdata.loader.state import LaneStates
 from asyncdata.order.dealer import Dealer, Hand, LaneState
-from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Position
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Position, shifted
+from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.runtime.signals import stop
 
@@ -18,15 +24,47 @@ OpenLane: TypeAlias = Callable[[int, Position, Hand | None], Chunks]
 """The batches of a lane from a position: those of a hand, or else all."""
 
 _Mark: TypeAlias = Callable[[], LaneState]
+T = TypeVar("T")
+
+_DRY_CHUNK = 1 << 16
+
+log = logging.getLogger("asyncdata")
 
 
 def run_lane(node: Node, ctx: RunContext, position: Position) -> Chunks:
     """The batches that `ctx.demand` wants. The stages of the work have made no calls for the others."""
-    chunks = node.open(ctx, position)
-    return chunks if ctx.demand.kept is None else _wanted(chunks, ctx.demand.wants)
+    if isinstance(position, StepPosition):
+        return rank_steps(node, ctx, position)
+    if ctx.dry:
+        return _dry(node, ctx, position)
+    chunks = _with_origins(node.open(ctx, position)) if ctx.origins else node.open(ctx, position)
+    return chunks if ctx.demand.kept is None else wanted(chunks, ctx.demand.wants)
 
 
-async def _wanted(chunks: Chunks, wants: Callable[[int], bool]) -> Chunks:
+async def _dry(node: Node, ctx: RunContext, position: Position) -> Chunks:
+    """None for each batch, found by arithmetic or by the order alone."""
+    if has_counted_batches(node):
+        batches = counted(node, ctx, position)
+        for start in range(0, batches.length, _DRY_CHUNK):
+            yield Chunk(
+                [None] * min(_DRY_CHUNK, batches.length - start), partial(shifted, batches.position, start)
+            )
+            await asyncio.sleep(0)
+        return
+    async with aclosing(node.open(replace(ctx, demand=Demand(()), origins=False), position)) as chunks:
+        async for chunk in chunks:
+            yield Chunk([None] * len(chunk.items), chunk.after)
+
+
+async def _with_origins(chunks: Chunks) -> Chunks:
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            assert chunk.origins
+            yield Chunk(list(map(Delivery, chunk.items, map(by_sample, chunk.origins))), chunk.after)
+            del chunk
+
+
+async def wanted(chunks: Chunks, wants: Callable[[int], bool]) -> Chunks:
     count = 0
     async with aclosing(chunks):
         async for chunk in chunks:
@@ -46,6 +84,24 @@ def deal(dealer: Dealer, at: LaneStates | None, open_lane: OpenLane) -> Chunks:
     if start and not others and dealer.class_size == 1 and not start[2:]:
         return _alone(lane, start[0], open_lane(lane, start[1], None))
     return _in_turn(dealer, starts, open_lane)
+
+
+async def pass_over(
+    dealer: Dealer, at: LaneStates | None, open_dry: OpenLane, most: int
+) -> tuple[int, LaneStates | None, bool]:
+    """How many of the rank's batches it has passed, where its lanes then stand, and whether they go on."""
+    count, report = 0, monotonic() + REPORT_EVERY
+    reached: Callable[[], LaneStates | None] = partial(_given, at)
+    async with aclosing(deal(dealer, at, open_dry)) as chunks:
+        async for chunk in chunks:
+            if passed := min(len(chunk.items), most - count):
+                count, reached = count + passed, partial(chunk.after, passed)
+            if passed < len(chunk.items):
+                return count, reached(), True
+            if monotonic() > report:
+                log.info("%s steps are left to pass over.", f"{most - count:,}")
+                report = monotonic() + REPORT_EVERY
+    return count, dict.fromkeys(dealer.mine), False
 
 
 async def _alone(lane: int, given: int, chunks: Chunks) -> Chunks:
@@ -112,7 +168,7 @@ async def _in_turn(dealer: Dealer, starts: LaneStates, open_lane: OpenLane) -> C
         await stop(lane.task for lane in lanes.values())
 
 
-def _given(state: LaneState) -> LaneState:
+def _given(state: T) -> T:
     return state
 
 

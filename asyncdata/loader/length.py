@@ -2,9 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import NoReturn
 
 from asyncdata.loader.distributed.step_sync import UNEVEN
+from asyncdata.loader.rank_steps import StepPosition
+from asyncdata.loader.settings import Settings
 from asyncdata.loader.state import EpochPosition, State
+from asyncdata.loader.step_endings import epoch_extent, remaining
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.context import RunContext, SourceInfo
 from asyncdata.pipeline.node import Node
@@ -15,12 +19,30 @@ from asyncdata.pipeline.source_info import SourceInfos
 def epoch_length(node: Node, infos: SourceInfos, state: State, dealer: Dealer, uneven: str | None) -> int:
     ctx = RunContext(state.seed, state.epoch, lanes=dealer.lanes, infos=_OnDemand(infos, state))
     if (lengths := _lane_lengths(node, ctx)) is None:
-        why = "has no end" if node.endless else "has a length that only reading it could tell"
-        raise TypeError(f"{node!r} {why}. For passes of a known length, pass steps_per_epoch.")
+        _refuse_length(node)
     steps = dealer.steps(lengths)
     if uneven is None and min(steps) < max(steps):
         raise TypeError(UNEVEN)
     return steps[dealer.rank] if uneven == "allow" else max(steps) if uneven == "repeat" else min(steps)
+
+
+def step_length(node: Node, infos: SourceInfos, state: State, settings: Settings) -> int:
+    """The same under `global_batch`."""
+    cut, ranks = settings.cut(node), settings.ranks.find()
+    assert cut
+    plan = settings.plan(cut, state.position, ranks)
+    ending = settings.step_ending(cut, plan, ranks)
+    if settings.steps_per_epoch:
+        return epoch_extent(plan, ending, settings.steps_per_epoch, [])[1]
+    if node.endless or not cut.counted or (cut.skips and ending == "allow"):
+        _refuse_length(node)
+    ctx = RunContext(state.seed, state.epoch, lanes=plan.lanes, infos=_OnDemand(infos, state))
+    return epoch_extent(plan, ending, *remaining(cut, ctx, StepPosition(plan, settings.repeats)))[1]
+
+
+def _refuse_length(node: Node) -> NoReturn:
+    why = "has no end" if node.endless else "has a length that only reading it could tell"
+    raise TypeError(f"{node!r} {why}. For passes of a known length, pass steps_per_epoch.")
 
 
 def ends_evenly(node: Node, ctx: RunContext, dealer: Dealer, position: EpochPosition) -> bool:

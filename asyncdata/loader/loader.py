@@ -6,15 +6,16 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from asyncdata import checks
+from asyncdata.errors import Error
+from asyncdata.loader.delivery import Origins
 from asyncdata.loader.device import check_device
 from asyncdata.loader.distributed.ranks import RankOptions
 from asyncdata.loader.engine import Engine
 from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import AsyncEpochIterator, SyncEpochIterator
-from asyncdata.loader.length import epoch_length
+from asyncdata.loader.length import epoch_length, step_length
 from asyncdata.loader.misuse import checked_for_lightning, marked_if_local
-from asyncdata.loader.run import Settings
-from asyncdata.loader.state import State, batch_sizes, fingerprint_of
+from asyncdata.loader.settings import Settings
 from asyncdata.loader.state_format import decode
 from asyncdata.loader.stats import Stats, stats_of
 from asyncdata.pipeline.node import Node
@@ -52,6 +53,9 @@ class Loader(Generic[T_co]):
         device: Copy each batch's tensors to this device ahead of the loop, on CUDA in a side stream.
         worker_init: Called once in each worker, with its number in this rank.
         timeout: Raise `TimeoutError` when a batch takes longer than so many seconds.
+        global_batch: The samples of a step, over all ranks. Each step then holds the same ones on any number
+            of ranks and with any batch size. `steps_per_epoch` counts such steps.
+        origins: Keep track of the records that go into each sample, for `origins`.
     """
 
     def __init__(
@@ -72,6 +76,8 @@ class Loader(Generic[T_co]):
         device: Any = None,
         worker_init: Callable[[int], object] | None = None,
         timeout: float | None = None,
+        global_batch: int | None = None,
+        origins: bool = False,
     ) -> None:
         node = node_of(pipeline)
         checks.choice("uneven", uneven, (None, "repeat", "stop", "allow"))
@@ -91,10 +97,13 @@ class Loader(Generic[T_co]):
             device=check_device(device),
             worker_init=worker_init,
             timeout=None if timeout is None else checks.positive("timeout", timeout),
+            global_batch=None if global_batch is None else checks.whole("global_batch", global_batch),
+            origins=bool(origins),
+            repeats=bool(steps_per_epoch) and not node.endless,
         )
-        node = Node(Repeat(), (node,)) if steps_per_epoch and not node.endless else node
-        seed, taken = checks.whole("seed", seed, least=None), 0 if steps_per_epoch else None
-        start = State(fingerprint_of(node), seed, taken=taken, batch_sizes=batch_sizes(node))
+        node = Node(Repeat(), (node,)) if settings.repeats else node
+        settings.check_steps(node)
+        start = settings.first_state(node, checks.whole("seed", seed, least=None))
         self._engine = Engine(
             node, SourceInfos(node), settings, EpochCounter(start, settings.steps_per_epoch)
         )
@@ -114,10 +123,48 @@ class Loader(Generic[T_co]):
         """Whether the last batch was an earlier one again, under `uneven="repeat"`."""
         return self._engine.repeated
 
+    @property
+    def global_step(self) -> int:
+        """The whole steps delivered, across epochs and resumes. Without `global_batch` it is `step`."""
+        return self._engine.epochs.global_step
+
+    @property
+    def step_done(self) -> bool:
+        """Whether the last batch was the last of its step, so that the optimizer is due."""
+        return self._engine.last.step_done
+
+    @property
+    def share(self) -> float:
+        """The last batch's real samples over `global_batch`, by which to scale its mean loss.
+
+        Without `global_batch`, each rank's batch has an equal share.
+        """
+        engine = self._engine
+        if size := engine.settings.global_batch:
+            return engine.last.samples / size
+        return (not engine.repeated) / engine.settings.ranks.find().world_size
+
+    @property
+    def origins(self) -> Origins:
+        """For each sample of the last batch, the `(url, place)` of each record that went into it.
+
+        A place is a byte offset or a record's number. Data in memory gives `(None, index)`.
+        """
+        if not self._engine.settings.origins:
+            raise Error("To know where samples come from, make the loader with origins=True.")
+        return self._engine.last.origins or []
+
+    def seek(self, step: int) -> None:
+        """Make `step` the next one, as an unbroken run from epoch 0 counts them in `global_step`.
+
+        It sets `epoch`, and ends a running iterator. A stream is read up to there, but not decoded.
+        """
+        self._engine.seek(checks.whole("seek's step", step, least=0))
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. After a load, only a later epoch than the state's has effect.
 
-        Under `steps_per_epoch`, the batches of the epochs between are made and thrown away.
+        Under `steps_per_epoch`, the batches of the epochs between are passed over.
         """
         self._engine.epochs.choose(checks.whole("epoch", epoch, least=0), bool(self._engine.iterator))
 
@@ -156,6 +203,8 @@ class Loader(Generic[T_co]):
         """This rank's batches in a full epoch. It raises `TypeError` if only reading the data could tell."""
         engine = self._engine
         settings, start = engine.settings, engine.epochs.start
+        if settings.global_batch:
+            return step_length(engine.node, engine.infos, start, settings)
         if settings.steps_per_epoch:
             return settings.steps_per_epoch
         ranks = settings.ranks.find()

@@ -57,6 +57,13 @@ def _extent(loader: Loader[Any]) -> tuple[int, int | None, bool]:
     """How much of this rank's pass is done, of how much, and whether those are bytes."""
     engine = engine_of(loader)
     node, state = engine.node, engine.epochs.state(local=True)
+    if cut := engine.settings.cut(node):
+        batches = engine.settings.plan(cut, state.position, engine.settings.ranks.find()).batches
+        done = (state.position.turn if state.taken is None else state.taken) * batches + state.position.within
+        try:
+            return min(done, len(loader)), len(loader), False
+        except TypeError:
+            return done, None, False
     if state.taken is not None:
         return state.taken, len(loader), False
     dealer = engine.settings.dealer(state.position, engine.settings.ranks.find())

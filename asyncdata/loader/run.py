@@ -3,17 +3,18 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from asyncdata.errors import Error, WorkerError
 from asyncdata.loader.audit import Audit
+from asyncdata.loader.counted import has_counted_batches
 from asyncdata.loader.device import DeviceCopier
 from asyncdata.loader.distributed.peers import Peers
-from asyncdata.loader.distributed.ranks import RankOptions, Ranks
+from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.distributed.step_sync import (
     UNEVEN,
     compare_terms,
@@ -22,13 +23,17 @@ from asyncdata.loader.distributed.step_sync import (
     synchronized,
 )
 from asyncdata.loader.distributed.store import StoreError
-from asyncdata.loader.lanes import OpenLane, deal, run_lane
+from asyncdata.loader.lanes import OpenLane, deal, pass_over, run_lane, wanted
 from asyncdata.loader.length import ends_evenly
+from asyncdata.loader.rank_steps import StepPosition, knows_all
+from asyncdata.loader.settings import Settings
 from asyncdata.loader.state import EpochPosition, State, check_rank
+from asyncdata.loader.state_conversion import check_within
+from asyncdata.loader.step_endings import OpenSteps, check_even, ended, exchanged, own_deliveries
 from asyncdata.loader.worker_setup import Setup
 from asyncdata.loader.workers import Workers, processes
-from asyncdata.order.dealer import Dealer, Hand
-from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position, shifted
+from asyncdata.order.dealer import Hand
+from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.source_info import SourceInfos
@@ -42,34 +47,6 @@ _REPORT_EVERY = 60.0
 log = logging.getLogger("asyncdata")
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    """A loader's checked arguments."""
-
-    workers: int
-    prefetch: int
-    steps_per_epoch: int | None
-    uneven: str | None
-    lanes: int | None
-    ranks: RankOptions
-    memory: int
-    pin_memory: bool
-    device: Any
-    worker_init: Callable[[int], object] | None
-    timeout: float | None
-
-    def dealer(self, position: EpochPosition, ranks: Ranks) -> Dealer:
-        lanes = position.lanes
-        if lanes is None or (position.at is None and lanes % ranks.world_size):  # Nothing binds it yet.
-            lanes = self.lanes or ranks.world_size
-        pooled = position.pooled and (lanes, ranks.world_size) == (position.lanes, position.world_size)
-        return Dealer(lanes, ranks.world_size, ranks.rank, pooled)
-
-    def ending(self, ranks: Ranks) -> str | None:
-        """What `uneven` comes to."""
-        return self.uneven if ranks.group else "allow"
-
-
 class Timeout(Error, TimeoutError):
     """The next batch did not come in time. The iterator can be asked again."""
 
@@ -80,6 +57,9 @@ class WorkerTimeout(Timeout, WorkerError):
 
 class Run:
     """It must not refer to the engine, or a dropped loader would live on in the loop's tasks."""
+
+    talks = True
+    """Whether the other ranks of its group take part."""
 
     def __init__(
         self,
@@ -94,13 +74,22 @@ class Run:
         self.node, self.infos, self.settings, self.state, self.ranks = node, infos, settings, state, ranks
         self.stopwatch, self.loop = stopwatch, loop
         self.dealer = settings.dealer(state.position, ranks)
+        self.cut = settings.cut(node)
+        self.plan = self.cut and settings.plan(self.cut, state.position, ranks)
+        self.wraps = bool(self.plan or settings.origins)
+        """Whether each item is a `Delivery`."""
+        self._ending = (
+            settings.step_ending(self.cut, self.plan, ranks)
+            if self.cut and self.plan
+            else settings.ending(ranks)
+        )
         self.copier = (
             DeviceCopier(settings.device, settings.pin_memory)
             if settings.device or settings.pin_memory
             else None
         )
-        self.peers = Peers(ranks.group) if ranks.group else None
-        stopwatch.lanes = len(self.dealer.mine)
+        self.peers = Peers(ranks.group) if ranks.group and self.talks else None
+        stopwatch.lanes = 1 if self.plan else len(self.dealer.mine)
         self.open = True
         self.chunk: Chunk | None = None
         self.items: list[Any] = []
@@ -179,15 +168,11 @@ class Run:
 
     async def _chunks(self, resources: Resources) -> Chunks:
         """The rank's batches. Their `after` gives an `EpochPosition`."""
-        dealer, peers, uneven = self.dealer, self.peers, self.settings.ending(self.ranks)
+        dealer, peers, settings = self.dealer, self.peers, self.settings
         try:
-            audit = Audit(self.node, self.stopwatch.meters)
+            audit = self._audit()
             ctx, position = await self._prepare(resources, audit)
-            open_lane = self._opener(ctx)
-            chunks = deal(dealer, position.at, open_lane)
-            if self.state.skip:
-                log.info("Passing over the %d steps before epoch %d.", self.state.skip, self.state.epoch)
-                chunks = _without_first(chunks, self.state.skip)
+            make = self._steps(ctx, position, audit) if self.plan else self._batches(ctx, position, audit)
         except Exception as error:
             if peers:
                 reason = failure_text(dealer.rank, error)
@@ -200,18 +185,9 @@ class Run:
         try:
             if peers:
                 mine = replace(self.state, position=replace(position, rank=self.state.position.rank))
-                line = handshake(mine, uneven, self.settings.steps_per_epoch, self.settings.prefetch)
+                line = handshake(mine, self._ending, settings.steps_per_epoch, settings.prefetch)
                 await self._shake_hands(peers, resources, line)
-                even = partial(ends_evenly, self.node, ctx, dealer, mine.position)
-                if uneven is None and not await resources.threads.run(even):
-                    raise Error(UNEVEN)
-                if uneven == "allow":
-                    await resources.threads.run(peers.leave)
-                else:
-                    chunks = synchronized(
-                        chunks, open_lane, position, dealer, uneven, peers, resources.threads, audit
-                    )
-            chunks = _positioned(chunks, position, audit) if uneven == "allow" else chunks
+            chunks = await make()
             async with aclosing(
                 self.copier.moved(chunks, resources.threads) if self.copier else chunks
             ) as steps:
@@ -222,31 +198,90 @@ class Run:
                 peers.quit(failure_text(dealer.rank, error) if isinstance(error, Exception) else None)
             raise
 
+    def _batches(
+        self, ctx: RunContext, position: EpochPosition, audit: Audit
+    ) -> Callable[[], Awaitable[Chunks]]:
+        """Start the workers, and give what makes the chunks once the ranks have met."""
+        dealer, peers, uneven, threads = self.dealer, self.peers, self._ending, ctx.resources.threads
+        open_lane = self._opener(ctx)
+
+        async def make() -> Chunks:
+            start = position
+            if peers:
+                saved = replace(position, rank=self.state.position.rank)
+                if uneven is None and not await threads.run(ends_evenly, self.node, ctx, dealer, saved):
+                    raise Error(UNEVEN)
+                if uneven == "allow":
+                    await threads.run(peers.leave)
+            if skip := self.state.skip:
+                log.info("Passing over %s steps.", f"{skip:,}")
+                start = replace(start, at=(await pass_over(dealer, start.at, self._dry_opener(ctx), skip))[1])
+            chunks = deal(dealer, start.at, open_lane)
+            if peers and uneven != "allow":
+                return synchronized(chunks, open_lane, start, dealer, uneven, peers, threads, audit)
+            return _positioned(chunks, start, audit)
+
+        return make
+
+    def _steps(
+        self, ctx: RunContext, position: EpochPosition, audit: Audit
+    ) -> Callable[[], Awaitable[Chunks]]:
+        """The same under `global_batch`. Ranks that count need not talk."""
+        cut, peers, ending, threads = self.cut, self.peers, self._ending, ctx.resources.threads
+        start, open_steps = self._step_start(position), self._step_opener(ctx)
+
+        async def make() -> Chunks:
+            assert cut
+            if ending is None:
+                await threads.run(check_even, cut, ctx, start)
+            deliveries = own_deliveries(open_steps(start), position)
+            if peers and ending != "allow" and not cut.counted:
+                deliveries = exchanged(deliveries, start, position, ending, peers, threads, audit)
+                return ended(deliveries, start, ending, open_steps, lambda: None)
+            if peers:
+                await threads.run(peers.leave)
+            return ended(deliveries, start, ending, open_steps, lambda: audit.compare(audit.take()))
+
+        return make
+
+    def _step_start(self, position: EpochPosition) -> StepPosition:
+        assert self.plan
+        at, skip = position.at, self.state.skip
+        return StepPosition(self.plan, self.settings.repeats, at, position.turn, position.within, skip)
+
+    def _audit(self) -> Audit:
+        return Audit(self.node, self.stopwatch.meters)
+
     async def _prepare(self, resources: Resources, audit: Audit) -> tuple[RunContext, EpochPosition]:
-        state, dealer = self.state, self.dealer
+        state, dealer, cut, plan = self.state, self.dealer, self.cut, self.plan
         check_rank(state.position, self.ranks)
+        check_within(state, self.ranks)
         infos = await self.infos.confirmed(resources, state.position.data, self.stopwatch.meters)
         if self.copier and not self.settings.workers:
             resources.buffers.pinned = self.copier.allocator
-        exchanges = dealer.world_size == 1 or self.settings.ending(self.ranks) != "allow"
+        exchanges = dealer.world_size == 1 or bool(self.ranks.group and self._ending != "allow")
+        lanes, hosts, is_whole = len(dealer.mine), len(dealer.mine), dealer.world_size == 1
+        if cut and plan:
+            lanes, hosts, is_whole = 1 if cut.counted else len(plan.mine), 1, knows_all(cut, plan)
         ctx = RunContext(
             state.seed,
             0 if self.settings.steps_per_epoch else state.epoch,
-            lanes=dealer.lanes,
+            lanes=(plan or dealer).lanes,
+            origins=self.settings.origins,
             shared=dealer.pooled or self.ranks.copied,
             all_tokens=state.position.all_tokens,
             audit=audit.tag if exchanges and not self.ranks.copied else None,
-            memory=self.node.share(self.settings.memory // len(dealer.mine)),
-            processes=max(1, processes(self.node, self.settings.workers, len(dealer.mine))),
+            memory=self.node.share(self.settings.memory // lanes),
+            processes=max(1, processes(self.node, self.settings.workers, hosts)),
             resources=resources,
             meters=self.stopwatch.meters,
             infos=infos,
         )
         return ctx, replace(
-            state.position.dealt_by(dealer),
+            state.position.planned_by(plan) if plan else state.position.dealt_by(dealer),
             data=self.infos.summaries(infos),
             contents=await resources.threads.run(self.node.contents),
-            rank=dealer.rank if dealer.world_size > 1 else None,
+            rank=None if is_whole else dealer.rank,
         )
 
     async def _shake_hands(self, peers: Peers, resources: Resources, line: Json) -> None:
@@ -255,12 +290,30 @@ class Run:
         # Another rank's loop is at most this far behind, and a step takes up to two exchanges.
         peers.keep(2 * (verdict + 6))
 
+    def _runner(
+        self, ctx: RunContext, lanes: Sequence[int]
+    ) -> Callable[[Node, RunContext, Position], Chunks]:
+        if not self.settings.workers:
+            return run_lane
+        workers = ctx.resources.shared(Workers, lambda: Workers(ctx.resources))
+        return workers.prepare(Setup(self.node, self.settings.worker_init), ctx, lanes)
+
+    def _step_opener(self, ctx: RunContext) -> OpenSteps:
+        return partial(self._runner(ctx, [0]), self.node, ctx)
+
+    def _dry_opener(self, ctx: RunContext) -> OpenLane:
+        """Its lanes give None for each batch, and make no call of the work."""
+        run = run_lane if has_counted_batches(self.node) else self._runner(ctx, self.dealer.mine)
+
+        def open_lane(lane: int, position: Position, hand: Hand | None) -> Chunks:
+            shared = bool(hand and not hand.is_whole)
+            chunks = run(self.node, replace(ctx, lane=lane, shared=ctx.shared or shared, dry=True), position)
+            return wanted(chunks, Demand(hand).wants) if shared else chunks
+
+        return open_lane
+
     def _opener(self, ctx: RunContext) -> OpenLane:
-        node, settings, resources = self.node, self.settings, ctx.resources
-        run: Callable[[Node, RunContext, Position], Chunks] = run_lane
-        if settings.workers:
-            workers = resources.shared(Workers, lambda: Workers(resources))
-            run = workers.prepare(Setup(node, settings.worker_init), ctx, self.dealer.mine)
+        node, run = self.node, self._runner(ctx, self.dealer.mine)
 
         def open_lane(lane: int, position: Position, hand: Hand | None) -> Chunks:
             if hand is None or hand.is_whole:
@@ -280,14 +333,6 @@ def _awaited(peers: Peers, patience: float) -> str | None:
         return "the others. One of their hosts may have gone silent." if peers.waited >= patience else None
     names = ", ".join(map(str, missing[:8])) + (", ..." if missing[8:] else "")
     return f"rank {names}. All ranks of a group must iterate. To read alone, pass world_size=1."
-
-
-async def _without_first(chunks: Chunks, count: int) -> Chunks:
-    async with aclosing(chunks):
-        async for chunk in chunks:
-            if count < len(chunk.items):
-                yield Chunk(chunk.items[count:], partial(shifted, chunk.after, count)) if count else chunk
-            count = max(0, count - len(chunk.items))
 
 
 async def _positioned(chunks: Chunks, position: EpochPosition, audit: Audit) -> Chunks:

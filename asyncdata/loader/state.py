@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 from asyncdata.errors import StateError, brief
 from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.order.dealer import Dealer, LaneState
+from asyncdata.order.steps import StepPlan
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import Batcher
@@ -37,6 +38,12 @@ class EpochPosition:
     """By source, as `Operator.content` gives it."""
     all_tokens: bool = False
     """See `RunContext`. It holds until the data ends."""
+    global_batch: int | None = None
+    """Set if the lanes fill global batches. They then count samples, and stand at the start of a step."""
+    turn: int = 0
+    """The steps since the data's start, under `global_batch`."""
+    within: int = 0
+    """The batches of the next step that have been delivered."""
     join: Callable[["EpochPosition"], "EpochPosition"] | None = field(default=None, compare=False)
     """Adds the other ranks' parts."""
 
@@ -50,9 +57,14 @@ class EpochPosition:
         at = self.at and {lane: dealer.restart(state) for lane, state in self.at.items()}
         return replace(self, lanes=dealer.lanes, world_size=dealer.world_size, at=at, pooled=False)
 
+    def planned_by(self, plan: StepPlan) -> "EpochPosition":
+        return replace(self, lanes=plan.lanes, world_size=plan.world_size, global_batch=plan.size)
+
     @property
     def counts_batches(self) -> bool:
         """Whether it names batches beyond a lane's position, which another batch size would not give."""
+        if self.global_batch:
+            return False
         if (
             self.rank is not None
             and self.at
@@ -76,7 +88,15 @@ class State:
     batch_sizes: list[int] | None = None
     """Of each `batch`, including those that the fingerprint leaves free."""
     skip: int = 0
-    """The steps between the position and this pass, after `set_epoch` under `steps_per_epoch`."""
+    """The steps between the position and this pass, after `seek`, or `set_epoch` under `steps_per_epoch`."""
+    global_step: int | None = None
+    """The whole steps delivered, under `global_batch`."""
+    strayed: bool = False
+    """An unbroken run from epoch 0 would be elsewhere at this step."""
+
+    @property
+    def steps(self) -> int:
+        return self.step if self.global_step is None else self.global_step
 
     def with_position(self, **changes: Any) -> "State":
         return replace(self, position=replace(self.position, **changes))

@@ -12,6 +12,7 @@ from asyncdata.errors import StateError, brief
 from asyncdata.loader.migration import VERSION, migrate
 from asyncdata.loader.state import EpochPosition, State
 from asyncdata.order.dealer import Dealer
+from asyncdata.order.steps import StepPlan
 from asyncdata.pipeline.chunks import Json, Position
 
 KEY = "asyncdata"
@@ -69,6 +70,9 @@ class _Fields(msgspec.Struct):
     contents: list[str | None] | None = None
     skip: _Count = 0
     all_tokens: bool = False
+    strayed: bool = False
+    steps: tuple[_Size, _Count, _Batch, _Count] | None = None
+    """`[global_batch, global_step, turn, within]`. A lane's state is then `[samples, position]`."""
 
 
 def encode(state: State) -> dict[str, str]:
@@ -91,7 +95,10 @@ def encode(state: State) -> dict[str, str]:
         **({"contents": position.contents} if any(position.contents or ()) else {}),
         **({"skip": state.skip} if state.skip else {}),
         **({"all_tokens": True} if position.all_tokens else {}),
+        **({"strayed": True} if state.strayed else {}),
     }
+    if position.global_batch:
+        fields["steps"] = [position.global_batch, state.global_step, position.turn, position.within]
     return {KEY: json.dumps({**fields, "checksum": _checksum(fields)}, separators=(",", ":"))}
 
 
@@ -111,6 +118,7 @@ def decode(saved: Any) -> State:
     except (ValueError, RecursionError, TypeError) as error:
         raise StateError(f"The state is damaged or cut short: {type(error).__name__}: {error}.") from None
     fillers = {rank: list(filler) for rank, filler in fields.fillers.items()}
+    global_batch, global_step, turn, within = fields.steps or (None, None, 0, 0)
     position = EpochPosition(
         fields.lanes,
         given["data"],
@@ -121,6 +129,9 @@ def decode(saved: Any) -> State:
         fields.pooled,
         fields.contents,
         fields.all_tokens,
+        global_batch,
+        turn,
+        within,
     )
     return State(
         fields.pipeline,
@@ -131,6 +142,8 @@ def decode(saved: Any) -> State:
         position,
         fields.batch_sizes,
         fields.skip,
+        global_step,
+        fields.strayed,
     )
 
 
@@ -170,7 +183,11 @@ def _check_consistent(fields: _Fields) -> None:
             given, position, _, ahead = msgspec.convert(whole, tuple[_Batch, Position, _Batch, list[_Range]])
             _expect(all(first >= given for first, *_ in ahead), f"lane {lane} is past batches that are ahead")
             _check_position(lane, position, fields.pipeline)
-    for lane in range(lanes) if rank is None else Dealer(lanes, fields.world_size, rank, fields.pooled).mine:
+    mine = range(lanes) if rank is None else Dealer(lanes, fields.world_size, rank, fields.pooled).mine
+    if fields.steps and rank is not None:
+        _expect(fields.world_size <= fields.steps[0], "the global batch must be at least the world size")
+        mine = StepPlan(fields.steps[0], 1, lanes, fields.world_size, rank).mine
+    for lane in mine:
         _expect(lane in fields.at, f"lane {lane} of {lanes} is missing")
 
 

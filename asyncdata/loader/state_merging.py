@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from itertools import count
+from itertools import chain, count
 from typing import Any
 
 from asyncdata.errors import StateError
@@ -24,12 +24,17 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
         raise TypeError("merge_states takes a list of states, one from each rank.")
     if not (parts := [decode(state) for state in states]):
         raise StateError("There are no states to merge.")
+    if parts[0].position.global_batch:  # Ranks give equally many steps, but not always as many batches.
+        most = max(part.step for part in parts)
+        parts = [replace(part, step=most) for part in parts]
     if parts[0].position.rank is None and all(part == parts[0] for part in parts):
         return encode(parts[0])
     parts = _by_rank(parts)
     first = min(parts, key=lambda part: (part.epoch, part.position.at is None))
     for rank, part in enumerate(parts):
         _check_alike(first, part, rank)
+    if first.position.global_batch:
+        return encode(_joined_steps(first, parts))
     dealer = Dealer(first.position.lanes or 1, len(parts), pooled=first.position.pooled)
     ranks = {}
     for rank, part in enumerate(parts):
@@ -41,7 +46,23 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     begun = first.position.at is not None or any(part.epoch > first.epoch for part in parts)
     taken = None if first.taken is None else max(part.taken or 0 for part in parts)
     merged = replace(first, step=max(part.step for part in parts), taken=taken)
+    merged = replace(merged, strayed=any(part.strayed for part in parts))
     return encode(merged.with_position(at=at if begun else None, fillers=fillers, rank=None))
+
+
+def _joined_steps(first: State, parts: list[State]) -> State:
+    """Under `global_batch`, all ranks stand at the same place, but for those whose lanes ended before it."""
+    position, going = first.position, [part for part in parts if part.epoch == first.epoch]
+    places = {
+        (part.global_step, part.position.within, part.position.global_batch) for part in going if position.at
+    }
+    if len(places) > 1 or (position.at and any(part.steps > first.steps for part in parts)):
+        raise StateError("The states were saved at different steps, or with another global_batch.")
+    at = None
+    if position.at is not None:
+        known = [(part.position.at or {}).items() for part in going]
+        at = dict.fromkeys(range(position.lanes or 1)) | dict(chain.from_iterable(known))
+    return replace(first, global_step=max(part.steps for part in parts)).with_position(at=at, rank=None)
 
 
 def join_lanes(dealer: Dealer, ranks: Mapping[int, LaneStates]) -> LaneStates:

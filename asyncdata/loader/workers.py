@@ -15,6 +15,7 @@ from typing import Any
 
 from asyncdata.errors import WorkerError
 from asyncdata.loader.lanes import run_lane
+from asyncdata.loader.work import Call, Outcome, Work, perform, share_buckets
 from asyncdata.loader.worker_setup import Setup as Setup
 from asyncdata.pipeline.chunks import Chunk, ChunkQueue, Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext, SourceInfo
@@ -338,14 +339,27 @@ class LaneServer:
     ) -> tuple[tuple[list[Any], list[float]], Reading]:
         """A task of another worker's lane."""
         stages = [
-            OpenStage(node := self._nodes[number], node.context(self._context(context)), *counts)
-            for number, context, *counts in plan
+            OpenStage(node := self._nodes[number], node.context(self._context(context)), start, seeded)
+            for number, context, start, seeded in plan
         ]
         results, seconds = await Segment(stages).apply(first, inputs)
         results = [
             replace(r, error=portable(r.error)) if type(r) is NoResult and r.error else r for r in results
         ]
         return (results, seconds), self._meters.take()
+
+    async def perform(self, samples: Work, batched: Work | None) -> tuple[Outcome, Reading]:
+        """The work for one of another worker's batches."""
+
+        def restored(call: Call) -> Call:
+            return Call(node := self._nodes[call.node], node.context(self._context(call.ctx)), call.counters)
+
+        share_buckets(self._setup.node, self._resources)
+        outcome = await perform(
+            self._resources, samples.converted(restored), batched and batched.converted(restored)
+        )
+        outcome.failures = [failure._replace(error=portable(failure.error)) for failure in outcome.failures]
+        return outcome, self._meters.take()
 
     def _context(self, fields: dict[str, Any]) -> RunContext:
         infos = dict(zip(self._setup.node.listers(), self._infos, strict=False))  # A helper has none.

@@ -83,6 +83,8 @@ class RunContext(Context):
     """A later stage has a position that counts padding and doubled special tokens, so they must stay."""
     origins: bool = False
     """Chunks must say which records went into each item."""
+    dry: bool = False
+    """Only the positions of the lane's outputs are wanted."""
     memory: int = DEFAULT_MEMORY
     """The bytes that one stage may read ahead in this lane."""
     processes: int = 1

@@ -88,7 +88,7 @@ class Mapper(Stateless):
                     budget.report(ctx, source.reader, indexes, completed.gaps)
                 budget.passed(len(indexes))
                 if results:
-                    yield segment.output(results, locate)
+                    yield segment.output(results, locate, segment.origins(indexes[k - 1] for k in used))
                 if failure:
                     raise failure
                 segment.forget(completed.mark)
@@ -101,7 +101,7 @@ class Mapper(Stateless):
         return isinstance(self.on_error, Skip) and self.on_error.repeatable
 
     def witness(self, state: Json) -> Json:
-        mark, _, _, dropped = _parts(state)
+        mark, _, _, dropped = parts_of(state)
         return mark and [mark, dropped]
 
     def in_step(self, ctx: RunContext) -> bool:
@@ -138,9 +138,7 @@ async def _skip_failures(
         sample = stage.name_input(
             index - segment.stages[-1].start if result.index is None else result.index, result.sample
         )
-        if isinstance(error, asyncio.CancelledError | StopIteration | StopAsyncIteration):
-            # Passed on as they are, these would read as an ending.
-            error = _caused(Error(f"The function raised {type(error).__name__}."), error)
+        error = as_error(error)
         is_last = stage is segment.stages[-1]  # No other stage of a segment skips.
         if refused := is_last and index < completed.promised and budget.covers(error):
             problem = (
@@ -159,6 +157,13 @@ async def _skip_failures(
             return place, unskipped
         completed.skip(index)
     return len(results), None
+
+
+def as_error(error: BaseException) -> BaseException:
+    """What to raise for a function's exception. Passed on as they are, some would read as an ending."""
+    if isinstance(error, asyncio.CancelledError | StopIteration | StopAsyncIteration):
+        return _caused(Error(f"The function raised {type(error).__name__}."), error)
+    return error
 
 
 def _caused(error: Exception, cause: BaseException) -> Exception:
@@ -183,7 +188,7 @@ class Completed:
     """Which inputs are settled. It is pure."""
 
     def __init__(self, state: Json, replayed: bool, skips: bool) -> None:
-        mark, gaps, reach, dropped = _parts(state)
+        mark, gaps, reach, dropped = parts_of(state)
         self._dropped, self._replayed = dropped, replayed
         self.mark: int = mark
         self.gaps: frozenset[int] = frozenset(gaps)
@@ -224,7 +229,7 @@ def relaxed(state: Json, keep_gaps: bool) -> Json:
     return [state[0], state[1], 0] if keep_gaps else state[0]
 
 
-def _parts(state: Json) -> tuple[int, list[int], int, int]:
+def parts_of(state: Json) -> tuple[int, list[int], int, int]:
     mark, gaps, reach, *dropped = state if isinstance(state, list) else (state or 0, [], 0)
     return mark, gaps, reach, dropped[0] if dropped else 0
 

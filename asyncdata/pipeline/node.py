@@ -21,12 +21,14 @@ from asyncdata.pipeline.chunks import (
     Chunks,
     Json,
     Mark,
+    Origin,
     Position,
     PositionLog,
     StartPosition,
 )
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Downloader, Kind, Lister, Operator
+from asyncdata.pipeline.origins import OriginLog, flattened
 from asyncdata.runtime.signals import stop
 
 Locate: TypeAlias = Callable[[int], tuple[Json, int]]
@@ -95,6 +97,8 @@ class Node:
                     ctx.meters.made(self, ctx.lane, start, len(chunk.items) if chunk else 0)
                     if not chunk:
                         return
+                    if ctx.origins and chunk.origins is None:  # An operator that does not tell.
+                        chunk = Chunk(chunk.items, chunk.after, [()] * len(chunk.items))
                     yield chunk
         except Exception as error:
             blame(error, repr(operator))
@@ -172,6 +176,8 @@ class Upstream:
     def _begin(self, position: Position) -> None:
         self._origin: StartPosition | None = StartPosition(position)
         self._log = PositionLog(0, self._origin)
+        self.origins = OriginLog(0) if self.ctx.origins else None
+        """The records that went into the items read, if the context asks for them."""
         self._chunks: Chunks | None = None
         self._queue: ChunkQueue | None = None
         self._task: asyncio.Task[None] | None = None
@@ -190,6 +196,7 @@ class Upstream:
     def count_from(self, count: int) -> None:
         """Say, before reading, how many items came before the position at which the input opens."""
         self._log = PositionLog(count, self.origin)
+        self.origins = self.origins and OriginLog(count)
 
     def expect(self, count: int, digest: str) -> None:
         """Raise unless the first `count` items are the records that they were when a state was saved."""
@@ -242,6 +249,8 @@ class Upstream:
         if chunk is None:
             raise StopAsyncIteration
         self._log.add(chunk)
+        if self.origins and chunk.origins:
+            self.origins.add(chunk.origins)
         return chunk.items
 
     def _check_replay(self, chunk: Chunk | None, left: int, digest: str) -> None:
@@ -261,10 +270,17 @@ class Upstream:
             "regardless, load the state with strict=False."
         )
 
-    def output(self, items: list[Any], locate: Locate, reach: Callable[[int], int] | None = None) -> Chunk:
+    def output(
+        self,
+        items: list[Any],
+        locate: Locate,
+        reach: Callable[[int], int] | None = None,
+        origins: list[Origin] | None = None,
+    ) -> Chunk:
         """A chunk of the stage's own. Counts must never fall, within it or from one chunk to the next.
 
         A stage that replays gives `reach`: for the k-th output, the count of inputs that its state relies on.
+        One that reorders gives `origins`, from those in `self.origins`. Otherwise the counts tell them.
         """
         if self._expected:  # With the same records, nothing new would have come yet.
             raise self._other_records()
@@ -273,8 +289,21 @@ class Upstream:
             after = partial(_checked_position, self.node, locate, reach, self._log.span(low, self.count))
         else:
             after = partial(_position, locate, self._log.span(low, high))
-        self.forget(high)
-        return Chunk(items, after)
+        if self.origins:
+            origins = origins or self._by_count(self.origins, len(items), locate, reach)
+            self.origins.forget(high)
+        self._log.forget(high)
+        return Chunk(items, after, origins)
+
+    def _by_count(
+        self, log: OriginLog, outputs: int, locate: Locate, reach: Callable[[int], int] | None
+    ) -> list[Origin]:
+        """An output is of the input just before its count, or else joins those since the previous output."""
+        kind, counts = self.reader.operator.kind, [locate(k + 1)[1] for k in range(outputs)]
+        if kind.one_to_one or kind is Kind.SELECTING:
+            return log.at(count - 1 for count in counts)
+        reaches = [reach(k + 1) for k in range(outputs)] if reach else counts
+        return list(map(flattened, log.runs(counts, reaches)))
 
     def check(self, count: int, reach: int) -> Callable[[], list[Json]]:
         """For a stage that makes positions itself: what to add to one that relies on inputs up to `reach`."""
@@ -291,6 +320,8 @@ class Upstream:
     def forget(self, before: int) -> None:
         """Promise never to reopen the input before this count."""
         self._log.forget(before)
+        if self.origins and self.reader.operator.kind is not Kind.REGROUPING:  # That still holds the items.
+            self.origins.forget(before)
 
     async def rewind(self, position: Position = None) -> None:
         """Close the input. The next read opens it anew."""

@@ -5,7 +5,7 @@ A segment is an execution plan. Its positions are those that its stages would ha
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,10 +14,11 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from asyncdata.errors import Fatal, WorkerError
-from asyncdata.pipeline.chunks import After, Chunk, Position
+from asyncdata.pipeline.chunks import After, Chunk, Origin, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Locate, Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.origins import listed
 from asyncdata.runtime.calls import Known, OrderedCalls, call_all
 from asyncdata.runtime.executor import NoResult, Step, width
 from asyncdata.runtime.functions import is_async
@@ -85,6 +86,8 @@ class OpenStage:
     """The count of its inputs when it was opened."""
     first: int
     """The same for its seeds. A stage that has no count of its own takes that of its input."""
+    counters: Sequence[int] | None = None
+    """What seeds each item instead, if the items do not follow each other in one lane."""
 
     @classmethod
     def at(cls, node: Node, ctx: RunContext, start: int, input_position: Position) -> OpenStage:
@@ -94,6 +97,7 @@ class OpenStage:
     @cached_property
     def step(self) -> Step:
         stage, ctx, first = self.node.operator, self.ctx, self.first
+        counters = self.counters
         assert isinstance(stage, Stateless)
         if stage.random:
             key = ctx.key("map", self.node.inputs[0].draws, ctx.branch)
@@ -101,7 +105,7 @@ class OpenStage:
             key = ctx.key("globals", sum(not node.transparent for node in self.node.nodes()), ctx.branch)
 
         def seed(index: int) -> Seed:
-            return key, (first + index) * ctx.lanes + ctx.lane
+            return key, (first + index) * ctx.lanes + ctx.lane if counters is None else counters[index]
 
         step = stage.step(ctx, seed)  # A transparent one does a source's lookups.
         return seeded_step(stage, step, ctx, seed) if self.node.transparent else step
@@ -168,14 +172,23 @@ class Segment:
         async with aclosing(source), aclosing(self._calls(inputs, ordered, known)) as calls:
             yield partial(self._collect, calls)
 
-    def output(self, items: list[Any], locate: Locate) -> Chunk:
+    def output(self, items: list[Any], locate: Locate, origins: list[Origin] | None) -> Chunk:
         """A chunk of the last stage, as `Upstream.output` makes one."""
         count = partial(_input_count, self.stages[-1].start, self._size, self._source.count)
         low, high = count(locate(1)[1]), count(locate(len(items))[1])
         layout = [(stage.node.transparent, stage.start) for stage in self.stages]
         after = partial(_position, layout, self._cut, locate, count, self._source.span(low, high))
         self._source.forget(high)
-        return Chunk(items, after)
+        return Chunk(items, after, origins)
+
+    def origins(self, indexes: Iterable[int]) -> list[Origin] | None:
+        """Of the last stage's inputs, if the context asks for them."""
+        log, start, size = self._source.origins, self.stages[-1].start, self._size
+        if not log:
+            return None
+        if self._cut is None:
+            return log.at(index - start for index in indexes)
+        return [listed(log.between((index - start) * size, (index - start + 1) * size)) for index in indexes]
 
     def forget(self, before: int) -> None:
         self._source.forget(_input_count(self.stages[-1].start, self._size, self._source.count, before))

@@ -4,7 +4,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
-from typing import Any
+from typing import Any, TypeAlias
 
 from asyncdata.errors import FormatError
 from asyncdata.formats import Format, RecordChunk
@@ -12,12 +12,15 @@ from asyncdata.formats.base import Blanks, Parsed
 from asyncdata.formats.placeholders import HEAD_BYTES, refuse_placeholder
 from asyncdata.formats.streams import ByteStream
 from asyncdata.order.shares import dealt
-from asyncdata.pipeline.chunks import Json
+from asyncdata.pipeline.chunks import Json, Origin
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.signals import Signal
 from asyncdata.runtime.threads import Threads
 from asyncdata.storage import File, public_url
 from asyncdata.storage.read_ahead import RangeStream, ReadAhead
+
+Found: TypeAlias = tuple[list[Any], Sequence[Json], list[Origin]]
+"""Records, their marks, and their origins if those are asked for."""
 
 
 class FileReader:
@@ -35,10 +38,12 @@ class FileReader:
         mark: Json,
         ahead: ReadAhead,
         blanks: Blanks,
+        origins: bool = False,
     ) -> None:
+        self._wants_origins = origins
         self.url, self.size, self.blanks = public_url(file.url), file.size, blanks
         self._file, self._part, self._format, self._start, self._ahead = file, part, format, mark, ahead
-        self._parsed: deque[tuple[list[Any], Sequence[Json]] | BaseException | None] = deque()
+        self._parsed: deque[Found | BaseException | None] = deque()
         self._change = Signal()
         self._started = self._closed = False
         self._head: bytes | None = None
@@ -64,7 +69,7 @@ class FileReader:
     async def wait(self) -> None:
         await self._change.until(lambda: self._parsed)
 
-    def take(self) -> tuple[list[Any], Sequence[Json]] | BaseException | None:
+    def take(self) -> Found | BaseException | None:
         """Records with their marks, or an error, or None at the end."""
         parsed = self._parsed.popleft()
         self._change.notify()
@@ -158,18 +163,24 @@ class FileReader:
             self._parsed.append(None)
             self._change.notify()
 
-    def _open(self) -> tuple[Iterator[RecordChunk | FormatError], Callable[[RecordChunk], Any]]:
+    def _open(self) -> tuple[Iterator[RecordChunk | FormatError], Callable[[RecordChunk], Found]]:
         part, size = self._part, self.size
         if part is None or size is None:
-            return self._format.records(self, self._start or 0), lambda found: found
+            return self._format.records(self, self._start or 0), self._all
         if self._format.splittable:
-            return self._format.between(self, *part, self._start), lambda found: found
+            return self._format.between(self, *part, self._start), self._all
         cursor, seen = self._start or (0, 0)
 
-        def keep(found: RecordChunk) -> tuple[list[Any], list[Json]]:
+        def keep(found: RecordChunk) -> Found:
             nonlocal seen
             first, seen = seen, seen + len(found.items)
             places = dealt(first, len(found.items), part, size).tolist()
-            return [found.items[i] for i in places], [[int(found.cursors[i]), first + i + 1] for i in places]
+            items, cursors, origins = self._all(found)
+            marks = [[int(cursors[i]), first + i + 1] for i in places]
+            return [items[i] for i in places], marks, origins and [origins[i] for i in places]
 
         return self._format.records(self, cursor), keep
+
+    def _all(self, found: RecordChunk) -> Found:
+        places = found.places() if self._wants_origins else ()
+        return found.items, found.cursors, [((self.url, place),) for place in places]

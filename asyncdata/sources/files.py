@@ -7,14 +7,24 @@ from typing import Any, TypeAlias
 
 from asyncdata.errors import brief, redact
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import Chunk, Chunks, Json
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.items import deal
-from asyncdata.storage import File, Listing, Storage, Transfer, check_options, check_urls, masked, origin_of
+from asyncdata.storage import (
+    File,
+    Listing,
+    Storage,
+    Transfer,
+    check_options,
+    check_urls,
+    masked,
+    origin_of,
+    public_url,
+)
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -107,7 +117,10 @@ class _Files(FileSource):
             found = listing.take(indexes)
             if self.storage_options or self.transfer:
                 buckets.add((file.url for file in found), self.storage(ctx.resources))
-            yield Chunk(list(map(masked, found)), after)
+            origins: list[Origin] | None = None
+            if ctx.origins:
+                origins = [((public_url(file.url), 0),) for file in found]
+            yield Chunk(list(map(masked, found)), after, origins)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"shuffle": self.shuffle}

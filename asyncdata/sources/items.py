@@ -17,7 +17,7 @@ from asyncdata.errors import StateError
 from asyncdata.order.randomness import draw, permute
 from asyncdata.order.shares import spread
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position, shifted
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Origin, Position, shifted
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
@@ -138,18 +138,21 @@ class _Items(Operator):
             step = await threads.run(_rows_per_chunk, read, data, ctx.memory)
         async for places, after in deal(ctx, size, self.shuffle, state, step):
             indexes = pick(places)
+            origins = await threads.run(origins_of, self.data, indexes) if ctx.origins else None
             if isinstance(indexes[0], list):  # A batch sampler's are few for their rows.
                 for k, batch in enumerate(indexes):
                     yield Chunk(
-                        [await threads.run(_copied_rows, read, data, batch)], partial(shifted, after, k)
+                        [await threads.run(_copied_rows, read, data, batch)],
+                        partial(shifted, after, k),
+                        origins and [origins[k]],
                     )
             elif read is not tables.by_index:
-                yield Chunk(await threads.run(_copied_rows, read, data, indexes), after)
+                yield Chunk(await threads.run(_copied_rows, read, data, indexes), after, origins)
             else:
                 rows = read(data, indexes)
                 if not (type(data) is range or all_immutable(rows)):
                     rows = await threads.run(Copier().unshared, rows)
-                yield Chunk(rows, after)
+                yield Chunk(rows, after, origins)
 
     async def _picker(self, ctx: RunContext) -> tuple[Callable[[Sequence[int]], Sequence[Any]], int]:
         """What gives the indexes at some places of the epoch, and the number of places."""
@@ -218,6 +221,15 @@ class _LookUp(Part, Mapper):
         if is_async(data.__getitem__):
             fn, bulk = partial(datasets.await_look_up, data), False
         return Step(id(self), self.name, fn, self.whole.concurrency, bulk=bulk)
+
+
+def origins_of(data: Any, indexes: Sequence[Any]) -> list[Origin]:
+    """One for each index, or for each list of indexes from a batch sampler."""
+    if len(indexes) and isinstance(indexes[0], list):
+        return [origins_of(data, batch) for batch in indexes]
+    if hasattr(type(data), "_asyncdata_records"):
+        return [(data.origin(int(index)),) for index in indexes]
+    return [((None, int(index)),) for index in indexes]
 
 
 def _is_plain_array(data: Any) -> bool:

@@ -21,7 +21,7 @@ from asyncdata.formats.choice import decoded, settles
 from asyncdata.formats.placeholders import accepts_html
 from asyncdata.order.randomness import permute
 from asyncdata.order.shares import Share, share
-from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Position
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, operator
@@ -101,7 +101,9 @@ class Read(FileSource, Downloader):
         def open(place: int, mark: Json) -> FileReader:
             index, part = spans[place]
             file = listing[index]
-            return FileReader(file, part, self._format_of(file.url, listing), mark, ahead, blanks)
+            return FileReader(
+                file, part, self._format_of(file.url, listing), mark, ahead, blanks, ctx.origins
+            )
 
         budget = ErrorBudget(ctx, self, self.on_error)
         turns = Interleave(len(spans), self._width, state, open, ahead.top_up, ctx.resources.threads, budget)
@@ -167,13 +169,14 @@ class _Slot:
         self.span, self.mark, self.reader = span, mark, reader
         self.items: list[Any] = []
         self.marks: Sequence[Json] = ()
+        self.origins: list[Origin] = []
 
     def give(self, count: int) -> tuple[list[Any], tuple[int, Json, Sequence[Json]]]:
         """The next records, and what it takes to tell the slot's mark after any of them."""
         items, track = self.items[:count], (self.span, self.mark, self.marks[:count])
         if count:
             self.mark, self.marks = self.marks[count - 1], self.marks[count:]
-            del self.items[:count]
+            del self.items[:count], self.origins[:count]
         return items, track
 
 
@@ -218,23 +221,27 @@ class Interleave:
         slots, width = self._slots, len(self._slots)
         for slot in slots:
             if not slot.items and slot.reader.peek():
-                slot.items, slot.marks = slot.reader.take()  # type: ignore[misc]
+                slot.items, slot.marks, slot.origins = slot.reader.take()  # type: ignore[misc]
         total = min(len(slot.items) * width + turn for turn, slot in enumerate(slots))
         items: list[Any] = [None] * total
+        origins: list[Origin] | None = [()] * total if slots[0].origins else None
         tracks = []
         for turn, slot in enumerate(slots):
-            items[turn::width], track = slot.give(len(range(turn, total, width)))
+            count = len(range(turn, total, width))
+            if origins:
+                origins[turn::width] = slot.origins[:count]
+            items[turn::width], track = slot.give(count)
             tracks.append(track)
         slots.rotate(-total)
         self._budget.counts.seen += total
         self._budget.passed(total)
-        return Chunk(items, partial(_position, self._opened, tracks))
+        return Chunk(items, partial(_position, self._opened, tracks), origins)
 
     async def _refill(self, slot: _Slot) -> None:
         await slot.reader.wait()
         parsed = slot.reader.take()
         if isinstance(parsed, tuple):
-            slot.items, slot.marks = parsed
+            slot.items, slot.marks, slot.origins = parsed
         elif isinstance(parsed, FormatError):  # Only damage is skipped: unlike a network fault, it recurs.
             self._budget.counts.seen += 1
             await self._budget.skip(parsed, f"a damaged part of {redact(slot.reader.url)}")

@@ -22,7 +22,7 @@ from typing import Any, Literal, TypeVar
 
 from asyncdata import checks
 from asyncdata.errors import Error, StateError, brief
-from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Position
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
@@ -130,7 +130,8 @@ class Stream(Operator):
                     kept, states = [item for item, _ in kept], [text for _, text in kept]
                 if kept:
                     counts = range(first + 1, read + 1, lanes)
-                    yield Chunk(kept, partial(_position, counts, states, intake.digests))
+                    origins: list[Origin] | None = [((None, n - 1),) for n in counts] if ctx.origins else None
+                    yield Chunk(kept, partial(_position, counts, states, intake.digests), origins)
         if read < delivered:
             raise StateError(
                 f"The source ended after {read:,} items, but the state is from item {delivered:,}."

@@ -4,17 +4,18 @@ from bisect import bisect_left
 from collections.abc import AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
 from functools import partial
-from itertools import accumulate, chain, groupby
+from itertools import accumulate, chain, groupby, pairwise
 from typing import Any, TypeVar
 
 import numpy as np
 
 from asyncdata import checks
 from asyncdata.errors import name_sample
-from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.chunks import Chunks, Json, Origin
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node, Upstream, at, within_next
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.origins import listed, records_of
 from asyncdata.pipeline.pipeline import Pipeline, Stage
 from asyncdata.pipeline.segment import Batcher
 from asyncdata.runtime.functions import pull
@@ -44,8 +45,10 @@ class _Batch(Batcher):
         async with aclosing(self.batches(source)) as lists:
             async for batches in lists:
                 ends = range(count + len(batches[0]), source.count + 1, self.size)[: len(batches)]
+                log = source.origins
+                origins = log and [listed(log.between(*edges)) for edges in pairwise([count, *ends])]
                 count = ends[-1]
-                yield source.output(batches, at(ends))
+                yield source.output(batches, at(ends), origins=origins)
                 del batches
 
     def demand(self, ctx: RunContext) -> Demand:
@@ -89,7 +92,11 @@ class Unbatch(Operator):
                     if flat := list(chain.from_iterable(groups))[delivered:]:
                         ends = [0, *accumulate(map(len, groups))]
                         locate = partial(_locate, count, ends, delivered)
-                        yield source.output(flat, locate, within_next(locate))
+                        origins = None
+                        if log := source.origins:
+                            parts = map(self._parts, log.between(count, source.count), map(len, groups))
+                            origins = list(chain.from_iterable(parts))[delivered:]
+                        yield source.output(flat, locate, within_next(locate), origins)
                     delivered, count = 0, count + len(groups)
                     continue
                 for group in run:
@@ -98,6 +105,10 @@ class Unbatch(Operator):
                             yield chunk
                     delivered, count = 0, count + 1
             source.forget(count)
+
+    def _parts(self, origin: Origin, size: int) -> list[Origin]:
+        """The origins of the `size` items of one list."""
+        return origin if isinstance(origin, list) and len(origin) == size else [records_of(origin)] * size
 
     def witness(self, state: Json) -> Json:
         return state
@@ -134,4 +145,7 @@ async def _stream(ctx: RunContext, source: Upstream, group: Any, count: int, del
             seen += len(items)
             if new := items[max(0, len(items) - (seen - delivered)) :]:
                 locate = at([count] * len(new), range(seen - len(new) + 1, seen + 1))
-                yield source.output(new, locate, within_next(locate))
+                origins: list[Origin] | None = source.origins and [records_of(source.origins[count])] * len(
+                    new
+                )
+                yield source.output(new, locate, within_next(locate), origins)

@@ -11,6 +11,7 @@ from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Upstream, at
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.origins import listed
 from asyncdata.runtime.functions import around
 from asyncdata.stages.batch import Gathering
 from asyncdata.stages.map import Measure
@@ -72,7 +73,11 @@ class _Bucket(Operator):
             end = start + len(window)
             counts = [start if n else end for n in states]
             locate = at(counts, [[n] for n in states] if all_tokens else states)
-            return source.output(lists[first:], locate, lambda _: end)
+            origins = None
+            if log := source.origins:  # The same lengths give the same cuts.
+                beside = [(length, log[index]) for index, (length, _) in enumerate(window, start)]
+                origins = list(map(listed, self._cut(beside)[first:]))
+            return source.output(lists[first:], locate, lambda _: end, origins)
 
         async for pairs in source:
             held += pairs

@@ -47,7 +47,9 @@ class _Cache(Operator):
         return Demand()  # A later pass may want other items.
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-        shares: dict[tuple[int, int], _CachedPass] = ctx.resources.shared((_Cache, id(source.node)), dict)
+        shares: dict[tuple[int, int], _CachedPass] = ctx.resources.shared(
+            ((_Cache, ctx.origins), id(source.node)), dict
+        )
         infos = [ctx.infos[earlier] for earlier in source.node.listers()]
         fresh, kept = source.origin.position is None, shares.get((ctx.lane, ctx.lanes))
         if fresh and kept and all(a is b for a, b in zip(kept.infos, infos, strict=True)):
@@ -66,4 +68,4 @@ class _Cache(Operator):
 
 def _copy_chunk(chunk: Chunk) -> Chunk:
     """Later stages may change a sample in place."""
-    return Chunk(list(Copier(everything=True).unshared(chunk.items)), chunk.after)
+    return Chunk(list(Copier(everything=True).unshared(chunk.items)), chunk.after, chunk.origins)

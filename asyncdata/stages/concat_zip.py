@@ -9,10 +9,11 @@ from typing import Any, TypeVar, overload
 
 from asyncdata.errors import StateError
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Position
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Origin, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.origins import records_of
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.pipeline.skip import skips
 from asyncdata.sources.read import Read
@@ -91,7 +92,7 @@ class _Concat(_Combine):
         for number in range(state or 0, len(inputs)):
             later = [upstream.origin for upstream in inputs[number + 1 :]]
             while chunk := await inputs[number].read():
-                yield Chunk(chunk.items, partial(_concat_position, number, chunk.after, later))
+                yield Chunk(chunk.items, partial(_concat_position, number, chunk.after, later), chunk.origins)
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         number = state and min(state, self.count - 1, [*before["branches"], None].index(None))
@@ -140,7 +141,8 @@ class _Zip(_Combine):
             if not (count := min(map(len, held))):
                 break
             spans = [upstream.span(done + 1, done + count) for upstream in inputs]
-            yield Chunk(list(builtins.zip(*held, strict=False)), partial(_zip_position, done, spans))
+            origins = _zip_origins(inputs, done, count) if ctx.origins else None
+            yield Chunk(list(builtins.zip(*held, strict=False)), partial(_zip_position, done, spans), origins)
             done += count
             for items, upstream in builtins.zip(held, inputs, strict=True):
                 del items[:count]
@@ -216,6 +218,12 @@ def _changes(node: Node, shortest: bool, path: tuple[str, ...] = ()) -> Iterator
             stage,
             (stage.name, stage.describe(False), earlier, sampler and id(sampler.sampler), draws, path),
         )
+
+
+def _zip_origins(inputs: Sequence[Upstream], done: int, count: int) -> list[Origin]:
+    """Equal entries both stay, as two sources in memory have the same indexes."""
+    sides = [each.origins.between(done, done + count) for each in inputs if each.origins]
+    return [sum(map(records_of, row), ()) for row in builtins.zip(*sides, strict=True)]
 
 
 def _zip_position(done: int, spans: Sequence[After], k: int) -> Position:

@@ -12,10 +12,11 @@ from asyncdata import checks
 from asyncdata.errors import StateError, blame, brief, name_sample, warn
 from asyncdata.order.randomness import derive
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Mark, Position
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Mark, Origin, Position
 from asyncdata.pipeline.context import Context, RunContext
 from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.runtime.functions import pull
 from asyncdata.sources.copies import as_given
@@ -58,6 +59,8 @@ class Input(Generic[T_co]):
         self._items: list[Any] = []
         self._used = 0
         self._restart = _Restart(saved, source.mark(0), 0)
+        self._read: list[Origin] = []  # Since the previous output, if the context asks for origins.
+        self._last: Origin = ()
 
     def __aiter__(self) -> Self:
         return self
@@ -68,6 +71,9 @@ class Input(Generic[T_co]):
             self._items, self._used = await anext(self._source), 0
         self._used += 1
         item: T_co = self._items[self._used - 1]
+        if self._source.origins:
+            self._last = self._source.origins[self._count - 1]
+            self._read.append(self._last)
         return item
 
     def save(self, value: Any = None) -> None:
@@ -79,6 +85,11 @@ class Input(Generic[T_co]):
         text = checks.json_text("What a stage saves", value)
         self._restart = _Restart(text, self._source.mark(self._count), self._count)
 
+    def _take_origin(self) -> Origin:
+        """That of the output just yielded."""
+        read, self._read = self._read, []
+        return flattened(read) if len(read) > 1 else self._last
+
     @property
     def _count(self) -> int:
         return self._source.count - len(self._items) + self._used
@@ -89,6 +100,9 @@ def stage(fn: Callable[Concatenate[Input[T], P], AsyncIterator[U]]) -> Callable[
 
     A resume restarts the generator at its last `Input.save`, and drops what it had delivered since. One
     that never saves is replayed from the start of the epoch. It runs on the event loop, so it must not block.
+
+    An output's `origins` are those of the inputs read since the previous output, or else of the last one that
+    the generator has read since it was started or restarted.
     """
     if not inspect.isasyncgenfunction(fn):
         raise TypeError(f"@stage needs an `async def` function that yields, not {brief(fn)}.")
@@ -123,8 +137,9 @@ class _Custom(Operator):
         outputs = self._outputs(Input(source, ctx.public, saved), delivered, read)
         async with aclosing(pull(outputs, ctx.resources.threads)) as lists:
             async for entries in lists:
-                items, restarts, counts, reads, checks = zip(*entries, strict=True)
-                yield Chunk(list(items), functools.partial(_position, restarts, counts, reads, checks))
+                items, restarts, counts, reads, checks, origins = zip(*entries, strict=True)
+                after = functools.partial(_position, restarts, counts, reads, checks)
+                yield Chunk(list(items), after, list(origins) if ctx.origins else None)
 
     async def _outputs(
         self, given: Input[Any], drop: int, read: int
@@ -134,12 +149,13 @@ class _Custom(Operator):
             async with aclosing(self.maker.__wrapped__(given, *self.args, **self.kwargs)) as items:
                 async for item in items:
                     restart, since = given._restart, since + 1 if given._restart is restart else 1
+                    origin = given._take_origin() if given._read else given._last
                     if not drop:
                         if not (given._used and item is given._items[given._used - 1]):
                             item = [item]
                             item = as_given(item)
                         count = given._count
-                        yield item, restart, since, count, given._source.check(restart.count, count)
+                        yield item, restart, since, count, given._source.check(restart.count, count), origin
                     elif not (drop := drop - 1) and given._count != read:
                         raise StateError(_UNREPEATABLE)
         except Exception as error:

@@ -14,8 +14,10 @@ from functools import partial
 from itertools import chain, count
 from typing import Any, TypeVar, Unpack
 
+from asyncdata.pipeline.chunks import Origin
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Part, operator
+from asyncdata.pipeline.origins import records_of
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import afinishing, is_async
@@ -72,7 +74,8 @@ class _Expand(Map):
 
 @operator
 class _Flatten(Part, Unbatch):
-    pass
+    def _parts(self, origin: Origin, size: int) -> list[Origin]:
+        return [records_of(origin)] * size  # A function's results need not line up with a batch's samples.
 
 
 def _call(read: Callable[[Any], Any], fn: Callable[[Any], Any], item: Any) -> Any:

@@ -7,10 +7,11 @@ from itertools import accumulate, groupby, pairwise
 from typing import Any, TypeVar
 
 from asyncdata import checks
-from asyncdata.pipeline.chunks import Chunk, Chunks, Json
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.runtime.functions import around
 from asyncdata.stages.map import Measure
@@ -70,6 +71,8 @@ class _Group(Operator):
             out = _Output(waiting)
             for index, (key, item) in enumerate(pairs, source.count - len(pairs)):
                 if index >= seen or index in reopened or key in waiting.groups:
+                    if source.origins:
+                        waiting.origins.setdefault(key, []).append(source.origins[index])
                     if waiting.add(key, index, item) == 1:
                         out.firsts.append(index)
                     if len(waiting.groups[key][1]) == self.size:
@@ -96,6 +99,8 @@ class _Waiting:
     def __init__(self) -> None:
         self.groups: OrderedDict[Any, tuple[int, list[Any]]] = OrderedDict()
         self.firsts: dict[int, None] = {}
+        self.origins: dict[Any, list[Origin]] = {}
+        """Of each group's items, if the context asks for them."""
         self.held = 0
 
     @property
@@ -123,12 +128,15 @@ class _Output:
     def __init__(self, waiting: _Waiting) -> None:
         self.items: list[Any] = []
         self.firsts = list(waiting.firsts)
+        self._origins: list[Origin] = []
         self._waiting = waiting
         self._events: list[tuple[int, int, int]] = []
 
     def release(self, key: Any, seen: int) -> None:
         first, items = self._waiting.pop(key)
         self.items.append((key, items))
+        if self._waiting.origins:
+            self._origins.append(flattened(self._waiting.origins.pop(key)))
         self._events.append((first, seen, self._waiting.oldest if self._waiting.groups else seen))
 
     def chunk(self, source: Upstream) -> Chunk:
@@ -137,6 +145,7 @@ class _Output:
             self.items,
             lambda k: (partial(_state, firsts, events, k), events[k - 1][2]),
             lambda k: events[k - 1][1],
+            self._origins or None,
         )
 
 

@@ -19,7 +19,7 @@ from asyncdata import checks
 from asyncdata.errors import Error, brief
 from asyncdata.order.randomness import derive, uniform
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Origin, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
@@ -132,6 +132,7 @@ class _Mix(Operator):
         for _, i in turns:
             inputs[i].run_ahead(1)
         at_hand: list[list[Any]] = [[] for _ in inputs]
+        known: list[list[Origin]] = [[] for _ in inputs]  # The origins of the items at hand.
         peeked: dict[int, Chunk] = {}  # These wait for their turn, as a chunk has no position before an item.
         while turns:
             before, items, moves = list(cursors), [], []
@@ -145,10 +146,12 @@ class _Mix(Operator):
                 items.append(item)
                 moves.append((i, cursor))
             if items:
-                yield Chunk(items, partial(_position, before, moves))
+                origins = [known[n][moved.k - 1] for n, moved in moves] if ctx.origins else None
+                yield Chunk(items, partial(_position, before, moves), origins)
             if chunk := peeked.pop(i, None) or await rounds[i].read():
                 if cursor.last:
                     at_hand[i], cursors[i] = chunk.items, cursor._replace(after=chunk.after, k=0)
+                    known[i] = chunk.origins or []
                 else:
                     peeked[i] = chunk
                     cursors[i] = self._start(ctx, clock, i, cursor._replace(last=chunk.items[0][0]))

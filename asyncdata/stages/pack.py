@@ -1,5 +1,6 @@
 """Documents into blocks of a fixed length."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import replace
@@ -11,10 +12,11 @@ import numpy as np
 from asyncdata import checks
 from asyncdata.errors import require
 from asyncdata.order.randomness import Ints
-from asyncdata.pipeline.chunks import Chunk, Chunks, Json
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream, at, within_next
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.seeds import Seed
@@ -119,7 +121,8 @@ class _Pack(Operator):
         async for documents in source:
             if delivered is not None:
                 text.start, delivered = _count_among(_ids(documents[0]), delivered), None
-            text.add(documents)
+            log = source.origins
+            text.add(documents, log and log.between(source.count - len(documents), source.count))
             for chunk in self._blocks(text, source, torch, all_tokens):
                 yield chunk
             source.forget(source.count)
@@ -129,18 +132,20 @@ class _Pack(Operator):
                 [np.full(self.length_ - left, (self.eos or 0) if self.pad is None else self.pad, np.int64)],
                 bare=True,
             )
+            origins = text.origins(1, left)
             [block] = self._rows(*text.take(1, self.length_)[:3], torch)
             block["labels"][left:] = IGNORED
-            yield source.output([block], at([source.count]))
+            yield source.output([block], at([source.count]), origins=origins)
 
     def _blocks(
         self, text: "_TokenBuffer", source: Upstream, torch: Any, all_tokens: bool
     ) -> Iterator[Chunk]:
         while count := min((text.end - text.start) // self.length_, max(1, _CHUNK_TOKENS // self.length_)):
+            origins = text.origins(count, self.length_)
             blocks, labels, starts, documents, offsets = text.take(count, self.length_)
             states = [[offset] for offset in offsets] if all_tokens else offsets
             rows = self._rows(blocks, labels, starts, torch)
-            yield source.output(rows, at(documents, states), within_next(at(documents, offsets)))
+            yield source.output(rows, at(documents, states), within_next(at(documents, offsets)), origins)
 
     def _rows(self, blocks: Ints, labels: Ints, starts: Ints, torch: Any) -> list[dict[str, Any]]:
         fields = {"input_ids": blocks, "labels": labels}
@@ -192,11 +197,12 @@ class _TokenBuffer:
         self._parts: list[Ints] = []
         self._edges = [0]  # Where each document that is still held begins, and where the last ends.
         self._numbers: list[int] = []  # The number of each among all documents, as empty ones are not held.
+        self._origins: list[Origin] = []  # Of each, if the context asks for them.
         self._count = 0
         self._ignored: list[Ints] = []  # The tokens that are not learned, in order.
 
-    def add(self, documents: list[Any], bare: bool = False) -> None:
-        after = [] if bare else self._eos
+    def add(self, documents: list[Any], origins: list[Origin] | None = None, bare: bool = False) -> None:
+        after, first, held = [] if bare else self._eos, self._count, len(self._numbers)
         for document in documents:
             if type(document) is _Masked:
                 document, ignored = document
@@ -209,6 +215,18 @@ class _TokenBuffer:
                 self._edges.append(self.end)
                 self._numbers.append(self._count)
             self._count += 1
+        if origins:
+            self._origins += [origins[number - first] for number in self._numbers[held:]]
+
+    def origins(self, count: int, size: int) -> list[Origin] | None:
+        """Of the next blocks: every document with a token in each, be that only its separator."""
+        if not self._origins:
+            return None
+        edges, starts = self._edges, range(self.start, self.start + count * size, size)
+        return [
+            flattened(self._origins[bisect_right(edges, start) - 1 : bisect_left(edges, start + size)])
+            for start in starts
+        ]
 
     def take(self, count: int, size: int) -> tuple[Ints, Ints, Ints, list[int], list[int]]:
         """Blocks, their labels, the places where documents begin, and the document and offset after each."""
@@ -222,7 +240,7 @@ class _TokenBuffer:
         blocks = held[: count * size].reshape(count, size)
         labels = self._labels(blocks)
         self._parts, self.start = [held[count * size :]], int(ends[-1])
-        del self._edges[: last[-1]], self._numbers[: last[-1]]
+        del self._edges[: last[-1]], self._numbers[: last[-1]], self._origins[: last[-1]]
         return blocks, labels, starts, numbers.tolist(), offsets.tolist()
 
     def _labels(self, blocks: Ints) -> Ints:

@@ -9,7 +9,7 @@ from itertools import groupby
 from asyncdata import checks
 from asyncdata.errors import Error
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position, StartPosition
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
@@ -42,6 +42,9 @@ class Repeat(Operator):
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"times": self.times}
+
+    def demand(self, ctx: RunContext) -> Demand:
+        return ctx.demand if ctx.dry and ctx.demand.kept == () else Demand()  # No round is wanted.
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         return state[0] if changed and isinstance(state, list) else state
@@ -117,7 +120,7 @@ class Rounds:
             self._empty += 1
             return None
         self._empty = -1
-        return Chunk(chunk.items, partial(_position, self._round, chunk.after))
+        return Chunk(chunk.items, partial(_position, self._round, chunk.after), chunk.origins)
 
     async def advance(self) -> None:
         start, *later = self._round.later or [None]

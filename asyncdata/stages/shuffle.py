@@ -43,7 +43,10 @@ class _Shuffle(Operator):
         def release(keys: Ints, indexes: Ints) -> Chunk:
             found, count = partial(locate, self.buffer, keys, indexes), source.count
             return source.output(
-                held.take(indexes), found, lambda k: int(min(count, max(keys[k - 1], indexes[k - 1] + 1)))
+                held.take(indexes),
+                found,
+                lambda k: int(min(count, max(keys[k - 1], indexes[k - 1] + 1))),
+                source.origins and source.origins.at(indexes.tolist()),
             )
 
         step = 1

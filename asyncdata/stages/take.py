@@ -90,7 +90,8 @@ class _Slice(Operator):
             if now := wanted[: _below(wanted, source.count)]:
                 counts = range(now.start + 1, now.stop + 1, now.step)
                 kept = items[now.start - before : now[-1] + 1 - before : now.step]
-                yield source.output(kept, at(counts, [[count, split] for count in counts]))
+                locate = at(counts, [[count, split] for count in counts])
+                yield source.output(kept, locate, origins=source.origins and source.origins.at(now))
             source.forget(source.count)
 
     def describe(self, replayed: bool) -> dict[str, Json]:

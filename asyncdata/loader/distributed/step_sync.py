@@ -32,6 +32,8 @@ _ADVICE = {
     "seed": "Give every rank the same seed. Each still gets its own samples.",
     "epoch": "Load the state, and call set_epoch, on every rank. Join local states with merge_states first.",
     "step": "Load the same state on every rank.",
+    "global step": "Load the same state on every rank.",
+    "global_batch": "Give every rank the same, and the same batch sizes.",
     "position": "Load the same state on every rank.",
     "lanes": "Give every rank the same workers and lanes, and load the same state.",
     "files": "Every rank must see the same files.",
@@ -126,12 +128,15 @@ def _join(dealer: Dealer, heard: Lines, position: EpochPosition) -> EpochPositio
 
 def handshake(state: State, uneven: str | None, steps_per_epoch: int | None, prefetch: int) -> Json:
     position = state.position
-    whole = position.at if position.rank is None else None
+    apart = uneven == "allow" and position.global_batch  # Each rank may have come to a step of its own.
+    whole = position.at if position.rank is None and not apart else None
     terms = {
         "seed": state.seed,
         "uneven": uneven,
         "steps_per_epoch": steps_per_epoch,
+        "global_batch": position.global_batch and [position.global_batch, state.batch_sizes],
         "epoch": state.epoch,
+        "global step": None if apart else [state.global_step, position.turn, position.within],
         "step": None if uneven == "allow" else state.step,
         "steps to skip": state.skip,
         "lanes": position.lanes,

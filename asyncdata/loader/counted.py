@@ -1,0 +1,335 @@
+"""Counted pipelines, whose items can be found by arithmetic, without making the ones before.
+
+Each class here is a stage as opened at a position. It gives the items and positions that the stage's `run`
+would, except that a skip leaves a gap.
+"""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from bisect import bisect_left, bisect_right
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+
+from asyncdata.errors import Error
+from asyncdata.loader.work import Call, InputCount, Work, is_work, makes_calls
+from asyncdata.order.clocks import ENDLESS, Clocks
+from asyncdata.order.randomness import Ints, permute
+from asyncdata.pipeline.chunks import Json, Origin, Position
+from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.segment import Batcher
+from asyncdata.pipeline.skip import skips
+from asyncdata.sources import tables
+from asyncdata.sources.copies import Copier
+from asyncdata.sources.files import _Files
+from asyncdata.sources.items import _Items, origins_of
+from asyncdata.stages.concat_zip import _Concat
+from asyncdata.stages.mix import _Mix
+from asyncdata.stages.repeat import Repeat, in_round
+from asyncdata.stages.take import _Skip, _Take
+from asyncdata.storage import masked, public_url
+
+_KEPT_ROUNDS = 4
+
+
+class Counted(ABC):
+    length: int
+    """The items that are left, or `ENDLESS`."""
+
+    @abstractmethod
+    def position(self, count: int) -> Position:
+        """After so many more items."""
+
+    @abstractmethod
+    async def work(self, counts: Ints) -> Work:
+        """What makes the items that come after these rising counts."""
+
+
+def is_counted(node: Node) -> bool:
+    return all(map(_kind_of, node.nodes())) and not any(isinstance(op, Batcher) for op in node.operators())
+
+
+def has_counted_batches(node: Node) -> bool:
+    """Whether its positions are known by arithmetic even where a skip moves the later items up."""
+    return all(map(_kind_of, node.nodes())) and not any(map(skips, node.operators()))
+
+
+def is_steady(node: Node) -> bool:
+    """Whether a counted pipeline is equally long in all epochs and rounds."""
+    return not any(
+        (isinstance(stage, _Mix) and stage.weights and stage.until.endswith("exhausted"))
+        or (isinstance(stage, _Items) and stage.sampler and stage.random)
+        for stage in node.operators()
+    )
+
+
+def counted(node: Node, ctx: RunContext, position: Position) -> Counted:
+    kind = _kind_of(node)
+    assert kind
+    return kind(node, node.context(ctx), *node.parts(position))
+
+
+def _kind_of(node: Node) -> Callable[..., Counted] | None:
+    stage = node.operator
+    if is_work(stage):
+        return _Mapped
+    if isinstance(stage, Batcher):
+        return _Batched
+    return None if isinstance(stage, _Mix) and stage.size else _KINDS.get(type(stage))
+
+
+async def _by_part(numbers: Ints, work: Callable[[int, Ints], Awaitable[Work]]) -> Work:
+    """The work for rows that each belong to a numbered part. `work` takes a part's number and rows."""
+    parts = [(int(number), np.flatnonzero(numbers == number)) for number in np.unique(numbers)]
+    return Work.joined([(rows.tolist(), await work(number, rows)) for number, rows in parts])
+
+
+def _total(lengths: Iterable[int]) -> int:
+    return min(ENDLESS, sum(lengths))
+
+
+class _Source(Counted):
+    def __init__(self, node: Node, ctx: RunContext, given: int | None) -> None:
+        self._stage: Any = node.operator
+        self._ctx, self._given = ctx, given or 0
+        self._size = node.length(replace(ctx, lane=0, lanes=1)) or 0
+        self.length = len(range(ctx.lane, self._size, ctx.lanes)) - self._given
+
+    def position(self, count: int) -> Position:
+        return [self._given + count]
+
+    async def work(self, counts: Ints) -> Work:
+        ctx, stage = self._ctx, self._stage
+        places = (counts + self._given) * ctx.lanes + ctx.lane
+        if stage.shuffle:
+            places = permute(ctx.key("order"), self._size, places)
+        ctx.meter.items += len(places)
+        return await self._at(places.tolist())
+
+    @abstractmethod
+    async def _at(self, places: list[int]) -> Work: ...
+
+
+class _InMemory(_Source):
+    _pick: Any = None
+
+    async def _at(self, places: list[int]) -> Work:
+        ctx, data = self._ctx, self._stage.data
+        self._pick = self._pick or (await self._stage._picker(ctx))[0]
+        indexes = list(self._pick(places))
+        origins = await ctx.resources.threads.run(origins_of, data, indexes) if ctx.origins else None
+        read = tables.reader(data)  # A dataset's lookups are a stage of the work.
+        return Work(indexes, origins, load=read and partial(_rows, read, data))
+
+
+def _rows(read: tables.Reader, data: Any, indexes: list[Any]) -> list[Any]:
+    if isinstance(indexes[0], list):  # From a batch sampler.
+        return [_rows(read, data, batch) for batch in indexes]
+    return Copier().unshared(read(data, indexes))
+
+
+class _Listed(_Source):
+    async def _at(self, places: list[int]) -> Work:
+        found = self._stage.listing(self._ctx).take(places)
+        origins: list[Origin] = [((public_url(file.url), 0),) for file in found] if self._ctx.origins else []
+        return Work(list(map(masked, found)), origins or None)
+
+
+class _Mapped(Counted):
+    def __init__(self, node: Node, ctx: RunContext, state: Json, position: Position) -> None:
+        self._node, self._ctx = node, ctx
+        self._input = counted(node.inputs[0], ctx, position)
+        while node.transparent:  # A dataset's lookups have the count of their source.
+            [node] = node.inputs
+            state, position = (*node.parts(position), None)[:2]
+        self._count = InputCount.of(state if makes_calls(self._node) else None)
+        self.length = self._input.length
+
+    def position(self, count: int) -> Position:
+        position = self._input.position(count)
+        return position if self._node.transparent else [self._count.state(count), position]
+
+    async def work(self, counts: Ints) -> Work:
+        work, ctx = await self._input.work(counts), self._ctx
+        if makes_calls(self._node):
+            counters = self._count.counters(counts.tolist(), ctx.lane, ctx.lanes)
+            work.calls.append(Call(self._node, ctx, counters))
+        return work
+
+
+class _Batched(Counted):
+    def __init__(self, node: Node, ctx: RunContext, state: Json, position: Position) -> None:
+        assert isinstance(node.operator, Batcher)
+        self._stage = node.operator
+        self._input = counted(node.inputs[0], ctx, position)
+        left, size = self._input.length, self._stage.size
+        self.length = left if left == ENDLESS else left // size if self._stage.drop_last else -(-left // size)
+
+    def position(self, count: int) -> Position:
+        return [None, self._input.position(min(count * self._stage.size, self._input.length))]
+
+    async def work(self, counts: Ints) -> Work:
+        raise NotImplementedError("`is_counted` leaves these out.")
+
+
+class _Sliced(Counted):
+    def __init__(self, node: Node, ctx: RunContext, state: Json, position: Position) -> None:
+        stage: Any = node.operator
+        wanted, step = stage.numbers[ctx.lane :: ctx.lanes], stage.numbers.step
+        self._read: int = state[0] if state else 0
+        self._split: bool = state[1] if state else ctx.lanes == 1 or (step == 1 and node.inputs[0].dealt)
+        if self._split:
+            first, lane = divmod(wanted.start, ctx.lanes)
+            ctx, wanted = replace(ctx, lane=lane), range(first, first + len(wanted) * step, step)
+        else:
+            ctx = replace(ctx, lane=0, lanes=1)
+        self._input = counted(node.inputs[0], ctx, position)
+        start, stop = (bisect_left(wanted, self._read + count) for count in (0, self._input.length))
+        self._wanted = wanted[start:stop]
+        self.length = ENDLESS if node.endless else len(self._wanted)
+
+    def position(self, count: int) -> Position:
+        read = self._wanted[count - 1] + 1 if count else self._read
+        return [[read, self._split], self._input.position(read - self._read)]
+
+    async def work(self, counts: Ints) -> Work:
+        return await self._input.work(self._wanted.start - self._read + counts * self._wanted.step)
+
+
+class _Chained(Counted):
+    def __init__(self, node: Node, ctx: RunContext, state: Json, *positions: Position) -> None:
+        self._first: int = state or 0
+        self._inputs = [
+            counted(each, replace(ctx, branch=(*ctx.branch, name)), position)
+            for each, name, position in zip(node.inputs, node.operator.branches, positions, strict=True)
+        ][self._first :]
+        self._later = positions[self._first :]
+        self._starts = [0, *accumulate(each.length for each in self._inputs[:-1])]
+        self.length = _total(each.length for each in self._inputs)
+
+    def position(self, count: int) -> Position:
+        at = max(0, bisect_left(self._starts, count) - 1)
+        position = self._inputs[at].position(count - self._starts[at])
+        return [self._first + at, *[None] * (self._first + at), position, *self._later[at + 1 :]]
+
+    async def work(self, counts: Ints) -> Work:
+        parts = np.searchsorted(self._starts, counts, side="right") - 1
+        return await _by_part(parts, lambda at, rows: self._inputs[at].work(counts[rows] - self._starts[at]))
+
+
+class _Rounds(Counted):
+    """An input again and again, up to the round `stop`. Rounds are counted from the one that is open."""
+
+    def __init__(
+        self, source: Node, ctx: RunContext, state: Json, position: Position, stop: int | None
+    ) -> None:
+        self._source, self._ctx = source, ctx
+        self._first: int = state[0] if isinstance(state, list) else state or 0
+        self._opened = counted(source, in_round(ctx, self._first, ctx.lane), position)
+        self._kept: dict[int, Counted] = {}
+        # The lengths of steady rounds repeat, as lanes take the shares in turn.
+        self._period = ctx.lanes if is_steady(source) else ENDLESS
+        self._starts = [0, self._opened.length]
+        self.first_length = self._opened.length
+        self.length = ENDLESS if stop is None else self._start(max(0, stop - self._first))
+
+    def position(self, count: int) -> Position:
+        number = self._round_of(count - 1) if count else 0
+        return [self._first + number, self._round(number).position(count - self._start(number))]
+
+    async def work(self, counts: Ints) -> Work:
+        parts, at = [], 0
+        while at < len(counts):
+            number = self._round_of(int(counts[at]))
+            stop = int(np.searchsorted(counts, self._start(number + 1)))
+            work = await self._round(number).work(counts[at:stop] - self._start(number))
+            parts.append((list(range(at, stop)), work))
+            at = stop
+        return Work.joined(parts)
+
+    def _round(self, number: int) -> Counted:
+        if not number:
+            return self._opened
+        if (found := self._kept.get(number)) is None:
+            found = counted(self._source, in_round(self._ctx, self._first + number, self._ctx.lane), None)
+            self._kept = dict([*self._kept.items(), (number, found)][-_KEPT_ROUNDS:])
+        return found
+
+    def _start(self, number: int) -> int:
+        """The items before a round."""
+        cycles, rest = divmod(number - 1, self._period) if number else (0, -1)
+        starts = self._starts
+        while len(starts) <= (self._period if cycles else rest) + 1:
+            # A new list, since a state may be taken from another thread.
+            self._starts = starts = [*starts, _total([starts[-1], self._round(len(starts) - 1).length])]
+        cycle = starts[self._period + 1] - starts[1] if cycles else 0
+        return _total([starts[rest + 1], cycles * cycle])
+
+    def _round_of(self, count: int) -> int:
+        if count < self.first_length:
+            return 0
+        reach = 2
+        while self._start(reach) <= count:
+            if reach > self._ctx.lanes and self._start(reach) == self._start(reach - self._ctx.lanes):
+                raise Error(f"There is nothing to repeat: {self._source!r} gives no items.")
+            reach = 2 * reach if self._period < ENDLESS else max(reach + 1, len(self._starts) - 1)
+        return bisect_right(range(reach), count, key=self._start) - 1
+
+
+def _repeated(node: Node, ctx: RunContext, state: Json, position: Position) -> Counted:
+    stage: Any = node.operator
+    return _Rounds(node.inputs[0], ctx, state, position, stage.times)
+
+
+class _Mixed(Counted):
+    def __init__(self, node: Node, ctx: RunContext, state: Json, *positions: Position) -> None:
+        stage: Any = node.operator
+        self._state = state = state or [[0, 1, False, None]] * len(positions)
+        self._inputs = [
+            _Rounds(each, replace(ctx, branch=(*ctx.branch, name)), mine[3], position, None)
+            for each, name, mine, position in zip(node.inputs, stage.names, state, positions, strict=True)
+        ]
+        lengths = [each.first_length for each in self._inputs]
+        left = [
+            ENDLESS if stage.repeats else 0 if mine[2] else n for mine, n in zip(state, lengths, strict=True)
+        ]
+        keys = [ctx.key("mix", ctx.branch, name, ctx.lane) for name in stage.names]
+        self._clocks = clocks = Clocks(stage.weights, keys, [mine[0] for mine in state], left)
+        self.length = clocks.length
+        if (
+            stage.until.endswith("exhausted") and not node.endless
+        ):  # It ends at a source's turn without an item.
+            drawn = (i for i in range(len(state)) if not stage.weights or stage.weights[i])
+            ends = [
+                (clocks.time(i, lengths[i]), i) for i in drawn if lengths[i] < ENDLESS and not state[i][2]
+            ]
+            self.length = sum(clocks.before(*(max if stage.repeats else min)(ends))) if ends else 0
+
+    def position(self, count: int) -> Position:
+        states, positions = [], []
+        for mine, source, given in zip(self._state, self._inputs, self._clocks.counts(count), strict=True):
+            round, position = source.position(given)
+            states.append([mine[0] + given, 1, mine[2] or given > source.first_length, round])
+            positions.append(position)
+        return [states, *positions]
+
+    async def work(self, counts: Ints) -> Work:
+        sources, numbers = self._clocks.at(counts)
+        return await _by_part(sources, lambda at, rows: self._inputs[at].work(numbers[rows]))
+
+
+_KINDS: dict[type, Callable[..., Counted]] = {
+    _Items: _InMemory,
+    _Files: _Listed,
+    _Take: _Sliced,
+    _Skip: _Sliced,
+    _Concat: _Chained,
+    Repeat: _repeated,
+    _Mix: _Mixed,
+}
