@@ -102,7 +102,7 @@ def test_users_text_stays_text():
 @pytest.mark.parametrize("whole", [False, True])
 def test_repeated_requests_are_counted(faulty_s3, whole):
     faulty_s3.put("a.txt", b"1\n")
-    faulty_s3.fail(503, 2, on="get")
+    faulty_s3.fail(500, 2, on="get")
     url, options = faulty_s3.url("a.txt"), faulty_s3.options
     stats = stats_after(ad.items([url]) | ad.fetch(**options) if whole else ad.read(url, **options))
     assert stats.stages[-1].retries == 2

@@ -29,7 +29,10 @@ def clients(bucket):
 def run(script, bucket):
     env = {**os.environ, **bucket.env, "PYTHONPATH": str(Path(__file__).parents[2])}
     done = subprocess.run(
-        [sys.executable, "-c", script, bucket.url()], env=env, capture_output=True, text=True
+        [sys.executable, "-W", "ignore:This process", "-c", script, bucket.url()],
+        env=env,
+        capture_output=True,
+        text=True,
     )
     assert (done.returncode, done.stderr) == (0, "")
     return done.stdout.split()

@@ -159,7 +159,7 @@ def test_a_long_listing_goes_on_after_its_last_page(faulty_s3):
     for name in wanted:
         faulty_s3.put(f"d/{name}", b"x")
     for engine in ("obstore", "fsspec"):
-        faulty_s3.fail(503, on="list", skip=1)
+        faulty_s3.fail(500, on="list", skip=1)
         assert names(faulty_s3.url("d/"), **faulty_s3.using(engine)) == wanted
         *_, last = requests = faulty_s3.requests("list")
         assert len(requests) == 3 and "start-after=d%2F0999" in last["path"]
