@@ -2,10 +2,15 @@
 
 import argparse
 
-from benchmarks import decoding, memory, resuming, steps, workers
+from benchmarks import decoding, memory, random_access, resuming, steps, workers
 
 BENCHMARKS = {
     "decoding": decoding.rate,
+    "shuffled": random_access.shuffled,
+    "lookups": random_access.lookups,
+    "resize": random_access.resize,
+    "seek": random_access.seek,
+    "large": random_access.large,
     "cost": steps.cost,
     "latency": steps.latency,
     "threads": steps.threads,

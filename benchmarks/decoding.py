@@ -21,17 +21,17 @@ BATCH, PER_SHARD, SHARDS, RUNS = 256, 1024, 8, 3
 
 
 def rate(scale: float) -> Iterator[str]:
-    photos, shards = _photos(64) * (PER_SHARD // 64), max(1, round(SHARDS * scale))
+    photos, shards = make_photos(64) * (PER_SHARD // 64), max(1, round(SHARDS * scale))
     with tempfile.TemporaryDirectory() as folder:
         write_alike(Path(folder), "train", shards, "jpg", photos)
         with serving(Path(folder)):
-            runs = [[_rate(_ours()), _rate(_torch(photos * shards))] for _ in range(RUNS)]
+            runs = [[batch_rate(_ours()), batch_rate(_torch(photos * shards))] for _ in range(RUNS)]
     ours, theirs = map(statistics.median, zip(*runs, strict=True))
     size = statistics.mean(map(len, photos))
     yield f"{ours:,.0f} JPEGs of {size / 1000:.0f} KB a second; torch {theirs:,.0f}"
 
 
-def _photos(count: int) -> list[bytes]:
+def make_photos(count: int) -> list[bytes]:
     rng, photos = np.random.default_rng(0), []
     for _ in range(count):
         coarse = PIL.Image.fromarray(rng.integers(0, 256, (24, 32, 3), np.uint8)).resize((500, 375))
@@ -43,7 +43,7 @@ def _photos(count: int) -> list[bytes]:
     return photos
 
 
-def _rate(batches: Iterable[object]) -> float:
+def batch_rate(batches: Iterable[object]) -> float:
     """Images a second, after the first two batches."""
     times = [time.perf_counter() for _ in batches]
     return (len(times) - 2) * BATCH / (times[-1] - times[1])
@@ -59,10 +59,10 @@ def _torch(photos: list[bytes]) -> Iterable[object]:
     from torch.utils.data import DataLoader
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return DataLoader(_Crops(photos), BATCH, num_workers=cores)
+    return DataLoader(Crops(photos), BATCH, num_workers=cores)
 
 
-class _Crops:
+class Crops:
     def __init__(self, photos: list[bytes]) -> None:
         self._photos = photos
 
