@@ -12,6 +12,7 @@ from asyncdata.pipeline.skip import Skip
 from asyncdata.sources.files import files
 from asyncdata.sources.items import items
 from asyncdata.sources.read import read
+from asyncdata.sources.records import Records
 from asyncdata.sources.stream import stream
 from asyncdata.stages.batch import batch, unbatch
 from asyncdata.stages.bucket import bucket
@@ -53,6 +54,7 @@ __all__ = [
     "Parquet",
     "Parser",
     "Pipeline",
+    "Records",
     "Skip",
     "Stage",
     "StateError",

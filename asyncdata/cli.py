@@ -21,6 +21,7 @@ from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import Skip
 from asyncdata.sources.files import files
 from asyncdata.sources.read import read
+from asyncdata.sources.records import Records, catalog_of
 from asyncdata.stages.batch import batch
 
 _STATUSES = (
@@ -66,6 +67,9 @@ def _parser() -> argparse.ArgumentParser:
     add(ls, "list the files")
     add(peek, "show the first records").add_argument("-n", "--count", type=int, default=3)
     add(check, "read every record, and list the damage")
+    add(index, "make the indexes that Records needs").add_argument(
+        "--index", metavar="FOLDER", help="a folder or URL for them (default: the user's cache folder)"
+    )
     timing = add(bench, "measure a pipeline, stage by stage", "files to read, or module:pipeline")
     timing.add_argument("--seconds", type=float, default=10, help="stop after so long (default: 10)")
     timing.add_argument("--workers", type=int, default=0)
@@ -142,6 +146,15 @@ def check(given: Namespace, output: Output) -> int:
         {"records": records, "damaged": problems}, f"{records:,} sound records, {problems:,} damaged places"
     )
     return int(problems > 0)
+
+
+def index(given: Namespace, output: Output) -> int:
+    catalog = catalog_of(Records(given.urls, given.format, index=given.index, storage_options=given.options))
+    records, count = len(catalog), len(catalog.listing)
+    if catalog.is_temporary:
+        raise Error("The store tells no versions of these files, so their indexes cannot be kept.")
+    output.show({"records": records, "files": count}, f"{records:,} records in {count:,} files")
+    return 0
 
 
 def bench(given: Namespace, output: Output) -> int:

@@ -1,6 +1,9 @@
 """An environment in which no client looks for a real cloud."""
 
+import atexit
 import os
+import shutil
+import tempfile
 
 import servers
 
@@ -15,7 +18,10 @@ def isolate():
     ]:
         if variable not in _KEPT:
             del os.environ[variable]
+    caches = tempfile.mkdtemp(prefix="asyncdata-tests-")
+    atexit.register(shutil.rmtree, caches, ignore_errors=True)
     os.environ.update(
+        XDG_CACHE_HOME=caches,
         AWS_ACCESS_KEY_ID=servers.KEY,
         AWS_SECRET_ACCESS_KEY=servers.SECRET,
         AWS_DEFAULT_REGION="us-east-1",

@@ -25,18 +25,18 @@ _BATCHES_AHEAD = 16
 # The numbers of the fields: in a message, a dictionary batch, a record batch and a footer.
 _KIND, _HEADER, _BODY_LENGTH = 1, 2, 3
 _ID, _DATA, _IS_DELTA = 0, 1, 2
-_BUFFERS, _COMPRESSION = 2, 3
+_LENGTH, _BUFFERS, _COMPRESSION = 0, 2, 3
 _DICTIONARIES, _BATCHES = 2, 3
 _DICTIONARY_BATCH, _RECORD_BATCH = 2, 3  # kinds of message
 
 
-class _IpcMessage(NamedTuple):
+class IpcMessage(NamedTuple):
     offset: int
     metadata: bytes
     body: bytes
 
 
-_Messages = Generator[_IpcMessage, None, None]
+_Messages = Generator[IpcMessage, None, None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,8 +65,12 @@ class Arrow(Format):
         return 0
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
-        with closing(self._messages(source)) as messages:
-            file, row = _IpcFile(source, messages, self.max_decoded_bytes), 0
+        return self.read(source, self.messages(source), 0, cursor)
+
+    def read(self, source: Source, messages: _Messages, row: int, cursor: int) -> Parsed:
+        """The rows from `cursor` on, of messages whose first batch begins at `row`."""
+        with closing(messages):
+            file = _IpcFile(source, messages, self.max_decoded_bytes)
             with decoding(source, 0, "the Arrow schema"):
                 reader = pyarrow("pyarrow.ipc").open_stream(file)
                 names = choose_columns(source, 0, reader.schema.names, self.columns)
@@ -79,7 +83,7 @@ class Arrow(Format):
                 row += len(batch)
                 del batch  # Two would be held while the next is decoded.
 
-    def _messages(self, source: Source) -> _Messages:
+    def messages(self, source: Source) -> _Messages:
         """From front to back, which needs no size and gives the sound part of a file that is cut short."""
         with closing(ByteStream(source.pieces())) as stream:
             if is_file := stream.peek(len(_MAGIC), at_least=len(_MAGIC)) == _MAGIC:
@@ -88,7 +92,7 @@ class Arrow(Format):
                     stream.skip_to(stream.offset + 8)
             first = int.from_bytes(stream.peek(4, at_least=4), "little")
             if not (is_file and 0 < first < _SMALLEST_MESSAGE):
-                while message := self._message(source, stream):
+                while message := self.message(source, stream):
                     yield message
                 _check_end(source, stream, is_file)
                 return
@@ -107,15 +111,15 @@ class Arrow(Format):
         if not all(start < first < last <= footer_start for first, last in ranges):
             raise ValueError("the footer points outside the file")
         size = self._length(source, start, min(ranges, default=(footer_start,))[0] - start)
-        yield _IpcMessage(start, file.read(start, start + size) + bytes(-size % 8), b"")
+        yield IpcMessage(start, file.read(start, start + size) + bytes(-size % 8), b"")
         for place, (first, last) in enumerate(ranges):
             file.expect(ranges[place + _BATCHES_AHEAD - 1 if place else 0 : place + _BATCHES_AHEAD])
             with closing(ByteStream(file.pieces(first, last), first)) as stream:
-                if not (message := self._message(source, stream)):
+                if not (message := self.message(source, stream)):
                     raise ValueError("the footer points at no batch")
             yield message
 
-    def _message(self, source: Source, stream: ByteStream) -> _IpcMessage | None:
+    def message(self, source: Source, stream: ByteStream) -> IpcMessage | None:
         """The next message, or None at the end marker."""
 
         def take(size: int) -> bytes:
@@ -129,13 +133,19 @@ class Arrow(Format):
             length = take(4)
         if not (metadata := take(int.from_bytes(length, "little"))):
             return None
-        return _IpcMessage(offset, metadata, take(_FlatTable.root(metadata).number(_BODY_LENGTH, "<q")))
+        return IpcMessage(offset, metadata, take(_FlatTable.root(metadata).number(_BODY_LENGTH, "<q")))
 
     def _length(self, source: Source, offset: int, size: int) -> int:
         if not 0 <= size <= self.max_batch_bytes:
             limit = f"Arrow(max_batch_bytes={self.max_batch_bytes})"
             raise damage(source, offset, f"a message of {size} bytes is over {limit}, or is not Arrow.")
         return size
+
+
+def rows_of(message: IpcMessage) -> int | None:
+    """None unless it is a record batch."""
+    root = _FlatTable.root(message.metadata)
+    return root.table(_HEADER).number(_LENGTH, "<q") if root.number(_KIND, "B") == _RECORD_BATCH else None
 
 
 def _cut(source: Source, offset: int) -> FormatError:
@@ -181,7 +191,7 @@ class _IpcFile(io.RawIOBase):
             if message.body:
                 yield message.body
 
-    def _check(self, message: _IpcMessage) -> None:
+    def _check(self, message: IpcMessage) -> None:
         root = _FlatTable.root(message.metadata)
         kind, held = root.number(_KIND, "B"), self._dictionaries
         stored = decoded = 0
@@ -199,7 +209,7 @@ class _IpcFile(io.RawIOBase):
             raise damage(self._source, message.offset, problem)
 
 
-def _inflated(batch: "_FlatTable", message: _IpcMessage) -> int:
+def _inflated(batch: "_FlatTable", message: IpcMessage) -> int:
     """A compressed buffer begins with its full length, or with -1 if it was left as it is."""
     if not batch.has(_COMPRESSION) and b"ARROW:experimental_compression" not in message.metadata:
         return len(message.body)

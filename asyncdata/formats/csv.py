@@ -120,6 +120,10 @@ class Csv(Format):
         return f"csv({', '.join(changed)})" if changed else "csv"
 
     @property
+    def name(self) -> str:
+        return "tsv" if self.delimiter == "\t" else "csv"
+
+    @property
     def _has_header(self) -> bool:
         return self.header is None or self.header is True
 
@@ -128,16 +132,20 @@ class Csv(Format):
         return '"' if self.quote == AUTO else self.quote
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
-        name = "tsv" if self.delimiter == "\t" else "csv"
-        with open_text(source, cursor, self.max_header_bytes, name) as (head, stream):
-            if (table := _find_table(self, source, head)) is None:
-                return
-            first = table.rows[0]
-            columns = _Columns(self, source, table)
-            stream.skip_to((first.end or 0) if self._has_header else first.start)
-            line = len(head.encoding.line_ends(head.data[: stream.offset])) + 1
-            rows = split_rows(stream, head.encoding, table.dialect, self.max_record_bytes, line)
-            yield from chunked(columns.records(rows, numbered=not cursor))
+        with open_text(source, cursor, self.max_header_bytes, self.name) as (head, stream):
+            if (table := find_table(self, source, head)) is not None:
+                yield from self.read(source, head, stream, table, numbered=not cursor)
+
+    def read(
+        self, source: Source, head: TextHead, stream: ByteStream, table: "Table", numbered: bool
+    ) -> Parsed:
+        """The records below the header, from where the stream stands."""
+        first = table.rows[0]
+        columns = Columns(self, source, table)
+        stream.skip_to((first.end or 0) if self._has_header else first.start)
+        line = len(head.encoding.line_ends(head.data[: stream.offset])) + 1
+        rows = split_rows(stream, head.encoding, table.dialect, self.max_record_bytes, line)
+        return chunked(columns.records(rows, numbered))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,10 +155,10 @@ class Tsv(Csv):
     delimiter: str | None = "\t"
 
 
-class _Columns:
+class Columns:
     """Makes records of one file's rows."""
 
-    def __init__(self, format: Csv, source: Source, table: "_Table") -> None:
+    def __init__(self, format: Csv, source: Source, table: "Table") -> None:
         first = table.rows[0]
         self._source = source
         self._delimiter = table.dialect.delimiter
@@ -276,7 +284,7 @@ def _padding(format: Csv, rows: list[Row]) -> frozenset[int]:
     )
 
 
-class _Table(NamedTuple):
+class Table(NamedTuple):
     """The first rows of a file, as one delimiter would have them."""
 
     dialect: Dialect
@@ -291,7 +299,7 @@ class _Table(NamedTuple):
         return alike / max(len(others), 1), -first.start
 
 
-def _find_table(format: Csv, source: Source, head: TextHead) -> _Table | None:
+def find_table(format: Csv, source: Source, head: TextHead) -> Table | None:
     """Choose the delimiter and the first row. None for a file without rows."""
     ends = head.encoding.line_ends(head.data).tolist()
     if not ends and CR in head.encoding.units(head.data)[: None if head.whole else -1]:
@@ -327,7 +335,7 @@ def _find_table(format: Csv, source: Source, head: TextHead) -> _Table | None:
     return best._replace(dialect=dialect)
 
 
-def _sample(format: Csv, head: TextHead, start: int, stop: int, delimiter: str) -> _Table:
+def _sample(format: Csv, head: TextHead, start: int, stop: int, delimiter: str) -> Table:
     dialect = Dialect(delimiter, format._quote, format.escape, format.max_header_bytes)
     rows = list(islice(_head_rows(format, head, start, stop, dialect), _SAMPLE_ROWS))
     if rows and rows[-1].end is None:
@@ -335,7 +343,7 @@ def _sample(format: Csv, head: TextHead, start: int, stop: int, delimiter: str) 
         if head.whole and not rows:
             rows = [unfinished._replace(problem="the first row has a quote that never closes.")]
     titles = count_titles(rows) if format._has_header and format.skip_lines is None else 0
-    return _Table(dialect, rows[titles:], rows[titles - 1] if titles else None)
+    return Table(dialect, rows[titles:], rows[titles - 1] if titles else None)
 
 
 def _head_rows(format: Csv, head: TextHead, start: int, stop: int, dialect: Dialect) -> Iterator[Row]:
@@ -356,7 +364,7 @@ def _with_escape(format: Csv, head: TextHead, start: int, stop: int, dialect: Di
     return dialect._replace(escape="\\") if any(broken(None)) and not any(broken("\\")) else dialect
 
 
-def _check_header(format: Csv, source: Source, table: _Table) -> None:
+def _check_header(format: Csv, source: Source, table: Table) -> None:
     """Refuse to guess, where data could become the header."""
     title, first = table.title, table.rows[0]
     if title and (keeping := _title_as_header(format, table)):
@@ -374,7 +382,7 @@ def _check_header(format: Csv, source: Source, table: _Table) -> None:
         raise _ambiguity(source, first.start, problem, first.line)
 
 
-def _title_as_header(format: Csv, table: _Table) -> str | None:
+def _title_as_header(format: Csv, table: Table) -> str | None:
     """The options that make a header of the title, if the file also makes sense under it."""
     title, first, delimiter = table.title, table.rows[0], table.dialect.delimiter
     if not title or first.line > title.line + 1 or title.cells[0] == "sep=":

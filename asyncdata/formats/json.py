@@ -39,7 +39,7 @@ _TRAILING_COMMA = re.compile(r",\s*(?:[]}]|$)")
 # About what CPython spends on the container, the entry, the number or the string that a mark stands for.
 _WEIGHTS = {ord("{"): 64, ord("["): 64, ord(":"): 64, ord(","): 32, ord('"'): 16}
 
-_HEAD = 64 << 10
+HEAD = 64 << 10
 _WINDOW = 256 << 10
 _SPACE = " \t\r\n"
 _MORE = "more text follows the array. If each line is one record, pass format='jsonl'."
@@ -195,9 +195,9 @@ class Json(Jsonl):
         return False
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
-        with open_text(source, cursor, _HEAD, self.name) as (head, stream):
+        with open_text(source, cursor, HEAD, self.name) as (head, stream):
             encoding = head.encoding
-            start, opening = _opening(source, head)
+            start, opening = find_opening(source, head)
             if opening is None:
                 stream.skip_to(len(encoding.bom))
                 yield from LineReader(self, source, stream, encoding, None if cursor else 1).read(sys.maxsize)
@@ -205,18 +205,18 @@ class Json(Jsonl):
             array = opening == "["
             stream.skip_to(start + array * encoding.unit.itemsize)
             yield from chunked(
-                _ValueReader(self, source, stream, encoding, array, resumed=bool(cursor)).read()
+                ValueReader(self, source, stream, encoding, array, resumed=bool(cursor)).read()
             )
 
 
-def _opening(source: Source, head: TextHead) -> tuple[int, str | None]:
+def find_opening(source: Source, head: TextHead) -> tuple[int, str | None]:
     """The place and the bracket with which the text begins. There is no bracket for JSON Lines."""
     bom, width = len(head.encoding.bom), head.encoding.unit.itemsize
     text = str(head.data[bom:], head.encoding.name, "replace")
     body = text.lstrip(_SPACE)
     start = bom + (len(text) - len(body)) * width
     if not body and not head.whole:
-        raise head.error or damage(source, 0, f"the file begins with {_HEAD} bytes of white space.")
+        raise head.error or damage(source, 0, f"the file begins with {HEAD} bytes of white space.")
     if body.startswith(("#", "//", "/*", "```")):
         raise damage(source, start, "JSON has no comments or Markdown code fences. Remove this line.")
     line, _, rest = body.partition("\n")
@@ -229,7 +229,7 @@ def _opening(source: Source, head: TextHead) -> tuple[int, str | None]:
     return start, "{" if body.startswith("{") and not closed and "\n" in body else None
 
 
-class _ValueReader:
+class ValueReader:
     """Reads the elements of an array, or objects that follow one another.
 
     An element's cursor is at the comma or bracket after it. An object's cursor is after its brace.

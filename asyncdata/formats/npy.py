@@ -116,7 +116,7 @@ def _is_plain(descr: Any) -> bool:
     return type(descr) is list and all(_is_plain(field[1]) for field in descr)
 
 
-class _ArrayFormat(Format):
+class ArrayFormat(Format):
     """A cursor is the offset where a record ends."""
 
     max_header_bytes: int
@@ -127,10 +127,10 @@ class _ArrayFormat(Format):
         """The bytes of one record, or a `FormatError`. A file of bare values has no header."""
 
     @abstractmethod
-    def _cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
+    def cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
         """The records in some whole strides, or in what the array has after the last of those."""
 
-    def _check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
+    def check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
         if header and size < header.end:
             raise damage(source, size, f"the file is cut short: its array has the shape {header.shape}.")
         if header and size > header.end:
@@ -157,7 +157,7 @@ class _ArrayFormat(Format):
                 closing(ByteStream(_joined(source, 0, _ENDLESS if whole else _HEAD)))
             )
             try:
-                header, stride = self._open(source, stream)
+                header, stride = self.open(source, stream)
             except FormatError:
                 if start:
                     return
@@ -178,9 +178,9 @@ class _ArrayFormat(Format):
             if is_last:
                 if source.size is None:
                     stream.skip_to(end + 1)
-                self._check_size(source, header, stream.offset if source.size is None else source.size)
+                self.check_size(source, header, stream.offset if source.size is None else source.size)
 
-    def _open(self, source: Source, stream: ByteStream) -> tuple[_NpyHeader | None, int]:
+    def open(self, source: Source, stream: ByteStream) -> tuple[_NpyHeader | None, int]:
         name = type(self).__name__
         header = _read_header(source, stream, name, self.max_header_bytes)
         if header is None and _PACKED.match(bytes(stream.peek(MAGIC_BYTES, at_least=MAGIC_BYTES))):
@@ -207,9 +207,9 @@ class _ArrayFormat(Format):
             data = stream.take(size)
             if len(data) < size:  # Only bare values may end anywhere.
                 if header is None:
-                    yield from self._cut(source, header, offset, data)
+                    yield from self.cut(source, header, offset, data)
                 return
-            yield from self._cut(source, header, offset, data)
+            yield from self.cut(source, header, offset, data)
 
 
 def _joined(source: Source, start: int, middle: int, stop: int = _ENDLESS) -> Iterator[memoryview]:
@@ -226,7 +226,7 @@ def _by_row(header: _NpyHeader, data: bytes) -> Iterator[memoryview]:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Npy(_ArrayFormat):
+class Npy(ArrayFormat):
     """`array[i]` for each `i`, with memory of its own and in this machine's byte order.
 
     Args:
@@ -254,7 +254,7 @@ class Npy(_ArrayFormat):
             raise damage(source, 0, f"an array of the shape {header.shape} has no rows with data.")
         return max(stride, 1)
 
-    def _cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
+    def cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
         stride = self._stride(source, header)
         assert header
         dtype = header.dtype.newbyteorder("=")
@@ -274,7 +274,7 @@ class Npy(_ArrayFormat):
 
 
 @dataclass(frozen=True)
-class Tokens(_ArrayFormat):
+class Tokens(ArrayFormat):
     """An int64 array for each `length` consecutive ids of a file.
 
     Args:
@@ -311,7 +311,7 @@ class Tokens(_ArrayFormat):
             raise damage(source, 0, f"the array holds {header.dtype}, but Tokens was given {self.dtype}.")
         return int(self.length * self.dtype.itemsize)
 
-    def _cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
+    def cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
         width = self.dtype.itemsize
         ids = np.frombuffer(data, header.dtype if header else self.dtype, len(data) // width)
         if len(ids) >= self.length:
@@ -323,7 +323,7 @@ class Tokens(_ArrayFormat):
         elif len(ids) and self.tail == "keep":
             yield RecordChunk([ids.astype(np.int64)], [offset + ids.nbytes])
 
-    def _check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
+    def check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
         if header is None and size % self.dtype.itemsize:
             raise damage(source, size, "the file is cut short within a value, or has another dtype.")
-        super()._check_size(source, header, size)
+        super().check_size(source, header, size)

@@ -96,6 +96,10 @@ class Parquet(IndexedFormat[_Footer]):
         with decoding(source, max(0, file.size - 8), "the footer"):
             return self._open(source, file, _SparseFile(file.size))
 
+    def group_ends(self, source: Source) -> list[int]:
+        """The number of rows up to the end of each row group."""
+        return [group.rows.stop for group in self._index(source).groups]
+
     def _part(self, source: Source, index: _Footer, start: int, stop: int, cursor: int | None) -> Parsed:
         """A range of bytes stands for the same share of the rows, so even one row group can be shared."""
         file, groups = index.file, index.groups

@@ -1,8 +1,10 @@
 """WebDataset shards: tar archives in which neighbouring files with one key form a sample."""
 
 from bisect import bisect_left
+from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from asyncdata.formats.base import (
@@ -74,17 +76,26 @@ class Tar(Format):
         return is_built_in(self)
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
-        def open(stream: ByteStream, split: SplitNames) -> MemberReader:
-            return MemberReader(source, stream, split, self.max_header_bytes, self.max_padding_bytes)
+        links = self.links(source)
+        return self.read(source, ByteStream(links.pieces(cursor), cursor), links)
 
-        links = LinkTargets(source, open, self.max_held_bytes)
-        with closing(ByteStream(links.pieces(cursor), cursor)) as stream:
+    def links(self, source: Source, known: Mapping[int, tuple[int, int]] | None = None) -> LinkTargets:
+        return LinkTargets(source, partial(self._open, source), self.max_held_bytes, known)
+
+    def _open(self, source: Source, stream: ByteStream, split: SplitNames) -> MemberReader:
+        return MemberReader(source, stream, split, self.max_header_bytes, self.max_padding_bytes)
+
+    def read(self, source: Source, stream: ByteStream, links: LinkTargets) -> Parsed:
+        """The records of a stream that stands at a cursor."""
+        with closing(stream):
             ready = ChunkBuilder()
             try:
                 if self.group:
-                    yield from self._samples(source, open(stream, split_names), links, ready, cursor)
+                    reader = self._open(source, stream, split_names)
+                    yield from self._samples(source, reader, links, ready, stream.offset)
                 else:
-                    yield from self._blobs(source, open(stream, whole_names), links, ready, cursor)
+                    reader = self._open(source, stream, whole_names)
+                    yield from self._blobs(source, reader, links, ready, stream.offset)
             except Exception:
                 yield from ready.flush()
                 raise

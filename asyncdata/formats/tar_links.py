@@ -5,7 +5,7 @@ is done until a link is met. Then one pass finds the names that links lead to, a
 """
 
 import posixpath
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, suppress
 from typing import NamedTuple
 
@@ -30,8 +30,14 @@ class LinkTargets:
     """A link is known by the offset at which its header ends."""
 
     def __init__(
-        self, source: Source, open: Callable[[ByteStream, SplitNames], MemberReader], max_held_bytes: int
+        self,
+        source: Source,
+        open: Callable[[ByteStream, SplitNames], MemberReader],
+        max_held_bytes: int,
+        known: Mapping[int, tuple[int, int]] | None = None,
     ) -> None:
+        """`known` has the start and size of each link's file, from an earlier search."""
+        self._known = known
         self._source, self._open, self._room = source, open, max_held_bytes
         self._limit = f"Tar(max_held_bytes={max_held_bytes})"
         self._interrupted = False
@@ -49,6 +55,10 @@ class LinkTargets:
                     pieces, self._interrupted = self._source.pieces(offset), False
         finally:
             close_pieces(pieces)
+
+    def places(self) -> list[tuple[int, int, int]]:
+        """Each link that has been found, with the start and size of its file."""
+        return [(link, target.start, target.size) for link, target in (self._targets or {}).items()]
 
     def size(self, start: int) -> int:
         return target.size if (target := self._target(start)) else 0
@@ -69,6 +79,8 @@ class LinkTargets:
         return data if len(data) == target.size else "is a link to a file that is cut short."
 
     def _target(self, start: int) -> _Target | None:
+        if self._known is not None:
+            return _Target(*self._known[start], None) if start in self._known else None
         if self._targets is None:  # Before Python 3.12, cached_property has one lock for all instances.
             self._targets = self._search()
         return self._targets.get(start)

@@ -92,7 +92,7 @@ class Encoding(NamedTuple):
 
 
 UTF8 = Encoding("UTF-8", b"", np.dtype("u1"))
-_ENCODINGS = (
+ENCODINGS = (
     UTF8._replace(bom=codecs.BOM_UTF8),
     Encoding("UTF-16-LE", codecs.BOM_UTF16_LE, np.dtype("<u2")),
     Encoding("UTF-16-BE", codecs.BOM_UTF16_BE, np.dtype(">u2")),
@@ -111,7 +111,7 @@ def _encoding_of(source: Source, head: bytes, format: str) -> Encoding:
     if head.startswith(ZIP_MAGIC):
         problem = f"this is a zip archive. If it holds such text, pass format='{format}.zip'."
         raise damage(source, 0, f"{problem} Save a spreadsheet as CSV.")
-    return next(encoding for encoding in _ENCODINGS if head.startswith(encoding.bom))
+    return next(encoding for encoding in ENCODINGS if head.startswith(encoding.bom))
 
 
 class TextHead(NamedTuple):

@@ -302,36 +302,36 @@ class Zip(IndexedFormat[_Index]):
     def _part(self, source: Source, index: _Index, start: int, stop: int, cursor: int | None) -> Parsed:
         file, directory = index
         if self.group and self.strict:
-            self._check_neighbours(source, directory)
+            self.check_neighbours(source, directory)
         first, end = cursor or self._border(directory, start), self._border(directory, stop)
         if not start and not cursor:
-            yield from self._strays(source, directory, range(first))
+            yield from self.strays(source, directory, range(first))
         if first < end:
             edges = int(directory.offsets[first]), int(directory.offsets[end])
             with closing(ByteStream(file.pieces(*edges), edges[0])) as stream:
-                yield from chunked(self._read(source, stream, directory, range(first, end)))
+                yield from chunked(self.read(source, stream, directory, range(first, end)))
         elif not start and not cursor and first == len(directory):
             names, _ = whole_names([directory[member].name for member in range(first)])
             if any(names):
                 raise damage(source, 0, NO_SAMPLES)
 
-    def _check_neighbours(self, source: Source, directory: ZipDirectory) -> None:
+    def check_neighbours(self, source: Source, directory: ZipDirectory) -> None:
         """Refuse a key that comes again with none of the extensions it had, before any sample is given."""
         seen: dict[int, frozenset[str]] = {}
         shared: dict[frozenset[str], frozenset[str]] = {}
-        for key, run in groupby(self._members(directory, range(len(directory))), itemgetter(2)):
+        for key, run in groupby(self.members(directory, range(len(directory))), itemgetter(2)):
             members = list(run)
             fields = frozenset(member[3].lower() for member in members)
             if seen.setdefault(hash(key), shared.setdefault(fields, fields)).isdisjoint(fields):
                 raise scattered(source, members[0][1].offset, key, fields, "Zip")
 
-    def _strays(self, source: Source, directory: ZipDirectory, indices: range) -> Iterator[FormatError]:
+    def strays(self, source: Source, directory: ZipDirectory, indices: range) -> Iterator[FormatError]:
         for entry in map(directory.__getitem__, indices if self.group and self.strict else ()):
             (key,), (extension,) = split_names([entry.name])
             if key and extension is None and entry.size and not entry.is_link and not is_document(key):
                 yield no_extension(source, entry.offset, key, "Zip")
 
-    def _members(self, directory: ZipDirectory, indices: range) -> Iterator[_Member]:
+    def members(self, directory: ZipDirectory, indices: range) -> Iterator[_Member]:
         split = split_names if self.group else whole_names
         for index in indices:
             entry = directory[index]
@@ -342,18 +342,18 @@ class Zip(IndexedFormat[_Index]):
     def _border(self, directory: ZipDirectory, offset: int) -> int:
         """The index of the first member that begins a record at or after `offset`."""
         index = int(directory.offsets[:-1].searchsorted(offset))
-        before = next(self._members(directory, range(index - 1, -1, -1)), None) if self.group else None
-        after = self._members(directory, range(index, len(directory)))
+        before = next(self.members(directory, range(index - 1, -1, -1)), None) if self.group else None
+        after = self.members(directory, range(index, len(directory)))
         return next((index for index, _, key, _ in after if not before or key != before[2]), len(directory))
 
-    def _read(self, source: Source, stream: ByteStream, directory: ZipDirectory, indices: range) -> OneByOne:
+    def read(self, source: Source, stream: ByteStream, directory: ZipDirectory, indices: range) -> OneByOne:
         held, folder, passed = 0, folder_url(source.url), indices.start
-        for _, members in groupby(self._members(directory, indices), itemgetter(2 if self.group else 0)):
+        for _, members in groupby(self.members(directory, indices), itemgetter(2 if self.group else 0)):
             sample: dict[str, Any] = {"__key__": "", "__url__": source.url}
             room = self.max_record_bytes
             for index, entry, key, extension in members:
                 if index > passed:
-                    yield from self._strays(source, directory, range(passed, index))
+                    yield from self.strays(source, directory, range(passed, index))
                 passed, stop = index + 1, int(directory.offsets[index + 1])
                 if held > _STEP_BYTES or len(stream.at_hand(stop - stream.offset)) < stop - stream.offset:
                     yield None
@@ -372,4 +372,4 @@ class Zip(IndexedFormat[_Index]):
                     break
             else:
                 yield sample if self.group else Blob(folder + key, sample[""]), index + 1
-        yield from self._strays(source, directory, range(passed, indices.stop))
+        yield from self.strays(source, directory, range(passed, indices.stop))

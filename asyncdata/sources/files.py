@@ -13,7 +13,7 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.runtime.loop import Resources
-from asyncdata.sources.items import deal
+from asyncdata.sources.dealing import deal
 from asyncdata.storage import (
     File,
     Listing,

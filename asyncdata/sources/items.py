@@ -1,8 +1,7 @@
 """Anything with a length and indexing."""
 
-import asyncio
 import hashlib
-from collections.abc import AsyncIterator, Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,29 +12,33 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata import checks
-from asyncdata.errors import StateError
-from asyncdata.order.randomness import draw, permute
+from asyncdata.errors import StateError, warn
+from asyncdata.order.randomness import draw
 from asyncdata.order.shares import spread
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Origin, Position, shifted
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, shifted
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
-from asyncdata.pipeline.operator import Kind, Operator, Part, operator
+from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.seeds import Seed
-from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, weigh
+from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, ChunkSizer, weigh
 from asyncdata.sources import datasets, tables
 from asyncdata.sources.copies import Copier, all_immutable
+from asyncdata.sources.dealing import deal
 from asyncdata.sources.digest import digest, digest_together
+from asyncdata.sources.records import Records, RecordWindow, catalog_of, is_records, read_records
 from asyncdata.sources.samplers import Indexes, SeededSampler, is_fixed
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _ROUNDS_PER_EPOCH = 1000
+_RECORD_TASKS = 32
+"""Each reads its records concurrently. More would be shorter, and merge fewer neighbours."""
 
 
 class Indexable(Protocol[T_co]):
@@ -90,7 +93,8 @@ def items(
             from the loader's seed, and its `set_epoch` is called. With a batch sampler, each item is a list.
         weights: One for each item. An epoch is then as many draws by weight as there are items, with
             replacement.
-        concurrency: The most lookups in flight. A dataset's `__getitem__` runs in threads.
+        concurrency: The most lookups in flight. A dataset's `__getitem__` runs in threads. `Records`
+            needs none: it reads ahead as far as `memory` allows.
     """
     datasets.check_map_style(data)
     tables.check_columns(data)
@@ -105,7 +109,8 @@ def items(
     )
     if tables.reader(data):
         return Pipeline(Node(source))
-    return Pipeline(Node(_LookUp(whole=source), (Node(source),)))
+    look_up = _LookUpRecords if is_records(data) else _LookUp
+    return Pipeline(Node(look_up(whole=source), (Node(source),)))
 
 
 def _checked_weights(given: Any, size: int) -> NDArray[np.float64]:
@@ -131,9 +136,9 @@ class _Items(Operator):
 
     async def run(self, ctx: RunContext, state: Json) -> Chunks:
         data, threads = self.data, ctx.resources.threads
+        (pick, size), step = await self._picker(ctx), MOST_ITEMS
         if not (read := tables.reader(data)):
             data, read = range(len(data)), tables.by_index
-        (pick, size), step = await self._picker(ctx), MOST_ITEMS
         if type(data) is not range:
             step = await threads.run(_rows_per_chunk, read, data, ctx.memory)
         async for places, after in deal(ctx, size, self.shuffle, state, step):
@@ -154,8 +159,18 @@ class _Items(Operator):
                     rows = await threads.run(Copier().unshared, rows)
                 yield Chunk(rows, after, origins)
 
+    def _open_records(self) -> None:
+        catalog = catalog_of(self.data)
+        if (cost := catalog.costly) and self.random and len(catalog) > len(catalog.listing):
+            warn(
+                f"Each lookup in {self.data!r} reads a whole {cost}, so a random order is slow. Use "
+                "read(urls, shuffle_files=True) with shuffle."
+            )
+
     async def _picker(self, ctx: RunContext) -> tuple[Callable[[Sequence[int]], Sequence[Any]], int]:
         """What gives the indexes at some places of the epoch, and the number of places."""
+        if isinstance(self.data, Records):
+            await ctx.resources.threads.run(self._open_records)
         size = tables.row_count(self.data)
         if self.sampler:
             order = await _sampled(ctx, self.sampler, size)
@@ -171,11 +186,24 @@ class _Items(Operator):
             described["sampler"] = True
         if self.weights is not None:
             described["weights"] = hashlib.blake2b(self.weights.astype("<f8").data, digest_size=6).hexdigest()
+        if isinstance(self.data, Records) and (versions := catalog_of(self.data).versions):
+            described["versions"] = versions
         return described
+
+    def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
+        """Files' versions say something only while the files lie in the same place."""
+        if not isinstance(self.data, Records):
+            return saved
+        then, now = saved.get("versions"), catalog_of(self.data).versions
+        if then and now and then.partition(":")[0] == now.partition(":")[0]:
+            return saved
+        moved = {name: value for name, value in saved.items() if name != "versions"}
+        return moved | ({"versions": now} if now else {})
 
     def content(self) -> str | None:
         read = tables.reader(self.data) or (tables.by_index if _is_plain_array(self.data) else None)
         rows = digest_together(read(self.data, spread(tables.row_count(self.data)))) if read else None
+        rows = catalog_of(self.data).content if isinstance(self.data, Records) else rows
         return digest([rows, self.sampler.content()]) if self.sampler else rows
 
     def length(self, ctx: RunContext) -> int:
@@ -223,11 +251,25 @@ class _LookUp(Part, Mapper):
         return Step(id(self), self.name, fn, self.whole.concurrency, bulk=bulk)
 
 
+@operator
+class _LookUpRecords(_LookUp, Downloader):
+    """Reads on the lane's own loop, and needs no other cores."""
+
+    needs_cores = False
+
+    def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        fn = partial(read_records, self.whole.data, ctx.resources, ctx.meter)
+        return Step(id(self), self.name, fn, _RECORD_TASKS, bulk=True)
+
+    def sizer(self, ctx: RunContext) -> ChunkSizer:
+        return RecordWindow(self.whole.data, ctx.memory // 2)
+
+
 def origins_of(data: Any, indexes: Sequence[Any]) -> list[Origin]:
     """One for each index, or for each list of indexes from a batch sampler."""
     if len(indexes) and isinstance(indexes[0], list):
         return [origins_of(data, batch) for batch in indexes]
-    if hasattr(type(data), "_asyncdata_records"):
+    if isinstance(data, Records):
         return [(data.origin(int(index)),) for index in indexes]
     return [((None, int(index)),) for index in indexes]
 
@@ -278,23 +320,3 @@ async def _sampled(ctx: RunContext, sampler: SeededSampler, size: int) -> _Sampl
         order = orders[key] = _SampledOrder(threads.submit(sampler.order, key, epoch, size))
     await threads.run(order.drawn.result)  # Cancelling one lane must not cancel it for the others.
     return order
-
-
-async def deal(
-    ctx: RunContext, size: int, shuffle: bool, given: int | None, step: int = MOST_ITEMS
-) -> AsyncIterator[tuple[Sequence[int], After]]:
-    """The lane's share of the indexes below `size`, after the first `given` of them."""
-    share = range(ctx.lane, size, ctx.lanes)
-    for start in range(given or 0, len(share), step):
-        places = share[start : start + step]
-        indexes: Sequence[int] = places
-        if shuffle:
-            indexes = permute(
-                ctx.key("order"), size, np.arange(places.start, places.stop, places.step)
-            ).tolist()
-        yield indexes, partial(_position, start)
-        await asyncio.sleep(0)  # Nothing else here waits, and other tasks need their turn.
-
-
-def _position(start: int, k: int) -> Position:
-    return [start + k]

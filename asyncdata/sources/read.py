@@ -82,10 +82,13 @@ class Read(FileSource, Downloader):
 
     async def source_info(self, resources: Resources) -> Listing:
         listing = await super().source_info(resources)
+        await self.check_listing(listing, resources)
+        return listing
+
+    async def check_listing(self, listing: Listing, resources: Resources) -> None:
         await check_layouts(listing, self.format, self.storage(resources), resources.threads)
         if self.format is None:  # A stray file must not stop the job hours later.
             await resources.threads.run(_check_formats, listing)
-        return listing
 
     def storage(self, resources: Resources) -> Storage:
         html = accepts_html(self.format) if any(map(is_web, self.urls)) else None

@@ -112,14 +112,19 @@ class Storage:
 
     async def _as_cached(self, file: File) -> File:
         """`file` as the cache knows it. A version means something only at the endpoint that gave it."""
+        if file.version is None:
+            return file
+        endpoint = await self.endpoint(file)
+        return replace(file, version=None if endpoint is None else f"{endpoint}\0{file.version}")
+
+    async def endpoint(self, file: File) -> str | None:
+        """What tells a file's server from others that know its URL, if anything. It may hold secrets."""
         retry = self._retry()
-        while file.version is not None:
+        while True:
             try:
-                endpoint = (await self._backends.connect(file.url)).endpoint()
-                return replace(file, version=None if endpoint is None else f"{endpoint}\0{file.version}")
+                return (await self._backends.connect(file.url)).endpoint()
             except Exception as error:
                 await self._recover(error, None, retry, file, "read")
-        return file
 
     def _marks_ends(self, url: str) -> bool:
         return origin_of(url) not in self._unframed

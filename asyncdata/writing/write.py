@@ -82,7 +82,7 @@ def write(
     options = options_for(folder, check_access("write", storage_options, transfer, [folder]) or {})
 
     with contextlib.ExitStack() as stack:
-        destination = _destination_for(folder)(folder, options, transfer or Transfer())
+        destination = destination_for(folder)(folder, options, transfer or Transfer())
         stack.callback(destination.close)
         samples = samples_of(pipeline, names.ranked)
         stack.push(lambda kind, *_: samples.close(failed=kind is not None))
@@ -123,7 +123,7 @@ def _split(url: Any) -> tuple[str, ShardNames]:
     )
 
 
-def _destination_for(folder: str) -> type[Destination]:
+def destination_for(folder: str) -> type[Destination]:
     if scheme_of(folder) in ("s3", "s3a"):
         from asyncdata.writing.s3 import S3Destination  # It is slow to import.
 

@@ -1,0 +1,193 @@
+"""Numbers the records of a listing.
+
+The numbering is itself kept as an index, whose borders are the records before each file. So a start reads
+one index, however many files there are.
+"""
+
+import hashlib
+import mimetypes
+import os
+import tempfile
+import zlib
+from contextlib import aclosing, suppress
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from asyncdata.errors import StateError, StorageError, redact
+from asyncdata.formats import Format, format_for
+from asyncdata.formats.access import access_for, is_users_code, lookup_cost
+from asyncdata.formats.base import without_query
+from asyncdata.formats.choice import decoded
+from asyncdata.formats.index import KEY_BYTES, BadIndex
+from asyncdata.runtime.loop import Resources
+from asyncdata.sources.index_folder import IndexFolder
+from asyncdata.sources.indexing import IndexedFile, Indexer
+from asyncdata.sources.read import Read
+from asyncdata.storage import File, Listing, is_local, origin_of, public_url
+
+_NEWER_MEDIA = ("avif", "flac", "jxl", "m4a", "mkv", "ogg", "webp")
+
+
+class Catalog:
+    """It does not change once it is made, and belongs to no loop or process.
+
+    Attributes:
+        loose: Whether each file is one record, which needs no index.
+        starts: The number of each file's first record, and then the count of all.
+        content: A digest of the files' names and sizes and of some of their bytes. It survives a move.
+        costly: What a lookup costs, where that is much more than the record.
+    """
+
+    def __init__(self, read: Read, listing: Listing, loose: bool) -> None:
+        self.read, self.listing, self.loose = read, listing, loose
+        self.starts = np.arange(len(listing) + 1)
+        self.content = ""
+        self.costly: str | None = None
+        self.folder: IndexFolder
+        self._remote = not all(map(is_local, read.urls))
+        self._keys = bytearray()
+        self._key = b""
+        self._temporary: tempfile.TemporaryDirectory[str] | None = None
+
+    @classmethod
+    async def open(cls, read: Read, index: str | None, expected: Any, resources: Resources) -> "Catalog":
+        """`expected` is the `pin` of the catalog that this one must equal, if any."""
+        storage, run = read.storage(resources), resources.threads.run
+        listing = await storage.list(read.urls)
+        if expected:
+            try:
+                listing = await run(listing.matching, expected[0])
+            except StateError as error:
+                raise StorageError(
+                    f"A copy of Records cannot find the files of its original: {error}"
+                ) from None
+        catalog = cls(read, listing, read.format is None and await run(_are_media, listing))
+        if catalog.loose:
+            content = str(await storage.digest(listing.samples()[0]))
+        else:
+            await read.check_listing(listing, resources)
+            origins = await run(lambda: {origin_of(file.url): file for file in listing})
+            endpoints = {
+                origin: await storage.endpoint(file)
+                for origin, file in origins.items()
+                if not is_local(file.url)
+            }
+            await run(catalog._identify, index, endpoints)
+            async with aclosing(Indexer(read, catalog.folder, resources)) as indexer:
+                content = str(await catalog._number(indexer, resources))
+        described = f"{listing.summary()['hash']} {read.format and read.format.describe()} {content}"
+        catalog.content = hashlib.blake2b(described.encode(), digest_size=6).hexdigest()
+        if expected and expected[1:] != catalog.pin[1:]:
+            raise StorageError(
+                f"The files of {redact(read.urls[0])} have changed since Records first listed them. "
+                "Make a new one."
+            )
+        return catalog
+
+    def __len__(self) -> int:
+        return int(self.starts[-1])
+
+    @property
+    def pin(self) -> tuple[Any, ...]:
+        """What a copy in another process needs to find the same files."""
+        return self.listing.summary(), len(self), self.loose or self.content
+
+    @property
+    def is_temporary(self) -> bool:
+        return self._temporary is not None
+
+    @property
+    def versions(self) -> str | None:
+        """For files in a store: digests of their folder and of their versions."""
+        summary = self.listing.summary()
+        return f"{summary['place']}:{summary['versions']}" if self._remote else None
+
+    def indexed(self, number: int) -> IndexedFile:
+        file = self.listing[number]
+        return IndexedFile(file, self._format(file), self.key(number))
+
+    def key(self, number: int) -> bytes:
+        return bytes(self._keys[number * KEY_BYTES : (number + 1) * KEY_BYTES])
+
+    def discard(self, number: int) -> None:
+        """Drop a file's index, and the numbering that rests on it."""
+        self.folder.discard(self.key(number))
+        self.folder.discard(self._key)
+
+    def _format(self, file: File) -> Format:
+        format = format_for(file.url, self.read.format)
+        return decoded(file.url, format) if file.url in self.listing.gzipped else format
+
+    def _identify(self, index: str | None, endpoints: dict[str, str | None]) -> None:
+        """Refuse what has no random access, and give each file its key."""
+        options: dict[int, tuple[Format, str]] = {}
+        lasting = None not in endpoints.values()
+        for file in self.listing:
+            if id(format := self._format(file)) not in options:
+                access_for(file.url, format)
+                options[id(format)] = format, "" if is_users_code(format) else repr(format)
+                self.costly = self.costly or lookup_cost(format)
+            if file.size is None:
+                raise StorageError(
+                    f"Records cannot read {redact(file.url)} by ranges, as its size is unknown. Use read, or "
+                    "copy it to a store that tells sizes."
+                )
+            described = options[id(format)][1]
+            lasting = lasting and bool(described and file.version)
+            place = _change_time(file.url) if is_local(file.url) else endpoints[origin_of(file.url)]
+            self._keys += _digest(
+                repr((public_url(file.url), place, file.version, file.size, described)).encode()
+            )
+        self._key = _digest(bytes(self._keys))
+        if not lasting:  # Nothing would tell a later run that a file, or the user's code, has changed.
+            self._temporary = tempfile.TemporaryDirectory(prefix="asyncdata-", ignore_cleanup_errors=True)
+        self.folder = IndexFolder(self._temporary.name if self._temporary else index)
+
+    async def _number(self, indexer: Indexer, resources: Resources) -> int:
+        """Set `starts`, and give a checksum of the files' contents."""
+        run = resources.threads.run
+        if await indexer.find(self._key):
+            with suppress(BadIndex):
+                return await run(self._load)
+        numbers = range(len(self.listing))
+        headers = await run(lambda: [self.folder.header(self.key(number)) for number in numbers])
+        missing = await run(lambda: [self.indexed(number) for number in numbers if not headers[number]])
+        made = iter(await indexer.make(missing) if missing else ())
+        complete = (header or next(made) for header in headers)
+        found = np.array([(header.records, header.content) for header in complete], "<i8").reshape(-1, 2)
+        self.starts, content = np.append(0, found[:, 0].cumsum()), zlib.crc32(found.tobytes())
+        with suppress(StorageError):  # The folder may be another's, and complete.
+            await run(indexer.save, self._key, self.starts.tolist(), content)
+        return content
+
+    def _load(self) -> int:
+        with self.folder.open(self._key) as index:
+            self.starts = np.array(index.borders(range(len(self.listing) + 1)))
+            return index.header.content
+
+
+def _digest(data: bytes) -> bytes:
+    return hashlib.blake2b(data, digest_size=KEY_BYTES).digest()
+
+
+def _change_time(path: str) -> int:
+    """A copy can keep the size and the time of writing that make a local file's version, but not this."""
+    try:
+        return os.stat(path).st_ctime_ns
+    except OSError:  # Reading it says why.
+        return 0
+
+
+def _are_media(listing: Listing) -> bool:
+    return len(listing) > 0 and all(
+        _is_medium(without_query(file.url).rpartition(".")[2]) for file in listing
+    )
+
+
+@lru_cache(maxsize=256)
+def _is_medium(extension: str) -> bool:
+    """By Python's own table, which unlike the system's is the same on every machine."""
+    kind = mimetypes.MimeTypes().guess_type(f"file.{extension}")[0] or ""
+    return kind.startswith(("image/", "audio/", "video/")) or extension.lower() in _NEWER_MEDIA

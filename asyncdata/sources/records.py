@@ -1,0 +1,195 @@
+"""Random access to the records of files."""
+
+import operator
+import os
+import threading
+import weakref
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import islice
+from typing import Any, SupportsIndex, TypeVar
+
+from asyncdata.errors import brief, redact
+from asyncdata.formats import Format, check_format
+from asyncdata.runtime.loop import LoopThread, Resources
+from asyncdata.runtime.metrics import Meter
+from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, ChunkSizer, weigh
+from asyncdata.sources.catalog import Catalog
+from asyncdata.sources.files import Urls, check_access
+from asyncdata.sources.read import Read
+from asyncdata.sources.record_reader import MOST_REQUESTS, Locator, RecordReader
+from asyncdata.storage import Transfer, absolute, check_urls, public_url
+
+T = TypeVar("T")
+
+_STEP = 64
+_FIRST_WINDOW = 32
+
+
+class Records:
+    """Random access to the records that `read` would give, in the same order: a map-style dataset.
+
+    The first use lists the files, and scans those that have no index yet. Pictures, sounds and videos are
+    one record each, a `Blob`. Any thread or process may use it, and `items` reads it concurrently.
+
+    Args:
+        urls: A path, URL, folder, glob or brace range, or a list of them.
+        format: As for `read`.
+        index: The folder or URL in which indexes are kept. The default is in the user's cache folder.
+        storage_options: Credentials and endpoints, spelled as in fsspec.
+        transfer: How bytes are moved.
+    """
+
+    def __init__(
+        self,
+        urls: Urls,
+        format: str | Format | Callable[..., Iterable[Any]] | None = None,
+        *,
+        index: str | os.PathLike[str] | None = None,
+        storage_options: Mapping[str, Any] | None = None,
+        transfer: Transfer | None = None,
+    ) -> None:
+        if not isinstance(index, str | os.PathLike | None) or index == "":
+            raise TypeError(f"Records' index must be a folder or a URL, not {brief(index)}.")
+        urls, self._index = check_urls(urls), None if index is None else absolute(os.fspath(index))
+        options = check_access("Records", storage_options, transfer, [*urls, *filter(None, [self._index])])
+        self._read = Read(urls, options, transfer, check_format(format))
+        self._pin: Any = None
+        self._local = _Local()
+
+    def __len__(self) -> int:
+        return len(catalog_of(self))
+
+    def __getitem__(self, index: SupportsIndex) -> Any:
+        return self._look_up([index])[0]
+
+    def __getitems__(self, indexes: Iterable[SupportsIndex]) -> list[Any]:
+        """The records at several indexes, read concurrently. torch's `DataLoader` calls it."""
+        if type(self).__getitem__ is not Records.__getitem__:  # A subclass's own must not be passed over.
+            return [self[index] for index in indexes]
+        return self._look_up(indexes)
+
+    def _look_up(self, indexes: Iterable[SupportsIndex]) -> list[Any]:
+        checked = checked_indexes(catalog_of(self), indexes)
+        return self._call(lambda reader: reader.read(checked, Meter()))
+
+    def __iter__(self) -> Iterator[Any]:
+        for start in range(0, len(self), _STEP):
+            yield from self.__getitems__(range(start, min(start + _STEP, len(self))))
+
+    def origin(self, index: SupportsIndex) -> tuple[str, int]:
+        """The URL of a record's file, and its place there as `loader.origins` gives it. No data is read."""
+        [index] = checked_indexes(catalog := catalog_of(self), [index])
+        if catalog.loose:
+            return public_url(catalog.listing[index].url), 0
+        runs, _ = self._local.locator(catalog).runs([index])
+        [run] = runs or self._call(lambda reader: reader.runs([operator.index(index)]))
+        return run.file.url, run.file.access.place(run.numbers[0], *run.borders)
+
+    def __repr__(self) -> str:
+        first, *others = self._read.urls
+        return f"Records({redact(first)!r}{f' and {len(others):,} more' if others else ''})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "_local"}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _local=_Local())
+
+    def _call(self, fn: Callable[[RecordReader], Awaitable[T]]) -> T:
+        catalog, loop = catalog_of(self), self._local.loop()
+        return loop.call(lambda: fn(RecordReader.of(catalog, loop.resources)))
+
+
+class _Local:
+    """What is not pickled. A forked child keeps the catalog, and makes its own of the rest."""
+
+    def __init__(self) -> None:
+        self.catalog: Catalog | None = None
+        self._locks: dict[int, threading.Lock] = {}
+        self._loops: dict[int, LoopThread] = {}
+        self._locators: dict[int, Locator] = {}
+
+    def lock(self) -> threading.Lock:
+        return self._locks.setdefault(os.getpid(), threading.Lock())
+
+    def loop(self) -> LoopThread:
+        with self.lock():
+            if (pid := os.getpid()) not in self._loops:
+                self._loops[pid] = LoopThread()
+                weakref.finalize(self, self._loops[pid].close)
+            return self._loops[pid]
+
+    def locator(self, catalog: Catalog) -> Locator:
+        return self._locators.get(pid := os.getpid()) or self._locators.setdefault(pid, Locator(catalog))
+
+
+def catalog_of(records: Records) -> Catalog:
+    """The first call lists and indexes the files, and blocks."""
+    local = records._local
+    if local.catalog is None:
+        with local.lock():
+            if local.catalog is None:
+                with closing(LoopThread()) as loop:
+                    opening = partial(
+                        Catalog.open, records._read, records._index, records._pin, loop.resources
+                    )
+                    catalog = loop.call(opening)
+                records._pin, local.catalog = records._pin or catalog.pin, catalog
+    return local.catalog
+
+
+def checked_indexes(catalog: Catalog, indexes: Iterable[SupportsIndex]) -> list[int]:
+    count, checked = len(catalog), list(map(operator.index, indexes))
+    for index in checked:
+        if not -count <= index < count:
+            raise IndexError(f"There is no record {index:,} among {count:,}.")
+    return [index % count for index in checked]
+
+
+def is_records(data: object) -> bool:
+    """False for a subclass with lookups of its own."""
+    kind = type(data)
+    return issubclass(kind, Records) and all(
+        getattr(kind, name) is getattr(Records, name) for name in ("__len__", "__getitem__", "__getitems__")
+    )
+
+
+async def read_records(records: Records, resources: Resources, meter: Meter, indexes: list[Any]) -> list[Any]:
+    """The record at each index, or the records at each of a batch sampler's lists, on the caller's loop."""
+    catalog = records._local.catalog or await resources.threads.run(catalog_of, records)
+    nested = bool(indexes) and isinstance(indexes[0], list)
+    flat = [index for batch in indexes for index in batch] if nested else indexes
+    found = await RecordReader.of(catalog, resources).read(checked_indexes(catalog, flat), meter)
+    rest = iter(found)
+    return [list(islice(rest, len(batch))) for batch in indexes] if nested else found
+
+
+class RecordWindow(ChunkSizer):
+    """As many records as keep the requests busy and fit in `memory`, judging by the largest of late."""
+
+    def __init__(self, records: Records, memory: int) -> None:
+        super().__init__()
+        self._records, self._memory = records, memory
+        self._span = self._mean = self._largest = 1
+
+    def expect(self, inputs: Sequence[Any]) -> None:
+        catalog = catalog_of(self._records)  # Whoever gave the indexes has opened it.
+        self._mean = max(1, catalog.listing.summary()["bytes"] // max(1, len(catalog)))
+        self._largest = max(self._largest, self._mean)
+        self._span = max(1, len(inputs[0])) if isinstance(inputs[0], list) else 1
+        self._fit()
+
+    def record(self, outputs: Sequence[Any]) -> None:
+        self._seen += len(outputs) * self._span
+        largest = max(map(weigh, outputs[:: len(outputs) // 4 + 1])) // self._span
+        self._largest = max(largest, self._largest - self._largest // 64, self._mean)
+        self._fit()
+
+    def _fit(self) -> None:
+        """It starts small and grows with what has been used, so that a short look costs little."""
+        useful = max(2 * MOST_REQUESTS, min(MOST_ITEMS, 4 * MOST_BYTES // self._largest))
+        self.size = max(
+            1, min(useful, _FIRST_WINDOW + self._seen, self._memory // self._largest) // self._span
+        )
