@@ -64,7 +64,10 @@ def _litdata(cache: str) -> Iterable[object]:
     import litdata
 
     data = litdata.StreamingDataset("s3://photos/converted", cache_dir=cache, shuffle=True, transform=_crop)
-    return litdata.StreamingDataLoader(data, batch_size=BATCH, num_workers=os.cpu_count())
+    # Forked from a process that has used obstore, its workers would hang.
+    return litdata.StreamingDataLoader(
+        data, batch_size=BATCH, num_workers=os.cpu_count(), multiprocessing_context=SPAWN
+    )
 
 
 def lookups(scale: float) -> Iterator[str]:
