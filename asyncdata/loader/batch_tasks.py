@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from asyncdata.errors import Error, Fatal, WorkerError, blame
 from asyncdata.loader.cut import Cut
 from asyncdata.loader.delivery import Delivery, by_sample
-from asyncdata.loader.work import Call, Outcome, Work, perform
+from asyncdata.loader.work import Call, Names, Outcome, Work, perform
 from asyncdata.pipeline.chunks import Chunk, Chunks, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper, as_error
@@ -20,6 +20,7 @@ from asyncdata.pipeline.skip import ErrorBudget, skips
 from asyncdata.runtime.pool import Dispatcher
 from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.sizing import weigh
+from asyncdata.stages.decode import _MOST_UNMATCHED, _MatchCheck
 
 
 class BatchWork(NamedTuple):
@@ -46,12 +47,17 @@ class BatchTasks:
                         "always does."
                     )
                 self._budgets[number] = ErrorBudget(node.context(ctx), stage, stage.on_error)
+        self._unmatched: dict[int, Names] = {}
+        """For each `decode` whose decoders have matched nothing yet, what it has found."""
         self._window = 1 + eager * self._dispatcher.processes
         self._tasks: deque[tuple[BatchWork, asyncio.Task[Outcome]]] = deque()
         self._change = Signal()
 
     async def chunks(self, batches: AsyncGenerator[BatchWork, None], whole: bool) -> Chunks:
         """A `Delivery` for each batch. `whole` says that they begin with the data."""
+        for number, node in self._nodes.items() if whole else ():
+            if isinstance(node.operator, _MatchCheck):
+                self._unmatched[number] = Names(number, 0, False, {})
         starting, tasks = asyncio.create_task(self._start(batches)), self._tasks
         starting.add_done_callback(lambda _: self._change.notify())
         try:
@@ -68,6 +74,8 @@ class BatchTasks:
             starting.result()
         finally:
             await stop([starting, *(task for _, task in tasks)])
+        for number in list(self._unmatched):
+            self._judge_names(number)
         for budget in self._budgets.values():
             budget.finish(whole)
 
@@ -113,6 +121,8 @@ class BatchTasks:
 
     async def _settle(self, batch: BatchWork, outcome: Outcome, began: float) -> Delivery:
         self._count(outcome, began)
+        for names in outcome.names:
+            self._add_names(names)
         for place, (number, error, sample) in enumerate(outcome.failures):
             blame(error := as_error(error), f"{self._nodes[number].operator!r}, on {sample}")
             if number not in self._budgets:
@@ -131,6 +141,18 @@ class BatchTasks:
         if known := batch.samples.origins:
             origins = by_sample([known[row] for row in outcome.rows])
         return replace(batch.delivery, batch=outcome.batch, samples=len(outcome.rows), origins=origins)
+
+    def _add_names(self, names: Names) -> None:
+        if (known := self._unmatched.pop(names.check, None)) and not names.matched:
+            samples, undecoded = known.samples + names.samples, known.undecoded | names.undecoded
+            self._unmatched[names.check] = Names(names.check, samples, False, undecoded)
+            if samples >= _MOST_UNMATCHED:
+                self._judge_names(names.check)
+
+    def _judge_names(self, number: int) -> None:
+        names, check = self._unmatched.pop(number), self._nodes[number].operator
+        if names.undecoded and isinstance(check, _MatchCheck):
+            raise check._refusal(names.undecoded, names.samples)
 
     def _count(self, outcome: Outcome, began: float) -> None:
         """The wait for a batch is divided among the stages by what their calls have taken."""

@@ -48,7 +48,7 @@ class Engine:
         self.stopwatch = Stopwatch(Meters(node.nodes()))
         self.repeated = False
         """Whether the last batch only kept this rank in step."""
-        self.last = Delivery()
+        self.last = Delivery(step_done=not epochs.state(local=True).position.within)
         """What is known of the last batch, with `global_batch` or `origins`."""
         self.has_snapshots = False
         """Positions of a pass may be asked for after its end."""
@@ -58,6 +58,8 @@ class Engine:
         self._finalizer: weakref.finalize[Any, Any] | None = None
         self._contents: list[str | None] | None = None
         """Of the sources when this pass began, if its run is older. Data may be edited between passes."""
+        self._agreed = False
+        """Whether the last run that was stopped had passed its handshake."""
         self._said: set[str] = set()
 
     @property
@@ -93,13 +95,20 @@ class Engine:
             base = replace(epochs.start, strayed=True)
         position, ranks = base.position, self.settings.ranks.find()
         resized = not self.settings.global_batch and position.world_size not in (None, ranks.world_size)
-        if base.strayed or resized or base.steps + bool(position.within) > step:
+        if (
+            base.strayed
+            or resized
+            or self._may_have_missed_steps(base, ranks)
+            or base.steps + bool(position.within) > step
+        ):
             base = self.settings.first_state(self.node, base.seed)
         probes: list[Probe] = []
 
         def probe(state: State) -> Probe:
             loop = self._loop = self._serving(None)
-            probes[:] = [Probe(self.node, self.infos, self.settings, state, ranks, self.stopwatch, loop)]
+            probes[:] = [
+                Probe(self.node, self.infos, self.settings, state, ranks, self.stopwatch, loop, talks=False)
+            ]
             return probes[0]
 
         try:
@@ -107,6 +116,13 @@ class Engine:
         finally:
             for unfinished in probes:
                 unfinished.cancel()
+
+    def _may_have_missed_steps(self, state: State, ranks: Ranks) -> bool:
+        """A rank that hears nothing of the others' lanes counts no steps after the end of its own."""
+        if not (cut := self.settings.cut(self.node)) or not state.epoch or self.node.endless:
+            return False
+        plan = self.settings.plan(cut, state.position, ranks)
+        return not knows_all(cut, plan) and self.settings.step_ending(cut, plan, ranks) == "allow"
 
     def end_epoch(self) -> None:
         infos = self.infos
@@ -210,6 +226,7 @@ class Engine:
             with suppress(Error):  # Whoever asks for the state hears of it then.
                 self.epochs.settle()
             run.leave()
+            self._agreed = run.agreed
         self._iterator = None
 
     def _detach(self, reason: str) -> LoopThread | None:
@@ -241,7 +258,10 @@ class Engine:
         self._report(state, ranks)
         if self.epochs.unanswered and self.settings.uneven == "allow":
             ranks = replace(ranks, group=None)  # The others go on with their pass, and will not shake hands.
-        return Run(self.node, self.infos, self.settings, state, ranks, self.stopwatch, loop)
+        # Nor do ranks that count hear of one another's errors.
+        cut = self.settings.cut(self.node)
+        alone = self.epochs.unanswered and self._agreed and cut and cut.counted
+        return Run(self.node, self.infos, self.settings, state, ranks, self.stopwatch, loop, talks=not alone)
 
     def _report(self, state: State, ranks: Ranks) -> None:
         settings = self.settings

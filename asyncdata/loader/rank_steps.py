@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
@@ -55,6 +55,8 @@ class StepPosition:
     """The steps to pass over first."""
     lanes: range | None = None
     """Only pass over, in these lanes, and give one item: whether they have a sample left."""
+    stops: bool = False
+    """With `lanes`: they count as ended where `uneven="stop"` ends the epoch."""
     eager: bool = True
     """Batches are made before they are asked for."""
 
@@ -202,6 +204,7 @@ class _Steps:
             for number, state in states.items()
             if state
         ]
+        self._opened = list(self._lanes)
 
     async def aclose(self) -> None:
         for lane in self._lanes:
@@ -234,6 +237,20 @@ class _Steps:
         """Whether `drop_last` keeps the next step. It is passed."""
         await self._lanes[0].pass_to(self._turn + 1)
         return self._lanes[0].count == self._lanes[0].due(self._turn + 1)
+
+    async def first_short(self) -> int | None:
+        """The first turn, up to the next one, that leaves some rank without a sample. That one is passed."""
+        plan, lanes, turns = self._plan, self._opened, range(self._start.turn, self._turn + 1)
+        for lane in self._lanes:
+            await lane.pass_to(turns.stop)
+        lasting = (bisect_right(turns, lane.count, key=lane.due) - 1 for lane in lanes)
+        for turn in turns[min(lasting) if len(lanes) == plan.lanes else 0 :]:
+            counts = plan.counts(
+                {x.number: plan.places(x.number, turn)[: max(0, x.count - x.due(turn))] for x in lanes}
+            )
+            if not (counts.any() and (counts[:, counts.any(axis=0)] if self._knows_all else counts).all()):
+                return turn
+        return None
 
     async def batches(self) -> AsyncGenerator[BatchWork, None]:
         plan, first = self._plan, 0 if self._start.skip else self._start.within
@@ -268,7 +285,11 @@ class _Steps:
 
     def mark(self) -> Callable[..., StepPosition]:
         marks = {lane.number: lane.mark(self._turn) for lane in self._lanes}
-        start, numbers, turn = replace(self._start, at=None, skip=0, lanes=None), self._numbers, self._turn
+        start, numbers, turn = (
+            replace(self._start, at=None, skip=0, lanes=None, stops=False),
+            self._numbers,
+            self._turn,
+        )
 
         def position(within: int = 0) -> StepPosition:
             at = {number: marks[number]() if number in marks else None for number in numbers}
@@ -324,11 +345,15 @@ async def rank_steps(node: Node, ctx: RunContext, start: StepPosition) -> Chunks
             alive, reached = await steps.pass_over(), steps.mark()()
             if alive and steps.drops_last:
                 alive = await steps.is_complete()
+            if start.stops and (short := await steps.first_short()) is not None:
+                alive, reached = False, replace(reached, turn=short)
             yield Chunk([alive], {1: reached}.__getitem__)
             return
         share_buckets(node, ctx.resources)
         tasks = BatchTasks(steps.cut, ctx, start.eager)
-        async with aclosing(tasks.chunks(steps.batches(), whole=start.at is None)) as chunks:
+        async with aclosing(
+            tasks.chunks(steps.batches(), whole=start.at is None and not start.skip)
+        ) as chunks:
             async for chunk in chunks:
                 yield chunk
                 del chunk

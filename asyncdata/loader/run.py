@@ -58,9 +58,6 @@ class WorkerTimeout(Timeout, WorkerError):
 class Run:
     """It must not refer to the engine, or a dropped loader would live on in the loop's tasks."""
 
-    talks = True
-    """Whether the other ranks of its group take part."""
-
     def __init__(
         self,
         node: Node,
@@ -70,7 +67,9 @@ class Run:
         ranks: Ranks,
         stopwatch: Stopwatch,
         loop: LoopThread,
+        talks: bool = True,
     ) -> None:
+        """`talks` says whether the other ranks of its group take part."""
         self.node, self.infos, self.settings, self.state, self.ranks = node, infos, settings, state, ranks
         self.stopwatch, self.loop = stopwatch, loop
         self.dealer = settings.dealer(state.position, ranks)
@@ -88,7 +87,9 @@ class Run:
             if settings.device or settings.pin_memory
             else None
         )
-        self.peers = Peers(ranks.group) if ranks.group and self.talks else None
+        self.peers = Peers(ranks.group) if ranks.group and talks else None
+        self.agreed = not self.peers
+        """Whether the ranks have compared their terms, if they must."""
         stopwatch.lanes = 1 if self.plan else len(self.dealer.mine)
         self.open = True
         self.chunk: Chunk | None = None
@@ -187,6 +188,7 @@ class Run:
                 mine = replace(self.state, position=replace(position, rank=self.state.position.rank))
                 line = handshake(mine, self._ending, settings.steps_per_epoch, settings.prefetch)
                 await self._shake_hands(peers, resources, line)
+                self.agreed = True
             chunks = await make()
             async with aclosing(
                 self.copier.moved(chunks, resources.threads) if self.copier else chunks

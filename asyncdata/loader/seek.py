@@ -26,8 +26,6 @@ class Probe(Run):
     Its one item is the state there, or else the number of steps that the epoch has left, with their batches.
     """
 
-    talks = False
-
     def result(self) -> State | tuple[int, int]:
         self.block()
         found: State | tuple[int, int] = self.items[0]
@@ -47,18 +45,22 @@ class Probe(Run):
             if extent[0] <= state.skip:
                 return extent
         open_steps = self._step_opener(ctx)
-        known = knows_all(cut, plan)
-        # One lane that lasts shows that the epoch does. This rank's lanes then pass over when they start.
-        for lanes in [range(plan.lanes)] if known else [plan.mine[:1], range(plan.lanes)]:
-            async with aclosing(open_steps(replace(start, lanes=lanes))) as chunks:
+        known, stops = knows_all(cut, plan), self._ending == "stop" and not cut.counted
+        probes = [replace(start, lanes=range(plan.lanes), stops=stops)]
+        if start.at is not None and len(start.at) < plan.lanes:  # A local state lacks the others' lanes.
+            probes = [replace(probes[0], at=None, turn=0, within=0, skip=start.turn + start.skip)]
+        if not (known or stops):  # One lane that lasts shows that the epoch does.
+            probes.insert(0, replace(start, lanes=plan.mine[:1]))
+        for probe in probes:
+            async with aclosing(open_steps(probe)) as chunks:
                 chunk = await anext(chunks)
             reached: StepPosition = chunk.after(1)
-            if chunk.items[0]:
-                if len(lanes) < plan.lanes:
-                    return state.with_position(rank=self.state.position.rank)
+            if chunk.items[0] and known:
                 return replace(state, skip=0).with_position(
                     at=reached.at, turn=reached.turn, within=0, rank=None
                 )
+            if chunk.items[0]:  # All ranks need the same state, so their lanes pass over when they start.
+                return state.with_position(rank=self.state.position.rank)
         steps = reached.turn - start.turn
         return steps, steps * plan.batches
 
@@ -86,7 +88,8 @@ class Probe(Run):
 def state_before(
     step: int, base: State, node: Node, settings: Settings, probe: Callable[[State], Probe]
 ) -> State:
-    """`base` is an earlier state of the unbroken run, from between two steps."""
+    """`base` is an earlier state of the unbroken run."""
+    base = replace(base, step=base.step - base.position.within).with_position(within=0)
     cut, ranks = settings.cut(node), settings.ranks.find()
     plan = cut and settings.plan(cut, base.position, ranks)
     batches = plan.batches if plan else 1

@@ -26,7 +26,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
         raise StateError("There are no states to merge.")
     if parts[0].position.global_batch:  # Ranks give equally many steps, but not always as many batches.
         most = max(part.step for part in parts)
-        parts = [replace(part, step=most) for part in parts]
+        parts = _unfinished([replace(part, step=most) for part in parts])
     if parts[0].position.rank is None and all(part == parts[0] for part in parts):
         return encode(parts[0])
     parts = _by_rank(parts)
@@ -50,13 +50,27 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     return encode(merged.with_position(at=at if begun else None, fillers=fillers, rank=None))
 
 
+def _unfinished(parts: list[State]) -> list[State]:
+    """Of whole states, without those of ranks that had no batch in the epoch's last step, and moved on."""
+    first = min(parts, key=lambda part: part.epoch)
+    if any(part.position.rank is not None for part in parts):
+        return parts
+    moved_on = first.pipeline, first.seed, first.steps, first.epoch + 1, None
+    return [p for p in parts if (p.pipeline, p.seed, p.steps, p.epoch, p.position.at) != moved_on]
+
+
 def _joined_steps(first: State, parts: list[State]) -> State:
     """Under `global_batch`, all ranks stand at the same place, but for those whose lanes ended before it."""
     position, going = first.position, [part for part in parts if part.epoch == first.epoch]
     places = {
-        (part.global_step, part.position.within, part.position.global_batch) for part in going if position.at
+        (part.position.turn, part.position.within, part.position.global_batch)
+        for part in going
+        if position.at
     }
-    if len(places) > 1 or (position.at and any(part.steps > first.steps for part in parts)):
+    # After epoch 0, `global_step` tells nothing: a rank has not counted the steps after the end of its lanes.
+    if len(places) > 1 or (
+        position.at and not first.epoch and any(part.steps > first.steps for part in parts)
+    ):
         raise StateError("The states were saved at different steps, or with another global_batch.")
     at = None
     if position.at is not None:

@@ -8,7 +8,6 @@ from __future__ import annotations
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from itertools import groupby
 from typing import Any, NamedTuple
 
 from asyncdata.pipeline.chunks import Json, Origin
@@ -23,6 +22,7 @@ from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.signals import gather
 from asyncdata.sources.files import FileSource, ListedBuckets
+from asyncdata.stages.decode import _MatchCheck
 from asyncdata.stages.take import Enumerate
 from asyncdata.storage import origin_of
 from asyncdata.storage.patterns import expand
@@ -123,6 +123,16 @@ class Failure(NamedTuple):
     sample: str
 
 
+class Names(NamedTuple):
+    """What a `decode` with decoders of the user's has found in some samples."""
+
+    check: int
+    """The number of the stage that checks them."""
+    samples: int
+    matched: bool
+    undecoded: dict[Any, None]
+
+
 @dataclass
 class Outcome:
     batch: Any = None
@@ -131,6 +141,7 @@ class Outcome:
     failures: list[Failure] = field(default_factory=list)
     usage: list[tuple[int, int, float]] = field(default_factory=list)
     """A stage's number, inputs and seconds."""
+    names: list[Names] = field(default_factory=list)
     busy: int = 1
     """How many samples it takes to keep the calls busy."""
 
@@ -158,10 +169,10 @@ async def _apply(resources: Resources, work: Work, outcome: Outcome) -> list[Any
         if SETTLED in call.counters:
             items = [DROPPED if n == SETTLED else item for item, n in zip(items, call.counters, strict=True)]
     opened = [_OpenCall(call) for call in work.calls]
-    for _, group in groupby(opened, lambda each: is_async(each.step.fn) and id(each)):
-        together = list(group)
+    for together in _groups(opened):
         if not (rows := [row for row, item in enumerate(items) if item is not DROPPED]):
             break
+        outcome.names += together[0].names([items[row] for row in rows])
         for each in together:
             each.counters[:] = [each.call.counters[row] for row in rows]
         steps = [each.step for each in together]
@@ -175,11 +186,22 @@ async def _apply(resources: Resources, work: Work, outcome: Outcome) -> list[Any
     return items
 
 
+def _groups(calls: list[_OpenCall]) -> list[list[_OpenCall]]:
+    """Plain functions run together, up to one whose inputs must be looked at."""
+    groups: list[list[_OpenCall]] = []
+    for call in calls:
+        if not groups or call.check or is_async(call.step.fn) or is_async(groups[-1][0].step.fn):
+            groups.append([])
+        groups[-1].append(call)
+    return groups
+
+
 class _OpenCall:
     def __init__(self, call: Call) -> None:
         node: Node = call.node
         ctx: RunContext = call.ctx
         self.call, self.number = call, ctx.meters.number(node)
+        self.check = node.inputs[0] if isinstance(node.inputs[0].operator, _MatchCheck) else None
         self.counters: list[int] = []
         """Of the samples that have reached the stage."""
         if isinstance(node.operator, Stateless):
@@ -187,6 +209,13 @@ class _OpenCall:
         else:
             numbers = self.counters
             self.step = Step(id(node.operator), "enumerate", lambda x, n: (numbers[n], x), None, indexed=True)
+
+    def names(self, inputs: list[Any]) -> list[Names]:
+        if not (self.check and isinstance(check := self.check.operator, _MatchCheck)):
+            return []
+        undecoded: dict[Any, None] = {}
+        matched = check._look(inputs, undecoded)
+        return [Names(self.call.ctx.meters.number(self.check), len(inputs), matched, undecoded)]
 
     def failure(self, place: int, error: BaseException, sample: str) -> Failure:
         count = self.counters[place] // self.call.ctx.lanes

@@ -12,6 +12,7 @@ import servers
 from chaos_corpus import fill
 from chaos_leaks import asyncio_complaints, holdings, left_over
 from chaos_model import NOTHING, Place, Shape, draw_job
+from chaos_steps import draw_step_job
 
 import asyncdata as ad
 from asyncdata.storage.backends.local import Local
@@ -40,7 +41,7 @@ def setting(folder):
     def run(seed):
         dice.seed(seed)
         with patch("asyncdata.storage.read_ahead._LEAST_RANGE", dice.choice([97, 700, 1 << 16])):
-            counts = check(seed, store.url())
+            counts = (check_steps if seed % 5 == 4 else check)(seed, store.url())
         said, complaints[:] = complaints.copy(), []
         assert not said, f"asyncio complains, of this case or an earlier one: {said}"
         return counts
@@ -94,5 +95,41 @@ def check(seed, root):
                 states.append(json.loads(json.dumps(loader.state_dict())))
         counts["resumes"] += bool(state)
         place, state = course[-1].places[stop], ad.merge_states(states)
+    assert not (extra := left_over(before, False)), f"{job}\nLeft over: {extra}"
+    return counts
+
+
+def check_steps(seed, root):
+    """The same under `global_batch`. Without a group, a life can end only after a full step."""
+    rng, job = random.Random(seed), draw_step_job(seed, root, {}, small=seed % 8 > 0)
+    turns = [(epoch, step) for epoch in range(job.epochs) for step in job.steps(epoch)]
+    whole = [at + 1 for at, (_, step) in enumerate(turns) if NOTHING not in step]
+    stops = [*sorted(rng.sample(whole, min(len(whole), rng.randint(1, 2)))), None]
+    before, start, state, counts = holdings(False), 0, None, Counter({"cases with global_batch": 1})
+    for stop in stops:
+        shape, states = Shape(rng.choice([1, 2, 2, 3, 4]), 0, None, rng.randint(0, 2), "allow"), []
+        sought = rng.randrange(start, stop or len(turns)) if start < len(turns) and not seed % 3 else None
+        for rank in range(shape.world_size):
+            own = {"memory": rng.choice([1, 3000, "1GiB"]), **({"seed": -1} if state else {})}
+            batches = [
+                batch
+                for _, step in turns[start if sought is None else sought : stop]
+                for batch in job.batches(step, shape.world_size)[rank]
+            ]
+            wanted, found = list(filter(None, batches)), []
+            with job.loader(shape, rank=rank, world_size=shape.world_size, timeout=60, **own) as loader:
+                if state:
+                    loader.load_state_dict(state)
+                if sought is not None:
+                    loader.seek(sought)
+                while loader.epoch < job.epochs and (stop is None or len(found) < len(wanted)):
+                    found += take(loader, stop and len(wanted) - len(found), rng.random() < 0.3)
+                assert found == wanted, (
+                    f"{job}\nRank {rank} of {shape}, {start, sought, stop}:\n{found}\n{wanted}"
+                )
+                states.append(json.loads(json.dumps(loader.state_dict())))
+            counts["batches"] += len(found)
+        counts.update(resumes=bool(state), seeks=sought is not None)
+        start, state = stop, stop and ad.merge_states(states)
     assert not (extra := left_over(before, False)), f"{job}\nLeft over: {extra}"
     return counts

@@ -172,3 +172,20 @@ def fetch_source(rng, root, options):
         lambda ctx: _order(LOOSE, shuffled, ctx)[ctx.lane :: ctx.lanes],
         int(shuffled),
     )
+
+
+def records_source(rng, root, options):
+    indexable = [
+        shard
+        for folder in range(FOLDERS)
+        for shard in shards(folder)
+        if shard.name.partition(".")[2] in ("jsonl", "txt", "csv", "tar", "tfrecord", "parquet", "zip", "npy")
+    ]
+    files, shuffled = sorted(rng.sample(indexable, rng.randint(1, 4))), rng.random() < 0.7
+    ids = [id for file in files for id in file.ids]
+    records = ad.Records([root + file.name for file in files], **options)
+    return Case(
+        ad.items(records, shuffle=shuffled) | ad.map(identify),
+        lambda ctx: [ids[n] for n in _order(len(ids), shuffled, ctx)[ctx.lane :: ctx.lanes]],
+        int(shuffled),
+    )

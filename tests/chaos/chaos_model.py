@@ -44,6 +44,9 @@ class Place(NamedTuple):
     world_size: int | None = None
     starts: tuple[int, ...] | None = None
     """By lane, where the dealing began on that world size."""
+    turn: int = 0
+    within: int = 0
+    """Under `global_batch`: the whole steps since the data's start, and the batches of the next."""
 
 
 class Epoch(NamedTuple):

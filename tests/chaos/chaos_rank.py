@@ -21,8 +21,9 @@ from typing import NamedTuple
 import psutil
 import torch.distributed as dist
 from chaos_leaks import asyncio_complaints, holdings, left_over
-from chaos_model import Shape, draw_job, with_stage
+from chaos_model import Shape, with_stage
 from chaos_payload import add_payload, strip_payload
+from chaos_steps import StepJob, draw_any_job
 
 import asyncdata as ad
 
@@ -59,7 +60,7 @@ class _Rank:
         self.life, self.rank, self.pipe = life, rank, pipe
         self.struck = life.folder / "struck"
         self.count = 0
-        self.cancelled = self.cleanup_cut = False
+        self.cancelled = self.cleanup_cut = self.counted = False
         self.pids = []
 
     def say(self, *message):
@@ -69,7 +70,8 @@ class _Rank:
 
     def run(self):
         life = self.life
-        job = draw_job(life.seed, life.root, life.options)
+        job = draw_any_job(life.seed, life.root, life.options)
+        self.counted = isinstance(job, StepJob) and job.counted
         job = with_stage(job, ad.map(add_payload)) if life.payload else job
         loader = job.loader(
             life.shape, uneven=life.shape.uneven, timeout=1, **({"seed": -1} if life.state else {})
@@ -94,7 +96,8 @@ class _Rank:
             self.say("interrupted")
             self.save(loader)
         except ad.Error as error:
-            if not (self.struck.exists() and re.search(_EXPECTED.get(life.event, "$^"), str(error))):
+            expected = _EXPECTED.get(life.event, "$^") + "|has waited" * self.counted
+            if not (self.struck.exists() and re.search(expected, str(error))):
                 raise
             self.save(loader)
         finally:
@@ -129,7 +132,9 @@ class _Rank:
 
     def timed_out(self, error):
         """The timeout is short, so as to notice a dead rank soon. Otherwise the iterator is asked again."""
-        if self.life.event == "kill rank" and self.struck.exists():
+        # Ranks that count exchange nothing, so they miss one that has failed only at the next epoch's start.
+        missed = self.counted and "has waited" in str(error)
+        if (self.life.event == "kill rank" or missed) and self.struck.exists():
             raise error
 
     def step(self, loader, batch):

@@ -18,8 +18,9 @@ import servers
 import torch
 import torch.distributed as dist
 from chaos_corpus import FAULTS, fill
-from chaos_model import NOTHING, Place, Shape, draw_job
+from chaos_model import NOTHING, Place, Shape
 from chaos_rank import Life, live
+from chaos_steps import StepJob, draw_any_job
 
 import asyncdata as ad
 
@@ -48,7 +49,7 @@ def check(seed, bucket, folder):
     rng, counts, cache = random.Random(seed), Counter(), folder / "cache"
     cached = {"cache_dir": cache, "cache_size": _CACHE} if rng.random() < 0.5 else {}
     options = bucket.using(rng.choice(["auto"] * 6 + ["obstore", "fsspec"]), stall_timeout=1, **cached)
-    job, place, state = draw_job(seed, bucket.url(), options), Place(), None
+    job, place, state = draw_any_job(seed, bucket.url(), options), Place(), None
     payload = rng.random() < 0.2
     for number, event in enumerate([*rng.choices(EVENTS, k=rng.randint(1, 2)), None]):
         shape = _draw_shape(rng, job, place, event)
@@ -79,6 +80,7 @@ def check(seed, bucket, folder):
             error.add_note(f"{job}\n{life}\nFrom {place}")
             raise
         counts.update(filter(None, [struck and event, trouble, state and "resumes"]))
+        counts["lives with global_batch"] += isinstance(job, StepJob)
         counts["store faults"] += sum(bool(request["fault"]) for request in bucket.requests())
         for _, epoch, step, saved in [line for line in reports[life.saver] if line[0] == "state"][-1:]:
             places = {each[:2]: each for epoch in course[::-1] for each in epoch.places}
@@ -94,6 +96,8 @@ def _draw_shape(rng, job, place, event):
     workers = rng.choice([1, 1, 2] if event == "kill worker" else [0, 0, 0, 0, 1, 2])
     size = rng.choice([1, 2, 2, 3] if workers else [1, 2, 2, 3, 4, 5])
     shape = Shape(size, workers, rng.choice([None, None, 2, 3, 6]), rng.randint(0, 3), "stop")
+    if isinstance(job, StepJob):
+        return job.fitted(place, shape)
     can_stop = all(epoch.steps or epoch.places[0].given for epoch in job.course(place, shape))
     return shape if rng.random() < 0.3 and can_stop else shape._replace(uneven="repeat")
 
