@@ -135,7 +135,12 @@ class BatchTasks:
         if self._eager:
             wanted = 2 * self._dispatcher.processes * -(-outcome.busy // len(batch.samples))
             self._window = max(
-                1, min(wanted, 2 * self._window, self._ctx.memory // 2 // weigh(outcome.batch))
+                1,
+                min(
+                    wanted,
+                    2 * self._window,
+                    self._ctx.memory // 2 // max(outcome.weight, weigh(outcome.batch)),
+                ),
             )
         origins = None
         if known := batch.samples.origins:

@@ -21,6 +21,7 @@ from asyncdata.runtime.executor import DROPPED, NoResult, Step, width
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.signals import gather
+from asyncdata.runtime.sizing import weigh
 from asyncdata.sources.files import FileSource, ListedBuckets
 from asyncdata.stages.decode import _MatchCheck
 from asyncdata.stages.take import Enumerate
@@ -144,6 +145,8 @@ class Outcome:
     names: list[Names] = field(default_factory=list)
     busy: int = 1
     """How many samples it takes to keep the calls busy."""
+    weight: int = 1
+    """The bytes of the samples at their largest, which is often before they are decoded and cropped."""
 
 
 async def perform(resources: Resources, samples: Work, batched: Work | None) -> Outcome:
@@ -182,6 +185,7 @@ async def _apply(resources: Resources, work: Work, outcome: Outcome) -> list[Any
             if type(result) is NoResult and result.error:
                 outcome.failures.append(together[result.step].failure(place, result.error, result.sample))
         outcome.usage += [(each.number, len(rows), s) for each, s in zip(together, seconds, strict=True)]
+        outcome.weight = max(outcome.weight, weigh(results))
         outcome.busy = max(outcome.busy, width(steps), _WAITING_SAMPLES * is_async(steps[0].fn))
     return items
 

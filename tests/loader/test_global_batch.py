@@ -337,6 +337,20 @@ def test_workers_change_no_step_and_no_global_draw(stream):
     assert steps_of(ranks)[0] == {turn: step for turn, step in expected.items() if turn >= 2}
 
 
+def test_large_samples_are_not_fetched_beyond_memory():
+    held = []
+
+    async def download(n):
+        held.append(n)
+        await asyncio.sleep(0)
+        return bytes(1 << 20)
+
+    pipeline = numbers(1000) | ad.map(download, concurrency=64) | ad.map(len) | ad.batch(2)
+    with ad.Loader(pipeline, global_batch=2, memory="16MiB") as loader:
+        list(islice(loader, 30))
+    assert len(held) <= 2 * (30 + 3 + 4)
+
+
 def test_async_for_gives_the_same_batches():
     async def batches():
         async with ad.Loader(numbers(9) | ad.batch(2), global_batch=4, rank=1, world_size=2) as loader:
