@@ -155,7 +155,7 @@ def package(session: nox.Session) -> None:
     for source in (str(next(folder.glob("*.whl"))), f"git+{ROOT.as_uri()}"):
         session.install(source)
         with session.chdir(folder):
-            session.run("python", "examples/demo.py")
+            session.run("python", "examples/demo.py", "--first-act")
             session.run("asyncdata", "ls", "examples/demo.py")
         session.run("python", "-m", "pip", "uninstall", "--yes", "--quiet", "asyncdata")
 

@@ -2,10 +2,14 @@
 
 Without a URL it serves handwritten digits from an S3 server of its own. With one, it reads your shards:
 train.py says what they must hold. It exits with an error unless the weights are the same, bit for bit.
+
+On the digits there is a second act. global_batch.py trains under torchrun, is killed on two ranks and goes on
+with three. Its weights must be those of one unbroken process, to float64 rounding.
 """
 
 import argparse
 import hashlib
+import os
 import signal
 import subprocess
 import sys
@@ -21,6 +25,8 @@ import local_s3
 
 STEPS = 200
 KILL_AT = 90
+JOB_KILL_AT = 10
+ROUNDING = 1e-12
 
 
 @contextmanager
@@ -89,14 +95,60 @@ def compare(unbroken: Path, resumed: Path) -> None:
     heading("The weights are identical, bit for bit.")
 
 
+def torchrun(ranks: int, url: str, checkpoint: Path, kill_at: int | None = None) -> None:
+    """Run global_batch.py on this machine alone, and check that it ends as planned."""
+    folder = checkpoint.parent
+    command = [
+        *(sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", f"--log-dir={folder}"),
+        *("--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"),
+        *(Path(__file__).with_name("global_batch.py"), url),
+        *(f"--checkpoint={checkpoint}", f"--index={folder / 'indexes'}"),
+        *([f"--kill-at={kill_at}"] if kill_at else []),
+    ]
+    env = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    log = folder / "torchrun.log"  # It reports a killed rank at length.
+    with (
+        log.open("w") as errors,
+        subprocess.Popen(command, stdout=subprocess.PIPE, stderr=errors, text=True, env=env) as child,
+    ):
+        for line in child.stdout:
+            say(line.rstrip())
+    as_planned = "SIGKILL" in log.read_text() if kill_at else child.returncode == 0
+    if not as_planned:
+        sys.exit(f"{log.read_text()}\nThe training failed, with exit status {child.returncode}.")
+
+
+def demonstrate_resize(url: str, folder: Path) -> None:
+    unbroken, resized = folder / "one-rank.pt", folder / "resized.pt"
+
+    heading("Second act: a full shuffle and a global batch, on one rank without a break")
+    torchrun(1, url, unbroken)
+
+    heading("The same on two ranks, until one is killed")
+    torchrun(2, url, resized, JOB_KILL_AT)
+    say(f"SIGKILL at step {JOB_KILL_AT}.")
+
+    heading("Going on with three ranks, which divide neither the shards nor the global batch")
+    torchrun(3, url, resized)
+
+    expected, found = (torch.load(path, weights_only=True)["model"] for path in (unbroken, resized))
+    difference = torch.cat([(found[name] - expected[name]).flatten() for name in expected]).abs().max()
+    if not difference < ROUNDING:
+        sys.exit(f"\nThe weights differ, by up to {difference:.1e}.")
+    heading(f"The weights are the same to float64 rounding: they differ by at most {difference:.1e}.")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("url", nargs="?", help="your own shards: a path, URL, folder, glob or brace range")
     parser.add_argument("--classes", type=int, default=10, help="how many classes they have")
+    parser.add_argument("--first-act", action="store_true", help="leave out the second act")
     options = parser.parse_args()
     data = nullcontext(options.url) if options.url else digits_bucket()
     with data as url, tempfile.TemporaryDirectory() as folder:
         demonstrate(url, options.classes, Path(folder))
+        if not (options.url or options.first_act):  # It would read all of your shards, to index them.
+            demonstrate_resize(url, Path(folder))
 
 
 if __name__ == "__main__":

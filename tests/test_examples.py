@@ -27,7 +27,7 @@ def example(monkeypatch):
 
 
 def test_demo_resumes_a_killed_run_to_the_same_weights(tmp_path):
-    done = run("demo.py", cwd=tmp_path)
+    done = run("demo.py", "--first-act", cwd=tmp_path)
     assert (done.returncode, done.stderr) == (0, "")
 
     _, unbroken, killed, resumed = re.split(r"^(?:Training|Resuming).*$", done.stdout, flags=re.MULTILINE)
@@ -40,6 +40,22 @@ def test_demo_resumes_a_killed_run_to_the_same_weights(tmp_path):
     assert float(whole[-1][2]) < 0.5, "guessing among ten digits has a loss of 2.3"
     first, second = re.findall(r"sha256 (\w{64})", done.stdout)
     assert first == second
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(900)
+def test_demo_goes_on_with_other_ranks_to_the_same_weights(tmp_path):
+    done = run("demo.py", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+    first, *acts = re.split(r"^(?:Second act|The same on two|Going on).*$", done.stdout, flags=re.MULTILINE)
+    assert "identical, bit for bit" in first
+    whole, before, after = (re.findall(r"epoch (\d+) +step +(\d+) +loss (\S+)", part) for part in acts)
+    assert before and after and before + after == whole
+    assert before[-1][0] == after[0][0] != after[-1][0], "three ranks finish the epoch, and begin the next"
+    assert float(whole[-1][2]) < 1.5, "guessing among ten digits has a loss of 2.3"
+    assert float(re.search(r"differ by at most (\S+)\.", done.stdout)[1]) < 1e-12
     assert not list(tmp_path.iterdir())
 
 

@@ -38,12 +38,15 @@ else:
 
 
 _NO_STATE = "The checkpoint has no loader state. To start the data anew, load only its weights."
+_BATCHES = "asyncdata_batches_per_step"
 
 
 class LightningLoader(TrainerLoader[T], Callback):
     """Both the training data and a callback: `Trainer(callbacks=[data]).fit(model, data)`.
 
     Lightning itself restores a loader from some checkpoints only, and reads one batch ahead.
+
+    Under `global_batch` it sets `accumulate_grad_batches`, and weights each batch's mean loss by its `share`.
     """
 
     def __init__(self, loader: Loader[T]) -> None:
@@ -52,6 +55,8 @@ class LightningLoader(TrainerLoader[T], Callback):
         self._unfinished: Snapshot | None = None
         """The place before a step that is under way."""
         self._restored: Mapping[str, Any] | None = None
+        self._batches_per_step: int | None = None
+        """Under `global_batch`."""
 
     @property
     def state_key(self) -> str:
@@ -63,10 +68,29 @@ class LightningLoader(TrainerLoader[T], Callback):
                 "This version of Lightning lacks epoch_loop.reset_restart_stage, which asyncdata needs."
             )
         self._trainer, self._restored = trainer, None
+        if stage == "fit" and (plan := self._plan()):
+            self._batches_per_step = plan.batches
+            self._set_accumulation(trainer, pl_module)
+
+    def _set_accumulation(self, trainer: Any, pl_module: Any) -> None:
+        if pl_module.automatic_optimization:
+            asked = trainer.accumulate_grad_batches
+            trainer.accumulate_grad_batches = self._accumulation("accumulate_grad_batches", asked)
+
+    def on_save_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
+        if self._batches_per_step:
+            checkpoint[_BATCHES] = self._batches_per_step
 
     def on_load_checkpoint(self, trainer: Any, pl_module: Any, checkpoint: dict[str, Any]) -> None:
-        if trainer.state.fn == "fit" and self.state_key not in checkpoint["callbacks"]:
-            self.load_state_dict(_state_of_bare_loader(checkpoint))
+        if trainer.state.fn != "fit":
+            return
+        if (state := checkpoint["callbacks"].get(self.state_key)) is None:
+            self.load_state_dict(state := _state_of_bare_loader(checkpoint))
+        if (saved := decode(state)).position.at is not None or saved.taken:
+            self._check_epoch_length(state, "Change it with a checkpoint from the end of an epoch.")
+        if self._batches_per_step:
+            progress = checkpoint["loops"]["fit_loop"]["epoch_loop.batch_progress"]
+            _recount(progress, checkpoint.get(_BATCHES, 1), self._batches_per_step)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if state != self._restored:  # Lightning may bring it again as a loader's state, and later.
@@ -76,6 +100,12 @@ class LightningLoader(TrainerLoader[T], Callback):
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
         if self._restored is None and trainer.ckpt_path:
             raise StateError(_NO_STATE)
+        per_step, limit = self._batches_per_step, trainer.num_training_batches
+        if per_step and limit % per_step > 0 and not trainer.fast_dev_run:
+            raise ValueError(
+                f"limit_train_batches ends the epoch after {limit} batches, within a step of {per_step}. "
+                "Give the loader steps_per_epoch instead."
+            )
         fit, loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
         epochs, batches = fit.epoch_progress, loop.batch_progress
         over = batches.is_last_batch or batches.current.ready >= trainer.num_training_batches
@@ -93,8 +123,15 @@ class LightningLoader(TrainerLoader[T], Callback):
     def on_train_batch_start(self, trainer: Any, pl_module: Any, batch: Any, batch_idx: int) -> None:
         if not self._given:
             raise Error("Give this LightningLoader to Trainer.fit as the training data too, not its loader.")
+        self._set_accumulation(trainer, pl_module)  # A GradientAccumulationScheduler may have changed it.
         self._unfinished = self._trained
         self._on_trained(last=batch_idx + 1 >= trainer.num_training_batches)
+
+    def on_before_backward(self, trainer: Any, pl_module: Any, loss: Any) -> None:
+        if self.global_batch and self._current and trainer.training:
+            # Lightning has divided the loss by the accumulation, and gives no way to replace it.
+            weight = self._current.weight * trainer.accumulate_grad_batches
+            loss.register_hook(lambda gradient: gradient * weight)
 
     def on_train_batch_end(self, *arguments: Any) -> None:
         self._unfinished = None
@@ -111,6 +148,22 @@ class LightningLoader(TrainerLoader[T], Callback):
 
     def _on_given(self) -> None:
         """It has not been trained on yet."""
+
+
+def _recount(progress: dict[str, Any], before: int, now: int) -> None:
+    """Turn a checkpoint's counts from steps of `before` batches into steps of `now`.
+
+    Like the loader's state, they go back to the start of an unfinished step.
+    """
+    current = progress["current"]
+    unfinished = current["processed"] % before
+    if rewound := unfinished or current["ready"] > current["processed"]:
+        progress["is_last_batch"] = False
+    for counts in (progress["total"], current):
+        processed = (counts["processed"] - unfinished) // before * now
+        # By this lag Lightning knows a checkpoint from on_train_batch_end.
+        lag = 0 if rewound else counts["processed"] - counts["completed"]
+        counts.update(ready=processed, started=processed, processed=processed, completed=processed - lag)
 
 
 def _state_of_bare_loader(checkpoint: Mapping[str, Any]) -> Mapping[str, Any]:

@@ -102,6 +102,11 @@ class Dataset(IterableDataset[T]):
             if worker := get_worker_info():
                 if self._loaded:
                     raise Error(_OUT_OF_REACH)
+                if options.get("global_batch"):
+                    raise Error(
+                        "DataLoader's workers would mix up the steps of global_batch. Use "
+                        "as_dataset(workers=...) with num_workers=0."
+                    )
                 self._in_workers.fill_(True)
                 if (
                     ranks.world_size > 1

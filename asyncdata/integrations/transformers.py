@@ -1,20 +1,25 @@
 """transformers' `Trainer`."""
 
+import copy
 import json
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator
 from functools import cache, partial
-from itertools import chain, pairwise
+from itertools import chain, islice, pairwise
 from pathlib import Path
 from typing import Any
 
 from asyncdata.errors import Error, StateError, brief, require
 from asyncdata.integrations.evaluation import check_loader, evaluation_pass, group_of
-from asyncdata.integrations.trainer_loader import TrainerLoader
+from asyncdata.integrations.trainer_loader import Snapshot, TrainerLoader
 from asyncdata.loader import Loader
+from asyncdata.loader.delivery import Origins
 
 _FILE = "asyncdata_state.json"
 _HOOKS = ("get_train_dataloader", "_save_rng_state", "_load_optimizer_and_scheduler")
+_LABELS = ("labels", "shift_labels")
+_IGNORED = -100
 
 _transformers = require("transformers", "transformers", "The transformers adapter")
 _accelerate = require("accelerate", "transformers", "The transformers adapter")
@@ -39,8 +44,14 @@ class Trainer(_Base):  # type: ignore[misc]
 
     Checkpoints hold the loader's state, so a resume replays nothing. `eval_dataset`, `evaluate` and `predict`
     take loaders too, and count each sample once on any number of ranks.
+
+    Under `global_batch` it sets `gradient_accumulation_steps`, and weights each batch's mean loss by its
+    `share`. A loss that is divided by `num_items_in_batch` stays so, over the step's real batches.
     """
 
+    args: Any
+    compute_loss: Callable[..., Any]
+    training_step: Callable[..., Any]
     gather_function: Callable[[Any], Any]
     prediction_step: Callable[..., Any]
 
@@ -56,16 +67,97 @@ class Trainer(_Base):  # type: ignore[misc]
             raise Error(
                 "Leave ignore_data_skip off: nothing is replayed, and it would miscount the epoch's steps."
             )
-        self._batches: Any = None if self.train_dataset is None else TrainerLoader(self.train_dataset)
+        self._batches: Any = None
+        self._asked_accumulation = self.args.gradient_accumulation_steps
+        self._waiting: deque[Snapshot] = deque()
+        """For each batch of the step that has yet to be trained on."""
+        if self.train_dataset is not None:
+            self._batches = TrainerLoader(self.train_dataset)
+            if self._batches.global_batch:
+                self.args = copy.copy(self.args)  # The caller's may serve again, with another batch size.
+                self._set_accumulation()
+        # Wrapped and not overridden, as a subclass's own need not call the base's.
+        self.training_step = partial(self._weighted_step, self.training_step)
         data = self.eval_dataset
         for each in data.values() if isinstance(data, dict) else [data]:
             if isinstance(each, Loader):
                 check_loader(each)
 
+    @property
+    def share(self) -> float:
+        """`Loader.share`, of the batch in training."""
+        return float(self._batches.share)
+
+    @property
+    def step_done(self) -> bool:
+        """`Loader.step_done`, of the batch in training."""
+        return bool(self._batches.step_done)
+
+    @property
+    def origins(self) -> Origins:
+        """`Loader.origins`, of the batch in training."""
+        return list(self._batches.origins)
+
     def get_train_dataloader(self) -> Any:
         if not self._batches or self._batches.loader is not self.train_dataset:
             self._batches = TrainerLoader(self.train_dataset)
+        if self._batches.global_batch:
+            self._set_accumulation()
         return self._batches
+
+    def _set_accumulation(self) -> None:
+        name = "gradient_accumulation_steps"
+        setattr(self.args, name, self._batches._accumulation(name, self._asked_accumulation))
+
+    def get_total_train_batch_size(self, args: Any) -> Any:
+        return (self._batches and self._batches.global_batch) or super().get_total_train_batch_size(args)
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
+        """A step's batches, and the number of their labels."""
+        self._waiting.clear()
+        batches, counted, weighted = [], [], self._batches and self._batches.global_batch
+        for batch in islice(epoch_iterator, num_batches):
+            if given := self._batches and self._batches._current:
+                self._waiting.append(given)
+            batches.append(batch)
+            counted.append(_without_labels(batch) if weighted and given and given.repeated else batch)
+        _, labels = super().get_batch_samples(iter(counted), num_batches, device)
+        if weighted and torch.is_tensor(labels):
+            labels = labels.clamp(min=1)  # A step may have nothing but fillers.
+        return batches, labels
+
+    def _weighted_step(
+        self, step: Callable[..., Any], model: Any, inputs: Any, num_items_in_batch: Any = None
+    ) -> Any:
+        if not self._waiting:
+            return step(model, inputs, num_items_in_batch)
+        current = self._batches._current = self._waiting.popleft()
+        if not self._batches.global_batch:
+            return step(model, inputs, num_items_in_batch)
+        compute, weight = self.compute_loss, self._weight(current, num_items_in_batch is not None)
+
+        def weighted(*args: Any, **kwargs: Any) -> Any:
+            loss = compute(*args, **kwargs)
+            return (loss[0] * weight, *loss[1:]) if isinstance(loss, tuple) else loss * weight
+
+        self.compute_loss = weighted
+        try:
+            return step(model, inputs, num_items_in_batch)
+        finally:
+            self.compute_loss = compute
+
+    def _weight(self, batch: Snapshot, labels_counted: bool) -> float:
+        """By which to multiply what `compute_loss` gives."""
+        declared = getattr(self, "loss_is_scaled_for_ga", None)
+        if labels_counted and declared is not False:  # The loss is its part of the step's already.
+            if self.args.world_size > 1 and not self.args.average_tokens_across_devices:
+                raise ValueError(
+                    "With global_batch, set average_tokens_across_devices=True. Otherwise each rank divides "
+                    "by its own tokens, and a step depends on the number of ranks."
+                )
+            return float(not batch.repeated)
+        divided = declared is not None or self.compute_loss_func is None
+        return batch.weight * (int(self.current_gradient_accumulation_steps) if divided else 1)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         return dataloader
@@ -113,8 +205,16 @@ class Trainer(_Base):  # type: ignore[misc]
                     f"{checkpoint} has no usable loader state ({error}). "
                     "To start the data anew, load only its weights."
                 ) from None
+            self._batches._check_epoch_length(state, "Keep it, or begin a new run from the weights.")
             self._batches.load_state_dict(state)
         super()._load_optimizer_and_scheduler(checkpoint)
+
+
+def _without_labels(batch: Any) -> Any:
+    ignored = {
+        name: torch.full_like(batch[name], _IGNORED) for name in _LABELS if torch.is_tensor(batch.get(name))
+    }
+    return {**batch, **ignored}
 
 
 class _Evaluation:

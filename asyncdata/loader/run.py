@@ -290,7 +290,8 @@ class Run:
         if isinstance(verdict := await peers.shake_hands(resources.threads, line, compare_terms), str):
             raise Error(verdict)
         # Another rank's loop is at most this far behind, and a step takes up to two exchanges.
-        peers.keep(2 * (verdict + 6))
+        held = self.plan.batches if self.plan and self.settings.padded else 0  # A trainer saves whole steps.
+        peers.keep(2 * (verdict + 6) + held)
 
     def _runner(
         self, ctx: RunContext, lanes: Sequence[int]

@@ -57,6 +57,11 @@ class Samples(ABC):
 def samples_of(source: Iterable[Any], ranked: bool) -> Samples:
     """`ranked` says that the names have a place for the rank."""
     if isinstance(source, Loader):
+        if engine_of(source).settings.global_batch:
+            raise ValueError(
+                "write takes each rank's share as it comes, and has no steps. Make the loader without "
+                "global_batch."
+            )
         return LoaderSamples(source, own=False)
     ranks = None
     with suppress(*() if ranked else (ValueError,)):  # Other names do not depend on a sound environment.

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import global_batch_jobs as steps
 import lightning
 import pytest
 import pytorch_lightning
@@ -268,3 +269,45 @@ def test_the_examples_run(path, tmp_path):
     )
     assert done.returncode == 0, done.stderr[-5000:]
     assert "Resumed to the same weights" in done.stdout
+
+
+@pytest.mark.parametrize("trainer", ["lightning", "transformers"])
+def test_a_global_batch_gives_a_plain_loops_weights_on_other_ranks_and_batch_sizes(trainer, tmp_path):
+    steps.check(trainer, tmp_path / "1", batch=3)
+    launch(3, trainer, "2", tmp_path / "3", tmp_path / "1", program="global_batch_jobs.py")
+    steps.check(trainer, tmp_path / "back", batch=4, earlier=tmp_path / "3")
+
+
+def test_lightning_applies_the_share_under_manual_optimization(tmp_path):
+    expected, count = steps.plain(steps.BySample, sized=True)
+    steps.with_lightning(model := steps.BySample(), steps.loader(3), count, tmp_path, manual=True)
+    assert (model.weight - expected).abs().max() < 1e-12
+
+
+@pytest.mark.parametrize(
+    ("train", "option", "checkpoint"),
+    [
+        (steps.with_lightning, "accumulate_grad_batches", "1"),
+        (steps.with_transformers, "gradient_accumulation_steps", "checkpoint-1"),
+    ],
+    ids=["lightning", "transformers"],
+)
+def test_what_conflicts_with_a_global_batch_is_refused(train, option, checkpoint, tmp_path):
+    def run(data, start=None, **options):
+        return train(steps.BySample(), data, 9, tmp_path, start, **options)
+
+    with pytest.raises(ValueError, match=f"{option}=2 conflicts with global_batch=10, which is 4 batches"):
+        run(steps.loader(3), **{option: 2})
+    with pytest.raises(ad.Error, match="equally many batches"):
+        run(steps.loader(3, rank=0, world_size=2, uneven="allow"))
+    assert run(steps.loader(3), **{option: 4}) == 9
+    with pytest.raises(ad.StateError, match="made with global_batch=10"):
+        run(steps.loader(3, global_batch=5), tmp_path / checkpoint)
+    next(iter(within := steps.loader(3)))
+    with pytest.raises(ad.StateError, match="within a step"):
+        run(within)
+
+
+def test_lightning_may_not_end_an_epoch_within_a_step(tmp_path):
+    with pytest.raises(ValueError, match="after 9 batches, within a step of 4"):
+        steps.with_lightning(steps.BySample(), steps.loader(3), 9, tmp_path, limit_train_batches=9)
