@@ -79,6 +79,8 @@ class Access:
     """Whether borders are offsets in the file."""
     is_quick = True
     """Whether few bytes take little time to parse."""
+    needs_neighbours = False
+    """Whether borders are unproven, so that a lookup must also parse the record on either side."""
 
     def __init__(self, format: Any, source: HeldSource, notes: bytes) -> None:
         self._format = format
@@ -141,6 +143,7 @@ class TarAccess(Access):
         # A range may end in an archive's own marker and padding, to which `parse` adds a marker.
         self._format = replace(format, max_padding_bytes=sys.maxsize)
         self._links = {link: (start, size) for link, start, size in json.loads(notes)} if notes else None
+        self.needs_neighbours = not notes
 
     @classmethod
     def scan(cls, format: Tar, source: Source, add: AddBorders) -> tuple[int, bytes]:
@@ -178,7 +181,7 @@ class _TextAccess(Access):
         return count, _notes(ENCODINGS.index(head.encoding), opening)
 
     def place(self, number: int, before: int, after: int) -> int:
-        return after - 1 if self._opening else before
+        return before + (self._encoding.unit.itemsize if self._opening == "[" else 0)
 
     def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
         encoding, array = self._encoding, self._opening == "["
@@ -244,7 +247,7 @@ class _ArrayAccess(Access):
                 yield from self._format.cut(source, self._header, offset, part)
 
     def place(self, number: int, before: int, after: int) -> int:
-        return min(self._start + after * self._stride, self._end) - 1
+        return self._start + number * self._stride
 
     def onward(self, source: Source, number: int, before: int) -> Parsed:
         return super().onward(source, number, self._start + number * self._stride)
@@ -279,6 +282,9 @@ class _ZipAccess(Access):
 
     def span(self, number: int, before: int, after: int) -> tuple[int, int]:
         return int(self._directory.offsets[before]), int(self._directory.offsets[after])
+
+    def place(self, number: int, before: int, after: int) -> int:
+        return min(int(member[0]) for member in self._format.members(self._directory, range(before, after)))
 
     def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
         members = range(borders[0], borders[-1])

@@ -39,7 +39,7 @@ class RecordChunk(NamedTuple):
     """Rising offsets, or arrays of them. A record begins at the last one before its cursor."""
 
     def places(self) -> list[int]:
-        """Where each record begins. Without `starts`, one less than its cursor: its number or last byte."""
+        """Where each record begins. Without `starts`, one less than its cursor: its number."""
         if not self.starts:
             return [int(cursor) - 1 for cursor in self.cursors]
         starts = np.hstack(self.starts)

@@ -294,7 +294,7 @@ class ValueReader:
         self._done = True
         return damage(self._source, self._start, f"the value {excess}")
 
-    def _finish(self, data: bytes, cursor: int, mark: str) -> tuple[Any, int] | FormatError | None:
+    def _finish(self, data: bytes, cursor: int, mark: str) -> tuple[Any, int, int] | FormatError | None:
         """The value that ends with `data`, or its error. None if it was given or refused already."""
         if (refusal := self._hold(data, True)) or self._done:
             return refusal
@@ -302,7 +302,7 @@ class ValueReader:
             text = str(self._held, self._encoding.name)
             if self._first and mark == "]" and not text.strip(_SPACE):
                 return None
-            return self._format._value(text), cursor
+            return self._format._value(text), cursor, self._start
         except UnicodeDecodeError as error:
             problem = f"the value is {self._encoding.complaint(error, self._start)}"
             return damage(self._source, self._start, problem)

@@ -266,9 +266,8 @@ class Npy(ArrayFormat):
         are_views = table.ndim > 1 or dtype.kind == "V"  # One in a shuffle would keep all the others' memory.
         for first, stop in zip([0, *(row + 1 for row in broken)], [*broken, len(table)], strict=True):
             if rows := [row.copy() for row in table[first:stop]] if are_views else list(table[first:stop]):
-                yield RecordChunk(
-                    rows, range(offset + (first + 1) * stride, offset + stop * stride + 1, stride)
-                )
+                borders = range(offset + first * stride, offset + stop * stride + 1, stride)
+                yield RecordChunk(rows, borders[1:], [borders])
             if stop < len(table):
                 yield damage(source, offset + stop * stride, "the row is corrupt: its text is not Unicode.")
 
@@ -319,9 +318,10 @@ class Tokens(ArrayFormat):
                 [block.astype(np.int64) for block in ids.reshape(-1, self.length)],
                 self.length * width,
             )
-            yield RecordChunk(blocks, range(offset + stride, offset + len(data) + 1, stride))
+            borders = range(offset, offset + len(data) + 1, stride)
+            yield RecordChunk(blocks, borders[1:], [borders])
         elif len(ids) and self.tail == "keep":
-            yield RecordChunk([ids.astype(np.int64)], [offset + ids.nbytes])
+            yield RecordChunk([ids.astype(np.int64)], [offset + ids.nbytes], [offset])
 
     def check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
         if header is None and size % self.dtype.itemsize:

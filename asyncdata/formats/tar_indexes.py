@@ -23,7 +23,7 @@ def index_urls(url: str) -> list[str]:
 def verified_borders(format: Tar, source: Source, index: bytes) -> list[int] | None:
     """The samples' borders, unless a look at a few places of the archive belies them.
 
-    They cover the archive without gaps, so each lookup also finds out whether its range is one whole sample.
+    They cover the archive without gaps, and each lookup proves its own by parsing both neighbours too.
     """
     size = source.size or 0
     try:
@@ -54,9 +54,9 @@ def _dali_ends(index: bytes) -> list[int]:
     """A line has an extension, offset, size and name for each member. Names group them as `Tar` does."""
     words = index.partition(b"\n")[2].split()
     keys, _ = split_names(words[3::4])
-    ends = (
-        int(start) + -(-int(size) // BLOCK) * BLOCK
-        for start, size in zip(words[1::4], words[2::4], strict=True)
-    )
+    starts = list(map(int, words[1::4]))
+    ends = [start + -(-int(size) // BLOCK) * BLOCK for start, size in zip(starts, words[2::4], strict=True)]
+    if len({start - end for end, start in zip(ends, starts[1:], strict=False)}) > 1:
+        raise ValueError("A gap that is wider than the other headers may hold a sample.")
     members = (member for member in zip(keys, ends, strict=True) if member[0])
     return [max(end for _, end in sample) for _, sample in groupby(members, itemgetter(0))]

@@ -350,8 +350,9 @@ class Zip(IndexedFormat[_Index]):
         held, folder, passed = 0, folder_url(source.url), indices.start
         for _, members in groupby(self.members(directory, indices), itemgetter(2 if self.group else 0)):
             sample: dict[str, Any] = {"__key__": "", "__url__": source.url}
-            room = self.max_record_bytes
+            room, first = self.max_record_bytes, indices.stop
             for index, entry, key, extension in members:
+                first = min(first, index)
                 if index > passed:
                     yield from self.strays(source, directory, range(passed, index))
                 passed, stop = index + 1, int(directory.offsets[index + 1])
@@ -371,5 +372,5 @@ class Zip(IndexedFormat[_Index]):
                     yield damage(source, entry.offset, f"{entry.name.decode()!r} {problem}")
                     break
             else:
-                yield sample if self.group else Blob(folder + key, sample[""]), index + 1
+                yield sample if self.group else Blob(folder + key, sample[""]), index + 1, first
         yield from self.strays(source, directory, range(passed, indices.stop))

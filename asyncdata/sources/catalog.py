@@ -4,11 +4,13 @@ The numbering is itself kept as an index, whose borders are the records before e
 one index, however many files there are.
 """
 
+import asyncio
 import hashlib
 import mimetypes
 import os
 import tempfile
 import zlib
+from array import array
 from contextlib import aclosing, suppress
 from functools import lru_cache
 from typing import Any
@@ -21,8 +23,9 @@ from asyncdata.formats.access import access_for, is_users_code, lookup_cost
 from asyncdata.formats.base import without_query
 from asyncdata.formats.choice import decoded
 from asyncdata.formats.index import KEY_BYTES, BadIndex
+from asyncdata.pipeline.context import differ
 from asyncdata.runtime.loop import Resources
-from asyncdata.sources.index_folder import IndexFolder
+from asyncdata.sources.index_folder import IndexFolder, is_index_file
 from asyncdata.sources.indexing import IndexedFile, Indexer
 from asyncdata.sources.read import Read
 from asyncdata.storage import File, Listing, is_local, origin_of, public_url
@@ -36,7 +39,8 @@ class Catalog:
     Attributes:
         loose: Whether each file is one record, which needs no index.
         starts: The number of each file's first record, and then the count of all.
-        content: A digest of the files' names and sizes and of some of their bytes. It survives a move.
+        content: A digest of the files' names and sizes and of their indexes. It survives a move.
+        sampled: A digest for each of the listing's `samples`, or None where this store gives none.
         costly: What a lookup costs, where that is much more than the record.
     """
 
@@ -44,6 +48,9 @@ class Catalog:
         self.read, self.listing, self.loose = read, listing, loose
         self.starts = np.arange(len(listing) + 1)
         self.content = ""
+        self.sampled: list[str | None] = []
+        self._real_versions = b""
+        self._change_times = array("q")
         self.costly: str | None = None
         self.folder: IndexFolder
         self._remote = not all(map(is_local, read.urls))
@@ -56,17 +63,18 @@ class Catalog:
         """`expected` is the `pin` of the catalog that this one must equal, if any."""
         storage, run = read.storage(resources), resources.threads.run
         listing = await storage.list(read.urls)
+        listing = await run(_without_indexes, listing)
         if expected:
             try:
-                listing = await run(listing.matching, expected[0])
+                # Without a place it leaves the versions alone, which are compared more strictly below.
+                listing = await run(listing.matching, expected[0] | {"place": ""})
             except StateError as error:
                 raise StorageError(
                     f"A copy of Records cannot find the files of its original: {error}"
                 ) from None
         catalog = cls(read, listing, read.format is None and await run(_are_media, listing))
-        if catalog.loose:
-            content = str(await storage.digest(listing.samples()[0]))
-        else:
+        catalog._real_versions, content = await run(_digest_versions, listing), ""
+        if not catalog.loose:
             await read.check_listing(listing, resources)
             origins = await run(lambda: {origin_of(file.url): file for file in listing})
             endpoints = {
@@ -79,7 +87,8 @@ class Catalog:
                 content = str(await catalog._number(indexer, resources))
         described = f"{listing.summary()['hash']} {read.format and read.format.describe()} {content}"
         catalog.content = hashlib.blake2b(described.encode(), digest_size=6).hexdigest()
-        if expected and expected[1:] != catalog.pin[1:]:
+        catalog.sampled = await asyncio.gather(*map(storage.digest, listing.samples()))
+        if expected and (differ(expected[1], catalog.sampled) or expected[2:] != catalog.pin[2:]):
             raise StorageError(
                 f"The files of {redact(read.urls[0])} have changed since Records first listed them. "
                 "Make a new one."
@@ -92,7 +101,11 @@ class Catalog:
     @property
     def pin(self) -> tuple[Any, ...]:
         """What a copy in another process needs to find the same files."""
-        return self.listing.summary(), len(self), self.loose or self.content
+        return self.listing.summary(), self.sampled, self._real_versions, len(self), self.content
+
+    @property
+    def has_local_files(self) -> bool:
+        return any(map(is_local, self.read.urls))
 
     @property
     def is_temporary(self) -> bool:
@@ -110,6 +123,13 @@ class Catalog:
 
     def key(self, number: int) -> bytes:
         return bytes(self._keys[number * KEY_BYTES : (number + 1) * KEY_BYTES])
+
+    def touched(self, number: int) -> IndexedFile | None:
+        """A local file whose time of last change has moved, under a key for its present state."""
+        then = self._change_times[number]
+        if not then or (now := _change_time((file := self.listing[number]).url)) in (0, then):
+            return None
+        return IndexedFile(file, self._format(file), _digest(self.key(number) + str(now).encode()))
 
     def discard(self, number: int) -> None:
         """Drop a file's index, and the numbering that rests on it."""
@@ -136,7 +156,8 @@ class Catalog:
                 )
             described = options[id(format)][1]
             lasting = lasting and bool(described and file.version)
-            place = _change_time(file.url) if is_local(file.url) else endpoints[origin_of(file.url)]
+            self._change_times.append(changed := _change_time(file.url) if is_local(file.url) else 0)
+            place = changed if is_local(file.url) else endpoints[origin_of(file.url)]
             self._keys += _digest(
                 repr((public_url(file.url), place, file.version, file.size, described)).encode()
             )
@@ -170,6 +191,19 @@ class Catalog:
 
 def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=KEY_BYTES).digest()
+
+
+def _digest_versions(listing: Listing) -> bytes:
+    """A listing's summary leaves out those of local files."""
+    digest = hashlib.blake2b(digest_size=KEY_BYTES)
+    for file in listing:
+        digest.update(repr(file.version).encode())
+    return digest.digest()
+
+
+def _without_indexes(listing: Listing) -> Listing:
+    found = {url for urls in listing.urls(range(len(listing))) for url in urls if is_index_file(url)}
+    return listing.without(found) if found else listing
 
 
 def _change_time(path: str) -> int:

@@ -5,6 +5,7 @@ Claims only save work: two scans of one file give the same index, and each appea
 
 import hashlib
 import os
+import re
 import sys
 import tempfile
 import threading
@@ -14,7 +15,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import IO, TYPE_CHECKING, Any
 
 from asyncdata.errors import StorageError
-from asyncdata.formats.index import BadIndex, IndexHeader, IndexReader
+from asyncdata.formats.index import KEY_BYTES, BadIndex, IndexHeader, IndexReader
 from asyncdata.storage import Transfer, absolute, is_local, public_url
 from asyncdata.storage.file import as_folder
 from asyncdata.storage.options import options_for
@@ -28,6 +29,7 @@ HEARTBEAT = 2.0
 """How often a claim is renewed, in seconds."""
 PATIENCE = 5 * HEARTBEAT
 """A claim that is not renewed for so long is void, by the clock of whoever waits."""
+_OWN_NAME = re.compile(rf"[0-9a-f]{{{2 * KEY_BYTES}}}\.(index|claim|[0-9a-f]{{8}}\.part)")
 
 
 def default_folder() -> str:
@@ -37,6 +39,11 @@ def default_folder() -> str:
 
 def name_of(key: bytes, kind: str = "index") -> str:
     return f"{key.hex()}.{kind}"
+
+
+def is_index_file(url: str) -> bool:
+    """By its name, since the folder may be the data's own, or be reached by another path."""
+    return url.endswith((".index", ".claim", ".part")) and bool(_OWN_NAME.fullmatch(os.path.basename(url)))
 
 
 class IndexFolder:

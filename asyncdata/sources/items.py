@@ -17,7 +17,7 @@ from asyncdata.order.randomness import draw
 from asyncdata.order.shares import spread
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, shifted
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import RunContext, differ
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
@@ -188,12 +188,17 @@ class _Items(Operator):
             described["weights"] = hashlib.blake2b(self.weights.astype("<f8").data, digest_size=6).hexdigest()
         if isinstance(self.data, Records) and (versions := catalog_of(self.data).versions):
             described["versions"] = versions
+        if isinstance(self.data, Records):
+            described["sampled_bytes"] = [*catalog_of(self.data).sampled]
         return described
 
     def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
         """Files' versions say something only while the files lie in the same place."""
         if not isinstance(self.data, Records):
             return saved
+        sampled, before = catalog_of(self.data).sampled, saved.get("sampled_bytes", [])
+        if isinstance(before, list) and not differ(before, sampled):  # Not every store gives every sample.
+            saved = saved | {"sampled_bytes": [*sampled]}
         then, now = saved.get("versions"), catalog_of(self.data).versions
         if then and now and then.partition(":")[0] == now.partition(":")[0]:
             return saved

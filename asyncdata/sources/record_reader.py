@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from asyncdata.errors import FormatError, blame, redact
+from asyncdata.errors import FormatError, StorageError, blame, redact
 from asyncdata.formats.access import Access, HeldSource, NotAtHand, access_for, sound
 from asyncdata.formats.index import BadIndex
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meter, retrying
 from asyncdata.runtime.signals import gather
 from asyncdata.sources.catalog import Catalog
-from asyncdata.sources.indexing import Indexer, fetch_range
+from asyncdata.sources.indexing import IndexedFile, Indexer, fetch_range
 from asyncdata.storage import Blob, File, Storage, public_url
 
 MOST_REQUESTS = 256
@@ -47,6 +47,9 @@ class _Run:
     numbers: list[int]
     borders: list[int]
     span: tuple[int, int] | None
+    before: Sequence[int] = ()
+    after: Sequence[int] = ()
+    """The far borders of the neighbours that `span` also covers, if any."""
 
 
 class _Onward(NamedTuple):
@@ -87,6 +90,12 @@ class Locator:
             file = self._open(file_number, index.notes)
             places = [place for number in numbers for place in (number, number + 1)]
             borders = index.borders(places) if index.header.borders else places
+            outer = {}
+            if file.access.needs_neighbours:
+                near = sorted(
+                    {n for at in numbers for n in (at - 1, at + 2) if 0 <= n <= index.header.records}
+                )
+                outer = dict(zip(near, index.borders(near), strict=True))
         runs: list[_Run] = []
         for number, before, after in zip(numbers, borders[::2], borders[1::2], strict=True):
             span, last = file.access.span(number, before, after), runs[-1] if runs else None
@@ -101,6 +110,10 @@ class Locator:
                 last.span = span
             else:
                 runs.append(_Run(file, file_number, [number], [before, after], span))
+        for run in runs if outer else ():
+            run.before = [outer[n] for n in [run.numbers[0] - 1] if n in outer]
+            run.after = [outer[n] for n in [run.numbers[-1] + 2] if n in outer]
+            run.span = (run.before or run.borders)[0], (run.after or run.borders)[-1]
         return runs
 
     def _open(self, number: int, read_notes: Callable[[], bytes]) -> _OpenFile:
@@ -150,6 +163,8 @@ class RecordReader:
         self._requests, self._blocks = asyncio.Semaphore(MOST_REQUESTS), asyncio.Semaphore(_MOST_BLOCKS)
         self._repairing = asyncio.Lock()
         self._onward: _Onward | None = None
+        self._watches = not catalog.loose and catalog.has_local_files
+        self._unchanged: dict[int, bytes] = {}
 
     @classmethod
     def of(cls, catalog: Catalog, resources: Resources) -> "RecordReader":
@@ -160,11 +175,15 @@ class RecordReader:
         if not (distinct := sorted(set(indexes))):
             return []
         retrying.set(meter)
+        runs: list[_Run] = []
         if self._catalog.loose:
             work = [self._read_file(file, meter) for file in self._catalog.listing.take(distinct)]
         else:
-            work = [self._read_run(run, meter) for run in await self.runs(distinct)]
+            runs = await self.runs(distinct)
+            work = [self._read_run(run, meter) for run in runs]
         parts = [await work[0]] if len(work) == 1 else await gather(work)
+        if self._watches:  # After the reads, so that no replacement can come in between.
+            await self._check_unchanged({run.file_number for run in runs})
         found = dict(zip(distinct, chain.from_iterable(parts), strict=True))
         # A later stage may change a record, which must not show in its repeats.
         last = {index: place for place, index in enumerate(indexes)}
@@ -182,6 +201,33 @@ class RecordReader:
         if lacking:
             raise self._stale(lacking[0], "it has another number of records")
         return runs
+
+    async def _check_unchanged(self, numbers: set[int]) -> None:
+        """A replacement may keep a local file's version. A `chmod` looks the same, so a scan must tell."""
+        catalog, run = self._catalog, self._resources.threads.run
+        touched = await run(lambda: {n: file for n in numbers if (file := catalog.touched(n))})
+        for number, indexed in touched.items():
+            async with self._repairing:
+                if self._unchanged.get(number) == indexed.key:
+                    continue
+                async with aclosing(Indexer(catalog.read, catalog.folder, self._resources)) as indexer:
+                    await indexer.make([indexed])
+                if not await run(self._has_same_index, number, indexed):
+                    raise StorageError(
+                        f"{redact(indexed.file.url)} was replaced after Records listed it. Make a new one."
+                    )
+                self._unchanged[number] = indexed.key
+
+    def _has_same_index(self, number: int, now: IndexedFile) -> bool:
+        def contents(key: bytes) -> tuple[Any, ...]:
+            with self._catalog.folder.open(key) as index:
+                header = index.header
+                return header.records, header.content, index.notes(), index.borders(range(header.borders))
+
+        try:
+            return contents(self._catalog.key(number)) == contents(now.key)
+        except BadIndex:
+            return False
 
     async def _repair(self, numbers: list[int]) -> None:
         catalog = self._catalog
@@ -218,7 +264,7 @@ class RecordReader:
             raise
 
     def _parse(self, run: _Run, start: int, data: bytes, rest: _BlockingSource | None) -> list[Any]:
-        file, borders = run.file, run.borders
+        file, borders = run.file, [*run.before, *run.borders, *run.after]
         source = HeldSource(file.url, file.file.size or 0, rest=rest)
         records: list[Any] = []
         ends: list[int] = []
@@ -230,12 +276,12 @@ class RecordReader:
             if file.access.by_offset:  # A scan would have found the damage.
                 raise self._stale(run.file_number, str(error)) from None
             raise
-        if len(records) != len(run.numbers) or (
+        if len(records) != len(borders) - 1 or (
             file.access.by_offset
             and not all(a < end <= b for (a, b), end in zip(pairwise(borders), ends, strict=True))
         ):
             raise self._stale(run.file_number, f"there are other records at byte {start}")
-        return records
+        return records[len(run.before) : len(records) - len(run.after)]
 
     def _read_block(
         self, run: _Run, source: _BlockingSource, onward: _Onward | None
