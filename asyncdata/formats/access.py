@@ -72,7 +72,7 @@ def sound(parsed: Parsed) -> Generator[RecordChunk, None, None]:
             yield found
 
 
-class Access:
+class RecordAccess:
     """The way into one file, made from its index's notes. This one resumes at a cursor, as all can."""
 
     by_offset: ClassVar[bool] = False
@@ -134,7 +134,7 @@ def _notes(*values: Any) -> bytes:
     return json.dumps(values).encode()
 
 
-class TarAccess(Access):
+class TarAccess(RecordAccess):
     """The notes say where links lead, unless another tool's index stood in for the scan."""
 
     by_offset = True
@@ -157,14 +157,14 @@ class TarAccess(Access):
         return parsed
 
 
-class _TFRecordAccess(Access):
+class _TFRecordAccess(RecordAccess):
     by_offset = True
 
     def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
         return self.onward(HeldSource(source.url, start + len(data), start, data), 0, start)
 
 
-class _TextAccess(Access):
+class _TextAccess(RecordAccess):
     """Lines, and JSON values over many lines. The notes are the encoding and the JSON's opening bracket."""
 
     by_offset = True
@@ -192,7 +192,7 @@ class _TextAccess(Access):
         return chunked(ValueReader(self._format, source, stream, encoding, array, resumed=False).read())
 
 
-class _CsvAccess(Access):
+class _CsvAccess(RecordAccess):
     """The notes are the encoding, the dialect, and the first rows, which decide the columns."""
 
     by_offset = True
@@ -216,7 +216,7 @@ class _CsvAccess(Access):
         return chunked(self._columns.records(rows, numbered=False))
 
 
-class _ArrayAccess(Access):
+class _ArrayAccess(RecordAccess):
     """Rows are of one size, so there are no borders. The notes are the file's header."""
 
     def __init__(self, format: ArrayFormat, source: HeldSource, notes: bytes) -> None:
@@ -253,7 +253,7 @@ class _ArrayAccess(Access):
         return super().onward(source, number, self._start + number * self._stride)
 
 
-class _ZipAccess(Access):
+class _ZipAccess(RecordAccess):
     """Borders count members. The notes are the end of the file, from the directory on."""
 
     is_quick = False  # A member may inflate to any size.
@@ -296,7 +296,7 @@ class _ZipAccess(Access):
         return ZipDirectory(source, file, format.max_directory_bytes)
 
 
-class _ParquetAccess(Access):
+class _ParquetAccess(RecordAccess):
     """The notes are where each row group ends. The footer is read again for each block."""
 
     def __init__(self, format: Parquet, source: HeldSource, notes: bytes) -> None:
@@ -314,7 +314,7 @@ class _ParquetAccess(Access):
         return bisect_right(self._ends, number)
 
 
-class _ArrowAccess(Access):
+class _ArrowAccess(RecordAccess):
     """The notes are the schema, and for each later message its range, its first row and its count of rows."""
 
     def __init__(self, format: Arrow, source: HeldSource, notes: bytes) -> None:
@@ -358,7 +358,7 @@ class _ArrowAccess(Access):
         return bisect_right(self._ends, number)
 
 
-_ACCESSES: dict[type, type[Access]] = {
+_ACCESSES: dict[type, type[RecordAccess]] = {
     Tar: TarAccess,
     LineFormat: _TextAccess,
     Csv: _CsvAccess,
@@ -370,14 +370,14 @@ _ACCESSES: dict[type, type[Access]] = {
 }
 
 
-def access_for(url: str, format: Format) -> type[Access]:
+def access_for(url: str, format: Format) -> type[RecordAccess]:
     if isinstance(format, Compressed | Zipped):
         raise FormatError(
             f"{redact(url)} is compressed as a whole, so Records cannot reach a record without all those "
             "before it. Decompress the files, or use read(urls, shuffle_files=True) with shuffle."
         )
     known = (access for kind, access in _ACCESSES.items() if isinstance(format, kind))
-    return Access if is_users_code(format) else next(known, Access)
+    return RecordAccess if is_users_code(format) else next(known, RecordAccess)
 
 
 def is_users_code(format: Format) -> bool:

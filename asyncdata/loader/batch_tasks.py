@@ -20,7 +20,7 @@ from asyncdata.pipeline.skip import ErrorBudget, skips
 from asyncdata.runtime.pool import Dispatcher
 from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.sizing import weigh
-from asyncdata.stages.decode import _MOST_UNMATCHED, _MatchCheck
+from asyncdata.stages.decode import MOST_UNMATCHED, MatchCheck
 
 
 class BatchWork(NamedTuple):
@@ -56,7 +56,7 @@ class BatchTasks:
     async def chunks(self, batches: AsyncGenerator[BatchWork, None], whole: bool) -> Chunks:
         """A `Delivery` for each batch. `whole` says that they begin with the data."""
         for number, node in self._nodes.items() if whole else ():
-            if isinstance(node.operator, _MatchCheck):
+            if isinstance(node.operator, MatchCheck):
                 self._unmatched[number] = Names(number, 0, False, {})
         starting, tasks = asyncio.create_task(self._start(batches)), self._tasks
         starting.add_done_callback(lambda _: self._change.notify())
@@ -151,13 +151,13 @@ class BatchTasks:
         if (known := self._unmatched.pop(names.check, None)) and not names.matched:
             samples, undecoded = known.samples + names.samples, known.undecoded | names.undecoded
             self._unmatched[names.check] = Names(names.check, samples, False, undecoded)
-            if samples >= _MOST_UNMATCHED:
+            if samples >= MOST_UNMATCHED:
                 self._judge_names(names.check)
 
     def _judge_names(self, number: int) -> None:
         names, check = self._unmatched.pop(number), self._nodes[number].operator
-        if names.undecoded and isinstance(check, _MatchCheck):
-            raise check._refusal(names.undecoded, names.samples)
+        if names.undecoded and isinstance(check, MatchCheck):
+            raise check.refusal(names.undecoded, names.samples)
 
     def _count(self, outcome: Outcome, began: float) -> None:
         """The wait for a batch is divided among the stages by what their calls have taken."""

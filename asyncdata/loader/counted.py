@@ -27,12 +27,12 @@ from asyncdata.pipeline.segment import Batcher
 from asyncdata.pipeline.skip import skips
 from asyncdata.sources import tables
 from asyncdata.sources.copies import Copier
-from asyncdata.sources.files import _Files
-from asyncdata.sources.items import _Items, origins_of
-from asyncdata.stages.concat_zip import _Concat
-from asyncdata.stages.mix import _Mix
+from asyncdata.sources.files import Files
+from asyncdata.sources.items import Items, origins_of
+from asyncdata.stages.concat_zip import Concat
+from asyncdata.stages.mix import Mix
 from asyncdata.stages.repeat import Repeat, in_round
-from asyncdata.stages.take import _Skip, _Take
+from asyncdata.stages.take import SkipFirst, Take
 from asyncdata.storage import masked, public_url
 
 _KEPT_ROUNDS = 4
@@ -63,8 +63,8 @@ def has_counted_batches(node: Node) -> bool:
 def is_steady(node: Node) -> bool:
     """Whether a counted pipeline is equally long in all epochs and rounds."""
     return not any(
-        (isinstance(stage, _Mix) and stage.weights and stage.until.endswith("exhausted"))
-        or (isinstance(stage, _Items) and stage.sampler and stage.random)
+        (isinstance(stage, Mix) and stage.weights and stage.until.endswith("exhausted"))
+        or (isinstance(stage, Items) and stage.sampler and stage.random)
         for stage in node.operators()
     )
 
@@ -81,7 +81,7 @@ def _kind_of(node: Node) -> Callable[..., Counted] | None:
         return _Mapped
     if isinstance(stage, Batcher):
         return _Batched
-    return None if isinstance(stage, _Mix) and stage.size else _KINDS.get(type(stage))
+    return None if isinstance(stage, Mix) and stage.size else _KINDS.get(type(stage))
 
 
 async def _by_part(numbers: Ints, work: Callable[[int, Ints], Awaitable[Work]]) -> Work:
@@ -94,7 +94,7 @@ def _total(lengths: Iterable[int]) -> int:
     return min(ENDLESS, sum(lengths))
 
 
-class _Source(Counted):
+class _Dealt(Counted):
     def __init__(self, node: Node, ctx: RunContext, given: int | None) -> None:
         self._stage: Any = node.operator
         self._ctx, self._given = ctx, given or 0
@@ -116,12 +116,12 @@ class _Source(Counted):
     async def _at(self, places: list[int]) -> Work: ...
 
 
-class _InMemory(_Source):
+class _InMemory(_Dealt):
     _pick: Any = None
 
     async def _at(self, places: list[int]) -> Work:
         ctx, data = self._ctx, self._stage.data
-        self._pick = self._pick or (await self._stage._picker(ctx))[0]
+        self._pick = self._pick or (await self._stage.picker(ctx))[0]
         indexes = list(self._pick(places))
         origins = await ctx.resources.threads.run(origins_of, data, indexes) if ctx.origins else None
         read = tables.reader(data)  # A dataset's lookups are a stage of the work.
@@ -134,7 +134,7 @@ def _rows(read: tables.Reader, data: Any, indexes: list[Any]) -> list[Any]:
     return Copier().unshared(read(data, indexes))
 
 
-class _Listed(_Source):
+class _Listed(_Dealt):
     async def _at(self, places: list[int]) -> Work:
         found = self._stage.listing(self._ctx).take(places)
         origins: list[Origin] = [((public_url(file.url), 0),) for file in found] if self._ctx.origins else []
@@ -223,7 +223,7 @@ class _Chained(Counted):
         return await _by_part(parts, lambda at, rows: self._inputs[at].work(counts[rows] - self._starts[at]))
 
 
-class _Rounds(Counted):
+class _Repeated(Counted):
     """An input again and again, up to the round `stop`. Rounds are counted from the one that is open."""
 
     def __init__(
@@ -284,7 +284,7 @@ class _Rounds(Counted):
 
 def _repeated(node: Node, ctx: RunContext, state: Json, position: Position) -> Counted:
     stage: Any = node.operator
-    return _Rounds(node.inputs[0], ctx, state, position, stage.times)
+    return _Repeated(node.inputs[0], ctx, state, position, stage.times)
 
 
 class _Mixed(Counted):
@@ -292,7 +292,7 @@ class _Mixed(Counted):
         stage: Any = node.operator
         self._state = state = state or [[0, 1, False, None]] * len(positions)
         self._inputs = [
-            _Rounds(each, replace(ctx, branch=(*ctx.branch, name)), mine[3], position, None)
+            _Repeated(each, replace(ctx, branch=(*ctx.branch, name)), mine[3], position, None)
             for each, name, mine, position in zip(node.inputs, stage.names, state, positions, strict=True)
         ]
         lengths = [each.first_length for each in self._inputs]
@@ -325,11 +325,11 @@ class _Mixed(Counted):
 
 
 _KINDS: dict[type, Callable[..., Counted]] = {
-    _Items: _InMemory,
-    _Files: _Listed,
-    _Take: _Sliced,
-    _Skip: _Sliced,
-    _Concat: _Chained,
+    Items: _InMemory,
+    Files: _Listed,
+    Take: _Sliced,
+    SkipFirst: _Sliced,
+    Concat: _Chained,
     Repeat: _repeated,
-    _Mix: _Mixed,
+    Mix: _Mixed,
 }

@@ -66,7 +66,7 @@ def knows_all(cut: Cut, plan: StepPlan) -> bool:
     return cut.counted or plan.lanes == 1 or plan.world_size == 1
 
 
-class _Lane:
+class _OrderLane:
     """The order of one lane. Counts are from where it was opened."""
 
     def __init__(self, cut: Cut, start: StepPosition, number: int, state: list[Any]) -> None:
@@ -114,7 +114,7 @@ def _lane_state(
     return [given + count, cut.join(counts, count, batches, position())]
 
 
-class _CountedLane(_Lane):
+class _CountedLane(_OrderLane):
     def __init__(self, cut: Cut, start: StepPosition, ctx: RunContext, state: list[Any]) -> None:
         super().__init__(cut, start, ctx.lane, state)
         self.order = counted(cut.order, ctx, self.opening)
@@ -144,7 +144,7 @@ class _CountedLane(_Lane):
         return self._planned.popleft()
 
 
-class _StreamLane(_Lane):
+class _StreamLane(_OrderLane):
     def __init__(self, cut: Cut, start: StepPosition, ctx: RunContext, state: list[Any]) -> None:
         super().__init__(cut, start, ctx.lane, state)
         # A resume within a step needs the same samples again.
@@ -199,7 +199,7 @@ class _Steps:
         states = {number: [0, None] if start.at is None else start.at[number] for number in numbers}
         kind = _CountedLane if self.cut.counted else _StreamLane
         self._numbers, self._turn = numbers, start.turn
-        self._lanes: list[_Lane] = [
+        self._lanes: list[_OrderLane] = [
             kind(self.cut, start, replace(ctx, lane=number), state)
             for number, state in states.items()
             if state
@@ -227,7 +227,7 @@ class _Steps:
                 report = monotonic() + REPORT_EVERY
         return alive
 
-    def _last_turn(self, lane: _Lane, low: int) -> int:
+    def _last_turn(self, lane: _OrderLane, low: int) -> int:
         """The first turn in which a lane that has ended has no sample."""
         if self.drops_last:
             return self._start.turn + lane.count // self._plan.size
@@ -312,7 +312,7 @@ class _Steps:
         counts = plan.counts(filled)
         return counts if self._knows_all else counts[plan.rank, None]
 
-    def _samples(self, taken: list[tuple[_Lane, Work]], turn: int, number: int) -> Work:
+    def _samples(self, taken: list[tuple[_OrderLane, Work]], turn: int, number: int) -> Work:
         plan, stages = self._plan, self.cut.on_samples
         parts: list[tuple[list[int], Work]] = []
         counters: list[list[int]] = [[] for _ in stages]

@@ -23,7 +23,7 @@ from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.signals import gather
 from asyncdata.runtime.sizing import weigh
 from asyncdata.sources.files import FileSource, ListedBuckets
-from asyncdata.stages.decode import _MatchCheck
+from asyncdata.stages.decode import MatchCheck
 from asyncdata.stages.take import Enumerate
 from asyncdata.storage import origin_of
 from asyncdata.storage.patterns import expand
@@ -205,7 +205,7 @@ class _OpenCall:
         node: Node = call.node
         ctx: RunContext = call.ctx
         self.call, self.number = call, ctx.meters.number(node)
-        self.check = node.inputs[0] if isinstance(node.inputs[0].operator, _MatchCheck) else None
+        self.check = node.inputs[0] if isinstance(node.inputs[0].operator, MatchCheck) else None
         self.counters: list[int] = []
         """Of the samples that have reached the stage."""
         if isinstance(node.operator, Stateless):
@@ -215,10 +215,10 @@ class _OpenCall:
             self.step = Step(id(node.operator), "enumerate", lambda x, n: (numbers[n], x), None, indexed=True)
 
     def names(self, inputs: list[Any]) -> list[Names]:
-        if not (self.check and isinstance(check := self.check.operator, _MatchCheck)):
+        if not (self.check and isinstance(check := self.check.operator, MatchCheck)):
             return []
         undecoded: dict[Any, None] = {}
-        matched = check._look(inputs, undecoded)
+        matched = check.look(inputs, undecoded)
         return [Names(self.call.ctx.meters.number(self.check), len(inputs), matched, undecoded)]
 
     def failure(self, place: int, error: BaseException, sample: str) -> Failure:

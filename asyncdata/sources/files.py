@@ -103,11 +103,11 @@ def files(
         transfer: How bytes are moved.
     """
     options = check_access("files", storage_options, transfer, urls := check_urls(urls))
-    return Pipeline(Node(_Files(urls, options, transfer, bool(shuffle))))
+    return Pipeline(Node(Files(urls, options, transfer, bool(shuffle))))
 
 
 @operator
-class _Files(FileSource):
+class Files(FileSource):
     name = "files"
     shuffle: bool = False
 

@@ -100,7 +100,7 @@ def items(
     tables.check_columns(data)
     if bool(shuffle) + (sampler is not None) + (weights is not None) > 1:
         raise ValueError("items takes only one of shuffle, sampler and weights, as each sets the order.")
-    source = _Items(
+    source = Items(
         data,
         bool(shuffle),
         None if sampler is None else SeededSampler.of(sampler),
@@ -123,7 +123,7 @@ def _checked_weights(given: Any, size: int) -> NDArray[np.float64]:
 
 
 @operator
-class _Items(Operator):
+class Items(Operator):
     """A position is the number of items that the lane has given. For a dataset it gives only the indexes."""
 
     name = "items"
@@ -136,7 +136,7 @@ class _Items(Operator):
 
     async def run(self, ctx: RunContext, state: Json) -> Chunks:
         data, threads = self.data, ctx.resources.threads
-        (pick, size), step = await self._picker(ctx), MOST_ITEMS
+        (pick, size), step = await self.picker(ctx), MOST_ITEMS
         if not (read := tables.reader(data)):
             data, read = range(len(data)), tables.by_index
         if type(data) is not range:
@@ -167,7 +167,7 @@ class _Items(Operator):
                 "read(urls, shuffle_files=True) with shuffle."
             )
 
-    async def _picker(self, ctx: RunContext) -> tuple[Callable[[Sequence[int]], Sequence[Any]], int]:
+    async def picker(self, ctx: RunContext) -> tuple[Callable[[Sequence[int]], Sequence[Any]], int]:
         """What gives the indexes at some places of the epoch, and the number of places."""
         if isinstance(self.data, Records):
             await ctx.resources.threads.run(self._open_records)
@@ -233,7 +233,7 @@ class _Items(Operator):
 
 
 @display.arguments.register
-def _arguments_of_items(source: _Items) -> dict[str, Any]:
+def _arguments_of_items(source: Items) -> dict[str, Any]:
     return {**display.field_values(source), "sampler": source.sampler and source.sampler.sampler}
 
 
@@ -245,7 +245,7 @@ class _LookUp(Part, Mapper):
     kind = Kind.TRANSPARENT
     ordered = needs_cores = True
     on_error = "raise"
-    whole: _Items = field(kw_only=True)
+    whole: Items = field(kw_only=True)
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         data = self.whole.data

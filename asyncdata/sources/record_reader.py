@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncdata.errors import FormatError, StorageError, blame, redact
-from asyncdata.formats.access import Access, HeldSource, NotAtHand, access_for, sound
+from asyncdata.formats.access import HeldSource, NotAtHand, RecordAccess, access_for, sound
 from asyncdata.formats.index import BadIndex
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meter, retrying
@@ -34,7 +34,7 @@ _NOTES_MEMORY, _FILE_BYTES = 48 << 20, 1024
 class _OpenFile(NamedTuple):
     file: File
     url: str
-    access: Access
+    access: RecordAccess
     weight: int
 
 

@@ -56,7 +56,7 @@ class Records:
         options = check_access("Records", storage_options, transfer, [*urls, *filter(None, [self._index])])
         self._read = Read(urls, options, transfer, check_format(format))
         self._pin: Any = None
-        self._local = _Local()
+        self._local = _PerProcess()
 
     def __len__(self) -> int:
         return len(catalog_of(self))
@@ -95,14 +95,14 @@ class Records:
         return {name: value for name, value in vars(self).items() if name != "_local"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _local=_Local())
+        vars(self).update(state, _local=_PerProcess())
 
     def _call(self, fn: Callable[[RecordReader], Awaitable[T]]) -> T:
         catalog, loop = catalog_of(self), self._local.loop()
         return loop.call(lambda: fn(RecordReader.of(catalog, loop.resources)))
 
 
-class _Local:
+class _PerProcess:
     """What is not pickled. A forked child keeps the catalog, and makes its own of the rest."""
 
     def __init__(self) -> None:

@@ -30,7 +30,7 @@ def concat(*pipelines: Pipeline[T]) -> Pipeline[T]:
     nodes = _nodes("concat", pipelines)
     if any(node.endless for node in nodes[:-1]):
         raise ValueError("concat would never get past an endless pipeline. Use mix, or take.")
-    return Pipeline(Node(_Concat(len(nodes)), nodes))
+    return Pipeline(Node(Concat(len(nodes)), nodes))
 
 
 @overload
@@ -83,7 +83,7 @@ def _code(stage: _Combine, inputs: Sequence[str]) -> str:
 
 
 @operator
-class _Concat(_Combine):
+class Concat(_Combine):
     """Its state is the number of the input that it is at."""
 
     name = "concat"

@@ -26,7 +26,7 @@ from asyncdata.stages.decoders import Decoders
 from asyncdata.stages.map import Map, Options
 from asyncdata.stages.row_fields import get_field
 
-_MOST_UNMATCHED = 100
+MOST_UNMATCHED = 100
 
 _thread = threading.local()
 """Its `seeds` are for the fields of the sample that this thread is decoding."""
@@ -49,7 +49,7 @@ def decode(**by_extension: Any) -> Stage[Any, Any]:
             checks.function(f"decode's {extension}", decoder)
     decoders = Decoders({name.lower(): fn for name, fn in by_extension.items()})
     stage = _Decode.checked(decoders, options, elastic="concurrency" not in options)
-    return Stage(_MatchCheck(whole=stage), stage) if any(by_extension.values()) else Stage(stage)
+    return Stage(MatchCheck(whole=stage), stage) if any(by_extension.values()) else Stage(stage)
 
 
 @operator
@@ -135,7 +135,7 @@ def _arguments(stage: _Decode) -> dict[str, Any]:
 
 
 @operator
-class _MatchCheck(Part):
+class MatchCheck(Part):
     """Refuses decoders under names that the data does not have. It holds items back until it can tell."""
 
     name = "decode"
@@ -158,21 +158,21 @@ class _MatchCheck(Part):
                 yield chunk
             elif held is not None and chunk:
                 held.append(chunk)
-                items = [item for item in chunk.items if item is not None][: _MOST_UNMATCHED - count]
+                items = [item for item in chunk.items if item is not None][: MOST_UNMATCHED - count]
                 count += len(items)
-                matched = self._look(items, undecoded)
-                if undecoded and not matched and count == _MOST_UNMATCHED:
-                    raise self._refusal(undecoded, count)
+                matched = self.look(items, undecoded)
+                if undecoded and not matched and count == MOST_UNMATCHED:
+                    raise self.refusal(undecoded, count)
                 if matched or not undecoded:
-                    ready, held = held, None if matched or count == _MOST_UNMATCHED else []
+                    ready, held = held, None if matched or count == MOST_UNMATCHED else []
                     while ready:
                         yield ready.pop(0)
             elif held:
-                raise self._refusal(undecoded, count)
+                raise self.refusal(undecoded, count)
             else:
                 return
 
-    def _look(self, items: list[Any], undecoded: dict[Any, None]) -> bool:
+    def look(self, items: list[Any], undecoded: dict[Any, None]) -> bool:
         """Whether a decoder of the user's matches. Otherwise note the names that have none."""
         stage = self.whole
         for item in items:
@@ -186,7 +186,7 @@ class _MatchCheck(Part):
                         return True
         return False
 
-    def _refusal(self, undecoded: dict[Any, None], count: int) -> Error:
+    def refusal(self, undecoded: dict[Any, None], count: int) -> Error:
         given = [name for name, decoder in self.whole.fn.given.items() if decoder]
         return Error(
             f"decode was given {brief(given)}, but nothing in the first {count} samples has such a name or "

@@ -61,7 +61,7 @@ def mix(
     if weights is not None and until is None:
         raise ValueError(f"With weights, mix needs until=, one of {', '.join(map(repr, _UNTIL))}.")
     checks.choice("mix's until", until := until or "each_once", _UNTIL)
-    whole = _Mix(tuple(map(str, sources)), named, _in_order(weights, list(sources)), until, size)
+    whole = Mix(tuple(map(str, sources)), named, _in_order(weights, list(sources)), until, size)
     nodes = tuple(map(node_of, sources.values()))
     if size is not None:
         checks.function("mix's size", size)
@@ -105,7 +105,7 @@ class _Cursor(NamedTuple):
 
 
 @operator
-class _Mix(Operator):
+class Mix(Operator):
     """Its state has `[given, last size, ended, round]` for each source."""
 
     name = "mix"
@@ -252,12 +252,12 @@ def _position(before: list[_Cursor], moves: list[tuple[int, _Cursor]], k: int) -
 
 
 @display.arguments.register
-def _arguments(stage: _Mix) -> dict[str, Any]:
+def _arguments(stage: Mix) -> dict[str, Any]:
     return {"weights": stage.weights and list(stage.weights), "until": stage.until, "size": stage.size}
 
 
 @display.code.register
-def _code(stage: _Mix, inputs: Sequence[str]) -> str:
+def _code(stage: Mix, inputs: Sequence[str]) -> str:
     pairs = zip(stage.names, inputs or ["..."] * len(stage.names), strict=True)
     listed = ", ".join(f"{name!r}: {text}" if stage.named else text for name, text in pairs)
     options = "".join(f", {name}={brief(value)}" for name, value in display.arguments(stage).items() if value)

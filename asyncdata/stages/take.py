@@ -27,7 +27,7 @@ def take(n: int | None = None, *, every: int = 1, shuffled: bool = False) -> Kee
     After an order that changes with the epoch, `every` needs `shuffled=True`, as `skip` does.
     """
     n = None if n is None else checks.whole("take's n", n, least=0)
-    return Keeping(_Take(n, checks.whole("take's every", every), bool(shuffled)))
+    return Keeping(Take(n, checks.whole("take's every", every), bool(shuffled)))
 
 
 def skip(n: int, *, shuffled: bool = False) -> Keeping:
@@ -36,7 +36,7 @@ def skip(n: int, *, shuffled: bool = False) -> Keeping:
     After an order that changes with the epoch it holds nothing out, and is refused. `shuffled=True` says
     that leaving out other items in each epoch is meant.
     """
-    return Keeping(_Skip(checks.whole("skip's n", n, least=0), bool(shuffled)))
+    return Keeping(SkipFirst(checks.whole("skip's n", n, least=0), bool(shuffled)))
 
 
 def shuffles(stage: Operator) -> bool:
@@ -112,7 +112,7 @@ class _Slice(Operator):
 
 
 @operator
-class _Take(_Slice):
+class Take(_Slice):
     name = "take"
     n: int | None
     every: int = 1
@@ -131,7 +131,7 @@ class _Take(_Slice):
 
 
 @operator
-class _Skip(_Slice):
+class SkipFirst(_Slice):
     name = "skip"
     n: int
     shuffled: bool = False

@@ -70,7 +70,7 @@ def public_url(url: str) -> str:
     return f"{address}?{query}"
 
 
-class _Masked(str):
+class _MaskedUrl(str):
     """The public form of a URL or name. It remembers the whole, so that `fetch` works on any copy of it."""
 
     whole: str
@@ -82,8 +82,8 @@ def masked(file: File) -> File:
         return file
     folder = public_url(file.url.removesuffix(file.name))
     url, name = (
-        _Masked(public),
-        _Masked(public.removeprefix(folder if folder.endswith("/") else folder_of(public))),
+        _MaskedUrl(public),
+        _MaskedUrl(public.removeprefix(folder if folder.endswith("/") else folder_of(public))),
     )
     url.whole, name.whole = file.url, file.name
     return replace(file, url=url, name=name)
@@ -91,7 +91,7 @@ def masked(file: File) -> File:
 
 def unmasked(value: Any) -> Any:
     """The whole of a URL or name that `masked` has shortened. Anything else stays as it is."""
-    return value.whole if type(value) is _Masked else value
+    return value.whole if type(value) is _MaskedUrl else value
 
 
 def unsigned(url: str) -> str:

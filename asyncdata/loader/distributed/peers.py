@@ -17,7 +17,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from asyncdata.errors import Error
-from asyncdata.loader.distributed.store import Connections, StoreError, store_errors
+from asyncdata.loader.distributed.store import StoreConnections, StoreError, store_errors
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.threads import Threads
 
@@ -37,7 +37,7 @@ class Peers:
     def __init__(self, group: Any) -> None:
         self.rank: int = group.rank()
         self._size: int = group.size()
-        self._connections = Connections.of(group)
+        self._connections = StoreConnections.of(group)
         self.timeout: float = self._connections.origin.timeout.total_seconds()
         self._run_key = f"asyncdata/{next(self._connections.runs)}"
         self._store: Any = None

@@ -29,7 +29,7 @@ class StoreError(Error):
         super().__init__(*args or [f"The process group's store does not answer. {gone}"])
 
 
-class Connections:
+class StoreConnections:
     """Kept for all runs of a group: torch looks up a host name for each new one, which can take seconds."""
 
     def __init__(self, origin: Any) -> None:
@@ -41,7 +41,7 @@ class Connections:
         """When each call of `within` that is under way began."""
 
     @classmethod
-    def of(cls, group: Any) -> "Connections":
+    def of(cls, group: Any) -> "StoreConnections":
         return _groups.setdefault(group, cls(_store_of(group)))
 
     def shared(self) -> Any:
@@ -101,7 +101,7 @@ class Connections:
         return self.origin.clone() if hasattr(self.origin, "clone") else self.origin
 
 
-_groups: weakref.WeakKeyDictionary[Any, Connections] = weakref.WeakKeyDictionary()
+_groups: weakref.WeakKeyDictionary[Any, StoreConnections] = weakref.WeakKeyDictionary()
 
 
 def _store_of(group: Any) -> Any:

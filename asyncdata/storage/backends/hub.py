@@ -35,7 +35,7 @@ _RESOLVE_SECONDS = 2.0
 """How long other ranges wait for the one that resolves their file, before the next of them tries."""
 
 
-class _Link(NamedTuple):
+class _SignedLink(NamedTuple):
     """The redirects that led to one version of a file, and until when they hold."""
 
     redirects: Sequence[ClientResponse]
@@ -60,7 +60,7 @@ class Hub(Http):
         self._endpoint = (access.options.get("endpoint") or default).rstrip("/")
         self._token = access.options.get("token")
         self._finds_token = self._token in (None, True)
-        self._links: dict[tuple[str, str | None], _Link] = {}
+        self._links: dict[tuple[str, str | None], _SignedLink] = {}
         self._resolving: dict[tuple[str, str | None], asyncio.Future[Fault | None]] = {}
 
     def endpoint(self) -> str:
@@ -119,7 +119,7 @@ class Hub(Http):
                         raise
             yield hops or await self._resolve(key, stack, self.request(address, headers, private))
 
-    async def _link(self, key: tuple[str, str | None]) -> _Link | None:
+    async def _link(self, key: tuple[str, str | None]) -> _SignedLink | None:
         """The link of a version, or None if the caller is the one to resolve it."""
         while key[1] is not None:  # A file without a version may have a new one by now.
             if (link := self._links.pop(key, None)) and monotonic() < link.until:
@@ -146,7 +146,7 @@ class Hub(Http):
         try:
             hops = await stack.enter_async_context(request)
             if version := self.version(hops):
-                self._links[key[0], version] = _Link(hops[:-1], monotonic() + _lifetime(hops))
+                self._links[key[0], version] = _SignedLink(hops[:-1], monotonic() + _lifetime(hops))
                 if len(self._links) > _MOST_LINKS:
                     del self._links[next(iter(self._links))]
             return hops

@@ -11,7 +11,7 @@ from contextlib import ExitStack, contextmanager, suppress
 
 from asyncdata.storage.cache.entries import HEADER, Extent, gaps, header, parse
 from asyncdata.storage.cache.ledger import LEDGER_BYTES, SUBFOLDERS, Ledger
-from asyncdata.storage.cache.policy import PAGE, Demand, Resident, cost, note_miss, victims
+from asyncdata.storage.cache.policy import PAGE, Eviction, Resident, cost, note_miss, victims
 
 if sys.platform != "win32":  # There, only the cache is unusable.
     import fcntl
@@ -71,7 +71,7 @@ class CacheFolder:
                             raise
                     demand = None
 
-    def _add(self, name: str, extent: Extent, demand: Demand | None) -> bool:
+    def _add(self, name: str, extent: Extent, demand: Eviction | None) -> bool:
         place, subfolder = self._place(name), int(name[:2], 16)
         with ExitStack() as stack:
             with self._ledger() as ledger:
@@ -116,15 +116,15 @@ class CacheFolder:
                 os.unlink(self._place(name))
             ledger.used[int(name[:2], 16)] -= cost(end) - cost(size)
 
-    def _make_room(self, ledger: Ledger, extent: Extent, demand: Demand | None) -> int:
+    def _make_room(self, ledger: Ledger, extent: Extent, demand: Eviction | None) -> int:
         """Evict what the policy allows for `extent`, and return the bytes that are free."""
         used, need = sum(ledger.used), cost(HEADER.size + len(extent.data))
         room = (self._limit or (shutil.disk_usage(self.path).free + used) // 2) - cost(LEDGER_BYTES)
         for subfolder in range(SUBFOLDERS, 2 * SUBFOLDERS):
             while ledger.used[subfolder] and used + need > room:
-                used -= self._evict(ledger, subfolder, Demand(used + need - room, _EVER))
+                used -= self._evict(ledger, subfolder, Eviction(used + need - room, _EVER))
         if used > room:  # The bound has fallen.
-            used -= self._evict_idle(ledger, Demand(used - room, _EVER))
+            used -= self._evict_idle(ledger, Eviction(used - room, _EVER))
         if used + need > room:
             used -= self._meet(ledger, demand)
         return room - used
@@ -133,13 +133,13 @@ class CacheFolder:
         """Free a full disk of some of the earlier layout, without the ledger, which may have no room."""
         with self._mutex:
             while self._earlier_left:
-                if chosen := victims(self._residents(self._earlier_left[0]), Demand(size, _EVER)):
+                if chosen := victims(self._residents(self._earlier_left[0]), Eviction(size, _EVER)):
                     _remove(chosen)
                     return True
                 self._earlier_left = self._earlier_left[1:]
         return False
 
-    def _meet(self, ledger: Ledger, demand: Demand | None) -> int:
+    def _meet(self, ledger: Ledger, demand: Eviction | None) -> int:
         """Evict what the policy demands, and return the bytes that this has freed."""
         if demand is None:
             return 0
@@ -148,7 +148,7 @@ class CacheFolder:
         ledger.surplus = max(0, freed - owed)
         return freed
 
-    def _evict_idle(self, ledger: Ledger, demand: Demand) -> int:
+    def _evict_idle(self, ledger: Ledger, demand: Eviction) -> int:
         freed = 0
         for subfolder in sorted(range(SUBFOLDERS), key=ledger.oldest.__getitem__):
             if freed >= demand.size or ledger.oldest[subfolder] >= demand.idle_since:
@@ -157,7 +157,7 @@ class CacheFolder:
                 freed += self._evict(ledger, subfolder, demand._replace(size=demand.size - freed))
         return freed
 
-    def _evict(self, ledger: Ledger, subfolder: int, demand: Demand) -> int:
+    def _evict(self, ledger: Ledger, subfolder: int, demand: Eviction) -> int:
         """Count a subfolder anew, meet as much of `demand` as it can, and return by how much it fell."""
         now, booked, residents = time.time_ns(), ledger.used[subfolder], self._residents(subfolder)
         _remove(chosen := victims(residents, demand))

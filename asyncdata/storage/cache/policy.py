@@ -50,7 +50,7 @@ class Ghosts(Protocol):
     def __setitem__(self, slot: int, ghost: Ghost, /) -> None: ...
 
 
-class Demand(NamedTuple):
+class Eviction(NamedTuple):
     """So many bytes of the entries that were last used before `idle_since` should go."""
 
     size: int
@@ -68,7 +68,7 @@ def cost(size: int) -> int:
     return size + -size % PAGE
 
 
-def note_miss(ghosts: Ghosts, name: str, start: int, stop: int, now: int) -> Demand | None:
+def note_miss(ghosts: Ghosts, name: str, start: int, stop: int, now: int) -> Eviction | None:
     """Note that a range of a block was not there, and say what to evict if there is no room for it."""
     tag, slot, rarity = int(name[2:10], 16), int(name[10:18], 16) % _SLOTS, int(name[18:26], 16)
     demand = None
@@ -88,11 +88,11 @@ def note_miss(ghosts: Ghosts, name: str, start: int, stop: int, now: int) -> Dem
             ghost = ghost._replace(missed=ghost.missed + length)
         ghosts[place] = ghost
         if ghost.idle_since and demand is None:
-            demand = Demand(_MARGIN * stands_for * cost(size), ghost.idle_since)
+            demand = Eviction(_MARGIN * stands_for * cost(size), ghost.idle_since)
     return demand
 
 
-def victims(residents: Sequence[Resident], demand: Demand) -> list[Resident]:
+def victims(residents: Sequence[Resident], demand: Eviction) -> list[Resident]:
     """Which of a subfolder's entries go, least recently used first."""
     chosen: list[Resident] = []
     size = 0
