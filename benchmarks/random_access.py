@@ -1,5 +1,6 @@
 """A full shuffle by `Records`, and the same steps on any cluster."""
 
+import asyncio
 import importlib.util
 import os
 import random
@@ -11,6 +12,7 @@ from itertools import count, islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+import obstore
 import psutil
 
 import asyncdata as ad
@@ -60,13 +62,23 @@ def _crop(photo: bytes) -> object:
     return Crops([photo])[0]
 
 
+def _allow_http(worker: int) -> None:
+    from litdata.streaming import downloader
+
+    downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+
+
 def _litdata(cache: str) -> Iterable[object]:
     import litdata
 
     data = litdata.StreamingDataset("s3://photos/converted", cache_dir=cache, shuffle=True, transform=_crop)
     # Forked from a process that has used obstore, its workers would hang.
     return litdata.StreamingDataLoader(
-        data, batch_size=BATCH, num_workers=os.cpu_count(), multiprocessing_context=SPAWN
+        data,
+        batch_size=BATCH,
+        num_workers=os.cpu_count(),
+        multiprocessing_context=SPAWN,
+        worker_init_fn=_allow_http,
     )
 
 
@@ -88,9 +100,30 @@ def lookups(scale: float) -> Iterator[str]:
                     before = meter.settle()
                     rate = batch_rate(ad.items(records, shuffle=True) | ad.batch(BATCH))
                     fetched = (meter.settle() - before) / (samples * 128_000)
-                    runs.append([rate, fetched, (times[1] - times[0]) / (times[2] - times[1])])
-    rate, fetched, scan = map(statistics.median, zip(*runs, strict=True))
-    yield f"{rate:,.0f} a second, for {fetched:.2f} times their bytes; the scan has {scan:.0%} of read's rate"
+                    runs.append(
+                        [
+                            rate,
+                            asyncio.run(_bare_rate(shards)),
+                            fetched,
+                            (times[1] - times[0]) / (times[2] - times[1]),
+                        ]
+                    )
+    rate, bare, fetched, scan = map(statistics.median, zip(*runs, strict=True))
+    yield f"{rate:,.0f} a second, for {fetched:.2f} times their bytes; bare obstore {bare:,.0f}"
+    yield f"the scan has {scan:.0%} of read's rate"
+
+
+async def _bare_rate(shards: int, each: int = 16, at_once: int = 256) -> float:
+    """Ranges of a sample's size, which nothing retries, checks or parses."""
+    store = obstore.store.S3Store("photos", client_options={"allow_http": True})
+
+    async def fetch(key: str) -> None:
+        for number in range(each):
+            await obstore.get_range_async(store, key, start=number * 128_000, length=128_000)
+
+    began = time.perf_counter()
+    await asyncio.gather(*(fetch(f"train-{n % shards:05}.tar") for n in range(at_once)))
+    return each * at_once / (time.perf_counter() - began)
 
 
 def resize(scale: float) -> Iterator[str]:

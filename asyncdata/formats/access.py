@@ -47,7 +47,7 @@ class HeldSource:
     """A file of which the bytes from `start` on are in memory. `rest` gives any others."""
 
     def __init__(
-        self, url: str, size: int, start: int = 0, data: bytes = b"", rest: Source | None = None
+        self, url: str, size: int, start: int = 0, data: bytes | memoryview = b"", rest: Source | None = None
     ) -> None:
         self.url, self.size = url, size
         self._start, self._data, self._rest = start, memoryview(data), rest
@@ -94,7 +94,7 @@ class RecordAccess:
         """The bytes of the record between two borders, or None if it takes `onward` to reach it."""
         return (before, after) if self.by_offset else None
 
-    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
         """The records between some borders, from their spans' bytes."""
         raise NotImplementedError
 
@@ -126,7 +126,7 @@ def _add_borders(parsed: Parsed, add: AddBorders, first: int | None = None) -> i
     return count
 
 
-def _stream(start: int, *parts: bytes) -> ByteStream:
+def _stream(start: int, *parts: bytes | memoryview) -> ByteStream:
     return ByteStream(map(memoryview, filter(None, parts)), start)
 
 
@@ -151,7 +151,7 @@ class TarAccess(RecordAccess):
         count = _add_borders(format.read(source, ByteStream(links.pieces(0)), links), add)
         return count, _notes(*links.places())
 
-    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
         links = self._format.links(source, self._links)
         parsed: Parsed = self._format.read(source, _stream(start, data, _END_MARKER), links)
         return parsed
@@ -160,7 +160,7 @@ class TarAccess(RecordAccess):
 class _TFRecordAccess(RecordAccess):
     by_offset = True
 
-    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
         return self.onward(HeldSource(source.url, start + len(data), start, data), 0, start)
 
 
@@ -183,7 +183,7 @@ class _TextAccess(RecordAccess):
     def place(self, number: int, before: int, after: int) -> int:
         return before + (self._encoding.unit.itemsize if self._opening == "[" else 0)
 
-    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
         encoding, array = self._encoding, self._opening == "["
         if not self._opening:
             return LineReader(self._format, source, _stream(start, data), encoding, None).read(sys.maxsize)
@@ -210,7 +210,7 @@ class _CsvAccess(RecordAccess):
             count = _add_borders(format.read(source, head, stream, table, numbered=True), add)
         return count, _notes(ENCODINGS.index(head.encoding), table.dialect, table.rows)
 
-    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
         limit = self._format.max_record_bytes
         rows = split_rows(_stream(start, data), self._encoding, self._dialect, limit, 1)
         return chunked(self._columns.records(rows, numbered=False))
@@ -240,7 +240,7 @@ class _ArrayAccess(RecordAccess):
             None if self._header and self._header.by_column else (start, min(start + self._stride, self._end))
         )
 
-    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
         whole = len(data) - len(data) % self._stride
         for offset, part in (start, data[:whole]), (start + whole, data[whole:]):
             if part:
@@ -286,7 +286,7 @@ class _ZipAccess(RecordAccess):
     def place(self, number: int, before: int, after: int) -> int:
         return min(int(member[0]) for member in self._format.members(self._directory, range(before, after)))
 
-    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes) -> Parsed:
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
         members = range(borders[0], borders[-1])
         return chunked(self._format.read(source, _stream(start, data), self._directory, members))
 

@@ -37,7 +37,7 @@ T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 
 _ROUNDS_PER_EPOCH = 1000
-_RECORD_TASKS = 32
+_RECORD_TASKS = 8
 """Each reads its records concurrently. More would be shorter, and merge fewer neighbours."""
 
 

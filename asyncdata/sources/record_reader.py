@@ -252,7 +252,7 @@ class RecordReader:
                     records, self._onward = await in_thread(self._read_block, run, source, onward)
                     return records
             async with self._requests:
-                data = await fetch_range(self._storage, file.file, *run.span)
+                data = await self._fetch(file.file, *run.span)
             meter.bytes += len(data)
             if len(data) <= _ON_THE_LOOP and file.access.is_quick:
                 with suppress(NotAtHand):
@@ -263,7 +263,13 @@ class RecordReader:
             blame(error, f"Records, on record {run.numbers[0]} of {redact(file.url)}")
             raise
 
-    def _parse(self, run: _Run, start: int, data: bytes, rest: _BlockingSource | None) -> list[Any]:
+    async def _fetch(self, file: File, start: int, stop: int) -> memoryview:
+        """A range that comes in one piece is not copied."""
+        async with aclosing(self._storage.read(file, start, stop)) as stream:
+            pieces = [piece async for piece in stream]
+        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+
+    def _parse(self, run: _Run, start: int, data: memoryview, rest: _BlockingSource | None) -> list[Any]:
         file, borders = run.file, [*run.before, *run.borders, *run.after]
         source = HeldSource(file.url, file.file.size or 0, rest=rest)
         records: list[Any] = []
