@@ -180,17 +180,18 @@ def state(given: Namespace, output: Output) -> int:
             f"{path} is not JSON ({error}). Write one with json.dump(loader.state_dict(), file)."
         ) from None
     found = decode({KEY: json.dumps(saved)} if isinstance(saved, dict) and "checksum" in saved else saved)
-    position = found.position
+    position, size = found.position, found.position.global_batch
     facts = {
         "pipeline": _code(found.pipeline),
         "seed": found.seed,
         "epoch": found.epoch,
         "step": found.step,
+        **({"global batch": size, "global step": found.global_step} if size else {}),
         "scope": "the whole job" if position.rank is None else f"rank {position.rank} alone",
         "world size": position.world_size,
         "lanes": position.lanes,
         "files": [f"{data['count']:,} of {data['bytes']:,} bytes" for data in position.data or ()],
-        "batches by lane": "none yet"
+        f"{'samples' if size else 'batches'} by lane": "none yet"
         if position.at is None
         else {lane: at[0] if at else "ended" for lane, at in position.at.items()},
     }

@@ -52,7 +52,14 @@ class Counted(ABC):
 
 
 def is_counted(node: Node) -> bool:
-    return all(map(_kind_of, node.nodes())) and not any(isinstance(op, Batcher) for op in node.operators())
+    return all(_kind_of(each) and not _needs_its_input(each) for each in node.nodes())
+
+
+def _needs_its_input(node: Node) -> bool:
+    """A stage that holds items out must count those that were not skipped, as it does in any other loader."""
+    stage = node.operator
+    holds_out = isinstance(stage, SkipFirst) or (isinstance(stage, Take) and stage.every > 1)
+    return isinstance(stage, Batcher) or (holds_out and any(map(skips, node.operators())))
 
 
 def has_counted_batches(node: Node) -> bool:

@@ -70,7 +70,7 @@ class Settings:
         """What `uneven` comes to under `global_batch`. Ranks that follow all lanes need no group for it."""
         ending = self.uneven if ranks.group else self.uneven or "allow"
         if plan.world_size == 1:
-            ending = "repeat" if self.padded else "allow"
+            ending = "repeat" if self.padded or self.uneven == "repeat" else "allow"
         elif not (ranks.group or knows_all(cut, plan)):
             ending = "allow"
         return PADDED if self.padded and ending == "repeat" else ending

@@ -6,7 +6,10 @@ from asyncdata.errors import StateError
 from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.settings import Settings
 from asyncdata.loader.state import EpochPosition, State, batch_sizes
+from asyncdata.loader.work import InputCount
 from asyncdata.order.dealer import LaneState
+from asyncdata.pipeline.chunks import Position
+from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
 
 _BETWEEN = "Save when loader.step_done is true."
@@ -36,6 +39,11 @@ def converted(state: State, node: Node, settings: Settings) -> State:
             "The state's ranks had come unequally far in a lane that they shared. Add global_batch with a "
             "state from the end of an epoch."
         )
+    elif size and any(each and _stages_with_gaps(node, each[1]) > 1 for each in position.at.values()):
+        raise StateError(
+            "The state was saved while samples overtook each other after a skip, which global_batch counts "
+            "differently. Add it with a state from the end of an epoch."
+        )
     else:
         batch = (state.batch_sizes or sizes or [1])[-1]
         at = {
@@ -43,6 +51,12 @@ def converted(state: State, node: Node, settings: Settings) -> State:
         }
         position = replace(position, at=at, fillers={}, pooled=False, global_batch=size, turn=0)
     return replace(state, position=position, global_step=0 if size else None)
+
+
+def _stages_with_gaps(node: Node, position: Position) -> int:
+    state, *inputs = node.parts(position)
+    own = isinstance(node.operator, Mapper) and bool(InputCount.of(state).gaps)
+    return own + sum(map(_stages_with_gaps, node.inputs, inputs))
 
 
 def _recounted(state: LaneState, batch: int, in_samples: bool, repeats: bool) -> LaneState:

@@ -57,6 +57,10 @@ def test_state_explains_a_state(run, tmp_path):
     facts = json.loads(run("state", "state.json", "--json")[1][0])
     assert (facts["step"], facts["batches by lane"]) == (3, {"0": 3, "1": "ended"})
     assert facts["pipeline"].endswith("| shuffle(buffer=5) | batch()")
+    state = walk(ad.Loader(ad.items(range(40)) | ad.batch(5), global_batch=10), 2)[1][-1]
+    (tmp_path / "state.json").write_text(json.dumps(state))
+    facts = json.loads(run("state", "state.json", "--json")[1][0])
+    assert (facts["global step"], facts["samples by lane"]) == (1, {"0": 10})
 
 
 @pytest.mark.parametrize(

@@ -351,6 +351,38 @@ def test_large_samples_are_not_fetched_beyond_memory():
     assert len(held) <= 2 * (30 + 3 + 4)
 
 
+def fails_early(n):
+    if n in (1, 3):
+        raise ValueError(n)
+    return n
+
+
+def test_held_out_samples_are_the_same_with_and_without_global_batch():
+    sound = numbers(12) | ad.map(fails_early, on_error=ad.Skip())
+    training = ad.Loader(sound | ad.skip(4), global_batch=4, lanes=1)
+    assert [*(sound | ad.take(4)), *training] == list(sound)
+
+
+def test_one_rank_that_repeats_has_a_length_despite_skips():
+    pipeline = numbers(6) | ad.map(fails_early, on_error=ad.Skip()) | ad.batch(1)
+    loader = ad.Loader(pipeline, global_batch=4, uneven="repeat")
+    assert len(loader) == 6
+    assert [batch * (not loader.repeated) for batch in loader] == [[0], [], [2], [], [4], [5]]
+
+
+def test_overtaken_samples_after_a_skip_are_not_taken_for_others():
+    async def holds_first(n):
+        await asyncio.sleep(60 * (n == 0))
+        return n
+
+    sound = numbers(30) | ad.map(fails_early, on_error=ad.Skip())
+    pipeline = sound | ad.map(holds_first, ordered=False, concurrency=4) | ad.batch(3)
+    with ad.Loader(pipeline) as loader:
+        next(iter(loader))
+        with pytest.raises(ad.StateError, match="overtook each other"):
+            ad.Loader(pipeline, global_batch=3).load_state_dict(loader.state_dict())
+
+
 def test_async_for_gives_the_same_batches():
     async def batches():
         async with ad.Loader(numbers(9) | ad.batch(2), global_batch=4, rank=1, world_size=2) as loader:
