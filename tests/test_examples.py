@@ -92,6 +92,7 @@ def test_async_loop_learns_from_every_image_in_every_epoch(tmp_path):
     assert int(epochs[-1][1]) > 80
 
 
+@pytest.mark.slow
 def test_every_sample_gets_its_answer_in_order_and_within_the_limit(example, tmp_path):
     done = run("rate_limited.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -31,7 +31,13 @@ def chaos(*arguments, **variables):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    ("kind", "count"), [("cases", 150), ("rounds", 2), pytest.param("rounds", 8, marks=pytest.mark.slow)]
+    ("kind", "count"),
+    [
+        ("cases", 60),
+        ("rounds", 2),
+        pytest.param("cases", 300, marks=pytest.mark.slow),
+        pytest.param("rounds", 8, marks=pytest.mark.slow),
+    ],
 )
 def test_a_short_run(kind, count):
     done = chaos(kind, count)

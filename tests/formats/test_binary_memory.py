@@ -140,6 +140,7 @@ SLOW = {
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak from /proc")
 @pytest.mark.parametrize("name", [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+@pytest.mark.quick_cases(1)
 def test_under_a_memory_cap(tmp_path, name):
     make, expected = (QUICK | SLOW)[name]
     (tmp_path / name).write_bytes(make())

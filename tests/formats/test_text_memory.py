@@ -59,6 +59,7 @@ def gzipped(before, unit, after, mebibytes=240):
         pytest.param("a.csv.gz", b"", b"xy,", b"\n", marks=slow),
     ],
 )
+@pytest.mark.quick_cases(1)
 def test_one_huge_record_is_refused(tmp_path, monkeypatch, name, before, unit, after):
     data = gzipped(before, unit, after)
     (tmp_path / name).write_bytes(data if name.endswith(".gz") else gzip.decompress(data))

@@ -92,9 +92,9 @@ def lanes_of(pipeline, lanes, **options):
 
 
 @pytest.mark.filterwarnings("ignore:asyncdata")
-@pytest.mark.quick_cases(24)
 @pytest.mark.parametrize("seed", range(240))
 @pytest.mark.parametrize("make", [random_counted, random_stream])
+@pytest.mark.quick_cases(10)
 def test_a_step_is_the_same_on_any_cluster_and_after_any_resume(make, seed):
     rng = random.Random(seed)
     samples = make(rng) | ad.random_map(drawn)

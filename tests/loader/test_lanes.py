@@ -70,7 +70,7 @@ def test_twelve_lanes_walk_through_the_same_batches_at_every_world_size():
 
 @pytest.mark.parametrize("extension", ["tar", "jsonl", "jsonl.gz"])
 @pytest.mark.parametrize("counts", [[40], [10, 13], [2], [0, 5, 0], [1] * 9, [0]], ids=str)
-@pytest.mark.quick_cases(6)
+@pytest.mark.quick_cases(3)
 def test_each_record_of_any_files_arrives_once_on_any_number_of_ranks(tmp_path, extension, counts):
     ids = [[100 * file + n for n in range(count)] for file, count in enumerate(counts)]
     for file, some in enumerate(ids):

@@ -111,7 +111,7 @@ def command(store):
 
 @pytest.mark.parametrize("store", ["local", "s3-obstore", *slowly(["s3-fsspec", "gcs", "hf"])], indirect=True)
 @pytest.mark.parametrize("ending", ENDINGS)
-@pytest.mark.quick_cases(4)
+@pytest.mark.quick_cases(2)
 def test_the_process_ends_quietly(command, ending):
     done = subprocess.run(command(ENDINGS[ending]), capture_output=True, text=True, timeout=60)
     assert done.returncode == 0, done.stderr

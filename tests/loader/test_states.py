@@ -125,6 +125,7 @@ def test_an_edit_of_one_character_is_refused(midway, refused):
             refused(text[:place] + edit + text[place + 1 :], command=place % 40 == 0)
 
 
+@pytest.mark.slow
 def test_an_oversized_state_is_refused_unread(refused, tmp_path, capsys):
     refused(" " * (MOST_TEXT + 1), "the limit is 268,435,456", command=False)
     with (path := tmp_path / "large.json").open("wb") as file:
@@ -203,6 +204,7 @@ WRONG = {
 
 
 @pytest.mark.parametrize("path", WRONG)
+@pytest.mark.quick_cases(7)
 def test_an_edit_with_a_new_checksum_is_refused_if_no_loader_saves_it(midway, refused, path):
     for value in WRONG[path]:
         holder = fields = json.loads(midway[2])

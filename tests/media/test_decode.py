@@ -56,7 +56,7 @@ def test_crops_are_those_of_single_samples_and_resume_exactly():
 
 
 @pytest.mark.parametrize("workers", [1, 2])
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_workers_give_the_same_pixels_and_states(workers):
     with ad.Loader(training()) as plain, ad.Loader(training(), workers=workers) as loader:
         (wanted, wanted_states), (batches, states) = walk(plain), walk(loader)

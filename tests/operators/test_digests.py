@@ -105,6 +105,7 @@ def test_a_stream_that_replays_differently_goes_on_without_strict():
         assert list(loader) == list(range(31, 101))
 
 
+@pytest.mark.slow
 def test_a_later_edit_is_not_in_a_streams_digest():
     def stamp(row):
         row["by"] = np.random.random()

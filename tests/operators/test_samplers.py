@@ -95,6 +95,7 @@ def test_an_order_resumes_and_differs_by_epoch_round_and_seed(name):
     assert global_states() == before
 
 
+@pytest.mark.slow
 def test_workers_share_one_order():
     pipeline = ad.items(range(1000), sampler=td.RandomSampler(range(1000)))
     with ad.Loader(pipeline, workers=2, lanes=2) as loader:

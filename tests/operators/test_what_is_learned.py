@@ -31,6 +31,7 @@ def test_long_documents_have_their_share_from_the_first_step(weights, share):
     assert all(share / 2 < each < share * 2 for each in [found[0], *found.reshape(-1, 10).mean(1)])
 
 
+@pytest.mark.slow
 def test_long_documents_have_their_share_after_a_change_of_weights():
     with ad.Loader(pages_and_books([99, 1]), lanes=LANES) as loader:
         book_shares(loader, 3)

@@ -150,6 +150,7 @@ def flaky(bad, size=60, rounds=1):
 
 
 @pytest.mark.parametrize(("size", "rounds"), [(60, 1), (5, 12)])
+@pytest.mark.quick_cases(1)
 def test_a_skip_that_does_not_recur_moves_nothing_in_a_shuffle(size, rounds):
     items, states = walk(ad.Loader(flaky({5, 22, 39, 40}, size, rounds)))
     for done, state in enumerate(states):

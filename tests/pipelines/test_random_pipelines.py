@@ -18,7 +18,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 
 @pytest.mark.parametrize("seed", seeds(0, 120))
-@pytest.mark.quick_cases(16)
+@pytest.mark.quick_cases(8)
 def test_the_output_is_the_models_and_resumes_anywhere(seed):
     case = random_case(seed)
     assert check_every_save_point(case.pipeline, seed=seed, prefetch=seed % 3) == case.expected(seed)

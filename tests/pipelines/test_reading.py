@@ -68,6 +68,7 @@ def test_every_store_resumes_anywhere(store):
     assert sorted(n for batch in batches for n in batch) == list(range(18))
 
 
+@pytest.mark.quick_cases(3)
 def test_loose_objects_are_fetched_with_the_options_that_listed_them(store):
     for n in range(8):
         store.put(f"{n}.bin", bytes([n]) * n)
@@ -139,6 +140,7 @@ def test_no_credential_reaches_a_state_repr_or_error(store):
         ("1.jsonl", lambda data: data.replace(b"130\n", b"13x\n"), "line 31"),
     ],
 )
+@pytest.mark.quick_cases(5)
 def test_damage_follows_the_complete_batches_and_leaves_the_state_usable(store, name, spoil, place):
     store.put("0.jsonl", jsonl_of(range(100)))
     store.put(name, spoil(encode(name[2:], range(100, 150))))
@@ -160,6 +162,7 @@ def test_damage_follows_the_complete_batches_and_leaves_the_state_usable(store, 
     assert seen + rest == list(ad.read(store.url(""), on_error=ad.Skip(), **store.options) | ad.map(id_of))
 
 
+@pytest.mark.quick_cases(3)
 def test_an_object_replaced_mid_read_is_an_error(store):
     store.put("big.txt", (b"a" * 999 + b"\n") * 3000)
     lines = iter(ad.Loader(ad.read(store.url("big.txt"), **store.options), memory="128KiB"))

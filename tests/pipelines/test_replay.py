@@ -252,7 +252,7 @@ def gauge():
 
 
 @pytest.mark.parametrize("name", PASSING | DROPPING)
-@pytest.mark.quick_cases(10)
+@pytest.mark.quick_cases(5)
 def test_positions_are_freed(gauge, name):
     assert gauge.measure((PASSING | DROPPING)[name](gauge.rows())) < MOST_GROWTH
 

@@ -52,6 +52,7 @@ def numbers(urls, *format, **options):
     return [int(row["n"]) for row in ad.read(urls, *format, **options)]
 
 
+@pytest.mark.quick_cases(2)
 def test_a_glob_takes_in_a_folder_that_is_named_like_its_files(store):
     store.put("t/jan.parquet", parquet(3))
     store.put("t/feb.parquet/part-0.snappy.parquet", parquet(1))
@@ -88,6 +89,7 @@ def test_two_stars_cross_folders_wherever_they_stand(tmp_path):
 
 
 @pytest.mark.parametrize("engine", ["obstore", "fsspec"])
+@pytest.mark.quick_cases(1)
 def test_an_empty_object_does_not_hide_the_folder_of_its_name(s3, engine):
     options = {**s3.options, "transfer": ad.Transfer(engine=engine)}
     for name in ("d", "d/sub", "d/t.jsonl", "d/u", "d/u/_SUCCESS", "e0", "e1", "e2", "e3", "e4"):

@@ -50,6 +50,7 @@ def test_keys_tokens_profiles_and_who_pays(faulty_s3, engine, write_keys, monkey
     assert sent() == ("LAB", "token-of-LAB", None)
 
 
+@pytest.mark.quick_cases(1)
 def test_a_token_that_expires_mid_epoch_is_replaced(faulty_s3, engine, tmp_path, monkeypatch):
     for key in ("OLD", "NEW"):  # Neither says when it expires.
         issued = {"Version": 1, "AccessKeyId": key, "SecretAccessKey": "s", "SessionToken": "t"}
@@ -73,6 +74,7 @@ def test_a_token_that_nothing_renews_fails_at_once(faulty_s3, engine):
     assert len(faulty_s3.requests()) == 2
 
 
+@pytest.mark.quick_cases(1)
 async def test_credentials_are_renewed_ahead_even_if_that_fails_once(
     faulty_s3, engine, tmp_path, monkeypatch
 ):

@@ -8,6 +8,7 @@ import asyncdata as ad
 pytestmark = pytest.mark.anyio
 
 
+@pytest.mark.quick_cases(3)
 def test_folders_globs_braces_and_lists(store):
     shards = [f"d/x-{i:02}.tar" for i in range(8, 14)]
     hidden = ["d/_SUCCESS", "d/.x-01.tar", "d/.cache/x-01.tar", "d/_temporary/x-02.tar"]
@@ -33,6 +34,7 @@ def test_folders_globs_braces_and_lists(store):
     assert [(file.url, file.size) for file in listing] == [(store.url(n), len(n)) for n in shards]
 
 
+@pytest.mark.quick_cases(2)
 def test_what_is_not_there_is_named(store):
     for i in (0, 1, 2, 3, 5, 6):
         store.put(f"d/{i}.tar", b"x")
@@ -68,6 +70,7 @@ async def test_ranges_and_whole_files(store_or_site):
             assert type(got) is bytes and got == data
 
 
+@pytest.mark.quick_cases(3)
 def test_awkward_names(store):
     awkward = sorted(
         ["a b+c.txt", "100%25.txt", "q#1.txt", "w?x=1.txt", "é/日本.txt", "[1].txt", "k=v/~x.txt", "{x}.txt"]

@@ -30,7 +30,7 @@ def pipeline(tmp_path):
 
 
 @pytest.mark.parametrize(("workers", "lanes"), [(1, 4), (3, 4), (3, 2), (3, None)])
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_workers_change_neither_batches_nor_states(pipeline, workers, lanes):
     with (
         ad.Loader(pipeline, lanes=lanes) as plain,

@@ -191,6 +191,7 @@ class Unloadable:
     ],
     ids=["on arrival", "on leaving", "on return"],
 )
+@pytest.mark.quick_cases(1)
 def test_what_is_lost_on_the_way_is_an_error(fn, text):
     with (
         ad.Loader(ad.items([0]) | ad.map(fn), workers=1) as loader,

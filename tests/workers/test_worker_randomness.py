@@ -91,6 +91,7 @@ class Augmented:
         return from_globals(index)
 
 
+@pytest.mark.slow
 def test_every_stage_draws_anew_and_resumes_exactly():
     def several(item):
         for _ in range(2):
@@ -125,6 +126,7 @@ def test_a_long_generator_is_seeded_to_its_end():
     assert len(set(drawn)) == 7500 and epochs(pipeline, workers=2) == [drawn]
 
 
+@pytest.mark.slow
 def test_torch_is_imported_only_by_a_function_that_needs_it_and_is_seeded_even_then():
     def draw(n):
         if n < 2:

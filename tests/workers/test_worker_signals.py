@@ -12,6 +12,7 @@ import asyncdata as ad
 
 
 @pytest.mark.parametrize(("workers", "executor"), [(2, "thread"), (0, "process"), (1, "process")])
+@pytest.mark.quick_cases(1)
 def test_workers_outlast_a_schedulers_signals_even_as_they_start(workers, executor):
     run(
         """

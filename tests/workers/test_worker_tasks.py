@@ -78,7 +78,7 @@ def test_one_lane_uses_every_worker_and_gives_the_same_batches_and_states(tmp_pa
 
 
 @pytest.mark.parametrize("seed", [*range(400, 406), *slowly(range(406, 460))])
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_random_pipelines_give_the_models_batches_with_helpers(seed):
     case = random_case(seed)
     pipeline = case.pipeline | ad.map(repr) | ad.batch(2) | ad.collate(tuple)
@@ -131,6 +131,7 @@ def test_skips_in_helpers_are_counted_and_replayed():
 
 
 @pytest.mark.parametrize("where", ["input", "output"])
+@pytest.mark.quick_cases(1)
 def test_what_passes_between_stages_need_not_pickle(where, caplog):
     def locked(n):
         return threading.Lock(), n
@@ -188,6 +189,7 @@ def test_unordered_results_pass_a_slow_one_in_another_worker(tmp_path):
         assert list(loader) == [1]
 
 
+@pytest.mark.slow
 def test_a_batch_that_is_held_is_never_overwritten_and_others_are_reused():
     def shared_file(array):
         with open("/proc/self/maps") as maps:

@@ -135,7 +135,7 @@ def test_a_scripts_globals_are_seen_and_what_workers_have_set_up_lasts():
 
 
 @pytest.mark.parametrize(("world_size", "lanes"), [(1, 1), (1, 2), (3, 2)])
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_a_run_that_lasts_across_passes_takes_changes_over(world_size, lanes):
     class Large(Epochal):
         def __getitem__(self, index):

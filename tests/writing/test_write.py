@@ -59,6 +59,7 @@ def target(request, tmp_path):
     return url, {"storage_options": options}, lambda: sorted(map(os.path.basename, fs.ls(path, detail=False)))
 
 
+@pytest.mark.quick_cases(2)
 def test_an_earlier_run_is_kept_or_wholly_replaced(target):
     folder, options, listed = target
     url = folder + "out-{:02}.tar"
