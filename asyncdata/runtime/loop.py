@@ -7,7 +7,7 @@ import logging
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import Any, TypeAlias, TypeVar, cast
 
 from asyncdata.runtime.buffers import BufferPool
@@ -122,6 +122,9 @@ class LoopThread:
                 outcome.set_exception(error)
 
         self._soon(lambda: self._spawn(run()))
+        # A wait without a timeout misses Ctrl-C once a library such as Polars has made system calls restart.
+        while not wait([outcome], 0.1).done:
+            pass
         return outcome.result()
 
     def close(self) -> None:

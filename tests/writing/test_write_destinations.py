@@ -180,8 +180,12 @@ def test_no_upload_is_left_open(s3, requests, large, ending):
         await asyncio.Event().wait()
 
     requests.around, parts = around, iter(range(9))
-    with pytest.raises(ending):
-        ad.write(large, s3.url("{}.jsonl"), **s3.options)
+    signal.siginterrupt(signal.SIGINT, False)  # As importing Polars leaves it.
+    try:
+        with pytest.raises(ending):
+            ad.write(large, s3.url("{}.jsonl"), **s3.options)
+    finally:
+        signal.siginterrupt(signal.SIGINT, True)
     assert not uploads(s3)
 
 
