@@ -66,9 +66,10 @@ class CacheFolder:
                 if error.errno not in DISK_FULL:
                     raise
                 if not self._evict_earlier(len(extent.data) + 1):
-                    with self._ledger() as ledger:
-                        if not self._meet(ledger, demand):
-                            raise
+                    if demand is None:
+                        raise
+                    with self._ledger() as ledger:  # If it frees nothing, another writer just may have.
+                        self._meet(ledger, demand)
                     demand = None
 
     def _add(self, name: str, extent: Extent, demand: Eviction | None) -> bool:

@@ -68,9 +68,14 @@ def cost(size: int) -> int:
     return size + -size % PAGE
 
 
+def slot_of(name: str) -> int:
+    """Where in each level a block's ghost lives. Blocks that share a slot make each other forgotten."""
+    return int(name[10:18], 16) % _SLOTS
+
+
 def note_miss(ghosts: Ghosts, name: str, start: int, stop: int, now: int) -> Eviction | None:
     """Note that a range of a block was not there, and say what to evict if there is no room for it."""
-    tag, slot, rarity = int(name[2:10], 16), int(name[10:18], 16) % _SLOTS, int(name[18:26], 16)
+    tag, slot, rarity = int(name[2:10], 16), slot_of(name), int(name[18:26], 16)
     demand = None
     for level in range(_LEVELS):
         if rarity % (stands_for := _THINNING**level):
