@@ -7,7 +7,7 @@ import time
 import zlib
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
-from contextlib import aclosing, closing, nullcontext, suppress
+from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, TypeVar
 
@@ -54,11 +54,6 @@ class FetchingSource:
         if held := self._head[start:stop]:
             yield held
         yield from self._ahead.pieces(RangeStream(self._file, start + len(held), stop), added=False)
-
-
-async def fetch_range(storage: Storage, file: File, start: int, stop: int) -> bytes:
-    async with aclosing(storage.read(file, start, stop)) as pieces:
-        return b"".join([piece async for piece in pieces])
 
 
 class Indexer:
@@ -162,11 +157,9 @@ class Indexer:
         file, format = indexed.file, indexed.format
         try:
             beside = index_urls(file.url) if type(format) is Tar and format.group else []
-            head, foreign = await asyncio.gather(
-                fetch_range(self._storage, file, 0, _HEAD), self._get(beside)
-            )
-            refuse_placeholder(public_url(file.url), head[:HEAD_BYTES], format)
-            return await self._threads.run(self._scan, indexed, head, foreign)
+            head, foreign = await asyncio.gather(self._storage.get_range(file, 0, _HEAD), self._get(beside))
+            refuse_placeholder(public_url(file.url), bytes(head[:HEAD_BYTES]), format)
+            return await self._threads.run(self._scan, indexed, bytes(head), foreign)
         except Exception as error:
             blame(error, f"Records, indexing {redact(file.url)}")
             raise

@@ -19,7 +19,7 @@ from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meter, retrying
 from asyncdata.runtime.signals import gather
 from asyncdata.sources.catalog import Catalog
-from asyncdata.sources.indexing import IndexedFile, Indexer, fetch_range
+from asyncdata.sources.indexing import IndexedFile, Indexer
 from asyncdata.storage import Blob, File, Storage, public_url
 
 MOST_REQUESTS = 256
@@ -147,10 +147,10 @@ class _BlockingSource:
         step = _MOST_MERGED if stop is None else 16 * _MOST_MERGED
         stop = self.size if stop is None else min(stop, self.size)
         for at in range(start, stop, step):
-            fetching = fetch_range(self._storage, self._file, at, min(at + step, stop))
+            fetching = self._storage.get_range(self._file, at, min(at + step, stop))
             data = asyncio.run_coroutine_threadsafe(fetching, self._loop).result()
             self._meter.bytes += len(data)
-            yield memoryview(data)
+            yield data
 
 
 class RecordReader:
@@ -252,7 +252,7 @@ class RecordReader:
                     records, self._onward = await in_thread(self._read_block, run, source, onward)
                     return records
             async with self._requests:
-                data = await self._fetch(file.file, *run.span)
+                data = await self._storage.get_range(file.file, *run.span)
             meter.bytes += len(data)
             if len(data) <= _ON_THE_LOOP and file.access.is_quick:
                 with suppress(NotAtHand):
@@ -262,12 +262,6 @@ class RecordReader:
         except Exception as error:
             blame(error, f"Records, on record {run.numbers[0]} of {redact(file.url)}")
             raise
-
-    async def _fetch(self, file: File, start: int, stop: int) -> memoryview:
-        """A range that comes in one piece is not copied."""
-        async with aclosing(self._storage.read(file, start, stop)) as stream:
-            pieces = [piece async for piece in stream]
-        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
 
     def _parse(self, run: _Run, start: int, data: memoryview, rest: _BlockingSource | None) -> list[Any]:
         file, borders = run.file, [*run.before, *run.borders, *run.after]

@@ -166,15 +166,16 @@ class Storage:
             async for piece in pieces:
                 yield piece
 
+    async def get_range(self, file: File, start: int, stop: int) -> memoryview:
+        """All of a range at once. If it comes in one piece, it is not copied."""
+        async with aclosing(self.read(file, start, stop)) as stream:
+            pieces = [piece async for piece in stream]
+        return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+
     async def digest(self, ranges: Sequence[tuple[File, int, int]]) -> str | None:
         """A hash of some small ranges, or None if there are none or they cannot be had soon."""
-
-        async def fetch(file: File, start: int, stop: int) -> bytes:
-            async with aclosing(self.read(file, start, stop)) as pieces:
-                return b"".join([piece async for piece in pieces])
-
         try:
-            found = await asyncio.wait_for(gather(fetch(*each) for each in ranges), _DIGEST_SECONDS)
+            found = await asyncio.wait_for(gather(self.get_range(*each) for each in ranges), _DIGEST_SECONDS)
         except (StorageError, TimeoutError):  # If the file is needed, reading it reports that.
             return None
         return hashlib.blake2b(b"".join(found), digest_size=4).hexdigest() if found else None
