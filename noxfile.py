@@ -196,8 +196,7 @@ def _azurite(session: nox.Session) -> dict[str, str]:
     prefix = ROOT / ".nox/azure-server"
     programs = prefix / "node_modules/.bin"
     if not (programs / "azurite-blob").exists():
-        quiet = ["--no-audit", "--no-fund", "--ignore-scripts"]
-        session.run("npm", "install", "--prefix", prefix, *quiet, "azurite@^3.35", external=True)
+        _npm_install(session, prefix, "azurite@^3.35")
     return {"PATH": os.pathsep.join([str(programs), os.environ["PATH"]]), "ASYNCDATA_TEST_STORES": "azure"}
 
 
@@ -208,6 +207,22 @@ def check(session: nox.Session) -> None:
     session.run(sys.executable, "-m", "ruff", "format", "--check")
     session.run(sys.executable, "-m", "mypy", "--strict", "asyncdata")
     session.run(Path(sysconfig.get_path("scripts"), "lint-imports"))
+
+
+@nox.session
+def types(session: nox.Session) -> None:
+    """Check that users' programs, those of tests/typed, pass mypy and npm's pyright."""
+    prefix = ROOT / ".nox/pyright"
+    pyright = prefix / "node_modules/.bin/pyright"
+    if not pyright.exists():
+        _npm_install(session, prefix, "pyright@1.1.414")
+    session.run(sys.executable, "-m", "mypy", "--strict", "tests/typed")
+    session.run(pyright, "--pythonpath", sys.executable, "--project", "tests/typed", external=True)
+
+
+def _npm_install(session: nox.Session, prefix: Path, package: str) -> None:
+    quiet = ["--no-audit", "--no-fund", "--ignore-scripts"]
+    session.run("npm", "install", "--prefix", prefix, *quiet, package, external=True)
 
 
 @nox.session(venv_backend="uv|venv", reuse_venv=True)

@@ -16,6 +16,7 @@ usage: python run.py TASK [ARGUMENTS]
   minio         run the storage tests against MinIO; needs minio or micromamba
   azure         run the storage tests against Azurite; needs npm
   check         check style, types and layering
+  types         check typed programs with mypy and pyright; needs npm
   freethreaded  run the core tests on Python without the GIL; needs micromamba
   compare       compare the speed with other loaders'; needs curl
   benchmark     run the benchmarks of benchmarks/README.md

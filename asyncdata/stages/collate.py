@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, TypeVar, Unpack, overload
+from typing import Any, Unpack, overload
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -15,6 +15,7 @@ from asyncdata.pipeline import display
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.type_variables import Out
 from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Bytes, address_of
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.pickling import is_plain_tensor
@@ -23,9 +24,6 @@ from asyncdata.stages.map import Map, Options
 from asyncdata.stages.masks import IGNORED, LOSS_MASKS, is_sequence, is_token_mask, labels_of
 from asyncdata.stages.row_fields import MissingField, id_array, token_ids
 
-T = TypeVar("T")
-U = TypeVar("U")
-
 _PER_TOKEN = ("position_ids", "token_type_ids")
 _NUMBERS = (int, float, np.number, np.bool_)
 
@@ -33,7 +31,7 @@ _NUMBERS = (int, float, np.number, np.bool_)
 @overload
 def collate(fn: None = None, **options: Unpack[Options]) -> Stage[Any, Any]: ...
 @overload
-def collate(fn: Callable[[T], U], **options: Unpack[Options]) -> Stage[T, U]: ...
+def collate(fn: Callable[[Any], Out], **options: Unpack[Options]) -> Stage[Any, Out]: ...
 def collate(fn: Callable[[Any], Any] | None = None, **options: Unpack[Options]) -> Stage[Any, Any]:
     """Turn each list of samples into one batch, with `fn` or else much as torch's `default_collate` does.
 

@@ -1,10 +1,10 @@
 """Gathering items by key."""
 
 from collections import OrderedDict
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, groupby, pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 from asyncdata import checks
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
@@ -13,18 +13,16 @@ from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.type_variables import In, Out
 from asyncdata.runtime.functions import around
 from asyncdata.stages.map import Measure
-
-T = TypeVar("T")
-K = TypeVar("K", bound=Hashable)
 
 _AGE_IN_BUFFERS, _LEAST_AGE = 16, 1024
 
 
 def group(
-    key: Callable[[T], K], size: int | None = None, *, buffer: int = 10_000
-) -> Stage[T, tuple[K, list[T]]]:
+    key: Callable[[In], Out], size: int | None = None, *, buffer: int = 10_000
+) -> Stage[In, tuple[Out, list[In]]]:
     """Give `(key, items)` for the items of a lane that have the same `key(item)`.
 
     Args:

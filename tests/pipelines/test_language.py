@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import time
-from pathlib import Path
 
 import pytest
 from model import Counter, totals
@@ -98,43 +97,6 @@ def test_a_generator_must_save_json():
 
     with pytest.raises(TypeError, match="JSON"):
         list(ad.items([1]) | careless())
-
-
-TYPED = """
-from collections.abc import AsyncIterator
-from typing import assert_type
-import asyncdata as ad
-
-def text(n: int) -> str: return str(n)
-async def size(text: str) -> int: return len(text)
-
-@ad.stage
-async def halves(numbers: ad.Input[int], by: int) -> AsyncIterator[float]:
-    async for n in numbers:
-        yield n / by
-
-pipeline = ad.items([1]) | ad.map(text) | ad.shuffle(2) | ad.map(size) | halves(2) | ad.batch(2)
-assert_type(next(iter(ad.Loader(pipeline))), list[float])
-assert_type(pipeline | ad.unbatch(), ad.Pipeline[float])
-assert_type(ad.files("x") | ad.fetch(), ad.Pipeline[ad.Blob])
-ad.items([1]) | ad.map(size)  # type: ignore[operator]
-"""
-
-
-@pytest.mark.slow
-def test_types_follow_the_pipe():
-    command = [
-        sys.executable,
-        "-m",
-        "mypy",
-        "--config-file=",
-        "--strict",
-        "--follow-imports=silent",
-        "-c",
-        TYPED,
-    ]
-    done = subprocess.run(command, cwd=Path(ad.__file__).parents[1], capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout
 
 
 def test_importing_loads_nothing_heavy():
