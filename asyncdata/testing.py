@@ -63,6 +63,11 @@ def check_resume(
         workers: The loader's workers, which `seed_globals` needs.
     """
     node, steps = node_of(pipeline), checks.whole("steps", steps)
+    if node.live:
+        raise ValueError(
+            "check_resume runs a pipeline many times, which would use up a live stream. Check its stages "
+            "after asyncdata.items(samples)."
+        )
     for count in [lanes] if isinstance(lanes, int) else lanes:
         trial = _Trial(checks.whole("lanes", count), seed, workers)
         for source in (each for each in node.nodes() if not each.inputs):

@@ -14,6 +14,7 @@ from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import OVERTAKEN, EpochIterator
+from asyncdata.loader.live import refuse_seek
 from asyncdata.loader.rank_steps import knows_all
 from asyncdata.loader.run import Run
 from asyncdata.loader.seek import Probe, state_before
@@ -76,6 +77,7 @@ class Engine:
         self.epochs.begin()
         self._follow_changes()
         self._loop = self._serving(loop)
+        self.epochs.jumped &= not self.node.only_live  # Its next items are the same in any epoch.
         if self.epochs.jumped or not (self._run and self._run.open):
             self._stop("it was replaced")
             self._run, self.epochs.jumped = self._plan(self._loop), False
@@ -87,6 +89,7 @@ class Engine:
         return self._run
 
     def seek(self, step: int) -> None:
+        refuse_seek(self.node)
         self._stop("seek was called")
         epochs = self.epochs
         try:

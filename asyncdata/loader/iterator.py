@@ -39,6 +39,8 @@ class EpochIterator(Generic[T]):
         if self.live and (run := self._run):
             self.live, self._cut = False, reason
             run.stopwatch.stop()
+            if self._most is None and run.node.live and run.open:  # What it has taken would be lost.
+                self._epochs.unanswered = True
             if self._most is None and not (self._epochs.unanswered and run.open):
                 run.cancel()
 

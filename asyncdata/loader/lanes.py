@@ -16,7 +16,7 @@ from asyncdata.loader.rank_steps import REPORT_EVERY, StepPosition, rank_steps
 from asyncdata.loader.state import LaneStates
 from asyncdata.order.dealer import Dealer, Hand, LaneState
 from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Position, shifted
-from asyncdata.pipeline.context import Demand, RunContext
+from asyncdata.pipeline.context import Demand, Pace, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.runtime.signals import stop
 
@@ -51,7 +51,8 @@ async def _dry(node: Node, ctx: RunContext, position: Position) -> Chunks:
             )
             await asyncio.sleep(0)
         return
-    async with aclosing(node.open(replace(ctx, demand=Demand(()), origins=False), position)) as chunks:
+    ctx = replace(ctx, demand=Demand(()), origins=False, pace=Pace.FREE)
+    async with aclosing(node.open(ctx, position)) as chunks:
         async for chunk in chunks:
             yield Chunk([None] * len(chunk.items), chunk.after)
 
@@ -77,13 +78,13 @@ def _after_kept(after: After, kept: list[int], k: int) -> Position:
     return after(kept[k - 1] + 1)
 
 
-def deal(dealer: Dealer, at: LaneStates | None, open_lane: OpenLane) -> Chunks:
-    """The rank's batches. Their `after` gives the `LaneStates` of its lanes."""
+def deal(dealer: Dealer, at: LaneStates | None, open_lane: OpenLane, ahead: int = 1) -> Chunks:
+    """The rank's batches. Their `after` gives the `LaneStates` of its lanes. See `RunContext.ahead`."""
     starts: LaneStates = {lane: [0, None] if at is None else at[lane] for lane in dealer.mine}
     [(lane, start), *others] = starts.items()
     if start and not others and dealer.class_size == 1 and not start[2:]:
         return _alone(lane, start[0], open_lane(lane, start[1], None))
-    return _in_turn(dealer, starts, open_lane)
+    return _in_turn(dealer, starts, open_lane, ahead)
 
 
 async def pass_over(
@@ -118,20 +119,20 @@ def _one_state(lane: int, given: int, after: After, k: int) -> LaneStates:
 
 
 class _Lane:
-    def __init__(self, hand: Hand, chunks: Chunks) -> None:
+    def __init__(self, hand: Hand, chunks: Chunks, ahead: int) -> None:
         self.hand = hand
         self.due = hand.following(hand.given)
         """The number of its next batch, unless that is `ahead`."""
-        self.queue = ChunkQueue(chunks, 1)
+        self.queue = ChunkQueue(chunks, ahead)
         self.task = asyncio.create_task(self.queue.fill())
         self.chunk: Chunk | None = None
         self.used = 0
 
 
-async def _in_turn(dealer: Dealer, starts: LaneStates, open_lane: OpenLane) -> Chunks:
+async def _in_turn(dealer: Dealer, starts: LaneStates, open_lane: OpenLane, ahead: int) -> Chunks:
     marks: dict[int, _Mark] = {number: partial(_given, start) for number, start in starts.items()}
     hands = {number: (dealer.hand(number, start), start[1]) for number, start in starts.items() if start}
-    lanes = {number: _Lane(hand, open_lane(number, at, hand)) for number, (hand, at) in hands.items()}
+    lanes = {number: _Lane(hand, open_lane(number, at, hand), ahead) for number, (hand, at) in hands.items()}
     turns = sorted((lane.hand.turn(lane.due), number) for number, lane in lanes.items())
     draws, kept = (dealer.class_size, dealer.rank // dealer.classes) if dealer.pooled else (1, 0)
     items: list[Any] = []

@@ -30,8 +30,9 @@ from asyncdata.pipeline.chunks import (
     PositionLog,
     StartPosition,
 )
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import Pace, RunContext
 from asyncdata.pipeline.node import Node
+from asyncdata.runtime.quota import Quota
 from asyncdata.runtime.signals import stop
 
 _PLANNED_SAMPLES = 2048
@@ -149,7 +150,8 @@ class _StreamLane(_OrderLane):
         super().__init__(cut, start, ctx.lane, state)
         # A resume within a step needs the same samples again.
         ctx = replace(ctx, shared=ctx.shared or start.plan.is_shared(ctx.lane), replayed=True)
-        origin = StartPosition(self.opening)
+        self._quota, self._turn = None if ctx.pace is Pace.FREE else Quota(), start.turn
+        ctx, origin = replace(ctx, quota=self._quota), StartPosition(cut.order.resumable(self.opening))
         self._log = PositionLog(0, origin)
         self._queue = ChunkQueue(cut.order.open_at(ctx, origin), max(1, len(self.own(start.turn))))
         self._task = asyncio.create_task(self._queue.fill())
@@ -159,6 +161,8 @@ class _StreamLane(_OrderLane):
         return partial(self._log.span(self.count, self.count), self.count)
 
     async def has_more(self) -> bool:
+        if self._quota:  # The samples of the turn at hand are asked for together.
+            self._quota.ask(max(self.count + 1, self.due(self._turn + 1)))
         if self.count == self._log.count:
             self._chunk = None
             self._log.forget(self.count)
@@ -169,15 +173,17 @@ class _StreamLane(_OrderLane):
         return self.count < self._log.count
 
     async def pass_to(self, turn: int) -> None:
-        await self._read(self.due(turn), range(0))
+        await self._read(turn, range(0))
 
     async def take(self, turn: int) -> Work:
-        return await self._read(self.due(turn + 1), self.own(turn))
+        return await self._read(turn + 1, self.own(turn))
 
     async def aclose(self) -> None:
         await stop([self._task])
 
-    async def _read(self, stop: int, own: range) -> Work:
+    async def _read(self, turn: int, own: range) -> Work:
+        """Up to the start of a turn."""
+        stop, self._turn = self.due(turn), turn - 1
         items: list[Any] = []
         origins: list[Origin] = []
         while self.count < stop and await self.has_more():
@@ -187,6 +193,7 @@ class _StreamLane(_OrderLane):
             if kept := range(max(own.start, before) - first, min(own.stop, self.count) - first):
                 items += self._chunk.items[kept.start : kept.stop]
                 origins += (self._chunk.origins or [])[kept.start : kept.stop]
+        self._turn = turn
         return Work(items, origins or None)
 
 
@@ -350,7 +357,7 @@ async def rank_steps(node: Node, ctx: RunContext, start: StepPosition) -> Chunks
             yield Chunk([alive], {1: reached}.__getitem__)
             return
         share_buckets(node, ctx.resources)
-        tasks = BatchTasks(steps.cut, ctx, start.eager)
+        tasks = BatchTasks(steps.cut, ctx, start.eager and ctx.pace is not Pace.ON_DEMAND)
         async with aclosing(
             tasks.chunks(steps.batches(), whole=start.at is None and not start.skip)
         ) as chunks:

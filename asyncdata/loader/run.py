@@ -25,11 +25,12 @@ from asyncdata.loader.distributed.step_sync import (
 from asyncdata.loader.distributed.store import StoreError
 from asyncdata.loader.lanes import OpenLane, deal, pass_over, run_lane, wanted
 from asyncdata.loader.length import ends_evenly
+from asyncdata.loader.live import refuse_fillers, without_passing_over
 from asyncdata.loader.rank_steps import StepPosition, knows_all
 from asyncdata.loader.settings import Settings
 from asyncdata.loader.state import EpochPosition, State, check_rank
 from asyncdata.loader.state_conversion import check_within
-from asyncdata.loader.step_endings import OpenSteps, check_even, ended, exchanged, own_deliveries
+from asyncdata.loader.step_endings import PADDED, OpenSteps, check_even, ended, exchanged, own_deliveries
 from asyncdata.loader.worker_setup import Setup
 from asyncdata.loader.workers import Workers, processes
 from asyncdata.order.dealer import Hand
@@ -70,6 +71,7 @@ class Run:
         talks: bool = True,
     ) -> None:
         """`talks` says whether the other ranks of its group take part."""
+        state = without_passing_over(node, state)
         self.node, self.infos, self.settings, self.state, self.ranks = node, infos, settings, state, ranks
         self.stopwatch, self.loop = stopwatch, loop
         self.dealer = settings.dealer(state.position, ranks)
@@ -82,6 +84,8 @@ class Run:
             if self.cut and self.plan
             else settings.ending(ranks)
         )
+        if self._ending in ("repeat", PADDED):
+            refuse_fillers(node)
         self.copier = (
             DeviceCopier(settings.device, settings.pin_memory)
             if settings.device or settings.pin_memory
@@ -218,7 +222,7 @@ class Run:
             if skip := self.state.skip:
                 log.info("Passing over %s steps.", f"{skip:,}")
                 start = replace(start, at=(await pass_over(dealer, start.at, self._dry_opener(ctx), skip))[1])
-            chunks = deal(dealer, start.at, open_lane)
+            chunks = deal(dealer, start.at, open_lane, ctx.ahead)
             if peers and uneven != "allow":
                 return synchronized(chunks, open_lane, start, dealer, uneven, peers, threads, audit)
             return _positioned(chunks, start, audit)
@@ -275,6 +279,7 @@ class Run:
             audit=audit.tag if exchanges and not self.ranks.copied else None,
             memory=self.node.share(self.settings.memory // lanes),
             processes=max(1, processes(self.node, self.settings.workers, hosts)),
+            pace=self.node.pace(self.settings.prefetch),
             resources=resources,
             meters=self.stopwatch.meters,
             infos=infos,

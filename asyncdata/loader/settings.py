@@ -80,6 +80,11 @@ class Settings:
         if not (cut := self.cut(node)):
             return
         assert self.global_batch
+        if cut.batcher.timeout:
+            raise ValueError(
+                "With global_batch every step has the same samples, and batch's timeout would let timing "
+                "decide them. Leave out one of the two."
+            )
         if not (cut.counted or self.lanes):
             lanes = max(n for n in range(1, _USUAL_LANES + 1) if not self.global_batch % n)
             lanes = max(lanes, min(self.global_batch, 8))

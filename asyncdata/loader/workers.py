@@ -167,9 +167,10 @@ class Workers:
                     raise error
                 if not items:
                     return
-                reply = ask()
+                reply = ask() if ctx.ahead else reply
                 yield Chunk(items, dict(enumerate(positions, 1)).__getitem__)
                 del items
+                reply = reply if ctx.ahead else ask()
         except Unsendable as error:
             problem = "cannot be loaded outside" if error.arrived else "cannot leave"
             raise WorkerError(f"The output of {setup.node!r} {problem} its worker: {error.reason}") from None
@@ -307,7 +308,8 @@ class LaneServer:
         self._infos = infos
 
     def open(self, number: int, context: dict[str, Any], position: Json) -> None:
-        queue = ChunkQueue(run_lane(self._setup.node, self._context(context), position), 1)
+        ctx = self._context(context)
+        queue = ChunkQueue(run_lane(self._setup.node, ctx, position), ctx.ahead)
 
         async def fill() -> None:
             await stop(self._closing)  # As in the parent, an abandoned pass cleans up before the next begins.

@@ -2,12 +2,14 @@
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from enum import Enum, auto
 from typing import Any, Protocol, Self
 
 from asyncdata.order.randomness import derive
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meter, Meters
+from asyncdata.runtime.quota import Quota
 
 DEFAULT_MEMORY = 1 << 30
 
@@ -65,6 +67,17 @@ class Demand:
         return self.kept is None or index // self.span in self.kept
 
 
+class Pace(Enum):
+    """How far ahead of its reader a lane works."""
+
+    FREE = auto()
+    """As far as is fastest."""
+    BOUNDED = auto()
+    """For the output that is asked for, and as far as `prefetch` stages and concurrency say."""
+    ON_DEMAND = auto()
+    """The same, without the concurrency."""
+
+
 @dataclass(frozen=True, slots=True)
 class RunContext(Context):
     """The context with the parts that only the library's own stages see. It travels upstream."""
@@ -90,6 +103,9 @@ class RunContext(Context):
     processes: int = 1
     """How many processes divide this rank's cores."""
     demand: Demand = field(default_factory=Demand)
+    pace: Pace = Pace.FREE
+    quota: Quota | None = None
+    """The running stage's, unless the pace is free."""
     resources: Resources = field(default_factory=Resources)
     meters: Meters = field(default_factory=Meters)
     meter: Meter = field(default_factory=Meter)
@@ -104,12 +120,17 @@ class RunContext(Context):
     def needs_order(self) -> bool:
         return self.replayed or self.shared
 
+    @property
+    def ahead(self) -> int:
+        """How many of a lane's outputs a queue on their way to the loader may ask for by itself."""
+        return int(self.pace is Pace.FREE)
+
     def without_demand(self) -> Self:
         return replace(self, demand=Demand())
 
     def portable(self) -> dict[str, Any]:
         """The fields that are not bound to this process."""
-        names = {each.name for each in fields(self)} - {"resources", "meters", "meter", "infos"}
+        names = {each.name for each in fields(self)} - {"quota", "resources", "meters", "meter", "infos"}
         return {name: getattr(self, name) for name in names}
 
     def key(self, *labels: Json) -> int:

@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from time import perf_counter
 from typing import Any, Self, TypeAlias
 
@@ -25,10 +25,12 @@ from asyncdata.pipeline.chunks import (
     Position,
     PositionLog,
     StartPosition,
+    shifted,
 )
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import Pace, RunContext
 from asyncdata.pipeline.operator import Downloader, Kind, Lister, Operator
 from asyncdata.pipeline.origins import OriginLog, flattened
+from asyncdata.runtime.quota import Quota
 from asyncdata.runtime.signals import stop
 
 Locate: TypeAlias = Callable[[int], tuple[Json, int]]
@@ -40,8 +42,30 @@ class Node:
     operator: Operator
     inputs: tuple[Node, ...] = ()
 
+    def __post_init__(self) -> None:
+        if self.live and not self.only_live and self.operator.rereads:
+            raise ValueError(
+                f"{self.operator!r} reads its input again on a resume, which the live stream before it "
+                "cannot give, so the other sources' samples would be lost and repeated. Apply it to each "
+                "input before they are combined."
+            )
+
     def open(self, ctx: RunContext, position: Position = None) -> Chunks:
-        return self.open_at(ctx, StartPosition(position))
+        origin = StartPosition(self.resumable(position))
+        if ctx.pace is Pace.FREE:
+            return self.open_at(ctx, origin)
+        quota = Quota()
+        return _one_by_one(self.open_at(replace(ctx, quota=quota), origin), quota, ctx.pace)
+
+    def resumable(self, position: Position) -> Position:
+        """What holds of a position. After a live source, stages go on as after a change of their input."""
+        if not (self.live and position):
+            return position
+        state, *starts = self.parts(position)
+        inputs = [node.resumable(at) for node, at in zip(self.inputs, starts, strict=True)]
+        if self.transparent:
+            return inputs[0]
+        return [self.operator.adapt(state, self.describe()[1], changed=bool(inputs)), *inputs]
 
     def open_at(self, ctx: RunContext, origin: StartPosition) -> Chunks:
         ctx = self.context(ctx)
@@ -86,19 +110,23 @@ class Node:
         return [*earlier, *filter(None, own)]
 
     async def _run(self, ctx: RunContext, state: Json, inputs: list[Upstream]) -> Chunks:
-        operator = self.operator
+        operator, quota = self.operator, ctx.quota
         try:
             async with AsyncExitStack() as stack:
                 for upstream in inputs:
                     stack.push_async_callback(upstream.aclose)
                 chunks = await stack.enter_async_context(aclosing(operator.run(ctx, state, *inputs)))
                 while True:
+                    if quota:
+                        await quota.allows(quota.given + 1)
                     start, chunk = perf_counter(), await anext(chunks, None)
                     ctx.meters.made(self, ctx.lane, start, len(chunk.items) if chunk else 0)
                     if not chunk:
                         return
                     if ctx.origins and chunk.origins is None:  # An operator that does not tell.
                         chunk = Chunk(chunk.items, chunk.after, [()] * len(chunk.items))
+                    if quota:
+                        quota.given += len(chunk.items)
                     yield chunk
         except Exception as error:
             blame(error, repr(operator))
@@ -122,6 +150,18 @@ class Node:
     @property
     def endless(self) -> bool:
         return self.operator.endless([node.endless for node in self.inputs])
+
+    @cached_property
+    def live(self) -> bool:
+        """Whether any of its sources is."""
+        return self.operator.is_live or any(node.live for node in self.inputs)
+
+    @property
+    def only_live(self) -> bool:
+        return all(source.is_live for source in self.sources())
+
+    def pace(self, prefetch: int) -> Pace:
+        return Pace.ON_DEMAND if not prefetch else Pace.BOUNDED if self.live else Pace.FREE
 
     @property
     def dealt(self) -> bool:
@@ -171,6 +211,11 @@ class Upstream:
         self._may_vary = any(each.chooses for each in node.operators())
         self._expected: tuple[int, str] | None = None
         """How many more items a replay must read, and the digest that it must then find."""
+        self.needed: Callable[[int], int] | None = _as_many
+        """How many more inputs to ask for, when the reader's quota lacks so many outputs.
+
+        None for a reader that reads in the background, whether it needs an input or not.
+        """
         self._begin(position)
 
     def _begin(self, position: Position) -> None:
@@ -181,6 +226,10 @@ class Upstream:
         self._chunks: Chunks | None = None
         self._queue: ChunkQueue | None = None
         self._task: asyncio.Task[None] | None = None
+        self._received = 0
+        self.quota = self.ctx.quota and Quota(self.ctx.quota)
+        if self.quota and self.reader.operator.kind.one_to_one:
+            self.quota.follow(_as_many)
 
     @property
     def origin(self) -> StartPosition:
@@ -219,6 +268,13 @@ class Upstream:
         self._queue = ChunkQueue(self._open(), count)
         self._task = asyncio.create_task(self._queue.fill())
 
+    async def wait(self, seconds: float) -> bool:
+        """After `run_ahead`: whether a read can answer within so many seconds."""
+        assert self._queue
+        start, ready = perf_counter(), await self._queue.wait(seconds)
+        self.ctx.meter.waiting += perf_counter() - start
+        return ready
+
     async def read(self) -> Chunk | None:
         """The next chunk as it is, for a stage that keeps track of positions itself."""
         self._log.clear()
@@ -226,16 +282,21 @@ class Upstream:
 
     def _open(self) -> Chunks:
         origin, self._origin = self.origin, None
-        return self.node.open_at(self.ctx, origin)
+        return self.node.open_at(replace(self.ctx, quota=self.quota) if self.quota else self.ctx, origin)
 
     async def _next(self) -> Chunk | None:
         start = perf_counter()
+        if self.quota and self.ctx.quota and self.needed:
+            self.quota.ask(self._received + max(1, self.needed(self.ctx.quota.missing or 1)))
         try:
             if self._queue:
                 await self._queue.wait()
-                return self._queue.take()
-            self._chunks = self._chunks or self._open()
-            return await anext(self._chunks, None)
+                chunk = self._queue.take()
+            else:
+                self._chunks = self._chunks or self._open()
+                chunk = await anext(self._chunks, None)
+            self._received += len(chunk.items) if chunk else 0
+            return chunk
         finally:
             self.ctx.meter.waiting += perf_counter() - start
 
@@ -333,6 +394,25 @@ class Upstream:
             await stop([self._task])
         if self._chunks:
             await self._chunks.aclose()
+
+
+def _as_many(count: int) -> int:
+    return count
+
+
+async def _one_by_one(chunks: Chunks, quota: Quota, pace: Pace) -> Chunks:
+    """Each read of a lane asks for one more output. A reader that reads ahead by itself gets no more."""
+    count = 0
+    async with aclosing(chunks):
+        quota.ask(1)
+        async for chunk in chunks:
+            size = 1 if pace is Pace.BOUNDED else len(chunk.items)
+            for start in range(0, len(chunk.items), size):
+                some, count = slice(start, start + size), count + size
+                after = partial(shifted, chunk.after, start)
+                yield Chunk(chunk.items[some], after, chunk.origins and chunk.origins[some])
+                quota.ask(count + 1)
+            del chunk
 
 
 def _position(locate: Locate, upstream: After, k: int) -> Position:

@@ -144,6 +144,16 @@ class Operator:
         return self.kind in (Kind.SELECTING, Kind.BUFFERING)
 
     @property
+    def is_live(self) -> bool:
+        """Whether it is a source whose items come only once."""
+        return False
+
+    @property
+    def rereads(self) -> bool:
+        """Whether a resume may reopen its input before items that it has delivered."""
+        return self.kind.replays
+
+    @property
     def branches(self) -> tuple[str, ...]:
         """The names of its inputs, if it combines pipelines."""
         return ()

@@ -6,6 +6,7 @@ import asyncio
 import html
 from collections.abc import AsyncGenerator, Callable, Generator, Iterator
 from contextlib import aclosing, closing
+from dataclasses import replace
 from itertools import islice
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -13,7 +14,7 @@ from asyncdata import checks
 from asyncdata.errors import brief
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import ChunkQueue, Chunks
-from asyncdata.pipeline.context import DEFAULT_MEMORY, RunContext
+from asyncdata.pipeline.context import DEFAULT_MEMORY, Pace, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator, Part
 from asyncdata.pipeline.source_info import SourceInfos
@@ -59,9 +60,12 @@ class Pipeline(Generic[T_co]):
         return stage(self)
 
     def __iter__(self) -> Generator[T_co, None, None]:
+        return self._items(self._node.pace(prefetch=1))
+
+    def _items(self, pace: Pace) -> Generator[T_co, None, None]:
         loop = LoopThread()
         try:
-            queue = self._start(loop)
+            queue = self._start(loop, pace)
             while queue.block() and (chunk := queue.take()):
                 yield from chunk.items
         finally:
@@ -70,7 +74,7 @@ class Pipeline(Generic[T_co]):
     async def __aiter__(self) -> AsyncGenerator[T_co, None]:
         loop = LoopThread(asyncio.get_running_loop())
         try:
-            queue = self._start(loop)
+            queue = self._start(loop, self._node.pace(prefetch=1))
             while await queue.wait() and (chunk := queue.take()):
                 for item in chunk.items:
                     yield item
@@ -79,7 +83,7 @@ class Pipeline(Generic[T_co]):
 
     def peek(self, n: int = 1) -> list[T_co]:
         """The first `n` items."""
-        with closing(self.__iter__()) as items:
+        with closing(self._items(Pace.ON_DEMAND if self._node.live else Pace.FREE)) as items:
             return list(islice(items, checks.whole("peek's n", n, least=0)))
 
     def walk(self) -> Iterator[StageInfo]:
@@ -93,16 +97,16 @@ class Pipeline(Generic[T_co]):
     def _repr_html_(self) -> str:
         return diagram(self._node)
 
-    def _start(self, loop: LoopThread) -> ChunkQueue:
-        queue = ChunkQueue(self._epoch(loop.resources), 1)
+    def _start(self, loop: LoopThread, pace: Pace) -> ChunkQueue:
+        queue = ChunkQueue(self._epoch(loop.resources, pace), int(pace is Pace.FREE))
         loop.start(queue.fill, queue.abort)
         return queue
 
-    async def _epoch(self, resources: Resources) -> Chunks:
+    async def _epoch(self, resources: Resources, pace: Pace) -> Chunks:
         infos = SourceInfos(self._node)
         await infos.make(resources)
         ctx = RunContext(memory=self._node.share(DEFAULT_MEMORY), resources=resources, infos=infos.whole)
-        async with aclosing(self._node.open(ctx)) as chunks:
+        async with aclosing(self._node.open(replace(ctx, pace=pace))) as chunks:
             async for chunk in chunks:
                 yield chunk
 

@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 from asyncdata.errors import Fatal, WorkerError
 from asyncdata.pipeline.chunks import After, Chunk, Origin, Position
-from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.context import Pace, RunContext
 from asyncdata.pipeline.node import Locate, Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import listed
@@ -63,6 +63,7 @@ class Batcher(Operator):
     kind = Kind.REGROUPING
     size: int
     drop_last: bool = False
+    timeout: float | None = None
 
     async def batches(self, source: Upstream) -> AsyncGenerator[list[list[Any]], None]:
         size = self.size
@@ -143,13 +144,14 @@ class Segment:
         self._ctx = stages[-1].ctx
         self._seconds = [0.0] * len(stages)
         self._source: Upstream
+        self._dropped = 0
         self._passes, self._is_local = self._ctx.resources.passes, False
 
     @classmethod
     def ending_with(cls, ctx: RunContext, source: Upstream, start: int) -> Segment:
         """Take over as many of the stages before the one that reads `source` as can share its tasks."""
         stages = [OpenStage.at(source.reader, ctx, start, source.origin.position)]
-        may_batch = Dispatcher.of(ctx.resources).processes > 1
+        may_batch = Dispatcher.of(ctx.resources).processes > 1 and not ctx.quota
         while not is_async(stages[-1].step.fn):
             found = _fusable(source.node, source.ctx, source.origin.position)
             if may_batch and not found and isinstance(source.node.operator, Batcher):
@@ -169,6 +171,9 @@ class Segment:
         source, batcher = self._source, self._batcher
         source.run_ahead(1)
         inputs = batcher.batches(source) if batcher else source
+        if quota := source.quota:
+            quota.follow(lambda outputs: outputs + self._dropped, self._spare_calls())
+            inputs, source.needed = quota.admitted(source), None
         async with aclosing(source), aclosing(self._calls(inputs, ordered, known)) as calls:
             yield partial(self._collect, calls)
 
@@ -216,6 +221,13 @@ class Segment:
     @property
     def _size(self) -> int:
         return self._batcher.size if self._batcher else 1
+
+    def _spare_calls(self) -> int:
+        """How many calls may start for outputs that nobody has asked for."""
+        if self._ctx.pace is Pace.ON_DEMAND:
+            return 0
+        processes = Dispatcher.of(self._ctx.resources).processes
+        return sum(processes * (step.concurrency or 1) - 1 for step in _steps(self.stages))
 
     def _calls(self, inputs: AsyncIterator[list[Any]], ordered: bool, known: Known) -> OrderedCalls:
         resources, stages, last = self._ctx.resources, self.stages, self.stages[-1].node.operator
@@ -271,6 +283,9 @@ class Segment:
                 calls.replace_steps(_steps(self.stages))
         start, starved = perf_counter(), calls.starved
         collected = await calls.collect()
+        if collected and (quota := self._source.quota):
+            self._dropped += sum(type(result) is NoResult for result in collected[1])
+            quota.changed.notify()
         elapsed, total = perf_counter() - start, sum(self._seconds)
         busy, count = elapsed - (calls.starved - starved), len(collected[1]) if collected else 0
         for number, (stage, seconds) in enumerate(zip(self.stages, self._seconds, strict=True)):
@@ -311,6 +326,8 @@ def _fusable_batch(source: Upstream) -> OpenStage | None:
     """A `batch` is worth taking in if what comes before it goes to the workers."""
     batch, position = source.node, source.origin.position
     node, ctx = batch, source.ctx
+    if isinstance(batch.operator, Batcher) and batch.operator.timeout:
+        return None
     while True:
         [node], ctx, position = node.inputs, node.input_context(ctx), node.parts(position)[1]
         if not _fusable(node, ctx, position):

@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclo
 from functools import lru_cache, partial
 from typing import Any, cast
 
+from asyncdata.runtime.quota import Quota
 from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.sizing import LINGER, ChunkSizer
 from asyncdata.runtime.threads import Threads
@@ -54,15 +55,16 @@ async def pull(
     source: AsyncIterable[Any] | Callable[[], Any],
     threads: Threads,
     receive: Callable[[list[Any]], Any] | None = None,
+    quota: Quota | None = None,
 ) -> AsyncGenerator[list[Any], None]:
     """The items of an async iterable, or of the iterable of either kind that a function returns.
 
     One task or thread drives the iterable from start to close, as cancel scopes and database cursors need.
 
     `receive` gives what stands for each item, before the iterable moves on. It takes the item in a list,
-    which holds the reader's only reference to it.
+    which holds the reader's only reference to it. No item is taken that `quota` does not allow.
     """
-    reader = _IterableReader(receive)
+    reader = _IterableReader(receive, quota)
     task = asyncio.create_task(reader.fill(source, threads))
     try:
         while items := await reader.take():
@@ -77,17 +79,17 @@ async def pull(
 class _IterableReader:
     """Reads an iterable ahead, and hands over whatever it has given so far."""
 
-    def __init__(self, receive: Callable[[list[Any]], Any] | None) -> None:
-        self._receive = receive
+    def __init__(self, receive: Callable[[list[Any]], Any] | None, quota: Quota | None) -> None:
+        self._receive, self._quota, self._count = receive, quota, 0
         self.error: BaseException | None = None
         self._items: deque[Any] = deque()
         self._sizer = ChunkSizer()
         self._wake_at = 1
         self._threaded = self._ended = self._closed = False
-        self._arrival, self._room = Signal(), Signal()
+        self._arrival, self._room = Signal(), quota.changed if quota else Signal()
 
     async def take(self) -> list[Any]:
-        if self._threaded:  # Waking the loop for each item would cost more than most items do.
+        if self._threaded and not self._quota:  # Waking the loop for each item costs more than most items do.
             self._wake_at = self._sizer.size
             await self._arrival.until(self._has_enough, LINGER)
         self._wake_at = 1
@@ -135,7 +137,8 @@ class _IterableReader:
                 items.append(item)
                 if len(items) >= self._wake_at:
                     self._arrival.notify()
-                if len(items) >= self._sizer.size:
+                if self._quota or len(items) >= self._sizer.size:
+                    self._count += 1
                     self._room.block_until(self._has_room)
                 if self._closed:
                     break
@@ -150,7 +153,8 @@ class _IterableReader:
                     item = self._receive(item)
                 self._items.append(item)
                 self._arrival.notify()
-                if len(self._items) >= self._sizer.size:
+                if self._quota or len(self._items) >= self._sizer.size:
+                    self._count += 1
                     await self._room.until(self._has_room)
                 if self._closed:
                     break
@@ -159,6 +163,8 @@ class _IterableReader:
         return len(self._items) >= self._wake_at or self._ended
 
     def _has_room(self) -> bool:
+        if self._quota:
+            return self._count < self._quota.limit or self._closed
         return len(self._items) < self._sizer.size or self._closed
 
 

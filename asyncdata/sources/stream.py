@@ -6,6 +6,7 @@ import inspect
 import json
 import threading
 import time
+from collections import deque
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -18,6 +19,7 @@ from collections.abc import (
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import islice
 from typing import Any, Literal, TypeVar
 
 from asyncdata import checks
@@ -28,7 +30,7 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.runtime.functions import afinishing, finishing, pull
-from asyncdata.sources.copies import IMMUTABLE, Copier
+from asyncdata.sources.copies import IMMUTABLE, Copier, as_given
 from asyncdata.sources.datasets import splits_itself
 from asyncdata.sources.digest import digest
 from asyncdata.sources.samplers import is_fixed, is_sampler
@@ -40,6 +42,13 @@ _PATIENCE = 30.0
 _COMPARED = (1, 8)
 """After so many items, the lanes and ranks that read the same source compare them."""
 _COPIER = Copier()
+_LIVE = "live"
+"""Stands for the digest in a live stream's state."""
+_SHORT = 4
+"""The characters that a state keeps of each earlier digest."""
+_USE_LIVE = (
+    "For a queue or another source whose items come only once, pass live=True, which also loads this state."
+)
 
 
 def stream(
@@ -47,6 +56,7 @@ def stream(
     *,
     split: Literal["deal", "self"] | None = None,
     stateful: bool = False,
+    live: bool = False,
 ) -> Pipeline[T]:
     """The items of an iterable, sync or async. A resume reads it again and drops what was delivered.
 
@@ -59,6 +69,8 @@ def stream(
             keeps every n-th item. With "self", the function picks its share by the context's `lane`.
         stateful: Resume through the iterable's `state_dict` and `load_state_dict` instead. The state must
             be JSON, and is taken after each item.
+        live: The items come only once, as from a queue. A resume goes on with the next that comes, and none
+            is taken further ahead than `prefetch` and `concurrency` allow.
     """
     checks.choice("stream's split", split, (None, "deal", "self"))
     _check_source(source, split, stateful)
@@ -68,7 +80,16 @@ def stream(
         raise TypeError("With split='self', stream needs a function of one argument, the Context.")
     if stateful and _is_iterable(source):
         _check_stateful(source)
-    return Pipeline(Node(Stream(source, split, bool(stateful))))
+    if live and stateful:
+        raise ValueError(
+            "A stateful stream goes back to its state, and a live one never does. Pass only one."
+        )
+    if live and split == "deal":
+        raise ValueError(
+            "With split='deal', each lane would throw away the others' items of a live stream. Pass "
+            "split='self' with a function that gives each lane items of its own."
+        )
+    return Pipeline(Node(Stream(source, split, bool(stateful), bool(live))))
 
 
 @dataclass
@@ -79,6 +100,8 @@ class _SourceHistory:
     first_state: str | None = None
     turn: threading.Lock = field(default_factory=threading.Lock)
     """A stopped pass's thread may still be inside the iterable, and would move it on after a reload."""
+    late: dict[int, deque[Any]] = field(default_factory=dict)
+    """By lane: what a live source gave to a thread that was still waiting for it when its pass stopped."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _SourceHistory, (self.opened, self.first_state)
@@ -86,9 +109,10 @@ class _SourceHistory:
 
 @operator
 class Stream(Operator):
-    """Its state is `[items read from the source, its state as text]`, or `[items read, None, digest]`.
+    """Its state is `[items read, the source's state as text]`, or `[items read, None, digest, earlier]`.
 
-    The digest is of some of the items read, and a replay must come to the same. It may be absent.
+    The digest is of some of the items read, and a replay must come to the same. `earlier` joins the starts
+    of the digests on the way there, so that a replay that differs stops early. Either may be absent.
     """
 
     name = "stream"
@@ -96,31 +120,65 @@ class Stream(Operator):
     source: Any
     split: str | None = None
     stateful: bool = False
+    live: bool = False
     use: _SourceHistory = field(default_factory=_SourceHistory, repr=False)
 
-    async def run(self, ctx: RunContext, state: Json) -> Chunks:
+    def run(self, ctx: RunContext, state: Json) -> Chunks:
+        return self._run_live(ctx, state) if self.live else self._run_replayed(ctx, state)
+
+    async def _run_live(self, ctx: RunContext, state: Json) -> Chunks:
+        if ctx.lanes > 1 and self.split is None:
+            raise Error(
+                f"stream does not know how to share a live source among {ctx.lanes} lanes. Pass split='self' "
+                "with a function of the Context that gives each lane items of its own. They may all come "
+                "from one queue."
+            )
+        if ctx.shared:
+            raise Error(
+                "Several lanes or ranks would need the same items of a live stream, and each would throw "
+                "away the others' part. Use lanes that the world size divides, and with several lanes no "
+                "take, skip or zip. Or give each rank a Loader with rank=0 and world_size=1."
+            )
+        read, stopped = state[0] if state else 0, threading.Event()
+        opened = partial(self._open_live, ctx, stopped)
+        async with aclosing(pull(opened, ctx.resources.threads, as_given, ctx.quota)) as lists:
+            try:
+                async for items in lists:
+                    counts, read = range(read + 1, read + len(items) + 1), read + len(items)
+                    origins: list[Origin] | None = [((None, n - 1),) for n in counts] if ctx.origins else None
+                    yield Chunk(items, partial(_live_position, counts), origins)
+            finally:
+                stopped.set()
+
+    def _open_live(self, ctx: RunContext, stopped: threading.Event) -> Any:
+        source = self.source
+        if not _is_iterable(source):
+            source = source(ctx.public) if _takes_context(source) else source()
+        elif inspect.isgenerator(source) or inspect.isasyncgen(source):  # The end of a run closes it.
+            _check_unread(source, self.use)
+        if isinstance(source, AsyncIterable) or inspect.isawaitable(source):
+            return source
+        return _with_late(source, self.use.late.setdefault(ctx.lane, deque()), stopped)
+
+    async def _run_replayed(self, ctx: RunContext, state: Json) -> Chunks:
         if ctx.lanes > 1 and self.split is None:
             raise Error(
                 f"stream does not know how to share its source among {ctx.lanes} lanes. Pass split='deal' if "
                 "it is the same everywhere, or split='self' with a function that picks a share."
             )
         delivered, saved, *promised = state or (0, None)
+        if promised == [_LIVE]:
+            raise StateError("The state is from a live stream, which cannot be replayed. Pass live=True.")
         lane, lanes = (ctx.lane, ctx.lanes) if self.split == "deal" else (0, 1)
         read = 0 if saved is None else delivered
-        intake = _Intake(read, delivered, lane, lanes, None if self.stateful else [])
+        intake = _Intake(read, delivered, lane, lanes, None if self.stateful else [], *promised)
         opened = partial(self._open, ctx, saved)
         async with aclosing(pull(opened, ctx.resources.threads, intake.receive)) as lists:
-            async for items in lists:
+            while items := await _next_items(lists, intake):
                 first = max(read, delivered)
                 first += (lane - first) % lanes
                 kept, states = items[first - read :: lanes], None
                 read += len(items)
-                if promised and read >= delivered and promised.pop() != _digest_at(intake.digests, delivered):
-                    raise StateError(
-                        f"The source's first {delivered:,} items are not those that it gave before the state "
-                        "was saved, so going on would lose and repeat samples. Make it give the same items "
-                        "each time, use stateful=True, or load the state with strict=False."
-                    )
                 if ctx.audit and intake.digests and (lanes > 1 or ctx.shared):
                     for count in (n for n in _COMPARED if read - len(items) < n <= read):
                         where = [count, ctx.rounds, ctx.branch, self.split == "self" and ctx.lane]
@@ -134,7 +192,8 @@ class Stream(Operator):
                     yield Chunk(kept, partial(_position, counts, states, intake.digests), origins)
         if read < delivered:
             raise StateError(
-                f"The source ended after {read:,} items, but the state is from item {delivered:,}."
+                f"The source ended after {read:,} items, but the state is from item {delivered:,}. "
+                + _USE_LIVE
             )
 
     def _open(self, ctx: RunContext, saved: str | None) -> Any:
@@ -159,6 +218,10 @@ class Stream(Operator):
         read = _with_states_async if isinstance(source, AsyncIterable) else _with_states
         return read(source, saved, use if source is self.source else _SourceHistory())
 
+    @property
+    def is_live(self) -> bool:
+        return self.live
+
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return self.split == "deal"
 
@@ -171,7 +234,9 @@ class Stream(Operator):
         return {"split": self.split or "deal", "stateful": self.stateful}
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
-        return None if changed else state and state[:2]
+        if changed or not state or (state[2:] == [_LIVE] and not self.live):
+            return None
+        return state[:2] if self.stateful else [state[0], None, None, ""]  # Any replay will do.
 
 
 @dataclass(slots=True)
@@ -184,15 +249,48 @@ class _Intake:
     lanes: int
     digests: list[str] | None
     """Of the items 0, 1, 2, 4, 8 and so on, each with those before it. None for a stateful source."""
+    promised: str | None = None
+    earlier: str | None = None
+    """With `promised`, what the state says of those digests."""
 
     def receive(self, held: list[Any]) -> Any:
         index = self.index
         self.index = index + 1
         if not index & (index - 1) and self.digests is not None:
             self.digests.append(digest([*self.digests[-1:], *held]))
+            if self.promised and len(self.digests) <= (self.delivered - 1).bit_length() + 1:
+                self._compare(self.digests)
         if type(held[0]) in IMMUTABLE or index < self.delivered or index % self.lanes != self.lane:
             return held[0]
         return _COPIER.unshared(held)[0]
+
+    def _compare(self, digests: list[str]) -> None:
+        number = len(digests) - 1
+        is_last = number == (self.delivered - 1).bit_length()
+        expected = self.promised if is_last else (self.earlier or "")[number * _SHORT :][:_SHORT]
+        if not digests[number].startswith(expected or ""):
+            raise StateError(
+                f"The source's first {self.delivered:,} items are not those that it gave before the state "
+                f"was saved, so going on would lose and repeat samples. {_USE_LIVE} Otherwise make it give "
+                "the same items each time, use stateful=True, or load the state with strict=False."
+            )
+
+
+async def _next_items(lists: AsyncIterator[list[Any]], intake: _Intake) -> list[Any] | None:
+    """A replay that has begun, and that its state cannot check on the way, may be draining a queue."""
+    if intake.earlier is not None or not 0 < intake.index < intake.delivered:
+        return await anext(lists, None)
+    try:
+        async with asyncio.timeout(_PATIENCE) as patience:
+            return await anext(lists, None)
+    except TimeoutError:
+        if not patience.expired():
+            raise
+    raise StateError(
+        f"The source has given {intake.index:,} of the {intake.delivered:,} items that a resume passes over, "
+        f"and none for {_PATIENCE:g} seconds. {_USE_LIVE} If it is only slow, load the state with "
+        "strict=False."
+    )
 
 
 def _digest_at(digests: list[str] | None, count: int) -> str | None:
@@ -325,4 +423,23 @@ async def _with_states_async(
 
 def _position(counts: range, states: list[str] | None, digests: list[str] | None, k: int) -> Position:
     count = counts[k - 1]
-    return [[count, states[k - 1]] if states else [count, None, _digest_at(digests, count)]]
+    if states or not digests:
+        return [[count, states and states[k - 1]]]
+    *earlier, last = digests[: (count - 1).bit_length() + 1]
+    return [[count, None, last, "".join(each[:_SHORT] for each in earlier)]]
+
+
+def _live_position(counts: range, k: int) -> Position:
+    return [[counts[k - 1], None, _LIVE]]
+
+
+def _with_late(source: Iterable[Any], late: deque[Any], stopped: threading.Event) -> Iterator[Any]:
+    """A thread's wait cannot be cancelled, so what it gets after its pass has stopped goes to the next."""
+    with finishing(items := iter(source)):
+        while not stopped.is_set():
+            if not (held := [late.popleft()] if late else list(islice(items, 1))):
+                return
+            if stopped.is_set():
+                late.append(held.pop())
+            else:
+                yield held.pop()

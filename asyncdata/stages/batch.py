@@ -1,10 +1,11 @@
 """Items into lists, and lists back into items."""
 
 from bisect import bisect_left
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Iterable, Mapping
 from contextlib import aclosing
 from functools import partial
 from itertools import accumulate, chain, groupby, pairwise
+from time import monotonic
 from typing import Any, TypeVar
 
 import numpy as np
@@ -31,9 +32,17 @@ class Gathering(Stage[Any, list[Any]]):
         return super().__call__(source)
 
 
-def batch(size: int, *, drop_last: bool = False) -> Gathering:
-    """Gather items into lists of `size`. A lane's last list may be shorter, unless `drop_last` drops it."""
-    return Gathering(_Batch(checks.whole("batch's size", size), bool(drop_last)))
+def batch(size: int, *, drop_last: bool = False, timeout: float | None = None) -> Gathering:
+    """Gather items into lists of `size`. A lane's last list may be shorter, unless `drop_last` drops it.
+
+    With `timeout`, a list also leaves short once its first item has waited so many seconds. As with
+    `ordered=False`, that has no effect where a later stage or another rank needs the same lists again.
+    """
+    if timeout is not None:
+        timeout = checks.positive("batch's timeout", timeout)
+        if drop_last:
+            raise ValueError("batch's timeout gives short lists, and drop_last forbids them. Pass only one.")
+    return Gathering(_Batch(checks.whole("batch's size", size), bool(drop_last), timeout))
 
 
 @operator
@@ -41,17 +50,47 @@ class _Batch(Batcher):
     name = "batch"
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-        count = 0
-        async with aclosing(self.batches(source)) as lists:
+        count = lacking = 0
+        if source.quota:
+            source.quota.follow(lambda outputs: outputs * self.size - lacking)
+        # Nothing replays the lists of a live stream.
+        timeout = None if (ctx.needs_order or ctx.dry) and not source.node.only_live else self.timeout
+        async with aclosing(self._timed(source, timeout) if timeout else self.batches(source)) as lists:
             async for batches in lists:
                 ends = range(count + len(batches[0]), source.count + 1, self.size)[: len(batches)]
+                lacking += self.size - len(batches[-1])
                 log = source.origins
                 origins = log and [listed(log.between(*edges)) for edges in pairwise([count, *ends])]
                 count = ends[-1]
                 yield source.output(batches, at(ends), origins=origins)
                 del batches
 
+    async def _timed(self, source: Upstream, timeout: float) -> AsyncGenerator[list[list[Any]], None]:
+        """Like `batches`. A short list comes alone."""
+        size = self.size
+        source.run_ahead(size)  # So that a slow reader alone makes no list short.
+        held: list[Any] = []
+        deadline = 0.0
+        while True:
+            if held and not await source.wait(deadline - monotonic()):
+                yield [held]
+                held = []
+            if (items := await anext(source, None)) is None:
+                break
+            if not held or len(held) + len(items) >= size:
+                deadline = monotonic() + timeout
+            held += items
+            if whole := len(held) - len(held) % size:
+                batches = [held[start : start + size] for start in range(0, whole, size)]
+                del held[:whole], items
+                yield batches
+                del batches
+        if held:
+            yield [held]
+
     def demand(self, ctx: RunContext) -> Demand:
+        if self.timeout and not (ctx.needs_order or ctx.dry):  # An item's number does not tell its list.
+            return Demand()
         demand = ctx.demand
         return Demand(demand.kept, demand.span * self.size, rows=self.size if demand.stacked else 0)
 
@@ -59,7 +98,7 @@ class _Batch(Batcher):
         return {"size": self.size, "drop_last": self.drop_last} if replayed else {}
 
     def length(self, ctx: RunContext, source: Node) -> int | None:
-        if (count := source.length(ctx)) is None:
+        if self.timeout or (count := source.length(ctx)) is None:
             return None
         return count // self.size if self.drop_last else -(-count // self.size)
 

@@ -79,6 +79,7 @@ class _Bucket(Operator):
                 origins = list(map(listed, self._cut(beside)[first:]))
             return source.output(lists[first:], locate, lambda _: end, origins)
 
+        source.needed = lambda _: self.buffer - len(held)
         async for pairs in source:
             held += pairs
             while len(held) >= self.buffer:

@@ -37,6 +37,8 @@ class _Cache(Operator):
     def check(self, source: Node) -> None:
         if source.endless:
             raise ValueError("cache cannot follow an endless stream. Put it before repeat.")
+        if source.live:
+            raise ValueError("cache cannot follow a live stream, as later epochs would get no fresh items.")
         for earlier in source.operators():
             if earlier.random:
                 raise ValueError(

@@ -135,7 +135,7 @@ class _Custom(Operator):
         if saved is None and delivered and read > 1:  # A save follows the yields of the first input.
             warn(f"{self!r} has not called save() yet, so it is replayed from the start of the epoch.")
         outputs = self._outputs(Input(source, ctx.public, saved), delivered, read)
-        async with aclosing(pull(outputs, ctx.resources.threads)) as lists:
+        async with aclosing(pull(outputs, ctx.resources.threads, quota=ctx.quota)) as lists:
             async for entries in lists:
                 items, restarts, counts, reads, checks, origins = zip(*entries, strict=True)
                 after = functools.partial(_position, restarts, counts, reads, checks)

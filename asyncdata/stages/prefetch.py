@@ -20,6 +20,8 @@ class Prefetch(Operator):
     count: int
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
+        if source.quota:
+            source.quota.follow(lambda outputs: outputs, ahead=self.count)
         source.run_ahead(self.count)
         while chunk := await source.read():
             yield chunk

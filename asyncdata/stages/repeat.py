@@ -138,7 +138,8 @@ class Rounds:
             return False
         self._empty = 0
         # Shuffling can lead a lane past the data by chance, so look at one whole round.
-        return ctx.lanes == 1 or not await _has_items(self._source.node, ctx, self.number)
+        node = self._source.node
+        return ctx.lanes == 1 or node.live or not await _has_items(node, ctx, self.number)
 
 
 def in_round(ctx: RunContext, number: int, lane: int) -> RunContext:

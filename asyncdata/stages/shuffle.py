@@ -50,6 +50,7 @@ class _Shuffle(Operator):
             )
 
         step = 1
+        source.needed = lambda missing: max(missing, self.buffer - source.count)
         async for items in source:
             first, step = source.count - len(items), max(step, len(items))
             held.add(items)

@@ -67,6 +67,10 @@ class _Slice(Operator):
         return False
 
     @property
+    def rereads(self) -> bool:
+        return False
+
+    @property
     def numbers(self) -> range:
         """The items of the unsplit input that are kept."""
         raise NotImplementedError
@@ -83,6 +87,9 @@ class _Slice(Operator):
         else:
             _open_unsplit(self, source)
         source.count_from(state[0] if state else 0)
+        if source.quota and wanted:
+            source.quota.cap = wanted[-1] + 1 - source.count
+            source.needed = lambda missing: wanted[:missing][-1] + 1 - source.count
         while wanted := wanted[_below(wanted, source.count) :]:
             if (items := await anext(source, None)) is None:
                 return
