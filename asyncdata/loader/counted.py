@@ -22,6 +22,7 @@ from asyncdata.order.clocks import ENDLESS, Clocks
 from asyncdata.order.randomness import Ints, permute
 from asyncdata.pipeline.chunks import Json, Origin, Position
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.growth import steady_from
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import Batcher
 from asyncdata.pipeline.skip import skips
@@ -242,6 +243,8 @@ class _Repeated(Counted):
         self._kept: dict[int, Counted] = {}
         # The lengths of steady rounds repeat, as lanes take the shares in turn.
         self._period = ctx.lanes if is_steady(source) else ENDLESS
+        self._lead = max(1, steady_from(ctx, source.listers()) - self._first)
+        """The rounds before the first period: the open one, and those before added files have joined."""
         self._starts = [0, self._opened.length]
         self.first_length = self._opened.length
         self.length = ENDLESS if stop is None else self._start(max(0, stop - self._first))
@@ -270,13 +273,14 @@ class _Repeated(Counted):
 
     def _start(self, number: int) -> int:
         """The items before a round."""
-        cycles, rest = divmod(number - 1, self._period) if number else (0, -1)
+        lead = self._lead
+        cycles, rest = divmod(number - lead, self._period) if number >= lead else (0, number - lead)
         starts = self._starts
-        while len(starts) <= (self._period if cycles else rest) + 1:
+        while len(starts) <= (self._period if cycles else rest) + lead:
             # A new list, since a state may be taken from another thread.
             self._starts = starts = [*starts, _total([starts[-1], self._round(len(starts) - 1).length])]
-        cycle = starts[self._period + 1] - starts[1] if cycles else 0
-        return _total([starts[rest + 1], cycles * cycle])
+        cycle = starts[self._period + lead] - starts[lead] if cycles else 0
+        return _total([starts[rest + lead], cycles * cycle])
 
     def _round_of(self, count: int) -> int:
         if count < self.first_length:

@@ -10,6 +10,7 @@ from functools import partial
 from typing import Any
 
 from asyncdata.errors import Error, WorkerError
+from asyncdata.loader.added_files import resumed_infos
 from asyncdata.loader.audit import Audit
 from asyncdata.loader.counted import has_counted_batches
 from asyncdata.loader.device import DeviceCopier
@@ -262,7 +263,7 @@ class Run:
         state, dealer, cut, plan = self.state, self.dealer, self.cut, self.plan
         check_rank(state.position, self.ranks)
         check_within(state, self.ranks)
-        infos = await self.infos.confirmed(resources, state.position.data, self.stopwatch.meters)
+        infos = await resumed_infos(self.node, cut, state, self.infos, resources, self.stopwatch.meters)
         if self.copier and not self.settings.workers:
             resources.buffers.pinned = self.copier.allocator
         exchanges = dealer.world_size == 1 or bool(self.ranks.group and self._ending != "allow")

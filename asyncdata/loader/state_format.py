@@ -39,6 +39,8 @@ class _Summary(msgspec.Struct):
     """A hash of their ETags or generations, which is compared only while `place` is the same."""
     content: tuple[str | None, str | None, str | None] | None = None
     """Hashes of some of their bytes, as `Listing.samples` chooses them."""
+    earlier: "list[tuple[list[_Count], _Summary]]" = []
+    """The listings without files that were added, each with the round from which it no longer holds."""
 
 
 class _Fields(msgspec.Struct):

@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import partial
+from typing import Any
 
 from asyncdata.errors import StateError, blame, warn
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import SourceInfo
+from asyncdata.pipeline.growth import Growth
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, Operator
 from asyncdata.runtime.loop import LoopThread, Resources
@@ -53,14 +55,15 @@ class SourceInfos:
         await gather(map(sample, dict.fromkeys(self._operators)))
         infos = self.matching(summaries)
         for operator, summary in zip(self._operators, summaries or (), strict=False):
-            if infos[operator] is not self._made[operator]:
-                await operator.sample(resources, infos[operator])
-                _matching(operator, infos[operator], summary)
+            for info, saved in _with_summaries(infos[operator], summary):
+                if info is not self._made[operator]:
+                    await operator.sample(resources, info)
+                    _matching(operator, info, saved)
         return infos
 
     def matching(self, summaries: Sequence[Json] | None) -> Mapping[Operator, SourceInfo]:
         """The data as it was when a state was saved."""
-        infos = dict(self._made)
+        infos: dict[Operator, Any] = dict(self._made)
         for operator, summary in zip(self._operators, summaries or (), strict=False):
             if summary is None:
                 continue
@@ -68,8 +71,13 @@ class SourceInfos:
             if infos[operator] is not self._made[operator]:
                 warn(
                     f"{operator!r} has files that are newer than the state. "
-                    "They are left out until the data ends, which for an endless stream is never."
+                    "They join when the data next begins, in a new epoch or round."
                 )
+            if saved := summary.get("earlier"):
+                earlier, info = [], infos[operator]
+                for until, older in reversed(saved):
+                    earlier.append((tuple(until), info := _matching(operator, info, older)))
+                infos[operator] = Growth(tuple(reversed(earlier)), infos[operator])
         return infos
 
     def summaries(self, infos: Mapping[Operator, SourceInfo]) -> list[Json]:
@@ -81,6 +89,13 @@ class SourceInfos:
         except Exception as error:
             blame(error, repr(operator))
             raise
+
+
+def _with_summaries(info: Any, summary: Json) -> list[tuple[Any, Json]]:
+    if not isinstance(info, Growth):
+        return [(info, summary)]
+    earlier = zip(info.earlier, summary["earlier"], strict=True)
+    return [(info.latest, summary), *((older, saved) for (_, older), (_, saved) in earlier)]
 
 
 def _matching(operator: Operator, info: SourceInfo, summary: Json) -> SourceInfo:

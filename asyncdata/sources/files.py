@@ -9,6 +9,7 @@ from asyncdata.errors import brief, redact
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.growth import info_in_round
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, operator
 from asyncdata.pipeline.pipeline import Pipeline
@@ -58,7 +59,7 @@ class FileSource(Lister):
         return Storage.of(resources, self.storage_options, self.transfer)
 
     def listing(self, ctx: RunContext) -> Listing:
-        listing: Listing = ctx.infos[self]
+        listing: Listing = info_in_round(ctx, self)
         return listing
 
 

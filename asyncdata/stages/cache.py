@@ -5,6 +5,7 @@ from typing import Any
 
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, StartPosition
 from asyncdata.pipeline.context import Demand, RunContext
+from asyncdata.pipeline.growth import info_in_round
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
@@ -52,7 +53,7 @@ class _Cache(Operator):
         shares: dict[tuple[int, int], _CachedPass] = ctx.resources.shared(
             ((_Cache, ctx.origins), id(source.node)), dict
         )
-        infos = [ctx.infos[earlier] for earlier in source.node.listers()]
+        infos = [info_in_round(ctx, earlier) for earlier in source.node.listers()]
         fresh, kept = source.origin.position is None, shares.get((ctx.lane, ctx.lanes))
         if fresh and kept and all(a is b for a, b in zip(kept.infos, infos, strict=True)):
             source.origin.follow(kept.origin)

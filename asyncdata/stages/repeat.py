@@ -10,6 +10,7 @@ from asyncdata import checks
 from asyncdata.errors import Error
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position, StartPosition
 from asyncdata.pipeline.context import Demand, RunContext
+from asyncdata.pipeline.growth import steady_from
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
@@ -56,11 +57,13 @@ class Repeat(Operator):
     def length(self, ctx: RunContext, source: Node) -> int | None:
         if self.times is None:
             return None
-        total = 0
-        for number in range(min(self.times, ctx.lanes)):
+        if self.times and source.length(in_round(ctx, 0, ctx.lane)) is None:
+            return None  # Without a listing.
+        total, steady = 0, steady_from(ctx, source.listers())
+        for number in range(min(self.times, steady + ctx.lanes)):
             if (length := source.length(in_round(ctx, number, ctx.lane))) is None:
                 return None
-            total += length * len(range(number, self.times, ctx.lanes))
+            total += length * (1 if number < steady else len(range(number, self.times, ctx.lanes)))
         return total
 
     def endless(self, inputs: Sequence[bool]) -> bool:

@@ -176,6 +176,10 @@ class Listing(Sequence[File]):
         """Those of neighbouring files, a few at a time."""
         return map(self._table.urls, steps(self._rows[places.start : places.stop]))
 
+    def times(self) -> NDArray[np.float64]:
+        """When each file was last modified, or 0."""
+        return self._table.times(self._rows)
+
     def without(self, urls: set[str]) -> "Listing":
         """The other files."""
         kept = np.fromiter((file.url not in urls for file in self), bool, len(self))

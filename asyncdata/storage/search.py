@@ -62,10 +62,13 @@ _Found = int | _FolderRows
 
 
 class Search:
-    """One search. `progress` hears how many files have been found so far."""
+    """One search. `progress` hears how many files have been found so far.
 
-    def __init__(self, storage: "Storage", progress: Callable[[int], None]) -> None:
-        self._storage, self._progress = storage, progress
+    With `optional`, a name or pattern may stand for no file.
+    """
+
+    def __init__(self, storage: "Storage", progress: Callable[[int], None], optional: bool = False) -> None:
+        self._storage, self._progress, self._optional = storage, progress, optional
         self._table = FileTable()
         self._found: list[_Found] = []
         self._names: list[str] = []
@@ -86,14 +89,14 @@ class Search:
                 return await self._glob(name)
             url = absolute(name)
             found: _Found | None = known.get(folder_of(url), {}).get(url)
-            if found is None and (found := await self._file_or_folder(name)) is None:
+            if found is None and (found := await self._file_or_folder(name)) is None and not self._optional:
                 raise StorageError(
                     f"Cannot list {redact(name)}: there is no such file, and no folder with files in it."
                 )
             return found
 
         results = await _each(resolve, names)
-        if None in results:  # Of "*.{jpg,png}", one extension is enough.
+        if None in results and not self._optional:  # Of "*.{jpg,png}", one extension is enough.
             results_of = zip(names, results, strict=True)
             matched = {without_extension(name) for name, found in results_of if found is not None}
             alternatives = {name for url in urls if "{" in url for name in expand(url)} - set(urls)

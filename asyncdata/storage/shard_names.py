@@ -36,10 +36,15 @@ class ShardNames:
         return self.pattern.format(number, rank=rank)
 
     def is_shard(self, name: str) -> bool:
+        return self.place_of(name) is not None
+
+    def place_of(self, name: str) -> tuple[int, int] | None:
+        """The rank and the number of a shard."""
         if not (match := self._regex.fullmatch(name)):
-            return False
+            return None
         found = match.groupdict()
-        return name == self.shard(int(found.get("rank", 0)), int(found.get("number", 0)))
+        place = int(found.get("rank", 0)), int(found.get("number", 0))
+        return place if name == self.shard(*place) else None
 
     def consecutive(self, rank: int, present: Container[str]) -> list[str]:
         """A rank's shards from number 0 up to the first gap. What lies beyond is not known to be a shard."""

@@ -37,7 +37,7 @@ from asyncdata.storage.retry import Retry, Throttle, Watchdog, place
 from asyncdata.storage.search import Search, Unlistable
 from asyncdata.storage.transfer import Transfer
 from asyncdata.storage.turn import Turn
-from asyncdata.storage.unfinished import explain_change, finished_listing
+from asyncdata.storage.unfinished import explain_change, finished_listing, listing_with_records
 
 _SMALL = 8 << 20
 """A file up to this size is first asked for in one piece."""
@@ -338,14 +338,17 @@ class Storage:
 
     async def list(self, urls: Sequence[str]) -> Listing:
         """The files that paths, URLs, folders, globs and brace ranges stand for."""
+        return await finished_listing(self, partial(self._find, urls, False))
+
+    async def list_so_far(self, url: str) -> tuple[Listing, Sequence[str]]:
+        """Also of no files, or of an unfinished write's. With it come the URLs of the writes' records."""
+        return await listing_with_records(self, partial(self._find, [url], True))
+
+    async def _find(self, urls: Sequence[str], optional: bool, through: "Storage") -> Listing:
         what = redact(urls[0]) + (f" and {len(urls) - 1:,} more" if len(urls) > 1 else "")
-
-        async def find(storage: Storage) -> Listing:
-            search = Search(storage, self._watchdog.listing_progress(what))
-            await search.find(urls)
-            return await self._access.threads.run(search.listing)
-
-        listing = await finished_listing(self, find)
+        search = Search(through, self._watchdog.listing_progress(what), optional)
+        await search.find(urls)
+        listing = await self._access.threads.run(search.listing)
         listing.gzipped = frozenset(self._access.gzipped)
         return listing
 

@@ -76,6 +76,19 @@ async def finished_listing(storage: "Storage", search: Callable[["Storage"], Awa
     )
 
 
+async def listing_with_records(
+    storage: "Storage", search: Callable[["Storage"], Awaitable[Listing]]
+) -> tuple[Listing, list[str]]:
+    """What `search` finds, and the URLs of the records beside it, for a reader that judges those itself."""
+    observer = _Observer(storage)
+    try:
+        listing = await search(cast("Storage", observer))
+        await observer.wait()
+    finally:
+        await observer.close()
+    return listing, sorted(observer.records)
+
+
 async def explain_change(storage: "Storage", url: str) -> str:
     """A sentence on the write, if any, that has replaced or removed a file since it was listed."""
     if PREFIX in url:  # It is a record itself.

@@ -143,6 +143,7 @@ def handshake(state: State, uneven: str | None, steps_per_epoch: int | None, pre
         "position": whole and hashlib.blake2b(json.dumps(sorted(whole.items())).encode()).hexdigest()[:12],
         # Ranks may each have a copy of the files, made at another time or in another place.
         "files": [{name: data[name] for name in ("count", "bytes", "hash")} for data in position.data],
+        "rounds in which added files join": [[at for at, _ in d.get("earlier", ())] for d in position.data],
     }
     return {"pipeline": state.pipeline, "terms": terms, "digests": digests(position), "prefetch": prefetch}
 
