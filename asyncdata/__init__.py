@@ -4,6 +4,7 @@ from asyncdata.errors import Error, FormatError, StateError, StorageError, Worke
 from asyncdata.formats import Arrow, Csv, Json, Jsonl, Lines, Npy, Parquet, Parser, Tar, TFRecord, Tokens, Zip
 from asyncdata.integrations import as_dataset
 from asyncdata.loader import Loader, Stats, merge_states
+from asyncdata.loader.journal_pruning import prune_journal
 from asyncdata.loader.progress_bar import progress
 from asyncdata.media.images import Image
 from asyncdata.pipeline.context import Context
@@ -87,6 +88,7 @@ __all__ = [
     "pad_collate",
     "prefetch",
     "progress",
+    "prune_journal",
     "random_map",
     "read",
     "repeat",

@@ -37,6 +37,10 @@ class Fatal(Error):
     """It is not one sample's fault, so neither `Skip` nor `retries` applies."""
 
 
+class SkippedBefore(Error):
+    """Stands for a failure that a journal has kept, so every `Skip` applies."""
+
+
 _SCHEME = re.compile(r"[a-z][\w+.:-]*://", re.IGNORECASE)
 _WEB = re.compile("https?://", re.IGNORECASE)
 _CONTAINER = r"(?:(?<=az://)|(?<=abfs://)|(?<=abfss://))[\w$-]+@[^/@]*(?:/|$)"

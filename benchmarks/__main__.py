@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import decoding, memory, random_access, resuming, steps, workers
+from benchmarks import calls, decoding, memory, random_access, resuming, steps, workers
 
 BENCHMARKS = {
     "decoding": decoding.rate,
@@ -14,6 +14,8 @@ BENCHMARKS = {
     "cost": steps.cost,
     "latency": steps.latency,
     "threads": steps.threads,
+    "slow_calls": calls.slow_calls,
+    "journal": calls.journal,
     "boundary": workers.boundary,
     "seeding": workers.seeding,
     "state": resuming.state,

@@ -1,6 +1,7 @@
-"""An HTTP service on loopback that counts the words of a text. It has a rate limit, and is unreliable."""
+"""An HTTP service on loopback that stands in for an inference server. It is rate-limited and unreliable."""
 
 import asyncio
+import random
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator
@@ -10,7 +11,10 @@ from aiohttp import web
 
 
 class Service:
-    """Answers 429 beyond `limit` requests in a second. Of every 50, it fails one and ignores another."""
+    """Answers 429 beyond `limit` requests in a second. Of every 50, it fails one and ignores another.
+
+    An answer has the number of words in the text, and a random reward near the `policy` that was asked for.
+    """
 
     def __init__(self, limit: int) -> None:
         self.outcomes: Counter[str] = Counter()
@@ -44,4 +48,6 @@ class Service:
             self.outcomes["failed"] += 1
             raise web.HTTPServiceUnavailable
         self.outcomes["answered"] += 1
-        return web.json_response({"words": len(text.split())})
+        return web.json_response(
+            {"words": len(text.split()), "reward": random.gauss(float(request.query["policy"]) + 1)}
+        )

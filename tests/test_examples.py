@@ -97,7 +97,11 @@ def test_every_sample_gets_its_answer_in_order_and_within_the_limit(example, tmp
     done = run("rate_limited.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr
 
-    words = [int(count) for line in re.findall(r"words (.*)", done.stdout) for count in line.split()]
+    before, after = (re.findall(r"^step .*", part, re.MULTILINE) for part in done.stdout.split("SIGKILL"))
+    assert before[-1] == after[0], "the step after the checkpoint gets the same random rewards again"
+    assert 48 <= int(re.search(r"(\d+) answered", done.stdout)[1]) <= 48 + 4
+
+    words = [int(count) for line in before + after[1:] for count in line.partition("words")[2].split()]
     assert words == [len(text.split()) for text in example("python_texts").reference()[:48]]
     assert re.search(r"[1-9]\d* failed, [1-9]\d* ignored, 0 over the limit", done.stdout), done.stdout
     assert not list(tmp_path.iterdir())

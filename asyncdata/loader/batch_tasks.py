@@ -49,6 +49,8 @@ class BatchTasks:
                 self._budgets[number] = ErrorBudget(node.context(ctx), stage, stage.on_error)
         self._unmatched: dict[int, Names] = {}
         """For each `decode` whose decoders have matched nothing yet, what it has found."""
+        self._skipped: dict[int, list[tuple[str, int]]] = {}
+        """By stage: the skips that its journal has yet to hear of."""
         self._window = 1 + eager * self._dispatcher.processes
         self._tasks: deque[tuple[BatchWork, asyncio.Task[Outcome]]] = deque()
         self._change = Signal()
@@ -78,6 +80,14 @@ class BatchTasks:
             self._judge_names(number)
         for budget in self._budgets.values():
             budget.finish(whole)
+        await self._commit_skips()
+
+    async def _commit_skips(self) -> None:
+        while self._skipped:
+            number, skipped = self._skipped.popitem()
+            stage = self._nodes[number].operator
+            assert isinstance(stage, Mapper)
+            await stage.commit_skips(self._ctx.resources, skipped)
 
     def _make_room(self) -> None:
         self._tasks.popleft()
@@ -123,15 +133,18 @@ class BatchTasks:
         self._count(outcome, began)
         for names in outcome.names:
             self._add_names(names)
-        for place, (number, error, sample) in enumerate(outcome.failures):
+        for place, (number, error, sample, entry) in enumerate(outcome.failures):
             blame(error := as_error(error), f"{self._nodes[number].operator!r}, on {sample}")
             if number not in self._budgets:
                 raise error
             await self._budgets[number].skip(error, sample, place)
+            if entry:
+                self._skipped.setdefault(number, []).append(entry)
         for number, budget in self._budgets.items():
             budget.passed(sum(inputs for stage, inputs, _ in outcome.usage if stage == number))
         if not outcome.rows:
             return replace(batch.delivery, absent=True)
+        await self._commit_skips()
         if self._eager:
             wanted = 2 * self._dispatcher.processes * -(-outcome.busy // len(batch.samples))
             self._window = max(

@@ -122,6 +122,8 @@ class Failure(NamedTuple):
     stage: int
     error: BaseException
     sample: str
+    entry: tuple[str, int] | None
+    """Its scope and place, if the stage has a journal."""
 
 
 class Names(NamedTuple):
@@ -224,7 +226,9 @@ class _OpenCall:
     def failure(self, place: int, error: BaseException, sample: str) -> Failure:
         count = self.counters[place] // self.call.ctx.lanes
         name = f"item {sample}" if self.call.node.transparent else f"item {count} of its input: {sample}"
-        return Failure(self.number, error, name)
+        stage = self.call.node.operator
+        scope = isinstance(stage, Mapper) and stage.journal_scope(self.call.ctx)
+        return Failure(self.number, error, name, (scope, self.counters[place]) if scope else None)
 
 
 def makes_calls(node: Node) -> bool:

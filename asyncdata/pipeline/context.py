@@ -90,6 +90,8 @@ class RunContext(Context):
     """Another lane or rank computes these items too, and needs the same ones."""
     audit: int | None = 0
     """Tags the skips of shared items for a loader's `Audit`. None if that cannot hear of them all."""
+    journaled: bool = False
+    """A later stage finds its answers by the places of these items, so none may overtake."""
     aligned: bool = False
     """A later `zip` pairs these items with others by their places, so none may be left out."""
     all_tokens: bool = False
@@ -118,7 +120,7 @@ class RunContext(Context):
 
     @property
     def needs_order(self) -> bool:
-        return self.replayed or self.shared
+        return self.replayed or self.shared or self.journaled
 
     @property
     def ahead(self) -> int:

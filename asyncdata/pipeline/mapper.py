@@ -4,16 +4,16 @@ An input is settled once it is delivered, dropped or skipped.
 The state is `mark`, or `[mark, gaps, reach]`, or that and `dropped`:
 
 - every input before `mark` is settled, and the input reopens there;
-- `gaps` are the later ones that must not come again;
+- `gaps` are the later ones that must not come again, with a long run of them as `[start, stop]`;
 - before `reach`, every other input has succeeded once, and a later stage relies on that;
 - `dropped` is a checksum of the inputs before `mark` that gave no output, if a later stage replays.
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from asyncdata.errors import Error, StateError, blame
 from asyncdata.pipeline.chunks import Chunks, Json
@@ -23,8 +23,13 @@ from asyncdata.pipeline.operator import Kind, operator
 from asyncdata.pipeline.segment import Segment, Stateless
 from asyncdata.pipeline.skip import ErrorBudget, OnError, Skip
 from asyncdata.runtime.executor import DROPPED, NoResult
+from asyncdata.runtime.loop import Resources
 
 _PRIME = 999_983
+_LONG_RUN = 16
+
+_Runs: TypeAlias = list[tuple[int, int]]
+"""The start and stop of each stretch of consecutive inputs, rising. It is never changed."""
 
 
 @operator
@@ -60,6 +65,9 @@ class Mapper(Stateless):
             source.amend(completed.opening())
         if completed.gaps:  # Its outputs no longer line up with its inputs.
             source.ctx = source.ctx.without_demand()
+        if scope := self.journal_scope(ctx):
+            source.ctx = replace(source.ctx, journaled=True)
+        skipped: list[tuple[str, int]] = []
         budget = ErrorBudget(ctx, self, self.on_error)
         segment = Segment.ending_with(ctx, source, completed.mark)
         if (audited := ctx.shared and skips) and ctx.audit is None and not self.fails_alike:
@@ -81,6 +89,9 @@ class Mapper(Stateless):
                 failure = None
                 if NoResult in set(map(type, results)):
                     stop, failure = await _skip_failures(segment, indexes, results, completed, budget)
+                    if scope:
+                        failed = (k for k in range(stop) if type(results[k]) is NoResult and results[k].error)
+                        skipped += [(scope, indexes[k] * ctx.lanes + ctx.lane) for k in failed]
                     used = [k for k in used[:stop] if type(results[k - 1]) is not NoResult]
                     indexes, results = indexes[:stop], [results[k - 1] for k in used]
                 locate = completed.settle(indexes, used)
@@ -88,12 +99,27 @@ class Mapper(Stateless):
                     budget.report(ctx, source.reader, indexes, completed.gaps)
                 budget.passed(len(indexes))
                 if results:
+                    if skipped:
+                        await self.commit_skips(ctx.resources, skipped)
                     yield segment.output(results, locate, segment.origins(indexes[k - 1] for k in used))
                 if failure:
                     raise failure
                 segment.forget(completed.mark)
                 del collected, results
         budget.finish(whole=not first)
+        if skipped:
+            await self.commit_skips(ctx.resources, skipped)
+
+    def journal_scope(self, ctx: RunContext) -> str | None:
+        """What its journal knows this pass by, if it has one."""
+        return None
+
+    async def commit_skips(self, resources: Resources, skipped: list[tuple[str, int]]) -> None:
+        """Have a resume skip these places of these scopes too, and empty the list.
+
+        That waits until an output depends on them, so failures that only end a run are tried again.
+        """
+        raise NotImplementedError
 
     @property
     def fails_alike(self) -> bool:
@@ -193,9 +219,10 @@ class Completed:
         self.mark: int = mark
         self.gaps: frozenset[int] = frozenset(gaps)
         """The gaps that the stage was opened with."""
+        self._gap_runs = _joined([], gaps)
         self.promised: int = reach
         self.remembers = replayed and skips
-        self._beyond: frozenset[int] = frozenset()
+        self._beyond: _Runs = []
         self._reach = _Furthest(reach)
         self._link = self._newest = _Link()
 
@@ -212,7 +239,7 @@ class Completed:
     def settle(self, indexes: Sequence[int], used: Sequence[int]) -> Locate:
         """Settle inputs, in this order. The k-th output stands after `used[k - 1]` of them."""
         before = self.mark, self._beyond, self._dropped if self._replayed else None
-        locate = partial(_locate, *before, indexes, used, self.gaps, self._link, self._reach)
+        locate = partial(_locate, *before, indexes, used, self._gap_runs, self._link, self._reach)
         if self._replayed:
             self._dropped = _add_dropped(self._dropped, self.mark, len(indexes), used)
         self.mark, self._beyond = _advance(self.mark, self._beyond, indexes)
@@ -231,6 +258,7 @@ def relaxed(state: Json, keep_gaps: bool) -> Json:
 
 def parts_of(state: Json) -> tuple[int, list[int], int, int]:
     mark, gaps, reach, *dropped = state if isinstance(state, list) else (state or 0, [], 0)
+    gaps = [index for gap in gaps for index in (range(*gap) if isinstance(gap, list) else [gap])]
     return mark, gaps, reach, dropped[0] if dropped else 0
 
 
@@ -242,23 +270,31 @@ def _add_dropped(checksum: int, mark: int, count: int, used: Sequence[int]) -> i
     return (checksum + every - sum([(n := mark + k) * n * n for k in used])) % _PRIME
 
 
-def _advance(mark: int, beyond: frozenset[int], indexes: Sequence[int]) -> tuple[int, frozenset[int]]:
+def _joined(runs: _Runs, indexes: Iterable[int]) -> _Runs:
+    """`runs`, which may overlap and come in any order here, with some more inputs."""
+    joined: _Runs = []
+    for start, stop in sorted([*runs, *((index, index + 1) for index in indexes)]):
+        if not joined or start > joined[-1][1]:
+            joined.append((start, stop))
+        elif stop > joined[-1][1]:
+            joined[-1] = joined[-1][0], stop
+    return joined
+
+
+def _advance(mark: int, beyond: _Runs, indexes: Sequence[int]) -> tuple[int, _Runs]:
     if isinstance(indexes, range):  # In order.
         return mark + len(indexes), beyond
-    settled = {*beyond, *indexes}
-    while mark in settled:
-        settled.remove(mark)
-        mark += 1
-    return mark, frozenset(settled)
+    runs = _joined(beyond, indexes)
+    return (runs[0][1], runs[1:]) if runs and runs[0][0] == mark else (mark, runs)
 
 
 def _locate(
     mark: int,
-    beyond: frozenset[int],
+    beyond: _Runs,
     dropped: int | None,
     indexes: Sequence[int],
     used: Sequence[int],
-    old_gaps: frozenset[int],
+    old_gaps: _Runs,
     link: _Link,
     reach: _Furthest,
     k: int,
@@ -267,11 +303,14 @@ def _locate(
         dropped = _add_dropped(dropped, mark, used[k - 1], used[:k])
     mark, beyond = _advance(mark, beyond, indexes[: used[k - 1]])
     limit = reach.value  # Read before the chain, which another thread extends first.
-    gaps = {*beyond, *old_gaps}
+    skipped = []
     while link.next:
         link = link.next
-        gaps.add(link.index)
-    later = sorted(index for index in gaps if index >= mark)
+        skipped.append(link.index)
+    later: list[Json] = []
+    for start, stop in _joined(beyond + old_gaps, skipped) if beyond or old_gaps or skipped else ():
+        run = range(max(start, mark), stop)
+        later += [[run.start, run.stop]] if len(run) >= _LONG_RUN else run
     if dropped:
         return [mark, later, limit if limit > mark else 0, dropped], mark
     return ([mark, later, limit] if later or limit > mark else mark), mark

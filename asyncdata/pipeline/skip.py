@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from asyncdata import checks
-from asyncdata.errors import Fatal, WorkerError, brief, redact
+from asyncdata.errors import Fatal, SkippedBefore, WorkerError, brief, redact
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator
@@ -81,7 +81,9 @@ class ErrorBudget:
 
     def covers(self, error: BaseException) -> bool:
         general = isinstance(error, Fatal | WorkerError | ImportError)  # Every sample would meet these.
-        return self._skip is not None and isinstance(error, self._skip.errors) and not general
+        return (
+            self._skip is not None and isinstance(error, (self._skip.errors, SkippedBefore)) and not general
+        )
 
     async def skip(self, error: BaseException, what: str, index: int | None = None) -> None:
         """Count a skip, or raise `error` if it may not be skipped."""

@@ -13,7 +13,9 @@ from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.sizing import ChunkSizer
 
 _MOST_UNORDERED = 256
-"""The window of unordered calls, unless their concurrency needs more. It bounds the gaps in a state."""
+"""The window of unordered calls, unless their concurrency needs more. It bounds the size of a state."""
+_FURTHEST_AHEAD = 16_384
+"""How far they run past their oldest unfinished item. It bounds what a resume reads again."""
 
 Known = Callable[[range], dict[int, Any]]
 """The results, by rising index, of those among some items that need no call."""
@@ -51,7 +53,7 @@ class OrderedCalls:
         self._waiting: list[Any] = []
         self._used = 0
         """How many of the waiting items are in tasks."""
-        self._admitted = 0
+        self._admitted = self._collected = 0
         self._emptied = Signal()
         self._reading = asyncio.create_task(self._read(inputs))
         self._ended = False
@@ -85,6 +87,7 @@ class OrderedCalls:
             job.awaited, job.watched = None, False
             if self._has_result():
                 indexes, results = self._take_in_order() if self._ordered else self._take_any()
+                self._collected += len(results)
                 self._sizer.record(results)
                 self._admit()
                 return indexes, results
@@ -117,7 +120,9 @@ class OrderedCalls:
     def _admit(self) -> None:
         """Make tasks of as many waiting items as the window has room for."""
         window = int(min(self._sizer.size, self._most))
-        room = window - (self._admitted - self._tasks[0].first if self._tasks else 0)
+        room = window - (self._admitted - self._collected)
+        if self._tasks and not self._ordered:
+            room = min(room, self._tasks[0].first + max(_FURTHEST_AHEAD, window) - self._admitted)
         if room <= 0 or not self._waiting:
             return
         items = self._waiting[self._used : self._used + room]

@@ -31,7 +31,7 @@ class Resources:
 
     def __init__(self, in_worker: bool = False) -> None:
         self.in_worker = in_worker
-        self.closed = False
+        self.closing = self.closed = False
         self.passes = 0
         """Copies of users' code in other processes are brought up to date whenever this has changed."""
         self.threads = Threads()
@@ -61,6 +61,7 @@ class Resources:
         self._closers.append(closer)
 
     async def aclose(self) -> None:
+        self.closing = True
         while self._closers:
             closer = self._closers[-1]
             try:

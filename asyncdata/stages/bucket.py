@@ -14,12 +14,17 @@ from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import listed
 from asyncdata.runtime.functions import around
 from asyncdata.stages.batch import Gathering
-from asyncdata.stages.map import Measure
+from asyncdata.stages.map import Measure, Resource, check_resource
 from asyncdata.stages.row_fields import token_count
 
 
 def bucket(
-    max_tokens: int, *, length: Callable[[Any], int] = len, buffer: int = 1000, padded: bool = True
+    max_tokens: int,
+    *,
+    length: Callable[..., int] = len,
+    buffer: int = 1000,
+    padded: bool = True,
+    resource: Resource | None = None,
 ) -> Gathering:
     """Sort each `buffer` items of a lane by length, and cut them into lists of at most `max_tokens`.
 
@@ -28,12 +33,15 @@ def bucket(
         length: Measures an item. For a dict, `len` means the length of its `input_ids`.
         buffer: How many items are sorted together. Their lists come shortest first.
         padded: Count every item as long as the longest in its list.
+        resource: As in `map`, for `length`.
     """
+    if check_resource("bucket's resource", resource) and length is len:
+        raise TypeError("bucket's resource is for a length= of your own, and it has been given none.")
     checks.function("bucket's length", length)
     max_tokens = checks.whole("bucket's max_tokens", max_tokens)
     whole = _Bucket(max_tokens, length, checks.whole("bucket's buffer", buffer), bool(padded))
     measure = around(token_count if length is len else length, None, partial(_fitting, max_tokens))
-    return Gathering(Measure(measure, whole=whole), whole)
+    return Gathering(Measure(measure, resource=resource, whole=whole), whole)
 
 
 def _fitting(max_tokens: int, item: Any, length: Any) -> int:

@@ -45,6 +45,11 @@ class _Cache(Operator):
                 raise ValueError(
                     f"cache cannot follow {earlier!r}, as every epoch would be the same. Shuffle later."
                 )
+            if getattr(earlier, "journal", None):
+                raise ValueError(
+                    f"cache cannot follow {earlier!r}: a journal has new answers for each epoch, so a resume "
+                    "would call again. To keep one answer for good, write the results and read those."
+                )
 
     def demand(self, ctx: RunContext) -> Demand:
         return Demand()  # A later pass may want other items.

@@ -6,7 +6,7 @@ import random
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, closing, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 from weakref import WeakKeyDictionary
@@ -19,6 +19,7 @@ from asyncdata.runtime.functions import is_async, is_awaitable
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.pickling import parcel, unpack
 from asyncdata.runtime.pool import Pool, Worker
+from asyncdata.runtime.resource import ResourceUse, cannot_open, not_a_manager
 from asyncdata.runtime.seeds import seeder
 from asyncdata.runtime.signals import Signal
 from asyncdata.stages.seeding import ONLY_STAGE
@@ -35,7 +36,9 @@ _STUCK_SECONDS = 60.0
 _jitter = random.SystemRandom()
 
 
-def with_call_options(fn: Callable[..., Any], stage: "Map", ctx: RunContext) -> Callable[..., Any]:
+def with_call_options(
+    fn: Callable[..., Any], stage: "Map", ctx: RunContext, resource: ResourceUse | None
+) -> Callable[..., Any]:
     """An async function that calls `fn` as the stage's options say."""
     resources = ctx.resources
     limiter = resources.shared((_RateLimiter, id(stage)), lambda: _RateLimiter(stage.rate))
@@ -64,6 +67,8 @@ def with_call_options(fn: Callable[..., Any], stage: "Map", ctx: RunContext) -> 
                 raise
 
     async def call(*args: Any) -> Any:
+        if resource:  # This is no part of a call's timeout.
+            await resource.opened()
         for failures in range(stage.retries):
             try:
                 return await attempt(args)
@@ -194,7 +199,35 @@ def _pickled(how: Callable[[Any], T], fn: Callable[..., Any]) -> T:
 
 def _serve(number: int, processes: int, wire: Wire) -> None:
     seeder.start(number, processes)
-    answer(wire, _FunctionServer())
+    with closing(_own_resource.stack):
+        answer(wire, _FunctionServer())
+
+
+class _ProcessResource:
+    """The resource in a process of `executor="process"`, which serves one stage and has no loop."""
+
+    def __init__(self) -> None:
+        self.stack = ExitStack()
+        self._values: list[Any] = []
+
+    def get(self, make: Callable[[], Any]) -> Any:
+        if not self._values:
+            try:
+                if not isinstance(made := make(), AbstractContextManager):
+                    if hasattr(made, "__aenter__"):
+                        raise TypeError("executor='process' has no event loop. Use Loader(workers=...).")
+                    raise not_a_manager(made)
+                self._values.append(self.stack.enter_context(made))
+            except Exception as error:
+                raise cannot_open(error) from error
+        return self._values[0]
+
+
+_own_resource = _ProcessResource()
+
+
+def call_with_own_resource(make: Callable[[], Any], fn: Callable[..., Any], *args: Any) -> Any:
+    return fn(*args, _own_resource.get(make))
 
 
 class _FunctionServer:

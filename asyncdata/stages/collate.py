@@ -32,12 +32,16 @@ _NUMBERS = (int, float, np.number, np.bool_)
 def collate(fn: None = None, **options: Unpack[Options]) -> Stage[Any, Any]: ...
 @overload
 def collate(fn: Callable[[Any], Out], **options: Unpack[Options]) -> Stage[Any, Out]: ...
-def collate(fn: Callable[[Any], Any] | None = None, **options: Unpack[Options]) -> Stage[Any, Any]:
+@overload
+def collate(fn: Callable[[Any, Any], Out], **options: Unpack[Options]) -> Stage[Any, Out]: ...
+def collate(fn: Callable[..., Any] | None = None, **options: Unpack[Options]) -> Stage[Any, Any]:
     """Turn each list of samples into one batch, with `fn` or else much as torch's `default_collate` does.
 
     Dicts must all have the same fields. A field with a None stays a list. A field that holds a list of
     numbers or strings is one value, with the batch as its first axis.
     """
+    if fn is None and options.get("resource"):
+        raise TypeError("collate's resource is for a function of your own, and it has been given none.")
     return Stage(_Collate.checked(default_collate if fn is None else fn, options))
 
 

@@ -48,6 +48,8 @@ def decode(**by_extension: Any) -> Stage[Any, Any]:
         if decoder is not None:
             checks.function(f"decode's {extension}", decoder)
     decoders = Decoders({name.lower(): fn for name, fn in by_extension.items()})
+    if options.get("resource") and not decoders.own:
+        raise TypeError("decode's resource is for functions of your own, and it has been given none.")
     stage = _Decode.checked(decoders, options, elastic="concurrency" not in options)
     return Stage(MatchCheck(whole=stage), stage) if any(by_extension.values()) else Stage(stage)
 
@@ -60,7 +62,7 @@ class _Decode(Map):
     """The user has not set `concurrency`."""
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
-        if self.has_call_options or self.seed_globals:
+        if self.has_call_options or self.resource or self.seed_globals:
             return super().step(ctx, seed)
         decoders, concurrency = self.fn, self.concurrency
         own, seeded = decoders.own, self.seeds_items(ctx)
@@ -86,7 +88,10 @@ class _Decode(Map):
         return replace(step, fn=into_batch, indexed=True)
 
     def seeds_whole_calls(self, ctx: RunContext) -> bool:
-        return self.has_call_options and self.seeds_items(ctx)
+        return bool(self.has_call_options or self.resource) and self.seeds_items(ctx)
+
+    def passing_resource(self, fn: Any, bind: Callable[[Any], Any]) -> Any:
+        return Decoders(fn.given | {name: bind(decoder) for name, decoder in fn.own.items()})
 
     @property
     def fails_alike(self) -> bool:

@@ -12,35 +12,49 @@ from collections.abc import (
 )
 from functools import partial
 from itertools import chain, count
-from typing import Any, TypeVar, Unpack
+from typing import Any, TypeAlias, Unpack, overload
 
 from asyncdata.pipeline.chunks import Origin
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Part, operator
 from asyncdata.pipeline.origins import records_of
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.type_variables import In, Out
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import afinishing, is_async
 from asyncdata.runtime.seeds import Seed, seeder
 from asyncdata.runtime.sizing import weigh
 from asyncdata.sources.copies import as_given
 from asyncdata.stages.batch import Unbatch, check_iterable, is_in_memory
-from asyncdata.stages.map import Map, Options
+from asyncdata.stages.map import CallOptions, FieldOptions, Map, Options, Resource
 
-T = TypeVar("T")
-U = TypeVar("U")
+_Items: TypeAlias = Iterable[Out] | AsyncIterable[Out] | Awaitable[Iterable[Out]]
 
 _HEAD_ITEMS = 1024
 _HEAD_BYTES = 4 << 20
 
 
+@overload
 def flat_map(
-    fn: Callable[[T], Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]], **options: Unpack[Options]
-) -> Stage[T, U]:
+    fn: Callable[[In], _Items[Out]], *, resource: None = None, **options: Unpack[CallOptions]
+) -> Stage[In, Out]: ...
+@overload
+def flat_map(
+    fn: Callable[[In, Any], _Items[Out]], *, resource: Resource, **options: Unpack[CallOptions]
+) -> Stage[In, Out]: ...
+@overload
+def flat_map(
+    fn: Callable[[Any], _Items[Any]], *, resource: None = None, **options: Unpack[FieldOptions]
+) -> Stage[Any, Any]: ...
+@overload
+def flat_map(
+    fn: Callable[[Any, Any], _Items[Any]], *, resource: Resource, **options: Unpack[FieldOptions]
+) -> Stage[Any, Any]: ...
+def flat_map(fn: Callable[..., Any], **options: Unpack[Options]) -> Stage[Any, Any]:
     """Give the items of each `fn(item)`. It takes the options of `map`, but always keeps order.
 
     `fn` returns an iterable or is a generator, sync or async. `concurrency` and `Skip` cover a generator's
-    first 1,024 items, or 4 MiB of them.
+    first 1,024 items, or 4 MiB of them. With a `journal`, all are read at once.
     """
     expand = _Expand.checked(fn, options)
     return Stage(expand, _Flatten(whole=expand))
@@ -51,19 +65,21 @@ class _Expand(Map):
     name = "flat_map"
 
     def function(self) -> Callable[..., Any]:
-        fn = self.fn
+        fn, begin = self.fn, _read_all_async if self.journal else _begin_async
 
-        async def awaiting(item: Any) -> Any:
-            return await _begin_async(fn(item))
+        async def awaiting(*args: Any) -> Any:
+            return await begin(fn(*args))
 
         if is_async(fn) or inspect.isasyncgenfunction(fn):
             return awaiting
+        if self.journal:
+            return partial(_call, _read_any, fn)
         # Seeds and processes hold for the call alone, so there it must read all of a generator.
         return partial(_call, _read_all if self.seed_globals or self.executor == "process" else _begin, fn)
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         fn = self.function()
-        if not self.seeds_items(ctx) or self.seed_globals or is_async(fn):
+        if not self.seeds_items(ctx) or self.seed_globals or self.journal or is_async(fn):
             return self.step_of(fn, ctx, seed)
         return self.step_of(partial(_call, partial(_begin_seeded, id(self)), self.fn), ctx, seed)
 
@@ -78,13 +94,30 @@ class _Flatten(Part, Unbatch):
         return [records_of(origin)] * size  # A function's results need not line up with a batch's samples.
 
 
-def _call(read: Callable[[Any], Any], fn: Callable[[Any], Any], item: Any) -> Any:
-    return read(fn(item))
+def _call(read: Callable[[Any], Any], fn: Callable[..., Any], *args: Any) -> Any:
+    return read(fn(*args))
 
 
 def _read_all(group: Any) -> list[Any]:
     check_iterable(group)
     return list(group if is_in_memory(group) else _as_given(group))
+
+
+def _read_any(group: Any) -> Any:
+    is_late = inspect.isawaitable(group) or isinstance(group, AsyncIterable)
+    return _read_all_async(group) if is_late else _read_all(group)
+
+
+async def _read_all_async(group: Any) -> list[Any]:
+    if inspect.isawaitable(group):
+        group = await group
+    if not isinstance(group, AsyncIterable):
+        return _read_all(group)
+    items = []
+    async for item in group:
+        item = [item]
+        items.append(as_given(item))
+    return items
 
 
 def _as_given(group: Iterable[Any]) -> Iterator[Any]:

@@ -4,7 +4,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, groupby, pairwise
-from typing import Any
+from typing import Any, overload
 
 from asyncdata import checks
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
@@ -15,14 +15,26 @@ from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.type_variables import In, Out
 from asyncdata.runtime.functions import around
-from asyncdata.stages.map import Measure
+from asyncdata.stages.map import Measure, Resource, check_resource
 
 _AGE_IN_BUFFERS, _LEAST_AGE = 16, 1024
 
 
+@overload
 def group(
-    key: Callable[[In], Out], size: int | None = None, *, buffer: int = 10_000
-) -> Stage[In, tuple[Out, list[In]]]:
+    key: Callable[[In], Out], size: int | None = None, *, buffer: int = ..., resource: None = None
+) -> Stage[In, tuple[Out, list[In]]]: ...
+@overload
+def group(
+    key: Callable[[In, Any], Out], size: int | None = None, *, buffer: int = ..., resource: Resource
+) -> Stage[In, tuple[Out, list[In]]]: ...
+def group(
+    key: Callable[..., Any],
+    size: int | None = None,
+    *,
+    buffer: int = 10_000,
+    resource: Resource | None = None,
+) -> Stage[Any, Any]:
     """Give `(key, items)` for the items of a lane that have the same `key(item)`.
 
     Args:
@@ -31,14 +43,16 @@ def group(
         buffer: When so many items wait, the oldest group is given as it is. So is one that has waited for
             16 times as many inputs, and at least 1,024, which bounds what a resume reads again, and
             what `strict=False` may repeat.
+        resource: As in `map`, for `key`.
     """
+    check_resource("group's resource", resource)
     checks.function("group's key", key)
     whole = _Group(
         key,
         None if size is None else checks.whole("group's size", size),
         checks.whole("group's buffer", buffer),
     )
-    return Stage(Measure(around(key, None, _hashable), whole=whole), whole)
+    return Stage(Measure(around(key, None, _hashable), resource=resource, whole=whole), whole)
 
 
 def _hashable(item: Any, key: Any) -> Any:

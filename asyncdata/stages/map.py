@@ -1,28 +1,40 @@
 """Calling a function on each item: `map`, `random_map`, `filter`, and the hidden maps of other stages."""
 
+import inspect
+import os
 from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import field as dataclass_field
+from dataclasses import replace
 from functools import partial
-from typing import Any, Literal, Self, TypedDict, TypeVar, Unpack, overload
+from types import CodeType
+from typing import Any, Literal, Self, TypeAlias, TypedDict, Unpack, overload
 
 import numpy as np
 
 from asyncdata import checks
-from asyncdata.errors import Error
+from asyncdata.errors import Error, brief
+from asyncdata.journal.calls import Journal, JournaledCalls
+from asyncdata.journal.database import Scope
+from asyncdata.order.randomness import derive
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Part, operator
 from asyncdata.pipeline.pipeline import Keeping, Stage
-from asyncdata.pipeline.skip import OnError, check_on_error
+from asyncdata.pipeline.skip import OnError, check_on_error, skips
+from asyncdata.pipeline.type_variables import In, Out
 from asyncdata.runtime.executor import DROPPED, Step
 from asyncdata.runtime.functions import around, is_async
+from asyncdata.runtime.loop import Resources
+from asyncdata.runtime.resource import ResourceUse
 from asyncdata.runtime.seeds import Seed, seeder
-from asyncdata.stages.call_wrappers import with_call_options
+from asyncdata.stages.call_wrappers import call_with_own_resource, with_call_options
 from asyncdata.stages.row_fields import get_field, with_field
 from asyncdata.stages.seeding import ONLY_STAGE, Seeded, generator, with_seed
 
-T = TypeVar("T")
-U = TypeVar("U")
+Resource: TypeAlias = Callable[[], object]
+"""Gives a context manager, sync or async."""
 
 
 class CallOptions(TypedDict, total=False):
@@ -36,23 +48,48 @@ class CallOptions(TypedDict, total=False):
     rate: float | None
     executor: Literal["thread", "process"]
     seed_globals: bool
+    journal: str | os.PathLike[str] | None
 
 
-class Options(CallOptions, total=False):
-    """All the options of `map`, which the other mapping stages take too."""
+class FieldOptions(CallOptions, total=False):
+    """Those, and the options that change the type of an output."""
 
     field: Hashable
     into: Hashable
 
 
+class Options(FieldOptions, total=False):
+    """All the options of `map`, which the other mapping stages take too."""
+
+    resource: Resource | None
+
+
 @overload
-def map(fn: Callable[[T], Awaitable[U]], **options: Unpack[CallOptions]) -> Stage[T, U]: ...
+def map(
+    fn: Callable[[In], Awaitable[Out]], *, resource: None = None, **options: Unpack[CallOptions]
+) -> Stage[In, Out]: ...
 @overload
-def map(fn: Callable[[T], U], **options: Unpack[CallOptions]) -> Stage[T, U]: ...
+def map(
+    fn: Callable[[In], Out], *, resource: None = None, **options: Unpack[CallOptions]
+) -> Stage[In, Out]: ...
 @overload
-def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]: ...
-def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]:
-    """Replace each item with `fn(item)`. A resume may call `fn` again for an item.
+def map(
+    fn: Callable[[Any], Any], *, resource: None = None, **options: Unpack[FieldOptions]
+) -> Stage[Any, Any]: ...
+@overload
+def map(
+    fn: Callable[[In, Any], Awaitable[Out]], *, resource: Resource, **options: Unpack[CallOptions]
+) -> Stage[In, Out]: ...
+@overload
+def map(
+    fn: Callable[[In, Any], Out], *, resource: Resource, **options: Unpack[CallOptions]
+) -> Stage[In, Out]: ...
+@overload
+def map(
+    fn: Callable[[Any, Any], Any], *, resource: Resource, **options: Unpack[FieldOptions]
+) -> Stage[Any, Any]: ...
+def map(fn: Callable[..., Any], **options: Unpack[Options]) -> Stage[Any, Any]:
+    """Replace each item with `fn(item)`. A resume may call `fn` again, unless there is a `journal`.
 
     Args:
         fn: An async function runs in tasks. Any other runs in threads, never on the event loop.
@@ -69,19 +106,43 @@ def map(fn: Callable[[Any], Any], **options: Unpack[Options]) -> Stage[Any, Any]
         seed_globals: Seed the global generators of Python, NumPy and torch for each item at any
             `concurrency`, by making one call at a time in each process. It needs `Loader(workers=...)`,
             which does so anyway for a plain function at `concurrency=1`, or `executor="process"`.
+        resource: Gives a context manager, sync or async, whose value is `fn`'s last argument. It is opened
+            once in each process, on the pipeline's event loop, and closed with the loader.
+        journal: A local folder in which each result is kept before it is passed on. A resume replays those
+            instead of calling `fn`. `prune_journal` drops the ones that are no longer needed.
     """
     return Stage(Map.checked(fn, options))
 
 
 @overload
 def random_map(
-    fn: Callable[[T, np.random.Generator], Awaitable[U]], **options: Unpack[CallOptions]
-) -> Stage[T, U]: ...
-@overload
-def random_map(fn: Callable[[T, np.random.Generator], U], **options: Unpack[CallOptions]) -> Stage[T, U]: ...
+    fn: Callable[[In, np.random.Generator], Awaitable[Out]],
+    *,
+    resource: None = None,
+    **options: Unpack[CallOptions],
+) -> Stage[In, Out]: ...
 @overload
 def random_map(
-    fn: Callable[[Any, np.random.Generator], Any], **options: Unpack[Options]
+    fn: Callable[[In, np.random.Generator], Out], *, resource: None = None, **options: Unpack[CallOptions]
+) -> Stage[In, Out]: ...
+@overload
+def random_map(
+    fn: Callable[[Any, np.random.Generator], Any], *, resource: None = None, **options: Unpack[FieldOptions]
+) -> Stage[Any, Any]: ...
+@overload
+def random_map(
+    fn: Callable[[In, np.random.Generator, Any], Awaitable[Out]],
+    *,
+    resource: Resource,
+    **options: Unpack[CallOptions],
+) -> Stage[In, Out]: ...
+@overload
+def random_map(
+    fn: Callable[[In, np.random.Generator, Any], Out], *, resource: Resource, **options: Unpack[CallOptions]
+) -> Stage[In, Out]: ...
+@overload
+def random_map(
+    fn: Callable[[Any, np.random.Generator, Any], Any], *, resource: Resource, **options: Unpack[FieldOptions]
 ) -> Stage[Any, Any]: ...
 def random_map(fn: Callable[..., Any], **options: Unpack[Options]) -> Stage[Any, Any]:
     """Replace each item with `fn(item, rng)`. It takes the options of `map`.
@@ -91,7 +152,15 @@ def random_map(fn: Callable[..., Any], **options: Unpack[Options]) -> Stage[Any,
     return Stage(_RandomMap.checked(fn, options))
 
 
-def filter(fn: Callable[[Any], object], **options: Unpack[Options]) -> Keeping:
+@overload
+def filter(
+    fn: Callable[[Any], object], *, resource: None = None, **options: Unpack[FieldOptions]
+) -> Keeping: ...
+@overload
+def filter(
+    fn: Callable[[Any, Any], object], *, resource: Resource, **options: Unpack[FieldOptions]
+) -> Keeping: ...
+def filter(fn: Callable[..., object], **options: Unpack[Options]) -> Keeping:
     """Keep the items for which `fn(item)` is true. It takes the options of `map`, apart from `into`."""
     if options.get("into") is not None:
         raise TypeError("filter has no option 'into', as it gives items unchanged.")
@@ -114,6 +183,10 @@ class Map(Mapper):
     rate: float | None = None
     executor: str = "thread"
     seed_globals: bool = False
+    resource: Resource | None = None
+    journal: str | None = None
+    earlier_journals: int = dataclass_field(default=0, repr=False)
+    """How many stages with a journal come before one that has its own."""
 
     @classmethod
     def checked(cls, fn: Callable[..., Any], options: Options, **more: Any) -> Self:
@@ -130,6 +203,10 @@ class Map(Mapper):
         if (made.seed_globals or made.executor == "process") and is_async(made.function()):
             raise TypeError(f"{name} needs a plain function for seed_globals or executor='process'.")
         return made
+
+    def following(self, source: Node) -> "Map":
+        earlier = sum(isinstance(each, Map) and bool(each.journal) for each in source.operators())
+        return replace(self, earlier_journals=earlier) if self.journal and earlier else self
 
     def function(self) -> Callable[..., Any]:
         """What is called on each item or field."""
@@ -150,17 +227,57 @@ class Map(Mapper):
                 "seed_globals would disturb the training loop's own random numbers. Use Loader(workers=...) "
                 "or executor='process', or draw from the generator that random_map gives."
             )
-        stage = self._seeded_as(fn, ctx)
+        stage, resource = self._seeded_as(fn, ctx), None
+        if self.resource and self.executor == "process":
+            fn = self.passing_resource(fn, partial(partial, call_with_own_resource, self.resource))
+        elif self.resource:
+            resource = ResourceUse(ctx.resources, id(self), self.resource)
+            fn = self.passing_resource(fn, resource.passed_to)
         if stage is None and ctx.resources.in_worker and self.users_code is not None:
             fn = partial(seeder.acall if is_async(fn) else seeder.call, fn)
         if indexed := self.random or stage is not None:
             fn = Seeded(fn, self.random_argument, stage, self.seed_globals).function()
-        fn, finish = with_call_options(fn, self, ctx) if self.has_call_options else fn, self.finish()
+        if self.has_call_options:
+            fn = with_call_options(fn, self, ctx, resource)
+        if self.journal:
+            fn, indexed = self._journaled(fn, ctx, self.journal, seeded=indexed), True
+        finish = self.finish()
         if finish or self.field is not None:
             fn = around(fn, None if self.field is None else partial(get_field, field=self.field), finish)
         if indexed:
             fn = with_seed(fn, seed)
         return Step(id(self), self.name, fn, self.concurrency, indexed=indexed)
+
+    def passing_resource(self, fn: Any, bind: Callable[[Any], Any]) -> Any:
+        """`fn`, with `bind` round whatever takes the resource."""
+        return bind(fn)
+
+    def _journaled(
+        self, fn: Callable[..., Any], ctx: RunContext, folder: str, seeded: bool
+    ) -> Callable[..., Any]:
+        """The same async function, for an input and its seed, whose counter is the input's place."""
+        journal = Journal.of(ctx.resources, folder)
+        calls = JournaledCalls(fn, journal, self._scope(ctx), skips(self), ctx.shared)
+
+        async def call(item: Any, seed: Seed) -> Any:
+            return await (calls.call(seed[1], item, seed) if seeded else calls.call(seed[1], item))
+
+        return call
+
+    def journal_name(self, branch: tuple[str, ...]) -> str:
+        """Tells it from other stages that use the folder, in this pipeline or another."""
+        return f"{derive(self.name, _function_name(self.fn), self.earlier_journals, branch):016x}"
+
+    def journal_scope(self, ctx: RunContext) -> str | None:
+        return self.journal and self._scope(ctx)
+
+    def _scope(self, ctx: RunContext) -> str:
+        return Scope(self.journal_name(ctx.branch), ctx.seed, ctx.epoch, ctx.rounds, ctx.lanes).text()
+
+    async def commit_skips(self, resources: Resources, skipped: list[tuple[str, int]]) -> None:
+        assert self.journal
+        await Journal.of(resources, self.journal).skip(skipped.copy())
+        skipped.clear()
 
     def _seeded_as(self, fn: Callable[..., Any], ctx: RunContext) -> int | None:
         """What the seeder knows the stage by, if each call is seeded for its item."""
@@ -182,7 +299,7 @@ class Map(Mapper):
 
     @property
     def has_call_options(self) -> bool:
-        return bool(self.retries or self.timeout or self.rate or self.executor == "process")
+        return bool(self.retries or self.timeout or self.rate or self.journal or self.executor == "process")
 
     @property
     def needs_cores(self) -> bool:
@@ -201,6 +318,37 @@ class Map(Mapper):
         return self.random_argument is not None or self.seed_globals
 
 
+def _function_name(fn: Any) -> str:
+    """It outlasts an edit of the function, as a state does. A lambda has only its code to be known by."""
+    while isinstance(fn, partial):
+        fn = fn.func
+    name = str(getattr(fn, "__qualname__", type(fn).__qualname__))
+    if not name.endswith("<lambda>"):
+        return name
+    code = inspect.unwrap(fn).__code__
+    constants = [each for each in code.co_consts if not isinstance(each, CodeType | frozenset)]
+    return repr((code.co_code, code.co_names, code.co_freevars, constants))
+
+
+def check_resource(name: str, value: Any) -> Any:
+    """A context manager may be callable too, as a decorator."""
+    is_manager = hasattr(type(value), "__enter__") or hasattr(type(value), "__aenter__")
+    if value is not None and (is_manager or not callable(value)):
+        raise TypeError(
+            f"{name} must be a class or function that gives a context manager, not {brief(value)}. "
+            "Each process calls it to open its own."
+        )
+    return value
+
+
+def _check_folder(name: str, value: Any) -> str:
+    if not (isinstance(value, str | os.PathLike) and isinstance(path := os.fspath(value), str)):
+        raise TypeError(f"{name} must be the path of a folder, not {brief(value)}.")
+    if not path or "://" in path:
+        raise ValueError(f"{name} must be a folder on this machine, not {brief(value)}.")
+    return os.path.abspath(os.path.expanduser(path))
+
+
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "concurrency": checks.whole,
     "retries": partial(checks.whole, least=0),
@@ -208,6 +356,8 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "rate": checks.positive,
     "field": checks.key,
     "into": checks.key,
+    "resource": check_resource,
+    "journal": _check_folder,
 }
 
 
@@ -220,10 +370,18 @@ class _RandomMap(Map):
         return generator
 
 
+def _truth(item: Any, keep: Any) -> bool:
+    """All that a journal need keep of a filter's result, which may be any object."""
+    return bool(keep)
+
+
 @operator
 class Filter(Map):
     name = "filter"
     drops = chooses = True
+
+    def function(self) -> Callable[..., Any]:
+        return around(self.fn, None, _truth) if self.journal else self.fn
 
     def finish(self) -> Callable[[Any, Any], Any]:
         return lambda item, keep: item if keep else DROPPED

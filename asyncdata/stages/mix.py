@@ -25,7 +25,7 @@ from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.runtime.functions import around
-from asyncdata.stages.map import Measure
+from asyncdata.stages.map import Measure, Resource, check_resource
 from asyncdata.stages.repeat import Rounds, in_round
 from asyncdata.stages.row_fields import token_count
 
@@ -39,7 +39,8 @@ def mix(
     weights: Sequence[float] | Mapping[str, float] | None = None,
     *,
     until: Literal["each_once", "first_exhausted", "all_exhausted", "forever"] | None = None,
-    size: Callable[[T], int] | None = None,
+    size: Callable[..., int] | None = None,
+    resource: Resource | None = None,
 ) -> Pipeline[T]:
     """Interleave pipelines, in turn or by weight.
 
@@ -51,7 +52,10 @@ def mix(
             its end. "first_exhausted" ends with the first. With "all_exhausted" short sources start again
             until each has ended once, and with "forever" they always do.
         size: Measures an item, such as `len`, so that the weights count tokens instead of items.
+        resource: As in `map`, for `size`. Each pipeline gets its own.
     """
+    if check_resource("mix's resource", resource) and size in (None, len):
+        raise TypeError("mix's resource is for a size= of your own, and it has been given none.")
     named = isinstance(pipelines, Mapping)
     if not isinstance(pipelines, Mapping | list | tuple):
         raise TypeError(f"mix takes a list or a dict of pipelines, not {brief(pipelines)}.")
@@ -66,7 +70,7 @@ def mix(
     if size is not None:
         checks.function("mix's size", size)
         measure = around(token_count if size is len else size, None, _size)
-        nodes = tuple(Node(Measure(measure, whole=whole), (node,)) for node in nodes)
+        nodes = tuple(Node(Measure(measure, resource=resource, whole=whole), (node,)) for node in nodes)
     return Pipeline(Node(whole, nodes))
 
 

@@ -22,7 +22,7 @@ from asyncdata.pipeline.pipeline import Keeping
 from asyncdata.pipeline.skip import skips
 from asyncdata.runtime.functions import around
 from asyncdata.sources.stream import Stream
-from asyncdata.stages.map import Measure
+from asyncdata.stages.map import Measure, Resource, check_resource
 from asyncdata.stages.take import Deal
 
 K = TypeVar("K")
@@ -34,20 +34,27 @@ _RANGE = 1 << 53
 def split(
     weights: Mapping[K, float],
     *,
-    key: Callable[[Any], Any] | None = None,
+    key: Callable[..., Any] | None = None,
     seed: int = 0,
     by_place: bool = False,
+    resource: Resource | None = None,
 ) -> dict[K, Keeping]: ...
 @overload
 def split(
     weights: Sequence[float],
     *,
-    key: Callable[[Any], Any] | None = None,
+    key: Callable[..., Any] | None = None,
     seed: int = 0,
     by_place: bool = False,
+    resource: Resource | None = None,
 ) -> list[Keeping]: ...
 def split(
-    weights: Any, *, key: Callable[[Any], Any] | None = None, seed: int = 0, by_place: bool = False
+    weights: Any,
+    *,
+    key: Callable[..., Any] | None = None,
+    seed: int = 0,
+    by_place: bool = False,
+    resource: Resource | None = None,
 ) -> Any:
     """One filtering stage for each weight. Every item passes exactly one, in any epoch and on any lanes.
 
@@ -57,7 +64,10 @@ def split(
         seed: Another seed gives another split. The loader's seed does not.
         by_place: Instead of a key, let the item's place in the whole stream decide. Every part then needs
             the very same input, in every run, and nothing before may shuffle, repeat or skip.
+        resource: As in `map`, for `key`.
     """
+    if check_resource("split's resource", resource) and key is None:
+        raise TypeError("split's resource is for key=, and it has been given none.")
     if key is None and not by_place:
         raise ValueError(
             "split needs key=, a function that gives an item's id or text. by_place=True splits without one, "
@@ -77,7 +87,7 @@ def split(
             Keeping(
                 Deal(whole=whole)
                 if key is None
-                else Measure(around(key, None, partial(_hash, seed)), whole=whole),
+                else Measure(around(key, None, partial(_hash, seed)), resource=resource, whole=whole),
                 whole,
             )
         )

@@ -4,6 +4,7 @@ from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 from typing import Any, TypedDict, assert_type
 
+import aiohttp
 import numpy as np
 
 import asyncdata as ad
@@ -129,7 +130,14 @@ def training(path: Path) -> None:
         loader.load_state_dict(ad.merge_states([loader.state_dict(local=True)]))
 
 
-async def serving() -> None:
+async def ask(n: int, session: aiohttp.ClientSession) -> bytes:
+    async with session.get(f"/{n}") as reply:
+        return await reply.read()
+
+
+async def serving(folder: Path) -> None:
+    asked = ad.stream(counting, live=True) | ad.map(ask, resource=aiohttp.ClientSession, journal=folder)
+    assert_type(await (asked | ad.batch(8, timeout=0.05)).apeek(), list[list[bytes]])
     async with ad.Loader(numbers) as loader:
         assert_type(await anext(aiter(loader)), int)
     async for item in texts:
