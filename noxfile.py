@@ -54,6 +54,13 @@ def ray(session: nox.Session) -> None:
 
 
 @nox.session(venv_backend="uv|venv", reuse_venv=True)
+def jupyter(session: nox.Session) -> None:
+    """Test in a real Jupyter kernel, which gets an environment of its own."""
+    session.install("--editable", ".[dev-jupyter]")
+    session.run("python", "-m", "pytest", "--noconftest", "tests/slow/test_jupyter.py", *session.posargs)
+
+
+@nox.session(venv_backend="uv|venv", reuse_venv=True)
 def trainers(session: nox.Session) -> None:
     """Test with Lightning, transformers and accelerate. transformers needs tokenizers below 1.0."""
     session.install("--editable", ".[dev-trainers]")
@@ -80,7 +87,9 @@ def freethreaded(session: nox.Session) -> None:
         session.run("micromamba", "create", "--yes", "--prefix", prefix, *packages, external=True)
     # gcsfs, lz4, google-crc32c and the JPEG codecs have no such wheels, and torch's needs CUDA's libraries.
     dev = EXTRAS["dev"]
-    tools = [each for each in dev if each.startswith(("hypothesis", "moto", "pillow", "psutil", "pytest"))]
+    tools = [
+        each for each in dev if each.startswith(("anyio", "hypothesis", "moto", "pillow", "psutil", "pytest"))
+    ]
     install = ["install", "--quiet", "--only-binary=:all:", "--editable", ".[hf,parquet,progress]"]
     session.run(python, "-m", "pip", *install, *tools, external=True)
     # PYTHON_GIL=0 would hide an import that switches the GIL on.

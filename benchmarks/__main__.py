@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import calls, decoding, memory, random_access, resuming, steps, workers
+from benchmarks import calls, decoding, lag, memory, random_access, resuming, steps, workers
 
 BENCHMARKS = {
     "decoding": decoding.rate,
@@ -13,6 +13,7 @@ BENCHMARKS = {
     "large": random_access.large,
     "cost": steps.cost,
     "latency": steps.latency,
+    "lag": lag.lag,
     "threads": steps.threads,
     "slow_calls": calls.slow_calls,
     "journal": calls.journal,

@@ -1,6 +1,7 @@
 """Plain lines, and what the text formats share: encodings, finding lines, and entering a file midway."""
 
 import codecs
+import gc
 import re
 import sys
 from abc import abstractmethod
@@ -26,6 +27,7 @@ from asyncdata.formats.base import (
 )
 from asyncdata.formats.compression import MAGIC_BYTES, ZIP_MAGIC, hidden_compression
 from asyncdata.formats.streams import ByteStream, close_pieces
+from asyncdata.runtime.loop import beside_callers_loop
 
 Offsets = NDArray[np.intp]
 
@@ -280,6 +282,8 @@ class LineReader:
         self._stream = stream
         self._encoding = encoding
         self._line = line  # the number of the next line, where known
+        self._is_brief = beside_callers_loop.get()
+        self._window = _STEP if self._is_brief else _WINDOW
         self._ready = ChunkBuilder()
         self._blanks = BlankLines(source)
 
@@ -314,8 +318,9 @@ class LineReader:
 
     def _lines_at_hand(self, stop: int) -> Parsed:
         base = self._stream.offset
-        view, ends = lines_at_hand(self._stream, self._encoding, stop)
+        view, ends = lines_at_hand(self._stream, self._encoding, stop, self._window)
         if not len(ends):
+            self._window = min(_WINDOW, 2 * self._window)
             return
         limit = self._format.max_record_bytes
         within_limit = len(view) <= limit or np.diff(ends, prepend=0).max() <= limit
@@ -329,6 +334,8 @@ class LineReader:
             self._ready.cursors += (many[1] + base).tolist()
             self._ready.starts += base, ends + base
             self._count(len(ends))
+            if self._is_brief and many[0]:
+                self._window = min(_WINDOW, len(view) // len(ends) * _brief_count(many[0][0]))
             return
         start = 0
         for end in ends.tolist():
@@ -396,9 +403,20 @@ def rest_of_line(stream: ByteStream, encoding: Encoding) -> Iterator[memoryview]
         yield from stream.parts(max(width, len(view) - len(view) % width))
 
 
-def lines_at_hand(stream: ByteStream, encoding: Encoding, stop: int) -> tuple[memoryview, Offsets]:
+def _brief_count(record: Any) -> int:
+    """How many such records to parse at once beside an event loop, which must wait for the GIL meanwhile.
+
+    The collector runs when some hundred more containers have been made than freed, and its full runs take
+    longest of all. They are rare if records that it tracks are made about as evenly as they are freed.
+    """
+    return 128 if gc.is_tracked(record) else 1024
+
+
+def lines_at_hand(
+    stream: ByteStream, encoding: Encoding, stop: int, window: int = _WINDOW
+) -> tuple[memoryview, Offsets]:
     """Move past some whole lines that begin before `stop`, without waiting. Gives them, and their ends."""
-    view = stream.at_hand(_WINDOW)
+    view = stream.at_hand(window)
     ends = encoding.line_ends(view)
     ends = ends[: ends.searchsorted(stop - stream.offset) + 1]
     view = view[: int(ends[-1]) if len(ends) else 0]

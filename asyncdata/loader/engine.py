@@ -2,9 +2,11 @@
 
 import asyncio
 import logging
+import threading
 import weakref
+from concurrent.futures import Future
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from asyncdata.errors import Error, StateError, warn
@@ -32,15 +34,45 @@ from asyncdata.loader.state_conversion import check_within, converted
 from asyncdata.loader.state_format import encode
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.context import differ
+from asyncdata.pipeline.iteration import streams_of
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import uses_helpers
 from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.runtime.loop import LoopThread
 from asyncdata.runtime.metrics import Meters, Stopwatch
+from asyncdata.runtime.signals import Signal, running_loop, running_trio
 
 _MANY_MORE = 4
 
 log = logging.getLogger("asyncdata")
+
+
+@dataclass
+class _PendingLoad:
+    """A state that can only be adapted after a listing, for which an event loop must not be blocked."""
+
+    state: State
+    epochs: list[int] = field(default_factory=list)
+    """Those that `set_epoch` has been given since."""
+    listing: Future[None] | None = None
+    listed: Signal = field(default_factory=Signal)
+
+    def start(self, infos: SourceInfos) -> Future[None]:
+        """Begin the listing in a thread, unless that has been done."""
+        if self.listing:
+            return self.listing
+        listing = self.listing = Future()
+
+        def make() -> None:
+            try:
+                infos.make_now(sampled=True)
+                listing.set_result(None)
+            except BaseException as error:
+                listing.set_exception(error)
+            self.listed.notify()
+
+        threading.Thread(target=make, name="asyncdata-listing", daemon=True).start()
+        return listing
 
 
 class Engine:
@@ -62,6 +94,8 @@ class Engine:
         self._agreed = False
         """Whether the last run that was stopped had passed its handshake."""
         self._said: set[str] = set()
+        self._pending: _PendingLoad | None = None
+        self._loading = threading.RLock()
 
     @property
     def iterator(self) -> EpochIterator[Any] | None:
@@ -71,6 +105,7 @@ class Engine:
 
     def begin(self, iterator: EpochIterator[Any], loop: asyncio.AbstractEventLoop | None) -> Run:
         """Start a pass, on the caller's loop or else in a thread."""
+        self.finish_loading()
         self.epochs.check_next_pass()
         if earlier := self.iterator:
             earlier.cut(OVERTAKEN)
@@ -87,6 +122,11 @@ class Engine:
             self._contents = self.node.contents()
         self._iterator, self.repeated = weakref.ref(iterator), False
         return self._run
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._pending:
+            self._pending.epochs.append(epoch)
+        self.epochs.choose(epoch, bool(self.iterator))
 
     def seek(self, step: int) -> None:
         refuse_seek(self.node)
@@ -136,13 +176,42 @@ class Engine:
 
     def restore(self, loaded: State, strict: bool) -> None:
         """Load a state, unless it does not fit."""
-        fingerprint, loaded = fingerprint_of(self.node), restated(loaded, self.node)
         if (loaded.taken is None) != (self.settings.steps_per_epoch is None):
             how = "without" if loaded.taken is None else "with"
             raise StateError(f"The state was saved {how} steps_per_epoch, which the order depends on.")
-        before = loaded.pipeline
+        if not strict and self.node.listers() and (running_loop() or running_trio()):
+            self.load(loaded, "a state was loaded")
+            self._pending = _PendingLoad(loaded)
+            return
         if not strict:
             self.infos.make_now(sampled=True)
+        self._restore(loaded, strict)
+        self._pending = None
+
+    async def await_listing(self) -> None:
+        """After this, `finish_loading` does not block."""
+        while (pending := self._pending) and not (listing := pending.start(self.infos)).done():
+            await pending.listed.until(listing.done)
+
+    def finish_loading(self) -> None:
+        """If the state does not fit, this raises each time, until another is loaded."""
+        if not (pending := self._pending):
+            return
+        pending.listed.block_until((listing := pending.start(self.infos)).done)
+        if error := listing.exception():
+            pending.listing = None
+            raise error
+        with self._loading:  # Another thread may be asking for the state.
+            if pending is self._pending:
+                self._restore(pending.state, strict=False)
+                self._pending = None
+                for epoch in pending.epochs:
+                    self.set_epoch(epoch)
+
+    def _restore(self, loaded: State, strict: bool) -> None:
+        fingerprint, loaded = fingerprint_of(self.node), restated(loaded, self.node)
+        before = loaded.pipeline
+        if not strict:
             loaded = adapt(loaded, self.node, fingerprint, self.infos.whole)
         if found := difference(loaded.pipeline, fingerprint, "in the state"):
             raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
@@ -208,7 +277,7 @@ class Engine:
         serving = self._loop
         if not (serving and serving.serves(loop)):
             self.close("it was replaced")
-            self._release_when_dropped(serving := LoopThread(loop), None)
+            self._release_when_dropped(serving := LoopThread(loop, streams_of(self.node)), None)
         serving.resources.begin_pass()
         return serving
 

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import weakref
+from collections.abc import Coroutine
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
 from asyncdata.errors import Error, warn
@@ -10,6 +12,9 @@ from asyncdata.loader.delivery import Delivery
 from asyncdata.loader.distributed.step_sync import Repeated
 from asyncdata.loader.run import Run
 from asyncdata.pipeline.chunks import INHERITED
+from asyncdata.runtime.background import explain_other_loop
+from asyncdata.runtime.loop import TURN_SECONDS, without_frames
+from asyncdata.runtime.signals import Signal, running_loop, sleep
 
 if TYPE_CHECKING:
     from asyncdata.loader.engine import Engine
@@ -118,7 +123,7 @@ class SyncEpochIterator(EpochIterator[T]):
     def __next__(self) -> T:
         run = self._run or self._begin(None)
         batch: T
-        while self._ask() and (run.used < len(run.items) or run.block()) and self.live:
+        while self._ask() and (run.used < len(run.items) or self._block(run)) and self.live:
             if not run.wraps:
                 batch = self._deliver(run)
                 return batch
@@ -128,16 +133,46 @@ class SyncEpochIterator(EpochIterator[T]):
         self._end(run)
         raise StopIteration
 
+    def _block(self, run: Run) -> bool:
+        run.loop.check_blocking()
+        try:
+            return run.block()
+        except RuntimeError as error:
+            explain_other_loop(error)
+            raise
+
 
 class AsyncEpochIterator(EpochIterator[T]):
+    """No wait lies between taking a batch and returning it, so a cancelled one loses nothing."""
+
+    def __init__(self, engine: "Engine") -> None:
+        super().__init__(engine)
+        self._turn_ends = 0.0
+        self._closed = False
+        self._waiting = False
+        """Whether a task is waiting for the run. Others wait for that one."""
+        self._free = Signal()
+
     def __aiter__(self) -> Self:
         return self
 
-    async def __anext__(self) -> T:
-        run = self._run or self._begin(asyncio.get_running_loop())
+    def __anext__(self) -> Coroutine[Any, Any, T]:
+        return without_frames(self._next)
+
+    async def _next(self) -> T:
+        if not self._run:
+            await without_frames(self._engine.await_listing)
+        if self._closed:
+            raise StopAsyncIteration
+        run = self._run or self._begin(running_loop())
         batch: T
+        rested = False
         try:
-            while self._ask() and (run.used < len(run.items) or await run.wait()) and self.live:
+            while self._ask():
+                if run.used == len(run.items) or (monotonic() > self._turn_ends and not rested):
+                    if rested := await self._wait(run):
+                        continue
+                    break
                 if not run.wraps:
                     batch = self._deliver(run)
                     return batch
@@ -147,8 +182,34 @@ class AsyncEpochIterator(EpochIterator[T]):
         except Error:
             if self.live:  # Otherwise another task closed the loader during the wait.
                 raise
-        self._end(run)
+        except RuntimeError as error:
+            explain_other_loop(error)
+            raise
+        if not self._closed:
+            self._end(run)
         raise StopAsyncIteration
+
+    async def aclose(self) -> None:
+        """End the pass, as a `break` does. A wait that is pending ends as at the end of the data."""
+        self._closed = True
+        if self.live and self._waiting:
+            await self._engine.aclose("it was closed")
+        self.cut("it was closed")
+
+    async def _wait(self, run: Run) -> bool:
+        """Let other tasks run, and return False at the end of the data."""
+        if self._waiting:
+            return await self._free.until(lambda: not self._waiting)
+        self._waiting = True
+        try:
+            if run.used == len(run.items):
+                return await run.wait()
+            await sleep(0)
+            self._turn_ends = monotonic() + TURN_SECONDS
+            return True
+        finally:
+            self._waiting = False
+            self._free.notify()
 
 
 def _after_fork() -> None:

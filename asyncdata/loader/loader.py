@@ -2,7 +2,7 @@
 
 import copy
 import sys
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Generic, Literal, NoReturn, Self, TypeVar
 
 from asyncdata import checks
@@ -51,7 +51,8 @@ class Loader(Generic[T_co]):
         memory: The most bytes that are read ahead. Buffers that you sized come on top.
         pin_memory: Put each batch's tensors in page-locked memory.
         device: Copy each batch's tensors to this device ahead of the loop, on CUDA in a side stream.
-        worker_init: Called once in each worker, with its number in this rank.
+        worker_init: Called once in each worker, with its number in this rank. An async one is awaited on
+            the worker's loop.
         timeout: Raise `TimeoutError` when a batch takes longer than so many seconds.
         global_batch: The samples of a step, over all ranks. Each step then holds the same ones on any number
             of ranks and with any batch size. `steps_per_epoch` counts such steps.
@@ -159,14 +160,14 @@ class Loader(Generic[T_co]):
 
         It sets `epoch`, and ends a running iterator. A stream is read up to there, but not decoded.
         """
-        self._engine.seek(checks.whole("seek's step", step, least=0))
+        engine_of(self).seek(checks.whole("seek's step", step, least=0))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next pass. After a load, only a later epoch than the state's has effect.
 
         Under `steps_per_epoch`, the batches of the epochs between are passed over.
         """
-        self._engine.epochs.choose(checks.whole("epoch", epoch, least=0), bool(self._engine.iterator))
+        self._engine.set_epoch(checks.whole("epoch", epoch, least=0))
 
     def state_dict(self, *, local: bool = False) -> dict[str, str]:
         """The position after the last batch delivered, as JSON text under one key.
@@ -175,7 +176,8 @@ class Loader(Generic[T_co]):
         `uneven="allow"` or without a group, it describes this rank: see `merge_states`. Any thread or signal
         handler may call it.
         """
-        return marked_if_local(self._engine.save(self._engine.epochs, local))
+        engine = engine_of(self)
+        return marked_if_local(engine.save(engine.epochs, local))
 
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from `state`, with its seed and lanes.
@@ -185,7 +187,8 @@ class Loader(Generic[T_co]):
 
         Raises:
             StateError: The state is damaged, from another pipeline, or local to another rank. The loader
-                stays as it was. The files are compared when they are listed, before the first batch.
+                stays as it was. The files are compared when they are listed, before the first batch. On
+                an event loop, so is all that `strict=False` needs a listing for.
         """
         self._engine.restore(decode(state), strict)
 
@@ -196,12 +199,12 @@ class Loader(Generic[T_co]):
     def __iter__(self) -> Iterator[T_co]:
         return checked_for_lightning(SyncEpochIterator(self._engine), self._engine, sys._getframe().f_back)
 
-    def __aiter__(self) -> AsyncIterator[T_co]:
+    def __aiter__(self) -> AsyncEpochIterator[T_co]:
         return AsyncEpochIterator(self._engine)
 
     def __len__(self) -> int:
         """This rank's batches in a full epoch. It raises `TypeError` if only reading the data could tell."""
-        engine = self._engine
+        engine = engine_of(self)
         settings, start = engine.settings, engine.epochs.start
         if settings.global_batch:
             return step_length(engine.node, engine.infos, start, settings)
@@ -242,7 +245,8 @@ class Loader(Generic[T_co]):
 
     def __getstate__(self) -> dict[str, Any]:
         fields = dict(vars(self))
-        engine = fields.pop("_engine")
+        del fields["_engine"]
+        engine = engine_of(self)
         (epochs := copy.copy(engine.epochs)).settle()  # A copy, as another thread may be iterating.
         return fields | {f"_{name}": getattr(engine, name) for name in _PICKLED} | {"_epochs": epochs}
 
@@ -255,4 +259,5 @@ class Loader(Generic[T_co]):
 
 
 def engine_of(loader: Loader[Any]) -> Engine:
+    loader._engine.finish_loading()
     return loader._engine

@@ -23,6 +23,7 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import OpenStage, Segment, uses_helpers
 from asyncdata.runtime.connection import Connection, Unsendable, Wire
 from asyncdata.runtime.executor import NoResult
+from asyncdata.runtime.functions import is_awaitable
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meters, Reading
 from asyncdata.runtime.pickling import portable, unpack
@@ -259,20 +260,23 @@ class LaneServer:
         ending = {} if changed is not None and self._setup.fits_open_lanes(changed) else self._lanes
         await stop([*self._closing, *(task for _, task in ending.values())])
         loop = asyncio.get_running_loop()
-        loaded: asyncio.Future[None] = loop.create_future()
+        loaded: asyncio.Future[Any] = loop.create_future()
 
         def load() -> None:
             try:
-                self._load(changed, parcel)
-                loaded.set_result(None)
+                loaded.set_result(self._load(changed, parcel))
             except Exception as error:
                 loaded.set_exception(error)
 
         self.outside_loop.append(load)
         loop.stop()
-        await asyncio.shield(loaded)
+        if is_awaitable(initializing := await asyncio.shield(loaded)):
+            await asyncio.create_task(seeder.acall(lambda: initializing))
+        self._setup.capture_generators()
+        self._resources.begin_pass()
 
-    def _load(self, changed: list[int] | None, parcel: list[Any]) -> None:
+    def _load(self, changed: list[int] | None, parcel: list[Any]) -> object:
+        """Return what `worker_init` does, if that is due."""
         try:
             with seeder.loading():
                 sent = unpack(parcel)
@@ -289,9 +293,8 @@ class LaneServer:
         seeder.seed_worker(keep_seeded=setup.has_streams)
         seeder.dataset = next((part.data for part in setup.parts if hasattr(part, "data")), None)
         if setup.init.fn and (changed is None or setup.parts.index(setup.init) in sent):
-            seeder.call(setup.init.fn, self._index)
-        setup.capture_generators()
-        self._resources.begin_pass()
+            return seeder.call(setup.init.fn, self._index)
+        return None
 
     def link(self, index: int, end: socket.socket) -> None:
         """Connect to another worker, or to its successor."""

@@ -62,6 +62,8 @@ class Demand:
     """Each output is a list whose arrays `collate` stacks."""
     rows: int = 0
     """So many outputs at a time make such a list."""
+    limit: int | None = None
+    """No output after so many is read, so the stage ends there."""
 
     def wants(self, index: int) -> bool:
         return self.kept is None or index // self.span in self.kept

@@ -134,7 +134,8 @@ class Mapper(Stateless):
         return self.kind.one_to_one and (self.ordered or ctx.needs_order)
 
     def demand(self, ctx: RunContext) -> Demand:
-        return ctx.demand if self.in_step(ctx) else Demand()
+        limit = ctx.demand.limit if self.kind.one_to_one else None
+        return ctx.demand if self.in_step(ctx) else Demand(limit=limit)
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         return relaxed(state, keep_gaps=not changed)

@@ -110,13 +110,13 @@ class Node:
         return [*earlier, *filter(None, own)]
 
     async def _run(self, ctx: RunContext, state: Json, inputs: list[Upstream]) -> Chunks:
-        operator, quota = self.operator, ctx.quota
+        operator, quota, left = self.operator, ctx.quota, ctx.demand.limit
         try:
             async with AsyncExitStack() as stack:
                 for upstream in inputs:
                     stack.push_async_callback(upstream.aclose)
                 chunks = await stack.enter_async_context(aclosing(operator.run(ctx, state, *inputs)))
-                while True:
+                while left != 0:
                     if quota:
                         await quota.allows(quota.given + 1)
                     start, chunk = perf_counter(), await anext(chunks, None)
@@ -125,6 +125,12 @@ class Node:
                         return
                     if ctx.origins and chunk.origins is None:  # An operator that does not tell.
                         chunk = Chunk(chunk.items, chunk.after, [()] * len(chunk.items))
+                    if left is not None:
+                        if len(chunk.items) > left:
+                            chunk = Chunk(
+                                chunk.items[:left], chunk.after, chunk.origins and chunk.origins[:left]
+                            )
+                        left -= len(chunk.items)
                     if quota:
                         quota.given += len(chunk.items)
                     yield chunk

@@ -2,23 +2,17 @@
 
 from __future__ import annotations
 
-import asyncio
 import html
-from collections.abc import AsyncGenerator, Callable, Generator, Iterator
-from contextlib import aclosing, closing
-from dataclasses import replace
-from itertools import islice
+from collections.abc import Callable, Generator, Iterator
+from contextlib import aclosing
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from asyncdata import checks
 from asyncdata.errors import brief
 from asyncdata.pipeline import display
-from asyncdata.pipeline.chunks import ChunkQueue, Chunks
-from asyncdata.pipeline.context import DEFAULT_MEMORY, Pace, RunContext
+from asyncdata.pipeline.iteration import AsyncPipelineIterator, iterate
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator, Part
-from asyncdata.pipeline.source_info import SourceInfos
-from asyncdata.runtime.loop import LoopThread, Resources
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -60,31 +54,20 @@ class Pipeline(Generic[T_co]):
         return stage(self)
 
     def __iter__(self) -> Generator[T_co, None, None]:
-        return self._items(self._node.pace(prefetch=1))
+        return iterate(self._node)
 
-    def _items(self, pace: Pace) -> Generator[T_co, None, None]:
-        loop = LoopThread()
-        try:
-            queue = self._start(loop, pace)
-            while queue.block() and (chunk := queue.take()):
-                yield from chunk.items
-        finally:
-            loop.close()
-
-    async def __aiter__(self) -> AsyncGenerator[T_co, None]:
-        loop = LoopThread(asyncio.get_running_loop())
-        try:
-            queue = self._start(loop, self._node.pace(prefetch=1))
-            while await queue.wait() and (chunk := queue.take()):
-                for item in chunk.items:
-                    yield item
-        finally:
-            await loop.aclose()
+    def __aiter__(self) -> AsyncPipelineIterator[T_co]:
+        return AsyncPipelineIterator(self._node)
 
     def peek(self, n: int = 1) -> list[T_co]:
-        """The first `n` items."""
-        with closing(self._items(Pace.ON_DEMAND if self._node.live else Pace.FREE)) as items:
-            return list(islice(items, checks.whole("peek's n", n, least=0)))
+        """The first `n` items. One-to-one stages make no calls for later ones."""
+        return list(iterate(self._node, checks.whole("peek's n", n, least=0)))
+
+    async def apeek(self, n: int = 1) -> list[T_co]:
+        """Like `peek`, on the caller's event loop."""
+        limit = checks.whole("apeek's n", n, least=0)
+        async with aclosing(AsyncPipelineIterator[T_co](self._node, limit)) as items:
+            return [item async for item in items]
 
     def walk(self) -> Iterator[StageInfo]:
         """Each source and stage, after its inputs."""
@@ -96,19 +79,6 @@ class Pipeline(Generic[T_co]):
 
     def _repr_html_(self) -> str:
         return diagram(self._node)
-
-    def _start(self, loop: LoopThread, pace: Pace) -> ChunkQueue:
-        queue = ChunkQueue(self._epoch(loop.resources, pace), int(pace is Pace.FREE))
-        loop.start(queue.fill, queue.abort)
-        return queue
-
-    async def _epoch(self, resources: Resources, pace: Pace) -> Chunks:
-        infos = SourceInfos(self._node)
-        await infos.make(resources)
-        ctx = RunContext(memory=self._node.share(DEFAULT_MEMORY), resources=resources, infos=infos.whole)
-        async with aclosing(self._node.open(replace(ctx, pace=pace))) as chunks:
-            async for chunk in chunks:
-                yield chunk
 
 
 class Stage(Generic[T_contra, T_co]):

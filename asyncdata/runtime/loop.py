@@ -5,13 +5,23 @@ import atexit
 import contextlib
 import logging
 import os
+import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine
+import time
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, wait
+from contextvars import ContextVar, copy_context
 from typing import Any, TypeAlias, TypeVar, cast
 
+from asyncdata.runtime.background import (
+    BackgroundLoop,
+    LoopError,
+    callers_objects,
+    holds_up_shared,
+    queues_and_events,
+)
 from asyncdata.runtime.buffers import BufferPool
-from asyncdata.runtime.signals import CLOSE_SECONDS, Signal, stop
+from asyncdata.runtime.signals import CLOSE_SECONDS, Signal, running_loop, running_trio, shielded, sleep, stop
 from asyncdata.runtime.threads import Threads
 
 T = TypeVar("T")
@@ -23,6 +33,10 @@ log = logging.getLogger("asyncdata")
 _Work: TypeAlias = Callable[[], Awaitable[None]]
 
 _PATIENCE = 3 * CLOSE_SECONDS
+TURN_SECONDS = 0.002
+"""For so long an async iterator gives items that are at hand, before it lets other tasks run."""
+beside_callers_loop: ContextVar[bool] = ContextVar("beside_callers_loop", default=False)
+"""Whether the consumer has an event loop, which a long hold on the GIL would stall."""
 _threaded: set["LoopThread"] = set()
 
 
@@ -77,23 +91,38 @@ class Resources:
 
 
 class LoopThread:
-    """Runs one job at a time. One root task owns everything, and releases it however it ends."""
+    """Runs one job at a time. One root task owns everything, and releases it however it ends.
 
-    def __init__(self, loop: asyncio.AbstractEventLoop | None = None) -> None:
+    Args:
+        loop: The caller's, to run on. Otherwise it runs in a thread.
+        streams: Given if it is to run users' code: their iterables, or the functions that make those.
+    """
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop | None = None, streams: Iterable[object] | None = None
+    ) -> None:
         self.resources = Resources()
         self._borrowed = loop
-        self._loop = loop or asyncio.new_event_loop()
         self._pid = os.getpid()
         self._closing = False
         self._close_asked = Signal()
+        self._ended = threading.Event()
         self._tasks: set[asyncio.Task[Any]] = set()
         self._current: tuple[_Work, asyncio.Task[None]] | None = None
-        self._root = self._loop.create_task(self._own())
-        self._thread: threading.Thread | None = None
-        if loop is None:
+        self._background: BackgroundLoop | None = None
+        self._releasing: threading.Thread | None = None
+        self._beside_callers_loop = bool(loop or running_trio())
+        self._holds_up_shared = BackgroundLoop.is_held_up()
+        self._callers_objects = queues_and_events(streams) if streams and running_loop() and not loop else ()
+        if loop:
+            self._loop = loop
+            self._begin()
+        else:
+            self._background = BackgroundLoop() if streams is None else BackgroundLoop.shared()
+            self._loop = self._background.loop
             _threaded.add(self)
-            self._thread = threading.Thread(target=self._serve, name="asyncdata-loop", daemon=True)
-            self._thread.start()
+            self._background.enter()
+            self._soon(self._begin)
 
     @property
     def is_local(self) -> bool:
@@ -103,6 +132,14 @@ class LoopThread:
     def serves(self, loop: asyncio.AbstractEventLoop | None) -> bool:
         """Whether it is still usable, and on `loop` (None for a thread of its own)."""
         return self._borrowed is loop and self.is_local and not self._closing
+
+    def check_blocking(self) -> None:
+        """Raise if the calling thread would wait for itself."""
+        if self._loop is running_loop():
+            raise LoopError(
+                "next() would block the event loop that this iterator's pipeline runs on. Within an async "
+                "function or a @stage, use `async for`, or call next() through asyncio.to_thread."
+            )
 
     def start(self, job: _Work, ended: Callable[[], None]) -> None:
         """Run `job` once the previous one has been stopped. `ended` is called even if it never begins."""
@@ -129,32 +166,46 @@ class LoopThread:
         return outcome.result()
 
     def close(self) -> None:
-        """Release everything. On a borrowed loop that happens at the loop's next turns."""
+        """Release everything. On a borrowed loop, and under Trio, that happens soon after the return."""
         self._ask_to_close()
         # A garbage collection can call this from one of the very threads that it would wait for.
-        inside = threading.current_thread().name.startswith("asyncdata-")
-        if self._thread and self.is_local and not inside:
-            self._thread.join(_PATIENCE)
+        if threading.current_thread().name.startswith("asyncdata-") or not self.is_local or running_trio():
+            return
+        deadline = time.monotonic() + _PATIENCE
+        if self._background:
+            self._ended.wait(_PATIENCE)
+        while self._is_winding_down(deadline):
+            time.sleep(0.0002)
 
     async def aclose(self) -> None:
-        import anyio
-
         self._ask_to_close()
-        with anyio.move_on_after(_PATIENCE, shield=True):  # anyio repeats a cancellation at each await.
-            if self._loop is asyncio.get_running_loop():
-                await asyncio.wait([self._root])
-            while self._thread and self._thread.is_alive():
-                await asyncio.sleep(0.001)
+        deadline = time.monotonic() + _PATIENCE
+        with shielded():
+            if self._borrowed and self._borrowed is running_loop():
+                await asyncio.wait([self._root], timeout=_PATIENCE)
+            while self.is_local and self._is_winding_down(deadline):
+                await sleep(0.001)
+
+    def _is_winding_down(self, deadline: float) -> bool:
+        """Whether another thread is still closing it, and is worth waiting for."""
+        background, patient = self._background, time.monotonic() < deadline
+        if not background:
+            return patient and bool(self._releasing and self._releasing.is_alive())
+        if self._ended.is_set() and background.is_settled:
+            return False
+        if not patient:  # Users' code is blocking the loop, which must not stop later pipelines too.
+            background.retire()
+        return patient
 
     def _ask_to_close(self) -> None:
         self._closing = True
         if not self.is_local:
             return
         self._close_asked.notify()
-        if not self._thread and self._loop.is_closed() and not self.resources.closed:
+        if self._borrowed and self._loop.is_closed() and not (self._releasing or self.resources.closed):
             # The caller's loop was closed with our tasks still on it, so they will never clean up.
-            self._thread = threading.Thread(target=self._release, name="asyncdata-loop", daemon=True)
-            self._thread.start()
+            self._releasing = threading.Thread(target=self._release, name="asyncdata-loop", daemon=True)
+            self._releasing.start()
 
     def _release(self) -> None:
         asyncio.run(self.resources.aclose())
@@ -165,10 +216,19 @@ class LoopThread:
                 self._loop.call_soon_threadsafe(fn, *args)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = self._loop.create_task(work)
+        (context := copy_context()).run(self._describe_loop)
+        task = self._loop.create_task(work, context=context)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         return task
+
+    def _describe_loop(self) -> None:
+        """The other context variables stay as the caller has them."""
+        callers_objects.set(self._callers_objects)
+        beside_callers_loop.set(self._beside_callers_loop)
+        holds_up_shared.set(self._holds_up_shared)
+        if self._background and (sniffio := sys.modules.get("sniffio")):
+            sniffio.current_async_library_cvar.set(None)  # Or httpx would take this loop for Trio.
 
     def _replace(self, job: _Work, ended: Callable[[], None]) -> None:
         earlier = list(self._tasks)
@@ -188,6 +248,10 @@ class LoopThread:
             self._current[1].cancel()
             self._current = None
 
+    def _begin(self) -> None:
+        self._root = self._loop.create_task(self._own())
+        self._root.add_done_callback(self._end)
+
     async def _own(self) -> None:
         try:
             await self._close_asked.until(lambda: self._closing)
@@ -196,18 +260,30 @@ class LoopThread:
             await stop(self._tasks)
             await self.resources.aclose()
 
-    def _serve(self) -> None:
-        async def live() -> None:
-            await self._root
-            await stop(asyncio.all_tasks() - {asyncio.current_task()})  # Those that users' code began.
-            await self._loop.shutdown_asyncgens()
-            await self._loop.shutdown_default_executor()
+    def _end(self, root: asyncio.Task[None]) -> None:
+        if self._background:
+            self._background.leave()
+        _threaded.discard(self)
+        self._ended.set()
 
-        try:
-            self._loop.run_until_complete(live())
-        finally:
-            self._loop.close()
-            _threaded.discard(self)
+
+async def without_frames(step: Callable[[], Awaitable[T]]) -> T:
+    """Await an iterator's method, and leave no reference to the iterator in the traceback of its error.
+
+    A cancelled task keeps that, often in a cycle, and it would keep the threads of a dropped iterator too.
+    """
+    try:
+        return await step()
+    except BaseException as error:
+        module = step.__globals__
+        del step
+        entry = error.__traceback__
+        while entry and (entry := entry.tb_next):
+            frame = entry.tb_frame
+            if frame.f_globals is not module:  # Those of other tasks may not have finished.
+                break
+            frame.clear()
+        raise
 
 
 @atexit.register

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import sys
 import threading
 import time
 from collections.abc import Callable, Coroutine, Iterable
@@ -15,6 +17,32 @@ T = TypeVar("T")
 
 CLOSE_SECONDS = 3.0
 """How long one step of a shutdown may take before it is given up."""
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    return asyncio._get_running_loop()
+
+
+def running_trio() -> Any:
+    """Trio's module, if the caller is one of its tasks."""
+    if (trio := sys.modules.get("trio")) and not running_loop():
+        with contextlib.suppress(RuntimeError, AttributeError):  # Another thread may be importing it.
+            trio.lowlevel.current_task()
+            return trio
+    return None
+
+
+async def sleep(seconds: float) -> None:
+    """For a caller under asyncio or Trio."""
+    await (running_trio() or asyncio).sleep(seconds)
+
+
+def shielded() -> contextlib.AbstractContextManager[object]:
+    """Trio and anyio repeat a cancellation at each await, which would cut a clean-up short."""
+    # Importing anyio's back end would stall the loop, and without it no cancel scope can be open.
+    anyio = sys.modules["anyio"] if "anyio._backends._asyncio" in sys.modules else None
+    library = running_trio() or anyio
+    return library.CancelScope(shield=True) if library else contextlib.nullcontext()
 
 
 class Signal:
@@ -31,7 +59,8 @@ class Signal:
 
     async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Wait until `condition` holds, and return False if `timeout` runs out first."""
-        loop = asyncio.get_running_loop()
+        if not (loop := running_loop()):
+            return await self._until_in_trio(condition, timeout)
         deadline = None if timeout is None else loop.time() + timeout
         while not condition():
             if deadline is not None and loop.time() >= deadline:
@@ -47,6 +76,21 @@ class Signal:
                 if timer:
                     timer.cancel()
         return True
+
+    async def _until_in_trio(self, condition: Callable[[], object], timeout: float | None) -> bool:
+        if not (trio := running_trio()):
+            raise RuntimeError("asyncdata can only be awaited under asyncio or Trio.")
+        with trio.move_on_after(math.inf if timeout is None else timeout):
+            while not condition():
+                event = trio.Event()
+                self._waiters[wake := partial(_set_in_trio, trio.lowlevel.current_trio_token(), event)] = None
+                try:
+                    if not condition():
+                        await event.wait()
+                finally:
+                    self._waiters.pop(wake, None)
+            return True
+        return False
 
     def block_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
         """Like `until`, for a thread that may block."""
@@ -72,6 +116,11 @@ class Signal:
             finally:
                 self._waiters.pop(ring, None)
         return True
+
+
+def _set_in_trio(token: Any, event: Any) -> None:
+    with contextlib.suppress(RuntimeError):  # Trio has finished, so nobody is waiting.
+        token.run_sync_soon(event.set)
 
 
 class _Alarm:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import partial
 from queue import SimpleQueue
 from typing import Any, ParamSpec, TypeVar
@@ -36,7 +37,10 @@ class PoolThread(threading.Thread):
 
 
 class Threads(Executor):
-    """A pool that starts a thread whenever none is idle. Callers bound their own concurrency."""
+    """A pool that starts a thread whenever none is idle. Callers bound their own concurrency.
+
+    A call sees the context variables of its caller, as under `asyncio.to_thread`.
+    """
 
     def __init__(self) -> None:
         self.turns = Turns()
@@ -67,7 +71,7 @@ class Threads(Executor):
             await asyncio.sleep(0.001)
 
     def _start(self, future: _Outcome, call: Callable[[], Any]) -> None:
-        self._jobs.put((future, call))
+        self._jobs.put((future, partial(copy_context().run, call)))
         try:
             self._idle.pop()
         except IndexError:

@@ -92,7 +92,8 @@ class _Batch(Batcher):
         if self.timeout and not (ctx.needs_order or ctx.dry):  # An item's number does not tell its list.
             return Demand()
         demand = ctx.demand
-        return Demand(demand.kept, demand.span * self.size, rows=self.size if demand.stacked else 0)
+        rows, limit = self.size if demand.stacked else 0, demand.limit and demand.limit * self.size
+        return Demand(demand.kept, demand.span * self.size, rows=rows, limit=limit)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"size": self.size, "drop_last": self.drop_last} if replayed else {}

@@ -1,11 +1,14 @@
 """Users' own async generators as stages."""
 
+import asyncio
 import functools
 import inspect
 import json
+import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass
+from time import monotonic
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar
 
 from asyncdata import checks
@@ -19,6 +22,8 @@ from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.runtime.functions import pull
+from asyncdata.runtime.signals import Signal
+from asyncdata.runtime.sizing import MOST_BYTES, weigh
 from asyncdata.sources.copies import as_given
 
 P = ParamSpec("P")
@@ -27,9 +32,11 @@ U = TypeVar("U")
 T_co = TypeVar("T_co", covariant=True)
 
 _NUMBERS = (bool, int, float)
+_MOST_PRELOADED = 16 * MOST_BYTES
 _UNREPEATABLE = (
     "Restarted at its last save(), the generator does not give the same items again. It must call save() "
-    "after yielding all that comes of the items it has read, and save all that it needs to go on."
+    "after yielding all that comes of the items it has read, and save all that it needs to go on. If its "
+    "outputs depend on timing, it must save after each."
 )
 
 
@@ -45,7 +52,7 @@ class _Restart:
 
 
 class Input(Generic[T_co]):
-    """The items that a `@stage` generator reads, with `async for`.
+    """The items that a `@stage` generator reads, with `async for` or `anext`. A cancelled wait loses nothing.
 
     Attributes:
         saved: The value of the `save` at which the generator is being restarted, otherwise None.
@@ -61,14 +68,22 @@ class Input(Generic[T_co]):
         self._restart = _Restart(saved, source.mark(0), 0)
         self._read: list[Origin] = []  # Since the previous output, if the context asks for origins.
         self._last: Origin = ()
+        self._refilling = asyncio.Lock()
+        self._waiting = False
+        """Whether the latest request for an item is pending, or was given up."""
+        self._saved_at = monotonic()
+        self._suspended = False
+        """While the generator stands at a yield, its tasks get no item, which its next `save` would miss."""
+        self._pause: tuple[int, float] | None = None
+        """During a replay: the count at which the input had no more to give, and for how long at most."""
+        self._change = Signal()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> T_co:
-        if self._used == len(self._items):
-            self._source.forget(self._source.count)
-            self._items, self._used = await anext(self._source), 0
+        if self._used == len(self._items) or self._suspended or self._pause:
+            await self._wait()
         self._used += 1
         item: T_co = self._items[self._used - 1]
         if self._source.origins:
@@ -84,6 +99,38 @@ class Input(Generic[T_co]):
         """
         text = checks.json_text("What a stage saves", value)
         self._restart = _Restart(text, self._source.mark(self._count), self._count)
+        self._saved_at = monotonic()
+
+    async def _wait(self) -> None:
+        """Until an item may be given."""
+        self._waiting = True
+        async with self._refilling:
+            if self._used == len(self._items):
+                self._source.forget(self._source.count)
+                if (items := await anext(self._source, None)) is None:
+                    self._waiting = False
+                    raise StopAsyncIteration
+                self._items, self._used = items, 0
+            if self._pause and self._pause[0] == self._count:
+                await self._change.until(lambda: not self._pause, self._pause[1])
+            await self._change.until(lambda: not self._suspended)
+        self._waiting = False
+
+    async def _replay(self, count: int, waited: int) -> None:
+        """Give `count` items without a wait, and then pause, so that a timeout falls where it fell before.
+
+        A generator that reads on after the pause does not repeat itself, and is refused.
+        """
+        self._pause, weight = (count, 1 + 2 * waited), 0
+        while self._source.count < count and weight < _MOST_PRELOADED:
+            if (items := await anext(self._source, None)) is None:
+                return
+            self._items += items
+            weight += len(items) * weigh(items[0])
+
+    def _waited(self) -> int:
+        """If an output comes while an item is awaited: the whole seconds since the last save."""
+        return max(1, math.ceil(monotonic() - self._saved_at)) if self._waiting else 0
 
     def _take_origin(self) -> Origin:
         """That of the output just yielded."""
@@ -121,7 +168,10 @@ def stage(fn: Callable[Concatenate[Input[T], P], AsyncIterator[U]]) -> Callable[
 
 @operator
 class _Custom(Operator):
-    """Its state is `[saved text, outputs delivered since, inputs read since]`."""
+    """Its state is `[saved text, outputs delivered since, inputs read since]`.
+
+    If a timeout has caused the last output, the seconds since the save follow.
+    """
 
     name = "stage"
     kind = Kind.BUFFERING
@@ -131,14 +181,18 @@ class _Custom(Operator):
     kwargs: dict[str, Any]
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-        saved, delivered, read = state or (None, 0, 0)
+        saved, delivered, read, *waited = state or (None, 0, 0)
         if saved is None and delivered and read > 1:  # A save follows the yields of the first input.
             warn(f"{self!r} has not called save() yet, so it is replayed from the start of the epoch.")
-        outputs = self._outputs(Input(source, ctx.public, saved), delivered, read)
+        given: Input[Any] = Input(source, ctx.public, saved)
+        source.run_ahead(0)  # In a task of its own, which the generator's timeouts cannot cancel.
+        if delivered == 1:
+            await given._replay(read, sum(waited))
+        outputs = self._outputs(given, delivered, read)
         async with aclosing(pull(outputs, ctx.resources.threads, quota=ctx.quota)) as lists:
             async for entries in lists:
-                items, restarts, counts, reads, checks, origins = zip(*entries, strict=True)
-                after = functools.partial(_position, restarts, counts, reads, checks)
+                items, restarts, counts, reads, waits, checks, origins = zip(*entries, strict=True)
+                after = functools.partial(_position, restarts, counts, reads, waits, checks)
                 yield Chunk(list(items), after, list(origins) if ctx.origins else None)
 
     async def _outputs(
@@ -155,9 +209,15 @@ class _Custom(Operator):
                             item = [item]
                             item = as_given(item)
                         count = given._count
-                        yield item, restart, since, count, given._source.check(restart.count, count), origin
+                        check, given._suspended = given._source.check(restart.count, count), True
+                        try:
+                            yield item, restart, since, count, given._waited(), check, origin
+                        finally:
+                            given._suspended = False
                     elif not (drop := drop - 1) and given._count != read:
                         raise StateError(_UNREPEATABLE)
+                    given._pause = None
+                    given._change.notify()
         except Exception as error:
             if given._used:
                 blame(error, f"{self!r}, after reading {name_sample(given._items[given._used - 1])}")
@@ -175,7 +235,7 @@ class _Custom(Operator):
         return {name: text if len(text) < 40 else f"{derive(text):x}" for name, text in numeric.items()}
 
     def witness(self, state: Json) -> Json:
-        return state and state[1:]
+        return state and state[1:3]
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         return [state[0], 0, 0] if state and changed else state
@@ -189,11 +249,13 @@ def _position(
     restarts: Sequence[_Restart],
     outputs: Sequence[int],
     inputs: Sequence[int],
+    waits: Sequence[int],
     checks: Sequence[Mark],
     k: int,
 ) -> Position:
     restart = restarts[k - 1]
-    return [[restart.saved, outputs[k - 1], inputs[k - 1] - restart.count], restart.input(), *checks[k - 1]()]
+    state = [restart.saved, outputs[k - 1], inputs[k - 1] - restart.count, *filter(None, [waits[k - 1]])]
+    return [state, restart.input(), *checks[k - 1]()]
 
 
 @display.title.register

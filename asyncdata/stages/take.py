@@ -87,9 +87,12 @@ class _Slice(Operator):
         else:
             _open_unsplit(self, source)
         source.count_from(state[0] if state else 0)
-        if source.quota and wanted:
-            source.quota.cap = wanted[-1] + 1 - source.count
-            source.needed = lambda missing: wanted[:missing][-1] + 1 - source.count
+        if wanted := wanted[_below(wanted, source.count) :][: ctx.demand.limit]:
+            limit = wanted[-1] + 1 - source.count
+            source.ctx = replace(source.ctx, demand=Demand(limit=limit))
+            if source.quota:
+                source.quota.cap = limit
+                source.needed = lambda missing: wanted[:missing][-1] + 1 - source.count
         while wanted := wanted[_below(wanted, source.count) :]:
             if (items := await anext(source, None)) is None:
                 return
