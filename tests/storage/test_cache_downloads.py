@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import itertools
 import os
 import random
 import threading
@@ -16,8 +15,6 @@ import pytest
 import asyncdata as ad
 from asyncdata.runtime.loop import Resources
 from asyncdata.storage import Storage
-from asyncdata.storage.cache.entries import blocks
-from asyncdata.storage.cache.policy import slot_of
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -136,23 +133,13 @@ def test_a_cache_costs_no_more_than_none(server, tmp_path, monkeypatch, kind, tr
     assert trouble != "none" or cost == (0, 0)
 
 
-def shards_in_slots_of_their_own(server, count, size):
-    """The policy forgets blocks that share a slot, and their names depend on the server's port."""
-    for attempt in itertools.count():
-        urls = server.shards(f"new{attempt}-", count, size)
-        files = [ad.File(url, size=size, version='"1"') for url in urls]
-        names = [name for file in files for name, _, _ in blocks(file, 0, size)]
-        if len(set(map(slot_of, names))) == len(names):
-            return urls
-
-
 @pytest.mark.parametrize("full", ["cache", "disk"])
 def test_data_that_is_no_longer_read_gives_way(server, tmp_path, monkeypatch, full):
     transfer = {"cache_dir": tmp_path, "cache_size": 8_000_000 if full == "cache" else "1GB"}
     if full == "disk":
         limit_disk(monkeypatch, tmp_path, 8_000_000)
     server.cost(shards(server.shards("old", 2, 5_000_000), **transfer))
-    new = shards(shards_in_slots_of_their_own(server, 2, 3_000_000), True, **transfer)
+    new = shards(server.shards("new", 2, 3_000_000), True, **transfer)
     assert server.cost(new)[0] > 4_000_000
     # The policy's own tests pin the fourth epoch for whole blocks. Here pieces race for the last of the room,
     # and the rest of a block that was kept in part is noticed only once 3 MiB of it have been missed.

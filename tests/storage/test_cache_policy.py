@@ -58,3 +58,9 @@ def test_a_validation_set_takes_little_more_than_its_own_room():
             hits += cache.epoch(order[at : at + 40])
             validated = cache.epoch(validation)
         assert not epoch or (hits >= 180 and validated == 5)
+
+
+def test_blocks_with_one_slot_do_not_keep_each_other_out():
+    cache, names = Model(2), [name[:10] + "0" * 8 + name[18:] for name in data("new", 2)]
+    cache.epoch(data("old", 2))
+    assert [cache.epoch(names) for _ in range(4)] == [0, 0, 0, 2]

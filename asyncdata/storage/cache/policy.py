@@ -18,8 +18,10 @@ _LEVELS, _SLOTS, _THINNING = 5, 512, 16
 """Each level samples one in `_THINNING` of the blocks of the level before. Up to some 30 million blocks, a
 level remembers its sample from one epoch to the next."""
 GHOSTS = _LEVELS * _SLOTS
+_WAYS = 4
+"""A ghost may take any of so many slots. With one, two blocks could displace each other in every epoch."""
 _MARGIN = 2
-"""Makes up for the blocks that shared a slot, and were forgotten."""
+"""Makes up for the blocks that found no slot of their own, and were forgotten."""
 _MOST_MISSED = 3 * BLOCK
 """When so much of a block is missed without its watched byte, that byte is no longer read."""
 _MUCH_LONGER = 8
@@ -68,21 +70,24 @@ def cost(size: int) -> int:
     return size + -size % PAGE
 
 
-def slot_of(name: str) -> int:
-    """Where in each level a block's ghost lives. Blocks that share a slot make each other forgotten."""
-    return int(name[10:18], 16) % _SLOTS
+def _find(ghosts: Ghosts, places: range, tag: int) -> tuple[int, Ghost]:
+    """A block's ghost, or else a new one in the place of the one that was missed longest ago."""
+    found = {place: ghosts[place] for place in places}
+    for place, ghost in found.items():
+        if ghost.tag == tag:
+            return place, ghost
+    return min(found, key=lambda place: found[place].latest), Ghost(tag)
 
 
 def note_miss(ghosts: Ghosts, name: str, start: int, stop: int, now: int) -> Eviction | None:
     """Note that a range of a block was not there, and say what to evict if there is no room for it."""
-    tag, slot, rarity = int(name[2:10], 16), slot_of(name), int(name[18:26], 16)
+    tag, slot, rarity = int(name[2:10], 16), int(name[10:18], 16) % _SLOTS, int(name[18:26], 16)
     demand = None
     for level in range(_LEVELS):
         if rarity % (stands_for := _THINNING**level):
             break
-        ghost, length = ghosts[place := level * _SLOTS + slot], stop - start
-        if ghost.tag != tag:
-            ghost = Ghost(tag)
+        first, length = level * _SLOTS + slot - slot % _WAYS, stop - start
+        place, ghost = _find(ghosts, range(first, first + _WAYS), tag)
         size = length if ghost.idle_since else ghost.missed + length
         if ghost.missed > _MOST_MISSED or length > _MUCH_LONGER * ghost.length:
             ghost = Ghost(tag, (start + stop) // 2, length, latest=now, idle_since=ghost.idle_since)
