@@ -8,6 +8,7 @@ usage: python run.py TASK [ARGUMENTS]
   chaos         run random jobs with kills and faults against a model, and a soak; Linux only
   ray           install Ray in .nox/, and test the Ray Train example
   trainers      test with Lightning, transformers and accelerate
+  jupyter       test in a real Jupyter kernel
   package       run the demo from the wheel and from a git URL
   beside        run the wheel beside older datasets, transformers, NumPy and torch
   pythons       run the tests, with Azure's and the trainers', on Python 3.12 and 3.13; needs npm

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import threading
 import weakref
 from collections.abc import Coroutine
 from time import monotonic
@@ -148,7 +149,8 @@ class AsyncEpochIterator(EpochIterator[T]):
     def __init__(self, engine: "Engine") -> None:
         super().__init__(engine)
         self._turn_ends = 0.0
-        self._closed = False
+        self._closed = threading.Event()
+        """An object of its own, so that a wait's traceback does not keep the iterator."""
         self._waiting = False
         """Whether a task is waiting for the run. Others wait for that one."""
         self._free = Signal()
@@ -162,7 +164,7 @@ class AsyncEpochIterator(EpochIterator[T]):
     async def _next(self) -> T:
         if not self._run:
             await without_frames(self._engine.await_listing)
-        if self._closed:
+        if self._closed.is_set():
             raise StopAsyncIteration
         run = self._run or self._begin(running_loop())
         batch: T
@@ -185,15 +187,15 @@ class AsyncEpochIterator(EpochIterator[T]):
         except RuntimeError as error:
             explain_other_loop(error)
             raise
-        if not self._closed:
+        if not self._closed.is_set():
             self._end(run)
         raise StopAsyncIteration
 
     async def aclose(self) -> None:
         """End the pass, as a `break` does. A wait that is pending ends as at the end of the data."""
-        self._closed = True
-        if self.live and self._waiting:
-            await self._engine.aclose("it was closed")
+        self._closed.set()
+        if self._run:
+            self._run.wake()
         self.cut("it was closed")
 
     async def _wait(self, run: Run) -> bool:
@@ -203,7 +205,7 @@ class AsyncEpochIterator(EpochIterator[T]):
         self._waiting = True
         try:
             if run.used == len(run.items):
-                return await run.wait()
+                return await run.wait(self._closed.is_set)
             await sleep(0)
             self._turn_ends = monotonic() + TURN_SECONDS
             return True

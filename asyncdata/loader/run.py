@@ -112,15 +112,19 @@ class Run:
                 any(map(queue.block, self._waits()))
         return self._take(queue)
 
-    async def wait(self) -> bool:
+    async def wait(self, given_up: Callable[[], bool]) -> bool:
         queue = self._queue()
         queue.remove(self.chunk)
         if not queue.ready():
             with self.stopwatch.waiting(first=not self.chunk):
                 for seconds in self._waits():
-                    if await queue.wait(seconds):
+                    if await queue.wait(seconds, given_up):
                         break
-        return self._take(queue)
+        return not given_up() and self._take(queue)
+
+    def wake(self) -> None:
+        if self._started:
+            self._started.wake()
 
     def cancel(self) -> None:
         """Stop the run. The positions of its batches can still be asked for."""

@@ -172,9 +172,13 @@ class ChunkQueue:
         """Whether `take` can answer."""
         return bool(self._chunks) or self._ended
 
-    async def wait(self, timeout: float | None = None) -> bool:
+    async def wait(self, timeout: float | None = None, given_up: Callable[[], bool] = lambda: False) -> bool:
+        """Return False if `timeout` runs out. After `given_up` has become true, call `wake`."""
         self._ask()
-        return await self._arrival.until(self.ready, timeout)
+        return await self._arrival.until(lambda: self.ready() or given_up(), timeout)
+
+    def wake(self) -> None:
+        self._arrival.notify()
 
     def block(self, timeout: float | None = None) -> bool:
         self._ask()

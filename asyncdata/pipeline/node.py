@@ -55,6 +55,7 @@ class Node:
         if ctx.pace is Pace.FREE:
             return self.open_at(ctx, origin)
         quota = Quota()
+        quota.cap = ctx.demand.limit or quota.cap
         return _one_by_one(self.open_at(replace(ctx, quota=quota), origin), quota, ctx.pace)
 
     def resumable(self, position: Position) -> Position:
@@ -417,7 +418,7 @@ async def _one_by_one(chunks: Chunks, quota: Quota, pace: Pace) -> Chunks:
                 some, count = slice(start, start + size), count + size
                 after = partial(shifted, chunk.after, start)
                 yield Chunk(chunk.items[some], after, chunk.origins and chunk.origins[some])
-                quota.ask(count + 1)
+                quota.ask(min(count + 1, quota.cap))
             del chunk
 
 

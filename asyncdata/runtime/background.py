@@ -15,7 +15,7 @@ from typing import Any, ClassVar
 
 from asyncdata.errors import Fatal
 from asyncdata.runtime.references import reachable
-from asyncdata.runtime.signals import CLOSE_SECONDS, Signal, running_loop, stop
+from asyncdata.runtime.signals import CLOSE_SECONDS, Signal, running_loop, running_trio, stop
 
 if sys.platform == "win32":
     from asyncio import ProactorEventLoop as _PlatformLoop
@@ -28,6 +28,7 @@ _WAY_OUT = (
     "map(resource=...) does. To feed a `for` from another thread, use a queue.Queue."
 )
 _OTHER_LOOP = re.compile("bound to a different event loop|attached to a different loop|^Event loop is closed")
+_ANSWER_SECONDS = 2.0
 
 callers_objects: ContextVar[tuple[object, ...]] = ContextVar("callers_objects", default=())
 """Queues and events that only the loop which `for` is blocking could fill or set."""
@@ -86,12 +87,25 @@ class _GuardedLoop(_PlatformLoop):
     def create_future(self) -> asyncio.Future[Any]:
         if theirs := callers_objects.get():
             waiter = sys._getframe(1).f_locals.get("self")
-            if any(waiter is each for each in theirs):
+            if any(waiter is each for each in theirs) and not self._has_producer(waiter):
                 raise LoopError(
                     f"The stream waits for an asyncio.{type(waiter).__name__} of the event loop that this "
                     f"iteration is blocking, so nothing can arrive. {_WAY_OUT}"
                 )
         return asyncio.Future(loop=self)
+
+    def _has_producer(self, waiter: object) -> bool:
+        """Whether the source has begun another task here that refers to what it waits for."""
+        others = asyncio.all_tasks(self) - {asyncio.current_task(self)}
+        frames = (frame for task in others for frame in task.get_stack(limit=1))
+        users = (
+            frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("asyncdata.")
+        )
+        for frame in users:
+            named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
+            if any(each is waiter for each in reachable([*frame.f_locals.values(), *named])):
+                return True
+        return False
 
     def call_soon(  # type: ignore[override]
         self, callback: Callable[..., object], *args: Any, context: Context | None = None
@@ -131,12 +145,13 @@ class BackgroundLoop:
 
     @classmethod
     def shared(cls) -> "BackgroundLoop":
-        """The process's, or else a new one for a caller that it is waiting for."""
+        """The process's, or else a new one for a caller that it is, or may be, waiting for."""
         if cls.is_held_up():
             return cls()
         if (pid := os.getpid()) not in cls._shared and cls._shared.setdefault(pid, new := cls()) is not new:
             new.loop.close()
-        return cls._shared[pid]
+        shared = cls._shared[pid]
+        return shared if shared._answers() else cls()
 
     @classmethod
     def is_held_up(cls) -> bool:
@@ -171,6 +186,14 @@ class BackgroundLoop:
     def _is_shared(self) -> bool:
         return self._shared.get(os.getpid()) is self
 
+    def _answers(self) -> bool:
+        """False if users' code keeps it blocked, perhaps in a wait for this very thread."""
+        if not self._users or running_trio():
+            return True
+        self.loop.call_soon_threadsafe((answer := threading.Event()).set)
+        # In short waits, since a garbage collection would use up one long wait for both threads.
+        return any(answer.wait(_ANSWER_SECONDS / 20) or not self._users for _ in range(20))
+
     def _serve(self) -> None:
         serving = True
         while serving:
@@ -188,8 +211,8 @@ class BackgroundLoop:
     async def _live(self) -> None:
         try:
             await self._left.until(lambda: not self._users)
-            await stop(asyncio.all_tasks() - {asyncio.current_task()})  # Those that users' code began.
-            if not self._is_shared:
+            if not self._is_shared:  # There, a client's background task goes on with the next user.
+                await stop(asyncio.all_tasks() - {asyncio.current_task()})
                 await self.loop.shutdown_asyncgens()
             await self._end_executor()
         finally:

@@ -8,6 +8,8 @@ from typing import Any
 
 from asyncdata.runtime.signals import Signal
 
+_UNCAPPED = sys.maxsize
+
 
 class Quota:
     """Counts are from where the stage was opened. Any thread may read it.
@@ -19,7 +21,7 @@ class Quota:
         self.changed: Signal = reader.changed if reader else Signal()
         """One for the whole lane, as a change at its end reaches up to its sources."""
         self.given = 0
-        self.cap = sys.maxsize
+        self.cap = _UNCAPPED
         """The reader will never use more."""
         self._reader, self._asked, self._ahead = reader, 0, 0
         self._inputs_for: Callable[[int], int] | None = None
@@ -43,8 +45,12 @@ class Quota:
 
     @property
     def most(self) -> int:
-        """What `limit` will never pass, unless a later stage drops items."""
-        most = self._inputs_for(self._reader.most) if self._reader and self._inputs_for else self.cap
+        """What `limit` will never pass, unless a later stage drops items or asks for more."""
+        most = self.cap
+        if self._reader and self._inputs_for:
+            most = self._inputs_for(self._reader.most)
+        elif self._reader and most == _UNCAPPED and self._reader.most < _UNCAPPED // 2:
+            most = 0  # The pass will end, and the reader cannot tell how many inputs it needs until then.
         return max(self._asked, most)
 
     @property

@@ -6,7 +6,6 @@ import inspect
 import json
 import threading
 import time
-from collections import deque
 from collections.abc import (
     AsyncGenerator,
     AsyncIterable,
@@ -19,7 +18,6 @@ from collections.abc import (
 from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import islice
 from typing import Any, Literal, TypeVar
 
 from asyncdata import checks
@@ -33,6 +31,7 @@ from asyncdata.runtime.functions import afinishing, finishing, pull
 from asyncdata.sources.copies import IMMUTABLE, Copier, as_given
 from asyncdata.sources.datasets import splits_itself
 from asyncdata.sources.digest import digest
+from asyncdata.sources.handover import Handover
 from asyncdata.sources.samplers import is_fixed, is_sampler
 from asyncdata.sources.tables import is_a, is_frame
 
@@ -100,8 +99,8 @@ class _SourceHistory:
     first_state: str | None = None
     turn: threading.Lock = field(default_factory=threading.Lock)
     """A stopped pass's thread may still be inside the iterable, and would move it on after a reload."""
-    late: dict[int, deque[Any]] = field(default_factory=dict)
-    """By lane: what a live source gave to a thread that was still waiting for it when its pass stopped."""
+    handovers: dict[int, Handover] = field(default_factory=dict)
+    """By lane, for a live source that blocks."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _SourceHistory, (self.opened, self.first_state)
@@ -149,6 +148,8 @@ class Stream(Operator):
                     yield Chunk(items, partial(_live_position, counts), origins)
             finally:
                 stopped.set()
+                if handover := self.use.handovers.get(ctx.lane):
+                    handover.changed.notify()
 
     def _open_live(self, ctx: RunContext, stopped: threading.Event) -> Any:
         source = self.source
@@ -158,7 +159,13 @@ class Stream(Operator):
             _check_unread(source, self.use)
         if isinstance(source, AsyncIterable) or inspect.isawaitable(source):
             return source
-        return _with_late(source, self.use.late.setdefault(ctx.lane, deque()), stopped)
+        handovers = self.use.handovers
+        handovers[ctx.lane] = (
+            Handover.by_queue(self.source, ctx.lane)
+            or handovers.get(ctx.lane)
+            or Handover(continuous=isinstance(self.source, Iterator))
+        )
+        return handovers[ctx.lane].items(source, stopped)
 
     async def _run_replayed(self, ctx: RunContext, state: Json) -> Chunks:
         if ctx.lanes > 1 and self.split is None:
@@ -272,7 +279,8 @@ class _Intake:
             raise StateError(
                 f"The source's first {self.delivered:,} items are not those that it gave before the state "
                 f"was saved, so going on would lose and repeat samples. {_USE_LIVE} Otherwise make it give "
-                "the same items each time, use stateful=True, or load the state with strict=False."
+                "the same items each time, or use stateful=True. With strict=False, as many items are passed "
+                "over, whatever they are."
             )
 
 
@@ -431,15 +439,3 @@ def _position(counts: range, states: list[str] | None, digests: list[str] | None
 
 def _live_position(counts: range, k: int) -> Position:
     return [[counts[k - 1], None, _LIVE]]
-
-
-def _with_late(source: Iterable[Any], late: deque[Any], stopped: threading.Event) -> Iterator[Any]:
-    """A thread's wait cannot be cancelled, so what it gets after its pass has stopped goes to the next."""
-    with finishing(items := iter(source)):
-        while not stopped.is_set():
-            if not (held := [late.popleft()] if late else list(islice(items, 1))):
-                return
-            if stopped.is_set():
-                late.append(held.pop())
-            else:
-                yield held.pop()

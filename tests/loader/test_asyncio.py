@@ -6,12 +6,14 @@ import gc
 import itertools
 import json
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager
 from pathlib import Path
 
 import pytest
 
 import asyncdata as ad
+from asyncdata.runtime import background
 
 ITERABLES = {"pipeline": lambda pipeline: pipeline, "loader": ad.Loader}
 each_iterable = pytest.mark.parametrize("iterable", ITERABLES.values(), ids=ITERABLES)
@@ -107,6 +109,7 @@ def test_closing_ends_a_pending_wait(iterable):
         await asyncio.wait([pending], timeout=0.005)
         await items.aclose()
         assert await pending == "ended"
+        del items  # It keeps its loader, which may go on with what it has taken.
         await no_task_is_left()
 
     asyncio.run(main())
@@ -459,3 +462,50 @@ def test_trio(iterable, through_anyio):
         assert set(threading.enumerate()) <= before
 
     anyio.run(main, backend="trio") if through_anyio else trio.run(main)
+
+
+def test_a_clients_background_task_outlasts_an_iteration():
+    class Client:
+        task = None
+
+        async def serve(self):
+            while (request := await self.requests.get())[0] is not None:
+                request[1].set_result(request[0])
+            request[1].set_result(None)
+
+        async def call(self, n):
+            if not self.task:
+                self.requests, self.task = asyncio.Queue(), asyncio.create_task(self.serve())
+            self.requests.put_nowait((n, reply := asyncio.get_running_loop().create_future()))
+            return await reply
+
+    call = ad.map(Client().call, timeout=30)
+    assert [(ad.items([n]) | call).peek() for n in (1, 2, None)] == [[1], [2], [None]]
+
+
+def test_an_async_function_may_wait_for_a_thread_that_iterates(monkeypatch):
+    async def nested(n):
+        with ThreadPoolExecutor() as pool:
+            return pool.submit(list, ad.items(range(n))).result()
+
+    monkeypatch.setattr(background, "_ANSWER_SECONDS", 0.02)
+    assert list(ad.items([2]) | ad.map(nested)) == [[0, 1]]
+
+
+@pytest.mark.anyio
+async def test_a_source_that_fills_its_own_queue_works_under_for_on_a_loop():
+    class Crawler:
+        def __init__(self):
+            self.found = asyncio.Queue()
+
+        async def crawl(self):
+            for page in [0, 1, None]:
+                await asyncio.sleep(0)
+                self.found.put_nowait(page)
+
+        async def __aiter__(self):
+            self.task = asyncio.create_task(self.crawl())
+            while (page := await self.found.get()) is not None:
+                yield page
+
+    assert list(ad.stream(Crawler())) == [0, 1]

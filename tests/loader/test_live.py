@@ -382,3 +382,67 @@ def test_prefetch_changes_no_batch(name):
     pipeline = ad.items(range(40)) | ad.map(same, concurrency=3) | STAGES[name][0] | ad.batch(3)
     wanted, state = first(pipeline, 99, lanes=2)[0], first(pipeline, 2, lanes=2)[1]
     assert first(pipeline, 99, state, prefetch=0)[0] == wanted[2:]
+
+
+@pytest.mark.parametrize("rebuilt", [False, True])
+@pytest.mark.parametrize("later", [[], [1], [1, 2, 3]])
+def test_the_next_pass_gets_what_a_blocking_get_takes_after_a_close(rebuilt, later):
+    class Watched(queue.Queue):
+        def get(self):
+            if self.empty():
+                waiting.set()
+            return super().get()
+
+    def build():
+        return ad.stream(lambda: iter(rollouts.get, None), live=True)
+
+    waiting, rollouts = threading.Event(), Watched()
+    rollouts.put(0)
+    with ad.Loader(pipeline := build()) as loader:
+        assert next(iter(loader)) == 0
+        waiting.wait()
+    threading.Timer(0.05, lambda: list(map(rollouts.put, [*later, None]))).start()
+    assert list(ad.Loader(build() if rebuilt else pipeline, timeout=30)) == later
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize(
+    "stage",
+    [ad.filter(lambda n: True), ad.filter(lambda n: True) | ad.batch(4), ad.batch(4, timeout=60)],
+    ids=repr,
+)
+async def test_a_peek_takes_nothing_beyond_its_outputs(stage):
+    pipeline = Feed().live() | stage
+    found = [each for _ in range(3) for each in await pipeline.apeek()]
+    found = flat(found) if isinstance(found[0], list) else found
+    assert found == list(range(len(found)))
+
+
+def test_a_pass_that_take_ends_loses_nothing_behind_a_stage_that_cannot_tell_its_needs():
+    pipeline = Feed().live() | ad.map(asame, concurrency=32) | ad.flat_map(lambda n: [n]) | ad.take(10)
+    with ad.Loader(pipeline) as loader:
+        assert [n for _ in range(3) for n in loader] == list(range(30))
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("cancelled", [False, True])
+async def test_closing_an_iterator_during_a_wait_keeps_a_partial_batch(cancelled):
+    async def drain():
+        while (item := await rollouts.get()) is not None:
+            rollouts.task_done()
+            yield item
+
+    rollouts = asyncio.Queue()
+    list(map(rollouts.put_nowait, range(6)))
+    async with ad.Loader(ad.stream(drain, live=True) | ad.batch(4)) as loader:
+        batches = aiter(loader)
+        assert await anext(batches) == [0, 1, 2, 3]
+        pending = asyncio.ensure_future(anext(batches, None))
+        await rollouts.join()
+        await asyncio.sleep(0)
+        if cancelled:
+            pending.cancel()
+        await batches.aclose()
+        await asyncio.wait([pending])
+        list(map(rollouts.put_nowait, [6, 7, None]))
+        assert [batch async for batch in loader] == [[4, 5, 6, 7]]
