@@ -20,18 +20,21 @@ _BUSY_SECONDS = 60.0
 _ROWS_AT_ONCE = 128
 """Old builds of SQLite take 999 values in a statement."""
 _DROPPED_AT_ONCE = 10_000
+_SCOPES_KEPT = 1024
 
 _TABLE = """CREATE TABLE entries (
     scope TEXT NOT NULL, place INTEGER NOT NULL, input BLOB NOT NULL,
     status INTEGER NOT NULL, value BLOB NOT NULL, checksum INTEGER NOT NULL,
     PRIMARY KEY (scope, place, input)
 )"""
+_NAMES = "CREATE TABLE names (name TEXT PRIMARY KEY, stage TEXT NOT NULL)"
 
 
 class Scope(NamedTuple):
     """One pass of one stage over its input, in all lanes."""
 
     stage: str
+    """The stage's names, between spaces. Entries are stored under the first name that it ever had."""
     seed: int
     epoch: int
     rounds: tuple[int, ...]
@@ -69,6 +72,7 @@ class Entry(NamedTuple):
 class Database:
     def __init__(self, folder: str) -> None:
         self.path = os.path.join(folder, FILE)
+        self._stored: dict[str, str] = {}
         with self.reporting():
             os.makedirs(folder, exist_ok=True)
             self._db = sqlite3.connect(self.path, timeout=_BUSY_SECONDS, isolation_level=None)
@@ -91,13 +95,37 @@ class Database:
         except (sqlite3.Error, ValueError, TypeError) as error:
             raise damaged(self.path, error) from error
 
+    def stage_named(self, names: Sequence[str]) -> str | None:
+        """What the entries of the stage with the first known of these names are stored under."""
+        for name in names:
+            for [stage] in self._db.execute("SELECT stage FROM names WHERE name = ?", [name]).fetchall():
+                return str(stage)
+        return None
+
+    def _as_stored(self, text: str) -> str:
+        """A scope with its stage's stored name. From now on each of its names leads there."""
+        if text not in self._stored:
+            scope = Scope.parse(text)
+            names = scope.stage.split()
+            with self._db:
+                self._db.execute("BEGIN IMMEDIATE")
+                stage = self.stage_named(names) or names[0]
+                self._db.executemany("REPLACE INTO names VALUES (?, ?)", [(name, stage) for name in names])
+            if len(self._stored) >= _SCOPES_KEPT:
+                self._stored.clear()
+            self._stored[text] = scope._replace(stage=stage).text()
+        return self._stored[text]
+
     def last_place(self, scope: str) -> int:
+        scope = self._as_stored(scope)
         [[place]] = self._db.execute("SELECT max(place) FROM entries WHERE scope = ?", [scope])
         return -1 if place is None else int(place)
 
     def get(self, key: Key) -> Entry | None:
         query = "SELECT status, value, checksum FROM entries WHERE scope = ? AND place = ? AND input = ?"
-        for status, value, checksum in self._db.execute(query, key).fetchall():
+        for status, value, checksum in self._db.execute(
+            query, [self._as_stored(key.scope), *key[1:]]
+        ).fetchall():
             if checksum != _checksum(key, value):
                 raise damaged(self.path, "an entry's checksum does not match")
             return Entry(Status(status), value)
@@ -119,7 +147,7 @@ class Database:
                 [
                     part
                     for key, (status, value) in some
-                    for part in (*key, +status, value, _checksum(key, value))
+                    for part in (self._as_stored(key.scope), *key[1:], +status, value, _checksum(key, value))
                 ],
             ).rowcount
             for key, entry in some:
@@ -134,7 +162,7 @@ class Database:
         self._db.executemany(
             f"UPDATE entries SET status = {Status.SKIPPED} "
             f"WHERE scope = ? AND place = ? AND status = {Status.FAILED}",
-            places,
+            [(self._as_stored(scope), place) for scope, place in places],
         )
 
     def scopes(self) -> list[Scope]:
@@ -156,6 +184,7 @@ class Database:
             db.execute("BEGIN IMMEDIATE")
             if self._is_new():  # Another process may have come first.
                 db.execute(_TABLE)
+                db.execute(_NAMES)
                 db.execute(f"PRAGMA application_id = {_APPLICATION}")
                 db.execute(f"PRAGMA user_version = {VERSION}")
             db.execute("COMMIT")

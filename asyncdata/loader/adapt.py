@@ -91,7 +91,7 @@ def adapt(state: State, node: Node, fingerprint: Json, infos: Mapping[Operator, 
         log.warning("Loading a state with strict=False: %s", note)
     try:
         at = position.at and {
-            lane: got and [got[0], move(got[1]), *([] if recounted else got[2:])]
+            lane: got and [got[0], move(got[1]), *([] if recounted else got[2:4])]
             for lane, got in position.at.items()
         }
     except (LookupError, TypeError, ValueError) as error:

@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 from asyncdata.errors import StateError
@@ -12,8 +13,10 @@ from asyncdata.loader.cut import Cut
 from asyncdata.loader.state import State, difference, fingerprint_of, restated
 from asyncdata.loader.state_format import decode
 from asyncdata.pipeline.chunks import Json, Position
+from asyncdata.pipeline.context import differ
 from asyncdata.pipeline.mapper import parts_of
 from asyncdata.pipeline.node import Node
+from asyncdata.pipeline.operator import Operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.stages.map import Map
 from asyncdata.stages.mix import Mix
@@ -23,27 +26,46 @@ from asyncdata.stages.repeat import Repeat
 def prune_journal(pipeline: Pipeline[Any], keep: Iterable[Mapping[str, Any]]) -> int:
     """Drop the entries of a pipeline's journals that no resume from a kept state needs, and count them.
 
-    It may be called while loaders run. Entries of other stages in the same folder stay.
+    It may be called while loaders run. Entries of other pipelines in the same folder stay, and so do
+    those of seeds that no kept state has.
 
     Args:
         pipeline: The one with the `journal=` stages.
-        keep: The states that may still be loaded. The oldest of each seed is enough. With none, all goes.
+        keep: The states that may still be loaded. The oldest of each seed is enough. With none, the
+            entries of all seeds go.
     """
     node = node_of(pipeline)
-    if not (stages := {(each.folder, each.stage) for each in _reopenings(node, None)}):
+    if not (stages := list(_reopenings(node, None))):
         raise ValueError(f"No stage has a journal in {node!r}.")
     states = [decode(saved) for saved in ([keep] if isinstance(keep, Mapping) else keep)]
     needs = [(state, list(_needs(node, state))) for state in states]
     dropped = 0
-    for folder, stage in stages:
-        if not os.path.exists(os.path.join(folder, FILE)):
+    for stage in stages:
+        if not os.path.exists(os.path.join(stage.folder, FILE)):
             continue
-        with closing(Database(folder)) as database, database.reporting():
+        with closing(Database(stage.folder)) as database, database.reporting():
+            stored = _stored_name(database, node, stage, states)
             for scope in database.scopes():
-                if scope.stage == stage:
-                    firsts = (_first_needed(scope, *need) for need in needs)
+                if scope.stage != stored:
+                    continue
+                firsts = [_first_needed(scope, stage, *need) for need in needs if need[0].seed == scope.seed]
+                if firsts or not needs:
                     dropped += database.drop(scope, min(firsts, default=math.inf))
     return dropped
+
+
+def _stored_name(database: Database, root: Node, stage: "_Reopening", states: list[State]) -> str | None:
+    """Of the stage in this pipeline. The states' listings show whether they are of another one."""
+    names = partial(stage.node.operator.journal_names, stage.node, stage.branch)
+    own = database.stage_named(names(lambda source: None))
+    for state in states:
+        listings: dict[Operator, Json] = dict(zip(root.listers(), state.position.data or (), strict=False))
+        saved = database.stage_named(names(listings.get))
+        ours = root.contents()
+        if (own and saved != own) or differ(ours, state.position.contents or ()):
+            raise StateError(f"The state is from another pipeline: {stage.node!r} has other data.")
+        own = own or saved  # The files have moved, and no loader has run since.
+    return own
 
 
 class _Reopening(NamedTuple):
@@ -51,7 +73,7 @@ class _Reopening(NamedTuple):
 
     node: Node
     folder: str
-    stage: str
+    branch: tuple[str, ...]
     rounds: tuple[int, ...]
     mark: int
     of_all_lanes: bool = False
@@ -82,7 +104,7 @@ def _reopenings(
 ) -> Iterator[_Reopening]:
     stage, (state, *inputs) = node.operator, node.parts(position)
     if isinstance(stage, Map) and stage.journal:
-        yield _Reopening(node, stage.journal, stage.journal_name(branch), rounds, parts_of(state)[0])
+        yield _Reopening(node, stage.journal, branch, rounds, parts_of(state)[0])
     for number, (source, at) in enumerate(zip(node.inputs, inputs, strict=True)):
         inner = rounds
         if isinstance(stage, Repeat):
@@ -96,16 +118,16 @@ def _round(state: Json) -> int:
     return int(state[0] if isinstance(state, list) else state or 0)
 
 
-def _first_needed(scope: Scope, state: State, reopenings: list[_Reopening]) -> float:
+def _first_needed(scope: Scope, stage: _Reopening, state: State, reopenings: list[_Reopening]) -> float:
     """The lane that is furthest behind decides for all, since stages such as `take` exchange lanes."""
     epoch = state.epoch if state.taken is None else 0
-    if scope.seed != state.seed or scope.epoch < epoch:
+    if scope.epoch < epoch:
         return math.inf
     if scope.epoch > epoch:
         return 0
     first = math.inf
     for each in reopenings:
-        if each.stage != scope.stage:
+        if (each.node, each.branch) != (stage.node, stage.branch):
             continue
         if scope.rounds > each.rounds or len(scope.rounds) != len(each.rounds):
             return 0

@@ -272,7 +272,8 @@ class _Steps:
             needed = counts.any(axis=0) if self._knows_all else np.ones(plan.batches, bool)
             short = not counts[:, needed].all()
             self._turn += 1
-            after = self.mark()
+            after, in_rounds = self.mark(), self.cut.order.repeats_files
+            reaching = [x.number for x, _, _ in taken if in_rounds and x.count == x.due(self._turn)]
             for number in range(first, plan.batches):
                 samples = self._samples([(lane, work) for lane, _, work in taken if work], turn, number)
                 done = number + 1 == plan.batches
@@ -280,7 +281,7 @@ class _Steps:
                     samples,
                     self._batched((turn * plan.world_size + plan.rank) * plan.batches + number),
                     Delivery(step_done=done, needed=bool(needed[number]), short=short),
-                    after if done else partial(before, number + 1),
+                    after if done else partial(_within, before, after, reaching, number + 1),
                 )
                 del samples
             del taken
@@ -343,6 +344,17 @@ class _Steps:
     def _calls(self, stages: list[Node], counters: list[list[int]]) -> list[Call]:
         pairs = reversed(list(zip(stages, counters, strict=True)))
         return [Call(node, self._contexts[node], numbers) for node, numbers in pairs if makes_calls(node)]
+
+
+def _within(
+    before: Callable[..., StepPosition], after: Callable[..., StepPosition], lanes: list[int], batches: int
+) -> StepPosition:
+    """The position within a step. These lanes add their states at its end, as the reach of `order.dealer`."""
+    position = before(batches)
+    if not lanes:
+        return position
+    starts, ends = position.at or {}, after().at or {}
+    return replace(position, at={**starts, **{n: [*(starts[n] or ()), 0, [], ends[n]] for n in lanes}})
 
 
 async def rank_steps(node: Node, ctx: RunContext, start: StepPosition) -> Chunks:

@@ -43,6 +43,12 @@ class _Summary(msgspec.Struct):
     """The listings without files that were added, each with the round from which it no longer holds."""
 
 
+class _Reliance(msgspec.Struct):
+    """What a stage that replays adds to its position after files that are repeated."""
+
+    rounds: list[list[_Count]]
+
+
 class _Fields(msgspec.Struct):
     """Format version 2, besides `version` and `checksum`. `State` and `EpochPosition` explain the rest.
 
@@ -182,6 +188,9 @@ def _check_consistent(fields: _Fields) -> None:
         _expect(lane < lanes, f"there is no lane {lane} of {lanes}")
         if state is not None:
             whole = [*state, 0, []] if len(state) == 2 else state
+            if len(whole) == 5:
+                _check_position(lane, msgspec.convert(whole[4], tuple[_Batch, Position])[1], fields.pipeline)
+                whole = whole[:4]
             given, position, _, ahead = msgspec.convert(whole, tuple[_Batch, Position, _Batch, list[_Range]])
             _expect(all(first >= given for first, *_ in ahead), f"lane {lane} is past batches that are ahead")
             _check_position(lane, position, fields.pipeline)
@@ -208,6 +217,15 @@ def _count_listings(stage: Json) -> int:
 def _check_position(lane: int, position: Position, stage: Json) -> None:
     if position is not None:
         name, _, *inputs = stage
+        if (
+            isinstance(position, list)
+            and len(inputs) == 1
+            and position[2:]
+            and isinstance(position[-1], dict)
+        ):
+            rounds, count = msgspec.convert(position[-1], _Reliance).rounds, _count_listings(stage)
+            _expect(len(rounds) == count, f"{name!r:.60} in lane {lane} must have {count} rounds")
+            position = position[:-1]
         if isinstance(position, list) and len(inputs) == 1 and len(position) == 3:
             msgspec.convert(position[2], tuple[_Size, str])
             position = position[:2]

@@ -11,6 +11,8 @@ have done so, `[given, position, start, ahead]`:
 - `position` follows its first `given` batches;
 - its first cycle on this world size begins with batch `start`;
 - `ahead` has the later batches that some rank has delivered already, as `[first, stop or None, step]`.
+
+If batches beyond `given` have been delivered, `[count, position]` of the furthest may follow, as its reach.
 """
 
 import math
@@ -41,6 +43,7 @@ class Hand:
     """By number within a cycle, for the rank's own batches: the turn within that cycle."""
     cycle: int
     """The turns of a cycle."""
+    reach: list[Any] | None = None
 
     def __contains__(self, k: object) -> bool:
         assert isinstance(k, int)
@@ -65,7 +68,9 @@ class Hand:
 
     def state(self, given: int, position: Any) -> LaneState:
         return (
-            _state(given, position, self.start, self.ahead) if self.start or self.ahead else [given, position]
+            _state(given, position, self.start, self.ahead, self.reach)
+            if self.start or self.ahead
+            else [given, position]
         )
 
 
@@ -102,7 +107,7 @@ class Dealer:
         given, start, ahead = _parts(state)
         cycle, size = self.lanes // self.classes, self.class_size
         if self.pooled:
-            return Hand(given, start, ahead, 1, {0: lane // self.classes}, cycle)
+            return Hand(given, start, ahead, 1, {0: lane // self.classes}, cycle, reach_of(state))
         ranks, turns = self._places(lane)
         if (ranks == self.rank).all():
             first = self.rank // self.classes * cycle
@@ -112,7 +117,13 @@ class Dealer:
             )
         own = np.flatnonzero(ranks == self.rank)
         return Hand(
-            given, start, ahead, size, dict(zip(own.tolist(), turns[own].tolist(), strict=True)), cycle
+            given,
+            start,
+            ahead,
+            size,
+            dict(zip(own.tolist(), turns[own].tolist(), strict=True)),
+            cycle,
+            reach_of(state),
         )
 
     def restart(self, state: LaneState) -> LaneState:
@@ -121,7 +132,7 @@ class Dealer:
             return None
         given, _, ahead = _parts(state)
         due = (n for n in range(given, given + _MOST_SEARCHED) if not any(n in each for each in ahead))
-        return _state(given, state[1], next(due, given) if self.class_size > 1 else 0, ahead)
+        return _state(given, state[1], next(due, given) if self.class_size > 1 else 0, ahead, reach_of(state))
 
     def join(self, lane: int, states: Mapping[int, LaneState]) -> LaneState:
         """One state of a lane for the whole job, from that of each rank that runs it.
@@ -145,7 +156,9 @@ class Dealer:
         given, position = [state for state in live if state[0] <= due][-1][:2]
         firsts = given + (numbers - given) % size
         later = zip(firsts[firsts < limits].tolist(), limits[firsts < limits].tolist(), strict=True)
-        return _state(given, position, start, [*ahead, *(range(first, stop, size) for first, stop in later)])
+        reach = max([live[-1][:2], *filter(None, map(reach_of, live))], key=lambda each: int(each[0]))
+        spans = [*ahead, *(range(first, stop, size) for first, stop in later)]
+        return _state(given, position, start, spans, reach)
 
     def steps(self, lengths: Sequence[int], states: Mapping[int, LaneState] | None = None) -> list[int]:
         """The number of batches that each rank has left, from the length of each lane."""
@@ -178,8 +191,12 @@ class Dealer:
         return places[order] * classes + lane % classes, turns[order]
 
 
+def reach_of(state: Sequence[Any]) -> list[Any] | None:
+    return state[4] if state[4:] else None
+
+
 def _parts(state: Sequence[Any]) -> tuple[int, int, tuple[range, ...]]:
-    start, ahead = state[2:] or (0, ())
+    start, ahead = state[2:4] or (0, ())
     return (
         state[0],
         start,
@@ -187,7 +204,9 @@ def _parts(state: Sequence[Any]) -> tuple[int, int, tuple[range, ...]]:
     )
 
 
-def _state(given: int, position: Any, start: int, ahead: Iterable[range]) -> LaneState:
+def _state(
+    given: int, position: Any, start: int, ahead: Iterable[range], reach: list[Any] | None
+) -> LaneState:
     stops: dict[tuple[int, int], int] = {}
     for each in ahead:
         if later := each[len(range(each.start, given, each.step)) :]:
@@ -195,4 +214,6 @@ def _state(given: int, position: Any, start: int, ahead: Iterable[range]) -> Lan
     spelled = [
         [first, None if stop == _ENDLESS else stop, step] for (first, step), stop in sorted(stops.items())
     ]
+    if spelled and reach:
+        return [given, position, start, spelled, reach]
     return [given, position, start, spelled] if start or spelled else [given, position]

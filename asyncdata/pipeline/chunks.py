@@ -24,6 +24,7 @@ Position: TypeAlias = Any
 """JSON: `None` at the start, otherwise a stage's state followed by the position of each input.
 
 A stage that replays may add a check: how many inputs it must find as they were, and a digest of them.
+After files that are repeated, it adds `{"rounds": ...}`: what `Node.rounds` gives after those inputs.
 """
 
 Origin: TypeAlias = tuple[tuple[str | None, int], ...] | list["Origin"]

@@ -94,6 +94,8 @@ class RunContext(Context):
     """Tags the skips of shared items for a loader's `Audit`. None if that cannot hear of them all."""
     journaled: bool = False
     """A later stage finds its answers by the places of these items, so none may overtake."""
+    journal_names: tuple[str, ...] = ()
+    """The running stage's, as `Operator.journal_names` gives them."""
     aligned: bool = False
     """A later `zip` pairs these items with others by their places, so none may be left out."""
     all_tokens: bool = False
@@ -128,6 +130,9 @@ class RunContext(Context):
     def ahead(self) -> int:
         """How many of a lane's outputs a queue on their way to the loader may ask for by itself."""
         return int(self.pace is Pace.FREE)
+
+    def summary_of(self, source: object) -> Json:
+        return self.infos[source].summary() if source in self.infos else None
 
     def without_demand(self) -> Self:
         return replace(self, demand=Demand())

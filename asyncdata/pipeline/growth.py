@@ -1,5 +1,7 @@
 """A source whose data grows from one round to a later one, because a resume has found files added."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -11,12 +13,9 @@ Round: TypeAlias = tuple[int, ...]
 """As in `Context.rounds`. A lane goes through them in the order in which tuples compare."""
 
 
-class RoundReached(Exception):
-    """A source was opened in a round whose data is still undecided."""
-
-    def __init__(self, source: Operator, round: Round) -> None:
-        super().__init__()
-        self.source, self.round = source, round
+def furthest(*lists: Sequence[Sequence[int]]) -> list[Round]:
+    """For each source, the latest of its rounds. One that is cut short stands for all that begin so."""
+    return [tuple(max(rounds, key=lambda round: (*round, math.inf))) for rounds in zip(*lists, strict=True)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,11 +24,9 @@ class Growth:
 
     earlier: tuple[tuple[Round, SourceInfo], ...]
     """Each with the first round in which it no longer holds."""
-    latest: SourceInfo | None
-    """None while it is undecided."""
+    latest: SourceInfo
 
     def summary(self) -> Json:
-        assert self.latest is not None
         earlier = [[list(until), info.summary()] for until, info in self.earlier]
         return self.latest.summary() | {"earlier": earlier}
 
@@ -38,10 +35,7 @@ def info_in_round(ctx: RunContext, source: Operator) -> Any:
     """The `SourceInfo` that holds in the context's round."""
     if not isinstance(info := ctx.infos[source], Growth):
         return info
-    found = next((each for until, each in info.earlier if ctx.rounds < until), info.latest)
-    if found is None:
-        raise RoundReached(source, ctx.rounds)
-    return found
+    return next((each for until, each in info.earlier if ctx.rounds < until), info.latest)
 
 
 def steady_from(ctx: RunContext, sources: list[Any]) -> int:

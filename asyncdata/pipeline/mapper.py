@@ -1,12 +1,13 @@
 """The base of the stages that call a function on each item: their results, failures and state.
 
 An input is settled once it is delivered, dropped or skipped.
-The state is `mark`, or `[mark, gaps, reach]`, or that and `dropped`:
+The state is `mark`, or `[mark, gaps, reach]`, or that and `dropped`, and then `rounds`:
 
 - every input before `mark` is settled, and the input reopens there;
 - `gaps` are the later ones that must not come again, with a long run of them as `[start, stop]`;
 - before `reach`, every other input has succeeded once, and a later stage relies on that;
-- `dropped` is a checksum of the inputs before `mark` that gave no output, if a later stage replays.
+- `dropped` is a checksum of the inputs before `mark` that gave no output, if a later stage replays;
+- `rounds` is what `Node.rounds` gives after the last of the gaps or a later input, if files are repeated.
 """
 
 import asyncio
@@ -60,7 +61,7 @@ class Mapper(Stateless):
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         skips = isinstance(self.on_error, Skip)
-        completed = Completed(state, ctx.replayed, skips)
+        completed = Completed(state, ctx.replayed, skips, source.node.repeats_files)
         if completed.remembers:
             source.amend(completed.opening())
         if completed.gaps:  # Its outputs no longer line up with its inputs.
@@ -84,6 +85,10 @@ class Mapper(Stateless):
         async with segment.calling(self.ordered or ctx.needs_order, known) as collect:
             while collected := await collect():
                 indexes, results = _shifted(collected[0], first), collected[1]
+                if source.node.repeats_files:
+                    count = max(indexes, default=-1) + 1
+                    if count > completed.furthest.count:
+                        completed.furthest.move(count, segment.rounds(count))
                 budget.counts.seen += len(results)
                 used: Sequence[int] = range(1, len(results) + 1)
                 failure = None
@@ -129,6 +134,11 @@ class Mapper(Stateless):
     def witness(self, state: Json) -> Json:
         mark, _, _, dropped = parts_of(state)
         return mark and [mark, dropped]
+
+    def rounds_ahead(self, state: Json, recorded: Json) -> Json:
+        if not (isinstance(state, list) and state[1]):
+            return []
+        return state[4] if state[4:] else None
 
     def in_step(self, ctx: RunContext) -> bool:
         return self.kind.one_to_one and (self.ordered or ctx.needs_order)
@@ -211,10 +221,21 @@ class _Furthest:
     value: int
 
 
+class _Frontier:
+    """The rounds after the furthest settled input. Positions share it, as they learn of later skips."""
+
+    def __init__(self, count: int, rounds: Json) -> None:
+        self.count = count
+        self.rounds: Callable[[], Json] = lambda: rounds
+
+    def move(self, count: int, rounds: Callable[[], Json]) -> None:
+        self.count, self.rounds = count, rounds
+
+
 class Completed:
     """Which inputs are settled. It is pure."""
 
-    def __init__(self, state: Json, replayed: bool, skips: bool) -> None:
+    def __init__(self, state: Json, replayed: bool, skips: bool, in_rounds: bool = False) -> None:
         mark, gaps, reach, dropped = parts_of(state)
         self._dropped, self._replayed = dropped, replayed
         self.mark: int = mark
@@ -226,6 +247,8 @@ class Completed:
         self._beyond: _Runs = []
         self._reach = _Furthest(reach)
         self._link = self._newest = _Link()
+        self._in_rounds = in_rounds
+        self.furthest = _Frontier(max(gaps, default=mark - 1) + 1, state[4] if gaps and state[4:] else None)
 
     def opening(self) -> Callable[[], Json]:
         """The state before anything is settled, for later."""
@@ -241,6 +264,8 @@ class Completed:
         """Settle inputs, in this order. The k-th output stands after `used[k - 1]` of them."""
         before = self.mark, self._beyond, self._dropped if self._replayed else None
         locate = partial(_locate, *before, indexes, used, self._gap_runs, self._link, self._reach)
+        if self._in_rounds:
+            locate = partial(_with_rounds, locate, self.furthest)
         if self._replayed:
             self._dropped = _add_dropped(self._dropped, self.mark, len(indexes), used)
         self.mark, self._beyond = _advance(self.mark, self._beyond, indexes)
@@ -287,6 +312,13 @@ def _advance(mark: int, beyond: _Runs, indexes: Sequence[int]) -> tuple[int, _Ru
         return mark + len(indexes), beyond
     runs = _joined(beyond, indexes)
     return (runs[0][1], runs[1:]) if runs and runs[0][0] == mark else (mark, runs)
+
+
+def _with_rounds(locate: Locate, frontier: _Frontier, k: int) -> tuple[Json, int]:
+    state, count = locate(k)  # First, as another thread moves the frontier before it adds a gap.
+    if isinstance(state, list) and state[1] and (rounds := frontier.rounds()):
+        state = [*[*state, 0][:4], rounds]
+    return state, count
 
 
 def _locate(

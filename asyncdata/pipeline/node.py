@@ -28,6 +28,7 @@ from asyncdata.pipeline.chunks import (
     shifted,
 )
 from asyncdata.pipeline.context import Pace, RunContext
+from asyncdata.pipeline.growth import Round, furthest
 from asyncdata.pipeline.operator import Downloader, Kind, Lister, Operator
 from asyncdata.pipeline.origins import OriginLog, flattened
 from asyncdata.runtime.quota import Quota
@@ -35,6 +36,9 @@ from asyncdata.runtime.signals import stop
 
 Locate: TypeAlias = Callable[[int], tuple[Json, int]]
 """For the k-th output, from 1: the state or a function for it, and the count to reopen the input at."""
+
+_Additions: TypeAlias = Callable[[int, int, After], list[Json]]
+"""What a position adds, from the count to reopen at, the reach, and the input's positions."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -73,7 +77,8 @@ class Node:
         return self._run(ctx, self.parts(origin.position)[0], self.upstreams(ctx, origin))
 
     def context(self, ctx: RunContext) -> RunContext:
-        return replace(ctx, meter=ctx.meters.of(self))
+        names = self.operator.journal_names(self, ctx.branch, ctx.summary_of)
+        return replace(ctx, meter=ctx.meters.of(self), journal_names=names)
 
     def input_context(self, ctx: RunContext) -> RunContext:
         replayed = ctx.replayed or self.operator.kind.replays
@@ -87,7 +92,7 @@ class Node:
         ]
         for upstream, name in zip(inputs, self.operator.branches, strict=False):
             upstream.ctx = replace(inner, branch=(*ctx.branch, name))
-        if not self.transparent and (checks := (origin.position or [])[1 + len(inputs) :]):
+        if not self.transparent and (checks := self._additions(origin.position, list)):
             inputs[0].expect(*checks[0])
         origin.transparent, origin.inputs = self.transparent, [upstream.origin for upstream in inputs]
         return inputs
@@ -106,9 +111,38 @@ class Node:
         if not position:
             return []
         state, *inputs = self.parts(position)
-        own = [] if self.transparent else [self.operator.witness(state), *position[1 + len(inputs) :]]
+        own = [] if self.transparent else [self.operator.witness(state), *self._additions(position, list)]
         earlier = (part for node, at in zip(self.inputs, inputs, strict=True) for part in node.witness(at))
         return [*earlier, *filter(None, own)]
+
+    def _additions(self, position: Position, kind: type) -> list[Json]:
+        return [each for each in (position or [])[1 + len(self.inputs) :] if isinstance(each, kind)]
+
+    def rounds(self, position: Position) -> list[Round]:
+        """For each of its `listers`, the furthest round that a position relies on, from this stage up.
+
+        Where it relies on an input's end, or does not say how far, the input's own rounds are left out.
+        """
+        stage, (state, *starts) = self.operator, self.parts(position)
+        found: list[Round] = [()] if isinstance(stage, Lister) else []
+        for number, (node, start) in enumerate(zip(self.inputs, starts, strict=True)):
+            rounds = node.rounds(start)
+            if stage.has_passed(state, number):
+                rounds = [()] * len(rounds)
+            if (own := stage.round_of(state, number)) is not None:
+                rounds = [(own, *round) for round in rounds]
+            found += rounds
+        if self.transparent or not position:
+            return found
+        recorded = next((each["rounds"] for each in self._additions(position, dict)), None)
+        if (ahead := stage.rounds_ahead(state, recorded)) is None:
+            return [()] * len(found)
+        return furthest(found, ahead) if ahead else found
+
+    @cached_property
+    def repeats_files(self) -> bool:
+        """Whether added files could join its output in a later round."""
+        return any(node.operator.kind is Kind.REPEATING and node.listers() for node in self.nodes())
 
     async def _run(self, ctx: RunContext, state: Json, inputs: list[Upstream]) -> Chunks:
         operator, quota, left = self.operator, ctx.quota, ctx.demand.limit
@@ -189,6 +223,11 @@ class Node:
     def contents(self) -> list[str | None]:
         return [source.content() for source in self.sources()]
 
+    @cached_property
+    def first_contents(self) -> list[str | None]:
+        """`contents`, read only once."""
+        return self.contents()
+
     def listers(self) -> list[Lister]:
         return [operator for operator in self.operators() if isinstance(operator, Lister)]
 
@@ -234,6 +273,7 @@ class Upstream:
         self._queue: ChunkQueue | None = None
         self._task: asyncio.Task[None] | None = None
         self._received = 0
+        self._ended = False
         self.quota = self.ctx.quota and Quota(self.ctx.quota)
         if self.quota and self.reader.operator.kind.one_to_one:
             self.quota.follow(_as_many)
@@ -315,6 +355,7 @@ class Upstream:
         if self._expected:
             self._check_replay(chunk, *self._expected)
         if chunk is None:
+            self._ended = True
             raise StopAsyncIteration
         self._log.add(chunk)
         if self.origins and chunk.origins:
@@ -353,8 +394,8 @@ class Upstream:
         if self._expected:  # With the same records, nothing new would have come yet.
             raise self._other_records()
         low, high = locate(1)[1], locate(len(items))[1]
-        if reach and self._may_vary:
-            after = partial(_checked_position, self.node, locate, reach, self._log.span(low, self.count))
+        if reach and (additions := self._additions()):
+            after = partial(_checked_position, additions, locate, reach, self._log.span(low, self.count))
         else:
             after = partial(_position, locate, self._log.span(low, high))
         if self.origins:
@@ -375,7 +416,13 @@ class Upstream:
 
     def check(self, count: int, reach: int) -> Callable[[], list[Json]]:
         """For a stage that makes positions itself: what to add to one that relies on inputs up to `reach`."""
-        return partial(_check, self.node, count, reach, self.span(reach, reach)) if self._may_vary else list
+        additions = self._additions()
+        return partial(additions, count, reach, self.span(reach, reach)) if additions else list
+
+    def _additions(self) -> _Additions | None:
+        if not (self._may_vary or self.node.repeats_files):
+            return None
+        return partial(_additions, self.node, self._may_vary, self.count if self._ended else None)
 
     def mark(self, count: int) -> Mark:
         """The input's position after `count` items, for later."""
@@ -428,13 +475,21 @@ def _position(locate: Locate, upstream: After, k: int) -> Position:
 
 
 def _checked_position(
-    node: Node, locate: Locate, reach: Callable[[int], int], upstream: After, k: int
+    additions: _Additions, locate: Locate, reach: Callable[[int], int], upstream: After, k: int
 ) -> Position:
-    return [*_position(locate, upstream, k), *_check(node, locate(k)[1], reach(k), upstream)]
+    return [*_position(locate, upstream, k), *additions(locate(k)[1], reach(k), upstream)]
 
 
-def _check(node: Node, count: int, reach: int, upstream: After) -> list[Json]:
-    return [[reach - count, _digest(node, upstream(reach))]] if reach > count else []
+def _additions(
+    node: Node, may_vary: bool, end: int | None, count: int, reach: int, upstream: After
+) -> list[Json]:
+    """`end` is the input's length, if the stage has seen it end."""
+    added: list[Json] = (
+        [[reach - count, _digest(node, upstream(reach))]] if may_vary and reach > count else []
+    )
+    if node.repeats_files and reach != end:
+        added.append({"rounds": list(map(list, node.rounds(upstream(reach))))})
+    return added
 
 
 def _digest(node: Node, position: Position) -> str:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
-from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, dataclass_transform
+from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
 
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunks, Json
@@ -16,6 +16,9 @@ if TYPE_CHECKING:
     from asyncdata.pipeline.node import Node
 
 _Class = TypeVar("_Class", bound=type)
+
+Summaries: TypeAlias = Callable[["Operator"], Json]
+"""Gives the summary of a source's listing, or None."""
 
 
 class Kind(Enum):
@@ -92,6 +95,21 @@ class Operator:
         """
         return None
 
+    def round_of(self, state: Json, number: int) -> int | None:
+        """For a stage that repeats an input: the last round of it that the state says anything about."""
+        return None
+
+    def has_passed(self, state: Json, number: int) -> bool:
+        """Whether it has read an input to its end, and will not open it again."""
+        return False
+
+    def rounds_ahead(self, state: Json, recorded: Json) -> Json:
+        """How far a state relies on its input beyond where that reopens, as `Node.rounds` gives it.
+
+        An empty list if it does not, and None if that is unknown. `recorded` is from the position.
+        """
+        return recorded if self.rereads and (recorded or state is not None) else []
+
     def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
         """A state's arguments, with those added that only settle a doubt and leave positions valid.
 
@@ -113,6 +131,10 @@ class Operator:
     def following(self, source: Node) -> Operator:
         """What runs after `source`: itself, or a copy that knows something of the earlier stages."""
         return self
+
+    def journal_names(self, node: Node, branch: tuple[str, ...], summaries: Summaries) -> tuple[str, ...]:
+        """What its journal knows it by, if it has one. Any one of them is enough, and the surest is first."""
+        return ()
 
     def length(self, ctx: RunContext, *inputs: Any, **never: Any) -> int | None:
         """The exact number of items in a lane, where its input `Node`s tell it without reading."""

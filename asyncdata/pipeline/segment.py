@@ -14,7 +14,7 @@ from time import perf_counter
 from typing import Any, TypeAlias
 
 from asyncdata.errors import Fatal, WorkerError
-from asyncdata.pipeline.chunks import After, Chunk, Origin, Position
+from asyncdata.pipeline.chunks import After, Chunk, Json, Origin, Position
 from asyncdata.pipeline.context import Pace, RunContext
 from asyncdata.pipeline.node import Locate, Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
@@ -185,6 +185,15 @@ class Segment:
         after = partial(_position, layout, self._cut, locate, count, self._source.span(low, high))
         self._source.forget(high)
         return Chunk(items, after, origins)
+
+    def rounds(self, count: int) -> Callable[[], Json]:
+        """What `Node.rounds` gives after so many of the last stage's inputs, for later."""
+        source = self._source
+        node, mark = (
+            source.node,
+            source.mark(_input_count(self.stages[-1].start, self._size, source.count, count)),
+        )
+        return lambda: list(map(list, node.rounds(mark())))
 
     def origins(self, indexes: Iterable[int]) -> list[Origin] | None:
         """Of the last stage's inputs, if the context asks for them."""

@@ -5,7 +5,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
-from asyncdata.errors import StateError, blame, warn
+from asyncdata.errors import StateError, blame
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import SourceInfo
 from asyncdata.pipeline.growth import Growth
@@ -68,11 +68,6 @@ class SourceInfos:
             if summary is None:
                 continue
             infos[operator] = _matching(operator, self._made[operator], summary)
-            if infos[operator] is not self._made[operator]:
-                warn(
-                    f"{operator!r} has files that are newer than the state. "
-                    "They join when the data next begins, in a new epoch or round."
-                )
             if saved := summary.get("earlier"):
                 earlier, info = [], infos[operator]
                 for until, older in reversed(saved):

@@ -154,6 +154,14 @@ class BackgroundLoop:
         return shared if shared._answers() else cls()
 
     @classmethod
+    def close_shared(cls) -> None:
+        """At the exit, cancel the tasks that users' clients have left on it."""
+        shared = cls._shared.get(os.getpid())
+        if shared and not shared._serving and (tasks := asyncio.all_tasks(shared.loop)):
+            shared.loop.unpark()
+            shared.loop.run_until_complete(stop(tasks))
+
+    @classmethod
     def is_held_up(cls) -> bool:
         """Whether the shared loop stands still while this thread blocks."""
         shared = cls._shared.get(os.getpid())

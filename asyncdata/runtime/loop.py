@@ -294,3 +294,4 @@ def _close_all() -> None:
         loop._ask_to_close()
     for loop in loops:
         loop.close()
+    BackgroundLoop.close_shared()

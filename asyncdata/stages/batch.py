@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from asyncdata import checks
-from asyncdata.errors import name_sample
+from asyncdata.errors import name_sample, warn
 from asyncdata.pipeline.chunks import Chunks, Json, Origin
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.node import Node, Upstream, at, within_next
@@ -36,7 +36,8 @@ def batch(size: int, *, drop_last: bool = False, timeout: float | None = None) -
     """Gather items into lists of `size`. A lane's last list may be shorter, unless `drop_last` drops it.
 
     With `timeout`, a list also leaves short once its first item has waited so many seconds. As with
-    `ordered=False`, that has no effect where a later stage or another rank needs the same lists again.
+    `ordered=False`, that has no effect where a later stage or another rank needs the same lists again,
+    and a warning says so.
     """
     if timeout is not None:
         timeout = checks.positive("batch's timeout", timeout)
@@ -54,7 +55,12 @@ class _Batch(Batcher):
         if source.quota:
             source.quota.follow(lambda outputs: outputs * self.size - lacking)
         # Nothing replays the lists of a live stream.
-        timeout = None if (ctx.needs_order or ctx.dry) and not source.node.only_live else self.timeout
+        timeout = self.timeout if self._may_vary(ctx) or source.node.only_live else None
+        if self.timeout and not (timeout or ctx.dry):
+            warn(
+                f"The timeout of {self!r} has no effect, as a later stage or another rank needs the same "
+                "lists again. Put batch after stages such as shuffle, and give each rank its own lanes."
+            )
         async with aclosing(self._timed(source, timeout) if timeout else self.batches(source)) as lists:
             async for batches in lists:
                 ends = range(count + len(batches[0]), source.count + 1, self.size)[: len(batches)]
@@ -64,6 +70,10 @@ class _Batch(Batcher):
                 count = ends[-1]
                 yield source.output(batches, at(ends), origins=origins)
                 del batches
+
+    def _may_vary(self, ctx: RunContext) -> bool:
+        """A later journal is no obstacle: a list that differs after a resume is a new call."""
+        return not (ctx.replayed or ctx.shared or ctx.dry)
 
     async def _timed(self, source: Upstream, timeout: float) -> AsyncGenerator[list[list[Any]], None]:
         """Like `batches`. A short list comes alone."""
@@ -89,7 +99,7 @@ class _Batch(Batcher):
             yield [held]
 
     def demand(self, ctx: RunContext) -> Demand:
-        if self.timeout and not (ctx.needs_order or ctx.dry):  # An item's number does not tell its list.
+        if self.timeout and self._may_vary(ctx):  # An item's number does not tell its list.
             return Demand()
         demand = ctx.demand
         rows, limit = self.size if demand.stacked else 0, demand.limit and demand.limit * self.size

@@ -103,6 +103,9 @@ class Concat(_Combine):
             )
         return number
 
+    def has_passed(self, state: Json, number: int) -> bool:
+        return bool(number < (state or 0))
+
     def length(self, ctx: RunContext, *inputs: Node) -> int | None:
         lengths = [node.length(ctx) for node in inputs]
         return None if None in lengths else sum(filter(None, lengths))

@@ -1,6 +1,7 @@
 """Calling a function on each item: `map`, `random_map`, `filter`, and the hidden maps of other stages."""
 
 import inspect
+import json
 import os
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import field as dataclass_field
@@ -20,7 +21,7 @@ from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
-from asyncdata.pipeline.operator import Part, operator
+from asyncdata.pipeline.operator import Part, Summaries, operator
 from asyncdata.pipeline.pipeline import Keeping, Stage
 from asyncdata.pipeline.skip import OnError, check_on_error, skips
 from asyncdata.pipeline.type_variables import In, Out
@@ -29,9 +30,12 @@ from asyncdata.runtime.functions import around, is_async
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.resource import ResourceUse
 from asyncdata.runtime.seeds import Seed, seeder
+from asyncdata.sources.files import FileSource
+from asyncdata.sources.stream import Stream
 from asyncdata.stages.call_wrappers import call_with_own_resource, with_call_options
 from asyncdata.stages.row_fields import get_field, with_field
 from asyncdata.stages.seeding import ONLY_STAGE, Seeded, generator, with_seed
+from asyncdata.storage import public_url
 
 Resource: TypeAlias = Callable[[], object]
 """Gives a context manager, sync or async."""
@@ -264,15 +268,28 @@ class Map(Mapper):
 
         return call
 
-    def journal_name(self, branch: tuple[str, ...]) -> str:
-        """Tells it from other stages that use the folder, in this pipeline or another."""
-        return f"{derive(self.name, _function_name(self.fn), self.earlier_journals, branch):016x}"
+    def journal_names(self, node: Node, branch: tuple[str, ...], summaries: Summaries) -> tuple[str, ...]:
+        """One name outlasts a move of the files, and another their growth."""
+        if not self.journal:
+            return ()
+        [source] = node.inputs
+        stage = [self.name, _function_name(self.fn), self.earlier_journals, branch]
+        choosers = [_function_name(each.fn) for each in source.operators() if isinstance(each, Filter)]
+        streams = [_function_name(each.source) for each in source.sources() if isinstance(each, Stream)]
+        pipeline = [json.dumps(source.describe(), sort_keys=True), source.first_contents, choosers, streams]
+        listings = [summaries(each) or {} for each in source.listers()]
+        data: list[Json] = []
+        if listings and all(any(each.get("content") or ()) for each in listings):
+            data.append(["files", [[each["hash"], each["content"]] for each in listings]])
+        files = [each for each in source.sources() if isinstance(each, FileSource)]
+        data.append(["urls", [[public_url(url) for url in each.urls] for each in files]])
+        return tuple(f"{derive(stage, pipeline, each):016x}" for each in data)
 
     def journal_scope(self, ctx: RunContext) -> str | None:
         return self.journal and self._scope(ctx)
 
     def _scope(self, ctx: RunContext) -> str:
-        return Scope(self.journal_name(ctx.branch), ctx.seed, ctx.epoch, ctx.rounds, ctx.lanes).text()
+        return Scope(" ".join(ctx.journal_names), ctx.seed, ctx.epoch, ctx.rounds, ctx.lanes).text()
 
     async def commit_skips(self, resources: Resources, skipped: list[tuple[str, int]]) -> None:
         assert self.journal

@@ -26,7 +26,7 @@ from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.runtime.functions import around
 from asyncdata.stages.map import Measure, Resource, check_resource
-from asyncdata.stages.repeat import Rounds, in_round
+from asyncdata.stages.repeat import Rounds, in_round, last_round
 from asyncdata.stages.row_fields import token_count
 
 T = TypeVar("T")
@@ -206,6 +206,9 @@ class Mix(Operator):
     @property
     def _drawn(self) -> list[int]:
         return [i for i in range(len(self.names)) if not self.weights or self.weights[i]]
+
+    def round_of(self, state: Json, number: int) -> int:
+        return last_round(state and state[number] and state[number][3])
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"weights": self.weights and list(self.weights), "until": self.until, "sized": bool(self.size)}

@@ -44,6 +44,9 @@ class Repeat(Operator):
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"times": self.times}
 
+    def round_of(self, state: Json, number: int) -> int:
+        return last_round(state)
+
     def demand(self, ctx: RunContext) -> Demand:
         return ctx.demand if ctx.dry and ctx.demand.kept == () else Demand()  # No round is wanted.
 
@@ -100,7 +103,7 @@ class Rounds:
     def __init__(self, source: Upstream, state: Json) -> None:
         number, runs = state if isinstance(state, list) else (state or 0, [])
         self._source, self._ctx = source, source.ctx
-        self._round = _Round(number, [start for count, start in runs for _ in range(count)])
+        self._round = _Round(number, _starts(runs))
         self._empty = 0 if state is None else -1  # The rest of a round may be empty although it was not.
         source.ctx = in_round(self._ctx, number, self._ctx.lane)
 
@@ -143,6 +146,16 @@ class Rounds:
         # Shuffling can lead a lane past the data by chance, so look at one whole round.
         node = self._source.node
         return ctx.lanes == 1 or node.live or not await _has_items(node, ctx, self.number)
+
+
+def last_round(state: Json) -> int:
+    """The last one that a state of `Rounds` names. A replay must find a later one's skips in their places."""
+    number, runs = state if isinstance(state, list) else (state or 0, [])
+    return int(number + max((n for n, start in enumerate(_starts(runs), 1) if start), default=0))
+
+
+def _starts(runs: Json) -> list[Position]:
+    return [start for count, start in runs for _ in range(count)]
 
 
 def in_round(ctx: RunContext, number: int, lane: int) -> RunContext:

@@ -149,9 +149,62 @@ def test_a_local_state_cannot_tell_the_round_and_says_so(tmp_path):
     add(tmp_path, 0, 1)
     _, state = resumed(pipeline, None, 3, **options)
     add(tmp_path, 2)
-    with pytest.warns(UserWarning, match="merge_states"):
+    with pytest.warns(UserWarning, match="merge_states") as caught:
         found, _ = resumed(pipeline, state, 30, **options)
+    assert len([each for each in caught if "newer" in str(each.message)]) == 1
     assert set(found) == set(rows(2))
+
+
+def test_finding_the_round_runs_no_stage(tmp_path):
+    def job():
+        files, numbers = ad.read(tmp_path) | ad.repeat(), ad.stream(iter(range(-1000, 0)))
+        return ad.mix([files, numbers]) | ad.shuffle(8)
+
+    add(tmp_path, 0, 1)
+    first, state = resumed(job(), None, 20)
+    add(tmp_path, 2)
+    second, _ = resumed(job(), state, 200)
+    assert set(rows(3)) <= set(second) and Counter(first + second)[-1000] == 1
+
+
+@pytest.mark.parametrize("taken", [3, *(pytest.param(n, marks=slow) for n in (1, 7, 12, 22))])
+@pytest.mark.parametrize(
+    ("later", "options"),
+    [
+        (ad.batch(1), {"global_batch": 20, "lanes": 1}),
+        (ad.shuffle(20) | ad.batch(1), {"global_batch": 5, "lanes": 2}),
+        (ad.bucket(2, buffer=19), {}),
+        (ad.batch(19) | ad.unbatch() | ad.batch(1), {}),
+        (ad.map(tuple, on_error=ad.Skip()) | ad.shuffle(9) | ad.batch(1), {}),
+    ],
+)
+def test_what_a_position_relies_on_keeps_its_files(tmp_path, later, options, taken):
+    pipeline = ad.read(tmp_path, shuffle_files=True) | with_round() | ad.repeat() | later
+    add(tmp_path, 0, 1)
+    first, state = resumed(pipeline, None, taken, **options)
+    add(tmp_path, 2)
+    second, _ = resumed(pipeline, state, 300, **options)
+    check_rounds([item for batch in first + second for item in batch], [2, 3], unfinished=12)
+
+
+def test_a_state_that_does_not_say_how_far_it_relies_keeps_them_out_once(tmp_path):
+    pipeline = ad.read(tmp_path) | with_round() | ad.repeat() | ad.shuffle(20)
+    add(tmp_path, 0, 1)
+    first, _ = resumed(pipeline, None, 10)
+    add(tmp_path, 2)
+    second, state = resumed(pipeline, json.loads(SAVED.with_name("unrecorded.json").read_text()), 50)
+    third, state = resumed(pipeline, state, 300)
+    assert {item for item, _ in second} == set(rows(2))
+    check_rounds(first + second + third, [2, 3], unfinished=8)
+
+
+def test_a_stored_state_says_how_far_it_relies(tmp_path):
+    pipeline = ad.read(tmp_path) | with_round() | ad.repeat() | ad.shuffle(20)
+    add(tmp_path, 0, 1)
+    first, _ = resumed(pipeline, None, 10)
+    add(tmp_path, 2)
+    second, _ = resumed(pipeline, json.loads(SAVED.with_name("recorded.json").read_text()), 200)
+    check_rounds(first + second, [2, 3], unfinished=8)
 
 
 def test_stored_states(tmp_path):

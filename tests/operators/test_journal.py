@@ -109,6 +109,53 @@ def test_pruning_leaves_just_what_is_needed(tmp_path):
         ad.prune_journal(ad.items([1]), keep=[])
 
 
+def put(folder, name, first):
+    folder.mkdir(exist_ok=True)
+    (folder / f"{name}.jsonl").write_text("".join(f"{first + n}\n" for n in range(6)))
+
+
+@pytest.mark.parametrize("other", ["items", "files", "filter", "seed"])
+def test_pruning_leaves_other_pipelines_and_seeds(tmp_path, other):
+    put(tmp_path / "train", 0, 10), put(tmp_path / "val", 0, 20)
+    numbers, ask = ad.items(range(12)), ad.map(Oracle(), journal=tmp_path / "journal")
+    train, val = {
+        "items": (numbers, ad.items(range(100, 112))),
+        "files": (ad.read(tmp_path / "train"), ad.read(tmp_path / "val")),
+        "filter": (numbers | ad.filter(lambda n: n % 2), numbers | ad.filter(lambda n: n % 3)),
+        "seed": (numbers, numbers),
+    }[other]
+    train, val, seed = train | ask, val | ask, int(other == "seed")
+    answers, states = run(val, seed=seed)
+    outputs, own = run(train)
+    assert ad.prune_journal(train, keep=[own[-1]]) >= len(outputs)
+    if not seed:
+        ad.prune_journal(train, keep=[])
+    assert run(val, states[0], seed=seed)[0] == answers
+
+
+@pytest.mark.filterwarnings("ignore:.*newer than the state")
+def test_entries_outlast_moved_and_added_files_and_later_stages(tmp_path):
+    def job(folder):
+        return ad.read(tmp_path / folder) | ad.map(Oracle(), journal=tmp_path / "journal")
+
+    put(tmp_path / "a", 0, 10)
+    answers, states = run(job("a"))
+    (tmp_path / "a").rename(tmp_path / "b")
+    put(tmp_path / "b", 1, 20)
+    assert run(job("b"), states[2])[0] == answers[2:]
+    assert run(job("b") | ad.batch(6))[0][0] == answers
+    assert ad.prune_journal(job("b"), keep=[]) == 12
+
+
+def test_a_batch_before_a_journal_keeps_its_timeout(tmp_path):
+    put(tmp_path / "data", 0, 10)
+    batches = ad.read(tmp_path / "data", watch=0.05) | ad.batch(8, timeout=0.01)
+    [first], _ = run(batches | ad.map(len, journal=tmp_path / "journal"), steps=1, timeout=10)
+    assert 0 < first <= 6
+    with pytest.warns(UserWarning, match="timeout of .* has no effect"):
+        assert len(list(ad.items(range(8)) | ad.batch(4, timeout=0.01) | ad.shuffle(2))) == 2
+
+
 def test_equal_inputs_each_get_their_own_call(tmp_path):
     oracle, answers = Oracle(), []
     for seed in (0, 1):
