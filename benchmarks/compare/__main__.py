@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 from statistics import median
 from typing import NamedTuple
-from xml.sax.saxutils import escape
 
+from benchmarks.chart import Bar, chart
 from benchmarks.compare.corpus import Corpus
 from benchmarks.compare.trial import OURS, Trial
 from benchmarks.compare.workloads import WORKLOADS
@@ -65,33 +65,9 @@ def table(results: list[Result]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in rows)
 
 
-def chart(results: list[Result]) -> str:
-    """An SVG of the ratios. It brings its own background, so it reads the same on light and dark pages."""
-    left, top, step, width = 320, 46, 28, 760
-    bottom = top + step * len(results)
-    unit = (width - left - 70) / max(1, *(result.ratio for result in results))
-    title = "Samples a second, as a multiple of the fastest peer's"
-    parts = [
-        f'<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {width} {bottom + 30}" role="img" '
-        'font-family="sans-serif" font-size="13" fill="#1f2328">',
-        f"<title>{title}</title>",
-        '<rect width="100%" height="100%" rx="8" fill="#f6f8fa"/>',
-        f'<text x="16" y="28" font-size="15" font-weight="bold">{title}</text>',
-    ]
-    for row, result in enumerate(results):
-        y, length = top + row * step, result.ratio * unit
-        parts += [
-            f'<text x="16" y="{y + 15}" font-weight="bold">{result.workload}</text>',
-            f'<text x="96" y="{y + 15}" fill="#59636e">{escape(result.peer.name)}</text>',
-            f'<rect x="{left}" y="{y}" width="{length:.0f}" height="20" rx="2" fill="#4c9aed"/>',
-            f'<text x="{left + max(length, unit) + 6:.0f}" y="{y + 15}">{result.ratio:.1f}x</text>',
-        ]
-    parts += [
-        f'<path d="M{left + unit:.0f} {top - 4}V{bottom}" stroke="#1f2328" stroke-dasharray="3 3"/>',
-        f'<text x="{left + unit:.0f}" y="{bottom + 16}" text-anchor="middle">the peer</text>',
-        "</svg>\n",
-    ]
-    return "\n".join(parts)
+def ratios(results: list[Result]) -> str:
+    bars = [Bar(each.workload, each.peer.name, each.ratio, f"{each.ratio:.1f}x") for each in results]
+    return chart("Samples a second, as a multiple of the fastest peer's", bars, 1, "the peer")
 
 
 def parse() -> argparse.Namespace:
@@ -138,7 +114,7 @@ def main() -> None:
             results.append(contest(trial, options.rounds, peers, limits))
     print(table(results))
     if options.chart:
-        options.chart.write_text(chart(results))
+        options.chart.write_text(ratios(results))
 
 
 if __name__ == "__main__":
