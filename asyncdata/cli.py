@@ -7,8 +7,10 @@ import os
 import pkgutil
 import sys
 import time
+import warnings
 from argparse import Namespace
 from collections.abc import Sequence
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +18,7 @@ from asyncdata.errors import Error, FormatError, StateError, brief, printable, r
 from asyncdata.formats.base import Unreadable
 from asyncdata.loader import Loader
 from asyncdata.loader.state_format import KEY, MOST_TEXT, decode
+from asyncdata.loader.stats import findings
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import Skip
@@ -23,6 +26,8 @@ from asyncdata.sources.files import files
 from asyncdata.sources.read import read
 from asyncdata.sources.records import Records, catalog_of
 from asyncdata.stages.batch import batch
+from asyncdata.stages.map import map as map_stage
+from asyncdata.stages.shuffle import shuffle
 
 _STATUSES = (
     "Exit status: 0 if all is well, 1 if `check` finds damage, 2 for any other error, 130 after Ctrl-C."
@@ -66,7 +71,13 @@ def _parser() -> argparse.ArgumentParser:
 
     add(ls, "list the files")
     add(peek, "show the first records").add_argument("-n", "--count", type=int, default=3)
-    add(check, "read every record, and list the damage")
+    checking = add(check, "read every record, list the damage, and try how well the files shuffle")
+    checking.add_argument(
+        "--ranks", type=_positive, action="append", metavar="N", help="try so many ranks (default: 1 and 512)"
+    )
+    checking.add_argument(
+        "--buffer", type=_positive, default=1000, metavar="N", help="try this shuffle buffer (default: 1000)"
+    )
     add(index, "make the indexes that Records needs").add_argument(
         "--index", metavar="FOLDER", help="a folder or URL for them (default: the user's cache folder)"
     )
@@ -85,6 +96,12 @@ def _options(text: str) -> dict[str, Any]:
     if not isinstance(options, dict):
         raise argparse.ArgumentTypeError("must be a JSON object")  # Not quoted, as it may hold a secret.
     return options
+
+
+def _positive(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError("must be a whole number above 0")
+    return int(text)
 
 
 class Output:
@@ -142,10 +159,30 @@ def check(given: Namespace, output: Output) -> int:
                 output.progress(f"{records:,} records read, {problems:,} damaged places so far")
     except Unreadable as error:  # It cannot be skipped.
         report(FormatError(f"{error} The check stops here."))
+    else:
+        for ranks in given.ranks or (1, 512):
+            _try_on(ranks, records, given, output)
     output.show(
         {"records": records, "damaged": problems}, f"{records:,} sound records, {problems:,} damaged places"
     )
     return int(problems > 0)
+
+
+def _try_on(ranks: int, records: int, given: Namespace, output: Output) -> None:
+    """Run the first batches of one rank, with shuffled files and a window, and say what its stats find."""
+    source = _read(given, shuffle_files=True, on_error=Skip(1, FormatError))
+    pipeline = source | map_stage(lambda record: None) | shuffle(given.buffer) | batch(256)
+    with warnings.catch_warnings(action="ignore"), Loader(pipeline, rank=0, world_size=ranks) as loader:
+        list(islice(loader, 8))
+    stats = loader.stats()
+    if not stats.places or (records <= given.buffer and not (given.ranks or stats.read_advice)):
+        return  # So few records can be shuffled in memory.
+    facts = stats.to_dict()
+    names = ("samples", "places", "shuffle_advice", "read_factor", "read_advice")
+    title = f"With shuffle_files=True and shuffle({given.buffer}), on {ranks:,} rank{'s' * (ranks > 1)}:"
+    output.show(
+        {"ranks": ranks, **{name: facts[name] for name in names}}, "\n  ".join([title, *findings(stats)])
+    )
 
 
 def index(given: Namespace, output: Output) -> int:

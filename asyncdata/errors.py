@@ -24,6 +24,9 @@ class StorageError(Error):
 class FormatError(Error):
     """A file's bytes are not what its format says."""
 
+    reported_elsewhere = False
+    """Several lanes meet this damage, and a `Skip` counts it in another one."""
+
 
 class StateError(Error):
     """A saved state is damaged, or does not fit this loader."""

@@ -115,6 +115,8 @@ class Parquet(IndexedFormat[_Footer]):
             try:
                 yield from self._read(source, index, group, wanted)
             except FormatError as error:
+                # The range with the group's last row decodes all of it, and so meets the same damage.
+                error.reported_elsewhere = end < group.rows.stop
                 yield error
 
     def _open(self, source: Source, file: RandomAccess, held: "_SparseFile") -> _Footer:

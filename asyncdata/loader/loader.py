@@ -194,7 +194,8 @@ class Loader(Generic[T_co]):
 
     def stats(self) -> Stats:
         """Where this rank's time has gone since the loader was made, workers included."""
-        return stats_of(self._engine.node, self._engine.stopwatch, self._engine.settings.workers)
+        engine = self._engine
+        return stats_of(engine.node, engine.stopwatch, engine.settings.workers, engine.settings.global_batch)
 
     def __iter__(self) -> Iterator[T_co]:
         return checked_for_lightning(SyncEpochIterator(self._engine), self._engine, sys._getframe().f_back)

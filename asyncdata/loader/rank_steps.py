@@ -150,6 +150,7 @@ class _StreamLane(_OrderLane):
         super().__init__(cut, start, ctx.lane, state)
         # A resume within a step needs the same samples again.
         ctx = replace(ctx, shared=ctx.shared or start.plan.is_shared(ctx.lane), replayed=True)
+        ctx = replace(ctx, replica=int(not start.plan.is_first(ctx.lane)))
         self._quota, self._turn = None if ctx.pace is Pace.FREE else Quota(), start.turn
         ctx, origin = replace(ctx, quota=self._quota), StartPosition(cut.order.resumable(self.opening))
         self._log = PositionLog(0, origin)

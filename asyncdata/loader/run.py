@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from asyncdata.errors import Error, WorkerError
+from asyncdata.errors import Error, WorkerError, warn
 from asyncdata.loader.added_files import resumed_infos
 from asyncdata.loader.audit import Audit
 from asyncdata.loader.counted import has_counted_batches
@@ -96,6 +96,7 @@ class Run:
         self.agreed = not self.peers
         """Whether the ranks have compared their terms, if they must."""
         stopwatch.lanes = 1 if self.plan else len(self.dealer.mine)
+        stopwatch.all_lanes, stopwatch.world_size = (self.plan or self.dealer).lanes, ranks.world_size
         self.open = True
         self.chunk: Chunk | None = None
         self.items: list[Any] = []
@@ -149,6 +150,8 @@ class Run:
         return self._started
 
     def _take(self, queue: ChunkQueue) -> bool:
+        for text in self.stopwatch.meters.new_warnings():
+            warn(text)
         self.open = False  # Unless a chunk comes.
         if chunk := queue.peek():
             self.chunk, self.items, self.used, self.open = chunk, chunk.items, 0, True
@@ -326,12 +329,13 @@ class Run:
         return open_lane
 
     def _opener(self, ctx: RunContext) -> OpenLane:
-        node, run = self.node, self._runner(ctx, self.dealer.mine)
+        node, dealer, run = self.node, self.dealer, self._runner(ctx, self.dealer.mine)
 
         def open_lane(lane: int, position: Position, hand: Hand | None) -> Chunks:
+            own = replace(ctx, lane=lane, replica=int(not dealer.is_first(lane)))
             if hand is None or hand.is_whole:
-                return run(node, replace(ctx, lane=lane), position)
-            return run(node, replace(ctx, lane=lane, shared=True, demand=Demand(hand)), position)
+                return run(node, own, position)
+            return run(node, replace(own, shared=True, demand=Demand(hand)), position)
 
         return open_lane
 

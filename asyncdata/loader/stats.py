@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from asyncdata.errors import printable
+from asyncdata.loader.shuffle_quality import quality_of
 from asyncdata.pipeline import display
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
@@ -55,6 +56,11 @@ class Stats:
         bytes: What all stages have read.
         bottleneck: The stage that holds the others up, or None if that is the training loop.
         advice: One sentence on that.
+        places: About how many separate places of the data a batch draws on, once something has been read.
+        samples: How many samples that figure is for: those of a batch, or 256 if nothing is batched.
+        shuffle_advice: What would improve the shuffle, if one was asked for and it is weak.
+        read_factor: How many times its share of the files' bytes this rank reads.
+        read_advice: For each source of which it reads far more than its share, the cause and the way out.
     """
 
     stages: tuple[StageStats, ...]
@@ -64,11 +70,16 @@ class Stats:
     bytes: int
     bottleneck: str | None
     advice: str
+    places: int | None
+    samples: int | None
+    shuffle_advice: str | None
+    read_factor: float
+    read_advice: tuple[str, ...]
     _trace: tuple[tuple[str, TraceEvent], ...] = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         values = {name: value for name, value in vars(self).items() if name != "_trace"}
-        return {**values, "stages": list(map(asdict, self.stages))}
+        return {**values, "stages": list(map(asdict, self.stages)), "read_advice": list(self.read_advice)}
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
         """Write the last 20,000 chunks and waits as a trace, which Perfetto and `chrome://tracing` open."""
@@ -90,13 +101,14 @@ class Stats:
         rows = [_HEADINGS, *self._rows()]
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        return "\n".join([*lines, self._totals(), printable(self.advice)])
+        return "\n".join([*lines, self._totals(), *map(printable, [*findings(self), self.advice])])
 
     def _repr_html_(self) -> str:
         head = "".join(f"<th>{heading}</th>" for heading in _HEADINGS)
         rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._rows())
         body = "".join(f"<tr>{row}</tr>" for row in rows)
-        return f"<table><tr>{head}</tr>{body}</table><p>{self._totals()}<br>{html.escape(self.advice)}</p>"
+        notes = "<br>".join(map(html.escape, [self._totals(), *findings(self), self.advice]))
+        return f"<table><tr>{head}</tr>{body}</table><p>{notes}</p>"
 
     def _rows(self) -> list[tuple[str, ...]]:
         return [
@@ -119,7 +131,14 @@ class Stats:
         )
 
 
-def stats_of(root: Node, stopwatch: Stopwatch, workers: int) -> Stats:
+def findings(stats: Stats) -> list[str]:
+    """The lines on the shuffle, and on reading more than a share."""
+    places = f"{stats.places:,} separate places" if stats.places and stats.places > 1 else "one place"
+    figure = stats.places and f"A batch of {stats.samples:,} draws on about {places} of the data."
+    return [line for line in (figure, stats.shuffle_advice, *stats.read_advice) if line]
+
+
+def stats_of(root: Node, stopwatch: Stopwatch, workers: int, global_batch: int | None) -> Stats:
     meters, seconds = stopwatch.meters, stopwatch.seconds
     nodes = list({id(node): node for node in root.nodes()}.values())
     wholes = {
@@ -153,8 +172,22 @@ def stats_of(root: Node, stopwatch: Stopwatch, workers: int) -> Stats:
         for span in meters.events.copy()
     ]
     fetched = sum(stage.bytes for stage in stages.values())
+    samples, places, shuffle_advice = quality_of(root, stopwatch, global_batch) or (None, None, None)
+    needed, share = (sum(getattr(meters.of(node), name) for node in nodes) for name in ("needed", "share"))
     return Stats(
-        tuple(stages.values()), seconds, stopwatch.starting, waited, fetched, bottleneck, advice, tuple(spans)
+        tuple(stages.values()),
+        seconds,
+        stopwatch.starting,
+        waited,
+        fetched,
+        bottleneck,
+        advice,
+        places,
+        samples,
+        shuffle_advice,
+        max(1.0, needed / (share or 1)),
+        tuple(meters.warnings.values()),
+        tuple(spans),
     )
 
 

@@ -103,6 +103,11 @@ class Dealer:
         """How many ranks run an average lane."""
         return self.class_size if self.pooled else 1 + (self.world_size - self.classes) / self.lanes
 
+    def is_first(self, lane: int) -> bool:
+        """Whether no lower rank runs one of this rank's lanes."""
+        place = self.rank // self.classes * (self.lanes // self.classes)
+        return place <= (0 if self.pooled else lane // self.classes * self.class_size)
+
     def hand(self, lane: int, state: Sequence[Any]) -> Hand:
         given, start, ahead = _parts(state)
         cycle, size = self.lanes // self.classes, self.class_size

@@ -56,6 +56,10 @@ class StepPlan:
         first, stop = self.cuts[0] * self.lanes, self.cuts[-1] * self.lanes
         return not first <= lane * self.size <= stop - self.size
 
+    def is_first(self, lane: int) -> bool:
+        """Whether no lower rank runs one of this rank's lanes."""
+        return self.cuts[0] * self.lanes <= lane * self.size
+
     def places(self, lane: int, turn: int) -> range:
         phase = turn % self.lanes
         return range(*(-((phase - each * self.size) // self.lanes) for each in (lane, lane + 1)))

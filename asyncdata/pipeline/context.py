@@ -90,6 +90,8 @@ class RunContext(Context):
     """A later stage reads these items again on a resume, and needs the same ones."""
     shared: bool = False
     """Another lane or rank computes these items too, and needs the same ones."""
+    replica: int = 0
+    """Where several lanes or ranks compute these items, it is 0 in the one that reports their skips."""
     audit: int | None = 0
     """Tags the skips of shared items for a loader's `Audit`. None if that cannot hear of them all."""
     journaled: bool = False

@@ -70,7 +70,8 @@ class Counts:
 
 class ErrorBudget:
     def __init__(self, ctx: RunContext, stage: Operator, on_error: OnError) -> None:
-        self.counts = ctx.resources.shared((Counts, id(stage)), Counts)
+        self.counts = ctx.resources.shared((Counts, id(stage), ctx.replica), Counts)
+        self._reports = not ctx.replica
         self._threads = ctx.resources.threads
         self._stage, self._meter = stage, ctx.meter
         self._skip = on_error if isinstance(on_error, Skip) else None
@@ -97,15 +98,24 @@ class ErrorBudget:
                 f"which is more than Skip(max_fraction={self._skip.max_fraction})."
             )
             raise error
-        self._meter.skips += 1
-        counts.streak, counts.streak_in = 1 + counts.streak * (counts.streak_in == self._pass), self._pass
-        self._last_error = None if self._passed else error
+        self.pass_over(error)
         if index is not None:
             self._unsettled.append(index)
+        if not self._reports:
+            return
+        self._meter.skips += 1
         reason = redact(f"{type(error).__name__}: {error}")
         log.warning("%r skipped %s (%d so far). %s", self._stage, what, counts.skipped, reason)
         if self._skip.callback:
             await self._threads.run(self._skip.callback, error)
+
+    def pass_over(self, error: BaseException) -> None:
+        """Go on without counting a skip, as where another lane does. Raise if `error` may not be skipped."""
+        if not self.covers(error):
+            raise error
+        counts = self.counts
+        counts.streak, counts.streak_in = 1 + counts.streak * (counts.streak_in == self._pass), self._pass
+        self._last_error = None if self._passed else error
 
     def passed(self, inputs: int) -> None:
         """So many inputs have been settled, with those whose indexes were given to `skip`."""

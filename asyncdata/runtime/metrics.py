@@ -11,6 +11,8 @@ from time import perf_counter
 from typing import Any, NamedTuple
 
 _MOST_EVENTS = 20_000
+PLACE_RECORDS = 256
+"""So many consecutive records of a file or block count as one place of the data."""
 
 
 @dataclass(slots=True)
@@ -25,6 +27,22 @@ class Meter:
     skips: int = 0
     retries: int = 0
     bytes: int = 0
+    # The rest are counted by `read` alone.
+    share: int = 0
+    """The bytes of the spans that it has opened."""
+    needed: int = 0
+    """The bytes that it must fetch for them."""
+    divisible: int = 0
+    """How many of them are of files that can be read in blocks."""
+    records: int = 0
+    places: int = 0
+    """How many places those records are from."""
+    widths: int = 0
+    """The sum, over the records, of the spans that were open."""
+    passes: int = 0
+    """How often a lane has been read from its start to its end."""
+    passed: int = 0
+    """The records of those passes."""
 
 
 _COUNTS = [field.name for field in fields(Meter)]
@@ -40,7 +58,7 @@ class TraceEvent(NamedTuple):
     process: int
 
 
-Reading = tuple[list[list[float]], list[TraceEvent], list[Any]]
+Reading = tuple[list[list[float]], list[TraceEvent], list[Any], dict[int, str]]
 
 retrying: ContextVar[Meter | None] = ContextVar("retrying", default=None)
 """Where the storage counts the retries of the current task."""
@@ -55,6 +73,9 @@ class Meters:
         self.events: deque[TraceEvent] = deque(maxlen=_MOST_EVENTS)
         self.reports: list[Any] = []
         """For the `Audit`, which compares them with those of other lanes and ranks."""
+        self.warnings: dict[int, str] = {}
+        """The first of each stage, by its number. The training process issues them."""
+        self._issued = 0
 
     def of(self, node: object) -> Meter:
         return self._meters[self._numbers[id(node)]] if id(node) in self._numbers else Meter()
@@ -69,10 +90,20 @@ class Meters:
             meter.asked += end - start
             self.events.append(TraceEvent(number, lane, start, end, os.getpid()))
 
+    def warn(self, meter: Meter, text: str) -> None:
+        for number, each in enumerate(self._meters):
+            if each is meter:
+                self.warnings.setdefault(number, text)
+
+    def new_warnings(self) -> list[str]:
+        issued, self._issued = self._issued, len(self.warnings)
+        return list(self.warnings.values())[issued:] if issued < self._issued else []
+
     def take(self) -> Reading:
         """What has been counted since the last call, for a worker to send."""
         counts = [[getattr(meter, name) for name in _COUNTS] for meter in self._meters]
-        reading, self.reports = (counts, list(self.events), self.reports), []
+        reading = counts, list(self.events), self.reports, self.warnings
+        self.reports, self.warnings = [], {}
         for meter in self._meters:
             Meter.__init__(meter)
         self.events.clear()
@@ -84,6 +115,8 @@ class Meters:
                 setattr(meter, name, getattr(meter, name) + count)
         self.events.extend(reading[1])
         self.reports += reading[2]
+        for number, text in reading[3].items():
+            self.warnings.setdefault(number, text)
 
 
 def profiled(name: str) -> AbstractContextManager[object]:
@@ -99,6 +132,8 @@ class Stopwatch:
     def __init__(self, meters: Meters) -> None:
         self.meters = meters
         self.lanes = 1
+        self.all_lanes = self.world_size = 1
+        """Of the whole job."""
         self.starting = 0.0
         """The waits for the first batch of each run."""
         self.waited = 0.0

@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from asyncdata.errors import FormatError
 from asyncdata.formats import Format, RecordChunk
-from asyncdata.formats.base import Blanks, Parsed
+from asyncdata.formats.base import Blanks, IndexedFormat, Parsed
 from asyncdata.formats.placeholders import HEAD_BYTES, refuse_placeholder
 from asyncdata.formats.streams import ByteStream
 from asyncdata.order.shares import dealt
@@ -43,6 +43,19 @@ class FileReader:
         self._wants_origins = origins
         self.url, self.size, self.blanks = public_url(file.url), file.size, blanks
         self._file, self._part, self._format, self._start, self._ahead = file, part, format, mark, ahead
+        self.share = part[1] - part[0] if part else file.size or 0
+        """The bytes that the span stands for."""
+        self.is_dealt = bool(part) and file.size is not None and not format.splittable
+        self.needed = (
+            file.size or 0 if self.is_dealt else 0 if isinstance(format, IndexedFormat) else self.share
+        )
+        """The bytes that it must fetch for them, as far as is known yet."""
+        self.counted = 0
+        """How many of those a `SpanMeter` has counted."""
+        self.seen: int = mark[1] if self.is_dealt and mark else 0
+        """The sound records so far of a file that is dealt out, with those of other lanes."""
+        self._damaged = 0
+        """The damaged records since the last sound one."""
         self._parsed: deque[Found | BaseException | None] = deque()
         self._change = Signal()
         self._started = self._closed = False
@@ -56,6 +69,10 @@ class FileReader:
         if not self._started:
             self._started = True
             threads.submit(self._parse, threads.turns.taken() if self._format.takes_turns else nullcontext())
+
+    @property
+    def format(self) -> Format:
+        return self._format
 
     @property
     def parsed(self) -> bool:
@@ -88,6 +105,8 @@ class FileReader:
         """Fetch ranges that the format is going to ask for."""
         streams = [RangeStream(self._file, *edges) for edges in ranges if edges not in self._expected]
         self._expected.update({(stream.start, stream.end): stream for stream in streams})
+        if isinstance(self._format, IndexedFormat):
+            self.needed += sum(stop - start for start, stop in ranges)
         self._ahead.announce(streams)
 
     def _fetch(self, start: int, stop: int | None) -> Iterator[memoryview]:
@@ -148,7 +167,7 @@ class FileReader:
             records, keep = self._open()
             with turn, finishing(records := self._explained(records)):
                 for found in records:
-                    kept = found if isinstance(found, FormatError) else keep(found)
+                    kept = self._assigned(found) if isinstance(found, FormatError) else keep(found)
                     if isinstance(kept, FormatError) or kept[0]:
                         self._parsed.append(kept)
                         self._change.notify()
@@ -158,10 +177,17 @@ class FileReader:
                         return
         except BaseException as error:
             if not self._closed:
-                self._parsed.append(error)
+                self._parsed.append(self._assigned(error) if isinstance(error, FormatError) else error)
         finally:
             self._parsed.append(None)
             self._change.notify()
+
+    def _assigned(self, error: FormatError) -> FormatError:
+        """Damage is dealt out as records are. It takes no number, as marks count only the sound ones."""
+        if self.is_dealt and self._part and self.size:
+            error.reported_elsewhere = not len(dealt(self.seen + self._damaged, 1, self._part, self.size))
+            self._damaged += 1
+        return error
 
     def _open(self) -> tuple[Iterator[RecordChunk | FormatError], Callable[[RecordChunk], Found]]:
         part, size = self._part, self.size
@@ -169,11 +195,10 @@ class FileReader:
             return self._format.records(self, self._start or 0), self._all
         if self._format.splittable:
             return self._format.between(self, *part, self._start), self._all
-        cursor, seen = self._start or (0, 0)
+        cursor = self._start[0] if self._start else 0
 
         def keep(found: RecordChunk) -> Found:
-            nonlocal seen
-            first, seen = seen, seen + len(found.items)
+            first, self.seen, self._damaged = self.seen, self.seen + len(found.items), 0
             places = dealt(first, len(found.items), part, size).tolist()
             items, cursors, origins = self._all(found)
             marks = [[int(cursors[i]), first + i + 1] for i in places]

@@ -15,6 +15,7 @@ from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, Position
 from asyncdata.pipeline.skip import ErrorBudget
 from asyncdata.runtime.threads import Threads
 from asyncdata.sources.file_reader import FileReader
+from asyncdata.sources.span_meter import SpanMeter
 
 _UPCOMING = 48
 """How many files may be fetched ahead of the open ones, if they are small enough to fit."""
@@ -28,12 +29,15 @@ class _Slot:
         self.items: list[Any] = []
         self.marks: Sequence[Json] = ()
         self.origins: list[Origin] = []
+        self.passed = 0
+        """How many of its file's records it has passed."""
 
     def give(self, count: int) -> tuple[list[Any], tuple[int, Json, Sequence[Json]]]:
         """The next records, and what it takes to tell the slot's mark after any of them."""
         items, track = self.items[:count], (self.span, self.mark, self.marks[:count])
         if count:
             self.mark, self.marks = self.marks[count - 1], self.marks[count:]
+            self.passed = self.mark[1] if self.reader.is_dealt else self.passed + count
             del self.items[:count], self.origins[:count]
         return items, track
 
@@ -50,9 +54,10 @@ class Interleave:
         opened: Callable[[], None],
         threads: Threads,
         budget: ErrorBudget,
+        meter: SpanMeter,
     ) -> None:
         self._spans, self._open, self._on_opened = spans, open, opened
-        self._threads, self._budget = threads, budget
+        self._threads, self._budget, self._meter = threads, budget, meter
         first = min(width, spans)
         state = state or (first, [(span, None) for span in range(first)])
         self._opened: int = state[0]
@@ -63,16 +68,21 @@ class Interleave:
     async def chunks(self) -> Chunks:
         slots = self._slots
         try:
-            slots.extend(_Slot(span, mark, self._open(span, mark)) for span, mark in self._first)
+            slots.extend(_Slot(span, mark, self._reader(span, mark)) for span, mark in self._first)
             self._look_ahead()
             while slots:
                 if slots[0].items:
                     yield self._round()
                 else:
                     await self._refill(slots[0])
+            self._meter.finish()
         finally:
             for reader in [*(slot.reader for slot in slots), *self._upcoming]:
                 reader.close()
+
+    def _reader(self, span: int, mark: Json) -> FileReader:
+        self._meter.opened(reader := self._open(span, mark))
+        return reader
 
     def _round(self) -> Chunk:
         """As many turns as the records at hand allow."""
@@ -88,9 +98,13 @@ class Interleave:
             count = len(range(turn, total, width))
             if origins:
                 origins[turn::width] = slot.origins[:count]
+            before = slot.passed
             items[turn::width], track = slot.give(count)
+            self._meter.count_places(before, slot.passed, count)
+            self._meter.count_bytes(slot.reader)
             tracks.append(track)
         slots.rotate(-total)
+        self._meter.count_chunk(total, width)
         self._budget.counts.seen += total
         self._budget.passed(total)
         return Chunk(items, partial(_position, self._opened, tracks), origins)
@@ -101,12 +115,17 @@ class Interleave:
         if isinstance(parsed, tuple):
             slot.items, slot.marks, slot.origins = parsed
         elif isinstance(parsed, FormatError):  # Only damage is skipped: unlike a network fault, it recurs.
-            self._budget.counts.seen += 1
-            await self._budget.skip(parsed, f"a damaged part of {redact(slot.reader.url)}")
+            if parsed.reported_elsewhere:
+                self._budget.pass_over(parsed)
+            else:
+                self._budget.counts.seen += 1
+                await self._budget.skip(parsed, f"a damaged part of {redact(slot.reader.url)}")
         elif parsed:
             blame(parsed, f"read, on {redact(slot.reader.url)}")
             raise parsed
         else:
+            if slot.reader.seen:  # Not all has failed, though other lanes may have got the sound records.
+                self._budget.passed(1)
             self._slots.popleft().reader.close()
             if self._upcoming:
                 self._slots.appendleft(_Slot(self._opened, None, self._upcoming.popleft()))
@@ -116,7 +135,7 @@ class Interleave:
     def _look_ahead(self) -> None:
         upcoming = self._upcoming
         for span in range(self._opened + len(upcoming), min(self._opened + _UPCOMING, self._spans)):
-            upcoming.append(self._open(span, None))
+            upcoming.append(self._reader(span, None))
         self._on_opened()
         for slot in self._slots:
             slot.reader.start(self._threads)

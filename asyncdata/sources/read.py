@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from asyncdata import checks
-from asyncdata.errors import is_web
+from asyncdata.errors import is_web, warn
 from asyncdata.formats import Format, check_format, format_for
 from asyncdata.formats.base import Blanks
 from asyncdata.formats.choice import decoded, settles
@@ -25,6 +25,7 @@ from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.files import FileSource, Urls, check_access
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.layouts import check_layouts
+from asyncdata.sources.span_meter import SpanMeter
 from asyncdata.sources.watch import Watch, check_watch
 from asyncdata.storage import Listing, Storage, Transfer, check_urls
 from asyncdata.storage.read_ahead import ReadAhead
@@ -80,6 +81,11 @@ class Read(FileSource, Downloader):
     async def source_info(self, resources: Resources) -> Listing:
         listing = await super().source_info(resources)
         await self.check_listing(listing, resources)
+        if self.shuffle_files and len(listing) == 1:
+            warn(
+                f"{self!r} has one file, so shuffle_files=True does nothing. Pass shuffle=True instead, "
+                "which shuffles the blocks of a file that is not compressed as a whole."
+            )
         return listing
 
     async def check_listing(self, listing: Listing, resources: Resources) -> None:
@@ -106,7 +112,10 @@ class Read(FileSource, Downloader):
             )
 
         budget = ErrorBudget(ctx, self, self.on_error)
-        turns = Interleave(len(spans), self._width, state, open, ahead.top_up, ctx.resources.threads, budget)
+        meter = SpanMeter(ctx, self, from_start=state is None)
+        turns = Interleave(
+            len(spans), self._width, state, open, ahead.top_up, ctx.resources.threads, budget, meter
+        )
         async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
             async for chunk in chunks:
                 yield chunk

@@ -178,7 +178,7 @@ def _unsplit(ctx: RunContext) -> RunContext:
     return replace(ctx, lane=0, lanes=1, shared=ctx.shared or ctx.lanes > 1)
 
 
-def _open_unsplit(stage: Operator, source: Upstream) -> None:
+def _open_unsplit(stage: _Slice, source: Upstream) -> None:
     lanes = source.ctx.lanes
     costly = [
         each
@@ -190,7 +190,10 @@ def _open_unsplit(stage: Operator, source: Upstream) -> None:
             f"{stage!r} counts over the whole job, so each of the {lanes} lanes repeats the work of "
             f"{costly[-1]!r}. Where you can, put it earlier in the pipeline."
         )
-    source.ctx = _unsplit(source.ctx)
+    # The lane that keeps the last item reads furthest, so it meets every skip.
+    furthest = 0 if stage.endless([True]) else len(stage.numbers) - 1
+    replica = source.ctx.replica or (source.ctx.lane - furthest) % lanes
+    source.ctx = replace(_unsplit(source.ctx), replica=replica)
 
 
 class Numbering(Stage[Any, tuple[int, Any]]):
