@@ -17,6 +17,7 @@ from asyncdata.pipeline.segment import Batcher
 from asyncdata.runtime.metrics import PLACE_RECORDS, Meters, Stopwatch
 from asyncdata.sources.items import Items
 from asyncdata.sources.read import Read
+from asyncdata.stages.mix import Mix
 from asyncdata.stages.take import shuffles
 
 _JUDGED = 256
@@ -39,6 +40,8 @@ class _Draw(NamedTuple):
     """How many of the stage's outputs later shuffles hold."""
     repeated: bool = False
     """The window may reach over several passes."""
+    weight: float = 1
+    """The share of all batches that are drawn so."""
 
 
 def quality_of(root: Node, stopwatch: Stopwatch, global_batch: int | None) -> Quality | None:
@@ -56,7 +59,7 @@ def quality_of(root: Node, stopwatch: Stopwatch, global_batch: int | None) -> Qu
 
     if not (found := draws(samples)):
         return None
-    places = merged * sum(_places(source, draw, meters, lanes) for source, draw in found)
+    places = merged * sum(draw.weight * _places(source, draw, meters, lanes) for source, draw in found)
     weak = [
         (draw.items - count, ways)
         for source, draw in draws(_JUDGED)
@@ -84,6 +87,8 @@ def _ratio(node: Node, source: Node, meters: Meters) -> float:
         return stage.size
     if stage.kind.one_to_one or stage.name in ("shuffle", "repeat", "take", "skip", "zip"):
         return 1
+    if isinstance(stage, Mix) and stage.weights and not stage.size:  # Counts would include what it holds.
+        return stage.weights[node.inputs.index(source)] / sum(stage.weights)
     return meters.of(source).items / max(1, meters.of(node).items)
 
 
@@ -97,10 +102,13 @@ def _draws(node: Node, draw: _Draw, meters: Meters) -> Iterator[tuple[Node, _Dra
         draw = draw._replace(window=draw.window + 2 * buffer, buffer=draw.buffer + buffer)
     for source in node.inputs:
         ratio = _ratio(node, source, meters)
+        if stage.name == "concat":  # A batch is of one input.
+            yield from _draws(source, draw._replace(weight=draw.weight * ratio), meters)
+            continue
         items = draw.items if stage.kind is Kind.SELECTING else draw.items * ratio
         window = max(items, draw.window * ratio)
         repeated = draw.repeated or (stage.kind is Kind.REPEATING and draw.buffer > 0)
-        yield from _draws(source, _Draw(items, window, draw.buffer * ratio, repeated), meters)
+        yield from _draws(source, _Draw(items, window, draw.buffer * ratio, repeated, draw.weight), meters)
 
 
 def _is_permuted(source: Node) -> bool:

@@ -60,6 +60,23 @@ def test_places_are_those_that_origins_show(
     assert stats_after(pipeline, **options).places == pytest.approx(mean(truth), rel=0.25, abs=1)
 
 
+@slow
+@pytest.mark.parametrize(
+    "combine",
+    [
+        lambda a, b: ad.mix([a, b], [0.8, 0.2], until="first_exhausted"),
+        ad.concat,
+        lambda a, b: a | ad.filter(lambda n: n % 3 == 0),
+    ],
+)
+def test_places_follow_through_other_stages(tmp_path, combine):
+    write_numbers(tmp_path, 16, 2000), write_numbers(tmp_path, 8, 3000, "jsonl.gz")
+    sources = (ad.read(tmp_path / pattern, shuffle_files=True) for pattern in ("*.jsonl", "*.gz"))
+    with ad.Loader(combine(*sources) | ad.shuffle(500) | ad.batch(256), origins=True) as loader:
+        truth = [len({(url, byte // 8 // 256) for [(url, byte)] in loader.origins}) for _ in loader]
+    assert loader.stats().places == pytest.approx(mean(truth), rel=0.25)
+
+
 def test_a_weak_shuffle_gets_advice_that_fits(tmp_path):
     window = ad.shuffle(100) | ad.batch(256)
     stats = stats_after(ad.read(write_numbers(tmp_path, 4, 1000), shuffle_files=True) | window)
