@@ -22,12 +22,14 @@ from asyncdata.loader.stats import findings
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import Skip
-from asyncdata.sources.files import files
-from asyncdata.sources.read import read
+from asyncdata.sources.files import check_access, files
+from asyncdata.sources.read import Read, read
 from asyncdata.sources.records import Records, catalog_of
 from asyncdata.stages.batch import batch
 from asyncdata.stages.map import map as map_stage
 from asyncdata.stages.shuffle import shuffle
+from asyncdata.storage import check_urls
+from asyncdata.writing.manifest import save_manifest
 
 _STATUSES = (
     "Exit status: 0 if all is well, 1 if `check` finds damage, 2 for any other error, 130 after Ctrl-C."
@@ -78,7 +80,11 @@ def _parser() -> argparse.ArgumentParser:
     checking.add_argument(
         "--buffer", type=_positive, default=1000, metavar="N", help="try this shuffle buffer (default: 1000)"
     )
-    add(index, "make the indexes that Records needs").add_argument(
+    indexing = add(index, "make the indexes that Records needs, or save a manifest")
+    indexing.add_argument(
+        "--manifest", metavar="PATH", help="save the listing in this file or URL, and scan only with --index"
+    )
+    indexing.add_argument(
         "--index", metavar="FOLDER", help="a folder or URL for them (default: the user's cache folder)"
     )
     timing = add(bench, "measure a pipeline, stage by stage", "files to read, or module:pipeline")
@@ -186,7 +192,16 @@ def _try_on(ranks: int, records: int, given: Namespace, output: Output) -> None:
 
 
 def index(given: Namespace, output: Output) -> int:
-    catalog = catalog_of(Records(given.urls, given.format, index=given.index, storage_options=given.options))
+    urls = given.urls
+    if given.manifest is not None:
+        [url] = check_urls(given.manifest)
+        options = check_access("index", given.options, None, [*urls, url])
+        count = len(save_manifest(Read(check_urls(urls), options), url))
+        output.show({"manifest": redact(url), "files": count}, f"{count:,} files in {redact(url)}")
+        if given.index is None:
+            return 0
+        urls = [url]
+    catalog = catalog_of(Records(urls, given.format, index=given.index, storage_options=given.options))
     records, count = len(catalog), len(catalog.listing)
     if catalog.is_temporary:
         raise Error("The store tells no versions of these files, so their indexes cannot be kept.")

@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import calls, decoding, lag, memory, random_access, resuming, steps, workers
+from benchmarks import calls, decoding, lag, manifest, memory, random_access, resuming, steps, workers
 
 BENCHMARKS = {
     "decoding": decoding.rate,
@@ -23,6 +23,7 @@ BENCHMARKS = {
     "resume": resuming.resume,
     "memory": memory.stalled,
     "listing": memory.listing,
+    "manifest": manifest.start,
 }
 """Each takes the scale, and yields lines to print."""
 

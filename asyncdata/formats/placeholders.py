@@ -7,6 +7,7 @@ import re
 
 from asyncdata.errors import redact
 from asyncdata.formats.base import Format, Unreadable, without_query
+from asyncdata.storage.manifest import MAGIC
 
 HEAD_BYTES = 1024
 """How much of a file is looked at. No Git LFS pointer is longer."""
@@ -46,6 +47,11 @@ def accepts_html(format: Format | None) -> bool:
 def refuse_placeholder(url: str, head: bytes, format: Format) -> None:
     """Raise for a pointer, and for a server's page unless the file's name or its format expects one."""
     refuse_pointer(url, head)
+    if head.startswith(MAGIC):
+        raise Unreadable(
+            f"{redact(url)}, byte 0: this is a manifest of asyncdata's, and not data. Name it alone and "
+            "without watch. If you have, it is cut short: make it again."
+        )
     if _PAGE.match(head):
         problem = "this is an HTML page, such as a sign-in or error page that came in place of the data."
     elif error := _STORE_ERROR.match(head):

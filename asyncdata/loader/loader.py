@@ -20,7 +20,7 @@ from asyncdata.loader.state_format import decode
 from asyncdata.loader.stats import Stats, stats_of
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.pipeline import Pipeline, node_of
-from asyncdata.pipeline.source_info import SourceInfos
+from asyncdata.pipeline.source_info import Asker, SourceInfos
 from asyncdata.stages.repeat import Repeat
 
 T_co = TypeVar("T_co", covariant=True)
@@ -106,7 +106,10 @@ class Loader(Generic[T_co]):
         settings.check_steps(node)
         start = settings.first_state(node, checks.whole("seed", seed, least=None))
         self._engine = Engine(
-            node, SourceInfos(node), settings, EpochCounter(start, settings.steps_per_epoch)
+            node,
+            SourceInfos(node, Asker(settings.ranks.find_group)),
+            settings,
+            EpochCounter(start, settings.steps_per_epoch),
         )
 
     @property

@@ -201,6 +201,8 @@ class Run:
                 line = handshake(mine, self._ending, settings.steps_per_epoch, settings.prefetch)
                 await self._shake_hands(peers, resources, line)
                 self.agreed = True
+                if (asker := self.infos.asker) and asker.offers:
+                    await resources.threads.run(asker.withdraw)
             chunks = await make()
             async with aclosing(
                 self.copier.moved(chunks, resources.threads) if self.copier else chunks

@@ -245,3 +245,4 @@ def share_buckets(root: Node, resources: Resources) -> None:
         ):
             origins = [each + "/" for url in source.urls for each in expand(origin_of(url))]
             ListedBuckets.of(resources).add(origins, source.storage(resources))
+            ListedBuckets.of(resources).add_manifest(source.urls[0], source.storage(resources))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from asyncdata.errors import WorkerError
+from asyncdata.pipeline.growth import Growth
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind
 from asyncdata.pipeline.segment import Stateless
@@ -15,6 +16,8 @@ from asyncdata.runtime.changes import checksum, entangled
 from asyncdata.runtime.pickling import parcel
 from asyncdata.runtime.seeds import seeder
 from asyncdata.sources.stream import Stream
+from asyncdata.storage import Listing
+from asyncdata.storage.shared_listing import SharedListing
 
 T = TypeVar("T")
 
@@ -90,6 +93,23 @@ class Setup:
         """The nodes whose output may differ once these parts have changed."""
         parts = {self.parts[number] for number in changed}
         return [node for node in self.node.nodes() if parts & {self.init, *node.operators()}]
+
+
+class SharedInfos:
+    """What the sources have found, in a form that lets all workers map one copy of each listing."""
+
+    def __init__(self) -> None:
+        self._listings: dict[int, SharedListing] = {}
+        """They are all kept, as a worker may not have opened an earlier one yet."""
+
+    def of(self, infos: Sequence[Any]) -> list[Any]:
+        return list(map(self._shared, infos))
+
+    def _shared(self, info: Any) -> Any:
+        if isinstance(info, Growth):
+            earlier = tuple((until, self._shared(older)) for until, older in info.earlier)
+            return Growth(earlier, self._shared(info.latest))
+        return self._listings.setdefault(id(info), SharedListing(info)) if isinstance(info, Listing) else info
 
 
 def _pickled(what: object, how: Callable[..., T], *args: Any, attempts: int = _ATTEMPTS) -> T:

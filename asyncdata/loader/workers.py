@@ -17,6 +17,7 @@ from asyncdata.errors import WorkerError
 from asyncdata.loader.lanes import run_lane
 from asyncdata.loader.work import Call, Outcome, Work, perform, share_buckets
 from asyncdata.loader.worker_setup import Setup as Setup
+from asyncdata.loader.worker_setup import SharedInfos
 from asyncdata.pipeline.chunks import Chunk, ChunkQueue, Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext, SourceInfo
 from asyncdata.pipeline.node import Node
@@ -47,6 +48,7 @@ class Workers:
         """By lane."""
         self._linked: weakref.WeakKeyDictionary[Worker, weakref.WeakSet[Worker]] = weakref.WeakKeyDictionary()
         self._infos: weakref.WeakKeyDictionary[Worker, list[Any]] = weakref.WeakKeyDictionary()
+        self._shared = SharedInfos()
         self._checksums: weakref.WeakKeyDictionary[Worker, tuple[int, ...]] = weakref.WeakKeyDictionary()
         """Of the setup that each has."""
         self._updating: asyncio.Task[None] | None = None
@@ -84,7 +86,7 @@ class Workers:
         for worker in map(self._workers.__getitem__, hosts):
             worker.connection.tell("use_helpers", list(helpers))
             if list(map(id, infos)) != list(map(id, self._infos.get(worker, ()))):
-                worker.connection.tell("use_infos", infos)
+                worker.connection.tell("use_infos", self._shared.of(infos))
                 self._infos[worker] = infos
         self._hosts = {lane: self._workers[place % len(hosts)] for place, lane in enumerate(lanes)}
         return partial(self._run_lane, setup)

@@ -1,7 +1,9 @@
 """Looking at a pipeline's data before its lanes start."""
 
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,13 +18,39 @@ from asyncdata.runtime.metrics import Meters, retrying
 from asyncdata.runtime.signals import gather
 
 
+class Asker:
+    """A loader or data set that looks at data, which another rank of its process group may do for it."""
+
+    def __init__(self, group: Callable[[], Any]) -> None:
+        self.group, self.since = group, time.time()
+        self.offers: list[Callable[[], object]] = []
+        """Each takes back something that this rank has left for the others."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Asker, (self.group,)
+
+    def withdraw(self) -> None:
+        """Once all ranks have looked. It blocks."""
+        while self.offers:
+            self.offers.pop()()
+
+
+asker: ContextVar[Asker | None] = ContextVar("asker", default=None)
+
+
 class SourceInfos:
     """What the sources of one pipeline have found. Each looks once, and is not bound to a loop."""
 
-    def __init__(self, node: Node) -> None:
+    def __init__(self, node: Node, asker: Asker | None = None) -> None:
+        self.asker = asker
         self._operators = node.listers()
         self._nodes = {each.operator: each for each in node.nodes() if not each.inputs}
         self._made: dict[Operator, SourceInfo] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy opens a manifest again, instead of carrying it."""
+        made = {source: info for source, info in self._made.items() if not getattr(info, "facts", None)}
+        return {**vars(self), "_made": made}
 
     @property
     def complete(self) -> bool:
@@ -79,6 +107,7 @@ class SourceInfos:
         return [infos[operator].summary() for operator in self._operators]
 
     async def _make(self, operator: Lister, resources: Resources) -> None:
+        asker.set(self.asker)
         try:
             self._made[operator] = await operator.source_info(resources)
         except Exception as error:

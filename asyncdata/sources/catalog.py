@@ -27,6 +27,7 @@ from asyncdata.pipeline.context import differ
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.index_folder import IndexFolder, is_index_file
 from asyncdata.sources.indexing import IndexedFile, Indexer
+from asyncdata.sources.manifests import find_files
 from asyncdata.sources.read import Read
 from asyncdata.storage import File, Listing, is_local, origin_of, public_url
 
@@ -38,7 +39,7 @@ class Catalog:
 
     Attributes:
         loose: Whether each file is one record, which needs no index.
-        starts: The number of each file's first record, and then the count of all.
+        starts: The number of each file's first record, and then the count of all. Loose files need none.
         content: A digest of the files' names and sizes and of their indexes. It survives a move.
         sampled: A digest for each of the listing's `samples`, or None where this store gives none.
         costly: What a lookup costs, where that is much more than the record.
@@ -46,14 +47,15 @@ class Catalog:
 
     def __init__(self, read: Read, listing: Listing, loose: bool) -> None:
         self.read, self.listing, self.loose = read, listing, loose
-        self.starts = np.arange(len(listing) + 1)
+        self.starts = np.zeros(1, np.int64)
         self.content = ""
         self.sampled: list[str | None] = []
         self._real_versions = b""
         self._change_times = array("q")
         self.costly: str | None = None
         self.folder: IndexFolder
-        self._remote = not all(map(is_local, read.urls))
+        self._places = [listing.root] if getattr(listing.table, "url", None) else read.urls
+        self._remote = not all(map(is_local, self._places))
         self._keys = bytearray()
         self._key = b""
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
@@ -62,7 +64,7 @@ class Catalog:
     async def open(cls, read: Read, index: str | None, expected: Any, resources: Resources) -> "Catalog":
         """`expected` is the `pin` of the catalog that this one must equal, if any."""
         storage, run = read.storage(resources), resources.threads.run
-        listing = await storage.list(read.urls)
+        listing = await find_files(read, resources)
         listing = await run(_without_indexes, listing)
         if expected:
             try:
@@ -96,7 +98,7 @@ class Catalog:
         return catalog
 
     def __len__(self) -> int:
-        return int(self.starts[-1])
+        return len(self.listing) if self.loose else int(self.starts[-1])
 
     @property
     def pin(self) -> tuple[Any, ...]:
@@ -105,7 +107,7 @@ class Catalog:
 
     @property
     def has_local_files(self) -> bool:
-        return any(map(is_local, self.read.urls))
+        return any(map(is_local, self._places))
 
     @property
     def is_temporary(self) -> bool:
@@ -193,8 +195,19 @@ def _digest(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=KEY_BYTES).digest()
 
 
+def facts_for_records(listing: Listing) -> dict[str, Any]:
+    """What a manifest keeps, so that opening a catalog of loose files takes no pass over them."""
+    return {
+        "has_indexes": _without_indexes(listing) is not listing,
+        "media": _are_media(listing),
+        "versions": _digest_versions(listing).hex(),
+    }
+
+
 def _digest_versions(listing: Listing) -> bytes:
     """A listing's summary leaves out those of local files."""
+    if "versions" in listing.facts:
+        return bytes.fromhex(listing.facts["versions"])
     digest = hashlib.blake2b(digest_size=KEY_BYTES)
     for file in listing:
         digest.update(repr(file.version).encode())
@@ -202,6 +215,8 @@ def _digest_versions(listing: Listing) -> bytes:
 
 
 def _without_indexes(listing: Listing) -> Listing:
+    if not listing.facts.get("has_indexes", True):
+        return listing
     found = {url for urls in listing.urls(range(len(listing))) for url in urls if is_index_file(url)}
     return listing.without(found) if found else listing
 
@@ -215,6 +230,8 @@ def _change_time(path: str) -> int:
 
 
 def _are_media(listing: Listing) -> bool:
+    if "media" in listing.facts:
+        return bool(listing.facts["media"])
     return len(listing) > 0 and all(
         _is_medium(without_query(file.url).rpartition(".")[2]) for file in listing
     )

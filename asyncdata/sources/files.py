@@ -15,17 +15,20 @@ from asyncdata.pipeline.operator import Lister, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.dealing import deal
+from asyncdata.sources.manifests import find_files
 from asyncdata.storage import (
     File,
     Listing,
     Storage,
     Transfer,
+    absolute,
     check_options,
     check_urls,
     masked,
     origin_of,
     public_url,
 )
+from asyncdata.storage.file import SavedVersion
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -49,7 +52,7 @@ class FileSource(Lister):
     transfer: Transfer | None = None
 
     async def source_info(self, resources: Resources) -> Listing:
-        return await self.storage(resources).list(self.urls)
+        return await find_files(self, resources)
 
     async def sample(self, resources: Resources, info: Listing) -> None:
         if info.content is None:
@@ -68,6 +71,7 @@ class ListedBuckets:
 
     def __init__(self) -> None:
         self._storages: dict[str, Storage] = {}
+        self._manifests: dict[str, Storage] = {}
 
     @classmethod
     def of(cls, resources: Resources) -> "ListedBuckets":
@@ -76,8 +80,14 @@ class ListedBuckets:
     def add(self, urls: Iterable[str], storage: Storage) -> None:
         self._storages.update(dict.fromkeys(map(origin_of, urls), storage))
 
-    def find(self, url: str, default: Storage) -> Storage:
-        return self._storages.get(origin_of(url), default) if self._storages else default
+    def add_manifest(self, url: str, storage: Storage) -> None:
+        """If `url` is a manifest, its files are reached in this way, wherever they lie."""
+        self._manifests[public_url(absolute(url))] = storage
+
+    def find(self, file: File, default: Storage) -> Storage:
+        if isinstance(file.version, SavedVersion) and file.version.manifest in self._manifests:
+            return self._manifests[file.version.manifest]
+        return self._storages.get(origin_of(file.url), default) if self._storages else default
 
 
 @display.arguments.register
@@ -98,7 +108,7 @@ def files(
     """A `File` for each object, without reading it. `fetch` downloads them.
 
     Args:
-        urls: A path, URL, folder, glob or brace range, or a list of them.
+        urls: A path, URL, folder, glob or brace range, a list of them, or a manifest.
         shuffle: Give them in a new random order each epoch, instead of name order.
         storage_options: Credentials and endpoints, spelled as in fsspec.
         transfer: How bytes are moved.

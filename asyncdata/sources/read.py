@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 
 from asyncdata import checks
-from asyncdata.errors import is_web, warn
+from asyncdata.errors import FormatError, is_web, printable, warn
 from asyncdata.formats import Format, check_format, format_for
 from asyncdata.formats.base import Blanks
 from asyncdata.formats.choice import decoded, settles
 from asyncdata.formats.placeholders import accepts_html
-from asyncdata.order.randomness import permute
-from asyncdata.order.shares import Share, share
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
@@ -22,6 +20,7 @@ from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import ErrorBudget, OnError, check_on_error
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.file_reader import FileReader
+from asyncdata.sources.file_share import FileShare
 from asyncdata.sources.files import FileSource, Urls, check_access
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.layouts import check_layouts
@@ -47,7 +46,7 @@ def read(
     """The records of many files, which are fetched ahead in ranges.
 
     Args:
-        urls: A path, URL, folder, glob or brace range, or a list of them.
+        urls: A path, URL, folder, glob or brace range, a list of them, or a manifest.
         format: A name such as "jsonl", a format object, or a function from a binary file to its
             records. By default each file's extension tells it.
         shuffle_files: Read the files in a new random order each epoch, instead of name order.
@@ -89,6 +88,10 @@ class Read(FileSource, Downloader):
         return listing
 
     async def check_listing(self, listing: Listing, resources: Resources) -> None:
+        if (verdict := "refusal_with_format" if self.format else "refusal") in listing.facts:
+            if refusal := listing.facts[verdict]:  # The maker of a manifest has made these checks.
+                raise FormatError(f"{printable(str(refusal))} The manifest was made of these files.")
+            return
         await check_layouts(listing, self.format, self.storage(resources), resources.threads)
         if self.format is None:  # A stray file must not stop the job hours later.
             await resources.threads.run(_check_formats, listing)
@@ -150,11 +153,9 @@ class Read(FileSource, Downloader):
         format = format_for(url, self.format)
         return decoded(url, format) if url in listing.gzipped else format
 
-    def _share(self, ctx: RunContext) -> Share:
-        order = np.arange(len(listing := self.listing(ctx)))
-        if self.shuffle_files:
-            order = permute(ctx.key("order"), len(order), order)
-        return share(listing.sizes, order, ctx.lane, ctx.lanes)
+    def _share(self, ctx: RunContext) -> FileShare:
+        key = ctx.key("order") if self.shuffle_files else None
+        return FileShare(self.listing(ctx), key, ctx.lane, ctx.lanes)
 
     @property
     def random(self) -> bool:

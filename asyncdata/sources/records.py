@@ -12,11 +12,13 @@ from typing import Any, SupportsIndex, TypeVar
 
 from asyncdata.errors import brief, redact
 from asyncdata.formats import Format, check_format
+from asyncdata.pipeline.source_info import Asker, asker
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Meter
 from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, ChunkSizer, weigh
 from asyncdata.sources.catalog import Catalog
 from asyncdata.sources.files import Urls, check_access
+from asyncdata.sources.group_listing import default_group
 from asyncdata.sources.read import Read
 from asyncdata.sources.record_reader import MOST_REQUESTS, Locator, RecordReader
 from asyncdata.storage import Transfer, absolute, check_urls, public_url
@@ -34,7 +36,7 @@ class Records:
     one record each, a `Blob`. Any thread or process may use it, and `items` reads it concurrently.
 
     Args:
-        urls: A path, URL, folder, glob or brace range, or a list of them.
+        urls: A path, URL, folder, glob or brace range, a list of them, or a manifest.
         format: As for `read`.
         index: The folder or URL in which indexes are kept. The default is in the user's cache folder.
         storage_options: Credentials and endpoints, spelled as in fsspec.
@@ -107,6 +109,7 @@ class _PerProcess:
 
     def __init__(self) -> None:
         self.catalog: Catalog | None = None
+        self.asker = Asker(default_group)
         self._locks: dict[int, threading.Lock] = {}
         self._loops: dict[int, LoopThread] = {}
         self._locators: dict[int, Locator] = {}
@@ -132,12 +135,14 @@ def catalog_of(records: Records) -> Catalog:
         with local.lock():
             if local.catalog is None:
                 with closing(LoopThread()) as loop:
-                    opening = partial(
-                        Catalog.open, records._read, records._index, records._pin, loop.resources
-                    )
-                    catalog = loop.call(opening)
+                    catalog = loop.call(partial(_open, records, loop.resources))
                 records._pin, local.catalog = records._pin or catalog.pin, catalog
     return local.catalog
+
+
+async def _open(records: Records, resources: Resources) -> Catalog:
+    asker.set(records._local.asker)
+    return await Catalog.open(records._read, records._index, records._pin, resources)
 
 
 def checked_indexes(catalog: Catalog, indexes: Iterable[SupportsIndex]) -> list[int]:

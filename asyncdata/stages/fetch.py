@@ -20,6 +20,7 @@ from asyncdata.runtime.metrics import retrying
 from asyncdata.runtime.seeds import Seed
 from asyncdata.runtime.sizing import ChunkSizer, weigh
 from asyncdata.sources.files import FileSource, ListedBuckets, Urls, check_access
+from asyncdata.sources.manifests import names_remote_files
 from asyncdata.sources.stream import Stream
 from asyncdata.sources.tables import is_a
 from asyncdata.stages.row_fields import get_field, with_field
@@ -141,7 +142,7 @@ class _Fetch(Mapper, Downloader):
         return replace(
             self,
             named=Trust.of(urls, filter(is_local, self.trust)),
-            remote=downloads or not all(map(is_local, listed)),
+            remote=downloads or not all(map(is_local, listed)) or any(map(_lists_remote_files, sources)),
             number=sum(isinstance(each, _Fetch) for each in source.operators()),
         )
 
@@ -195,7 +196,7 @@ class _Fetch(Mapper, Downloader):
                 self.named.check_local(url)
             retrying.set(meter)
             try:
-                data = await buckets.find(url, storage).get(file)
+                data = await buckets.find(file, storage).get(file)
             except StorageError as error:
                 if storage is not usual:
                     error.args = (f"{error} {withheld(url)}",)
@@ -207,6 +208,10 @@ class _Fetch(Mapper, Downloader):
             return with_field(item, into, (await blob(get_field(item, field))).data)
 
         return blob if field is None else row
+
+
+def _lists_remote_files(source: Operator) -> bool:
+    return isinstance(source, FileSource) and len(source.urls) == 1 and names_remote_files(source.urls[0])
 
 
 def _streamed(node: Node) -> Iterator[Node]:

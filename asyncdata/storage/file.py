@@ -70,6 +70,18 @@ def public_url(url: str) -> str:
     return f"{address}?{query}"
 
 
+class SavedVersion(str):
+    """A version that comes from a manifest. Wherever its file is read, an error can then say so."""
+
+    manifest: str
+
+
+def saved_version(version: str, manifest: str) -> SavedVersion:
+    saved = SavedVersion(version)
+    saved.manifest = manifest
+    return saved
+
+
 class _MaskedUrl(str):
     """The public form of a URL or name. It remembers the whole, so that `fetch` works on any copy of it."""
 

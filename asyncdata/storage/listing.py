@@ -4,8 +4,9 @@ import hashlib
 import heapq
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, islice
-from typing import Any, NamedTuple, overload
+from typing import Any, NamedTuple, Protocol, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -41,6 +42,15 @@ class _PackedStrings:
         data, ends = self._data, np.frombuffer(self._ends, np.int64)
         spans = zip(ends[rows].tolist(), ends[rows + 1].tolist(), strict=True)
         return [data[start:end].decode("utf-8", "surrogatepass") for start, end in spans]
+
+
+class Table(Protocol):
+    """What a listing asks of its rows, whether they are in memory or in a manifest."""
+
+    def urls(self, rows: Rows) -> list[str]: ...
+    def versions(self, rows: Rows) -> list[str]: ...
+    def sizes(self, rows: Rows) -> NDArray[np.int64]: ...
+    def times(self, rows: Rows) -> NDArray[np.float64]: ...
 
 
 class FileTable:
@@ -125,27 +135,30 @@ class Listing(Sequence[File]):
         content: A digest for each of `samples`, once they have been read.
         expansions: Where the files were not named one by one.
         gzipped: The URLs that have `Content-Encoding: gzip`, where the store tells.
+        facts: What the maker of a manifest has found out about all the files.
     """
 
     def __init__(
         self,
-        table: FileTable,
+        table: Table,
         rows: Rows,
         root: str,
         expansions: Sequence[Expansion] = (),
         markers: Sequence[int] = (),
     ) -> None:
         """`markers` are the places among `rows` of folders' markers, which only a state may bring back."""
-        self._marked = rows if markers else None
+        places = np.array(markers, np.int64)
+        self._markers = places, rows[places]
         rows = np.delete(rows, markers) if markers else rows
-        self._table, self._rows, self._root, self.expansions = table, rows, root, expansions
+        self.table, self._rows, self.root, self.expansions = table, rows, root, expansions
         self.sizes = table.sizes(rows)
         self.content: list[str | None] | None = None
         self._summary = _summarise(table, rows)
         self.gzipped: frozenset[str] = frozenset()
+        self.facts: dict[str, Any] = {}
 
     def _with_rows(self, rows: Rows) -> "Listing":
-        listing = Listing(self._table, rows, self._root)
+        listing = Listing(self.table, rows, self.root)
         listing.gzipped = self.gzipped
         return listing
 
@@ -164,21 +177,42 @@ class Listing(Sequence[File]):
             yield from self[start : start + STEP]
 
     def __repr__(self) -> str:
-        return f"<Listing of {_amount(self._summary)} in {redact(self._root)!r}>"
+        return f"<Listing of {_amount(self._summary)} in {redact(self.root)!r}>"
 
     def take(self, indexes: Sequence[int]) -> list[File]:
-        at, cut = np.asarray(indexes, dtype=np.int64), len(self._root)
-        table, rows = self._table, self._rows[at]
-        found = zip(table.urls(rows), self.sizes[at].tolist(), table.versions(rows), strict=True)
+        return self._files(self._rows[np.asarray(indexes, dtype=np.int64)])
+
+    def _files(self, rows: Rows) -> list[File]:
+        table, cut = self.table, len(self.root)
+        found = zip(table.urls(rows), table.sizes(rows).tolist(), table.versions(rows), strict=True)
         return [File(url, url[cut:], None if size < 0 else size, mark or None) for url, size, mark in found]
+
+    @cached_property
+    def empty(self) -> Rows:
+        """The places of the files that have no bytes, or no known size."""
+        return np.flatnonzero(self.sizes <= 0)
+
+    @cached_property
+    def ends(self) -> NDArray[np.int64]:
+        """The bytes of all files up to and including each."""
+        return np.maximum(self.sizes, 0).cumsum()
+
+    def end(self, index: int) -> int:
+        """One of `ends`, for which a manifest reads no others."""
+        return int(self.ends[index])
+
+    def rows_and_markers(self) -> tuple[Rows, Rows]:
+        """The table's rows for the files and then for the folders' markers, and the markers' places."""
+        places, rows = self._markers
+        return np.concatenate([self._rows, rows]), places
 
     def urls(self, places: range) -> Iterator[list[str]]:
         """Those of neighbouring files, a few at a time."""
-        return map(self._table.urls, steps(self._rows[places.start : places.stop]))
+        return map(self.table.urls, steps(self._rows[places.start : places.stop]))
 
     def times(self) -> NDArray[np.float64]:
         """When each file was last modified, or 0."""
-        return self._table.times(self._rows)
+        return self.table.times(self._rows)
 
     def without(self, urls: set[str]) -> "Listing":
         """The other files."""
@@ -205,12 +239,14 @@ class Listing(Sequence[File]):
         ]
 
     def _spread(self, count: int) -> list[File]:
-        sized = np.flatnonzero(self.sizes > 0)
-        return self.take(sized[spread(len(sized), count)].tolist())
+        """Among the files that have bytes."""
+        ranks = np.array(spread(len(self) - len(self.empty), count), np.int64)
+        sized_before = self.empty - np.arange(len(self.empty))
+        return self.take((ranks + sized_before.searchsorted(ranks, "right")).tolist())
 
     def matching(self, summary: Any) -> "Listing":
         """The files that `summary` was made from: all of these, or these without the ones added since."""
-        if not _is_summary(summary):
+        if not is_summary(summary):
             raise StateError("its record of the files is damaged.")
         now = self._summary
         for listing in self._candidates(summary["count"]):
@@ -224,9 +260,9 @@ class Listing(Sequence[File]):
                     raise StateError(
                         f"the files ({_amount(summary)}) have the same names and sizes, but other contents."
                     )
-                if is_local(self._root) and _touched(summary, listing._summary):
+                if is_local(self.root) and _touched(summary, listing._summary):
                     warn(
-                        f"Files in {self._root!r} have been written since the state was saved. Their names, "
+                        f"Files in {self.root!r} have been written since the state was saved. Their names, "
                         "sizes and sampled bytes are the same, but an exact resume needs the rest to be too."
                     )
                 return listing
@@ -241,11 +277,12 @@ class Listing(Sequence[File]):
             yield self
         elif 0 < count < len(self):
             # Not a comparison with the saved time: clocks tick coarsely, and a copy renews every time.
-            oldest = np.sort(np.argsort(self._table.times(self._rows), kind="stable")[:count])
+            oldest = np.sort(np.argsort(self.table.times(self._rows), kind="stable")[:count])
             yield self._with_rows(self._rows[oldest])
             yield self._with_rows(self._rows[:count])
-        if self._marked is not None and count == len(self._marked):
-            yield self._with_rows(self._marked)
+        places, rows = self._markers
+        if len(places) and count == len(self) + len(places):
+            yield self._with_rows(np.insert(self._rows, places - np.arange(len(places)), rows))
 
 
 def _ranges(file: File) -> list[tuple[File, int, int]]:
@@ -256,7 +293,7 @@ def _ranges(file: File) -> list[tuple[File, int, int]]:
     return [(file, start, start + _SAMPLED_BYTES) for start in (0, size // 2, size - _SAMPLED_BYTES)]
 
 
-def _summarise(table: FileTable, rows: Rows) -> dict[str, Any]:
+def _summarise(table: Table, rows: Rows) -> dict[str, Any]:
     """States keep these digests, so what goes into them must never change."""
     folder = common_folder([common_start(_unsigned(table.urls(some))) for some in steps(rows)])
     remote = "://" in folder and not is_local(folder)
@@ -289,7 +326,7 @@ def _unsigned(urls: list[str]) -> list[str]:
     return [unsigned(url) if "?" in url and "://" in url else url for url in urls]
 
 
-def _is_summary(summary: Any) -> bool:
+def is_summary(summary: Any) -> bool:
     kinds = {"hash": str, "count": int, "bytes": int, "place": str, "versions": str}
     return isinstance(summary, dict) and all(
         isinstance(summary.get(key), kind) for key, kind in kinds.items()

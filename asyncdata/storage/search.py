@@ -16,6 +16,7 @@ from asyncdata.errors import StorageError, redact
 from asyncdata.runtime.signals import stop
 from asyncdata.storage.backends.base import FileInfo, Query
 from asyncdata.storage.file import (
+    File,
     absolute,
     as_folder,
     common_folder,
@@ -25,6 +26,7 @@ from asyncdata.storage.file import (
     scheme_of,
 )
 from asyncdata.storage.listing import Expansion, FileTable, Listing, Rows, steps
+from asyncdata.storage.manifest import has_manifest_size
 from asyncdata.storage.patterns import Glob, expand, is_glob, is_hidden, readings, without_extension
 
 if TYPE_CHECKING:
@@ -74,6 +76,7 @@ class Search:
         self._names: list[str] = []
         self._hiding: set[str] = set()
         """The folders in which hidden files were seen."""
+        self._manifests: list[int] = []
 
     async def find(self, urls: Sequence[str]) -> None:
         names = [name for url in urls for name in expand(url)]
@@ -106,6 +109,25 @@ class Search:
         self._names = [name for name, found in zip(names, results, strict=True) if found is not None]
         self._found = [found for found in results if found is not None]
 
+    async def set_manifests_aside(self) -> None:
+        """A manifest is never data. A folder or glob leaves it out, and it cannot be one name of several."""
+        if len(self._found) == 1 and not isinstance(self._found[0], _FolderRows):
+            return
+        table = self._table
+        rows = np.flatnonzero(has_manifest_size(table.sizes(np.arange(len(table)))))
+        found = zip(table.urls(rows), table.sizes(rows).tolist(), table.versions(rows), strict=True)
+        files = [File(url, "", size, version or None) for url, size, version in found]
+        by_url = {file.url: file for file in files}
+        verdicts = await _each(lambda url: self._storage.is_manifest(by_url[url]), list(by_url))
+        manifests = {url for url, verdict in zip(by_url, verdicts, strict=True) if verdict}
+        self._manifests = [row for row, f in zip(rows.tolist(), files, strict=True) if f.url in manifests]
+        for row in self._manifests:
+            if row in self._found or (len(self._manifests) == len(table) and not self._optional):
+                raise StorageError(
+                    f"{redact(table.url(row))} is a manifest, so it must be named in full and alone. "
+                    "Join several sources with concat or mix."
+                )
+
     def listing(self) -> Listing:
         """The files that were found, in order. It takes seconds for a million."""
         table, kept, expansions = self._table, array("q"), []
@@ -113,6 +135,7 @@ class Search:
         for name, one in zip(self._names, self._found, strict=True):
             if isinstance(one, _FolderRows):
                 some = np.fromiter(table.merge(one.runs), np.int64)
+                some = some[~np.isin(some, self._manifests)]
                 marks, start = _folder_markers(table, some, self._hiding), len(kept) - len(markers)
                 expansions.append(Expansion(name, one.root, range(start, start + len(some) - len(marks))))
                 markers += [len(kept) + place for place in marks]

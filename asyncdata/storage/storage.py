@@ -31,8 +31,9 @@ from asyncdata.storage.backends.base import (
 )
 from asyncdata.storage.cache import DiskCache
 from asyncdata.storage.descriptors import Connections, none_left
-from asyncdata.storage.file import File, is_local, origin_of
+from asyncdata.storage.file import File, SavedVersion, is_local, origin_of
 from asyncdata.storage.listing import Listing
+from asyncdata.storage.manifest import MAGIC
 from asyncdata.storage.retry import Retry, Throttle, Watchdog, place
 from asyncdata.storage.search import Search, Unlistable
 from asyncdata.storage.transfer import Transfer
@@ -180,6 +181,10 @@ class Storage:
             return None
         return hashlib.blake2b(b"".join(found), digest_size=4).hexdigest() if found else None
 
+    async def is_manifest(self, file: File) -> bool:
+        async with aclosing(self._read(file, 0, len(MAGIC), eager=True)) as pieces:
+            return b"".join([piece async for piece in pieces]) == MAGIC
+
     async def scan(self, query: Query, after: str = "") -> AsyncGenerator[list[FileInfo], None]:
         """Pages of files, which may leave out those up to `after`. After a fault, some may come again."""
         retry, most = self._retry(), ""
@@ -317,6 +322,11 @@ class Storage:
             text += f" It asks for a pause of {fault.wait:.0f} s, beyond Transfer(retry_for={most:g})."
         if listed and fault.kind in (FaultKind.MISSING, FaultKind.CHANGED):
             text += await explain_change(self, file.url)
+            if isinstance(file.version, SavedVersion):
+                text += (
+                    f" The manifest {redact(file.version.manifest)} is out of date. Make it again with "
+                    "`asyncdata index URL --manifest PATH`."
+                )
         refused = verb == "list" and fault.kind in (FaultKind.DENIED, FaultKind.REFUSED)
         # The client's own error is left out, since it may quote credentials.
         raise (Unlistable if refused else StorageError)(text) from None
@@ -348,6 +358,7 @@ class Storage:
         what = redact(urls[0]) + (f" and {len(urls) - 1:,} more" if len(urls) > 1 else "")
         search = Search(through, self._watchdog.listing_progress(what), optional)
         await search.find(urls)
+        await search.set_manifests_aside()
         listing = await self._access.threads.run(search.listing)
         listing.gzipped = frozenset(self._access.gzipped)
         return listing

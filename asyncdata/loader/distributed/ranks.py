@@ -47,6 +47,9 @@ class RankOptions:
             )
         return cls(rank, world_size, group)
 
+    def find_group(self) -> Any:
+        return self.find().group
+
     def find(self) -> Ranks:
         if self.group is not None:
             group = self.group.get_group() if hasattr(self.group, "get_group") else self.group
