@@ -1,6 +1,9 @@
 """One rank lists a bucket for all."""
 
 import asyncio
+import json
+import subprocess
+import sys
 import threading
 
 import pytest
@@ -105,3 +108,30 @@ def test_records_share_a_listing(job, bucket, listings, tmp_path):
         return rows
 
     assert job.run(3, work) == [list("012345")] * 3 and len(listings) == 1
+
+
+_RANK = """
+import json, sys
+import torch.distributed as dist
+import asyncdata as ad
+from asyncdata.storage import Storage
+
+rank, meeting, url, options = json.loads(sys.argv[1])
+listed, original = [], Storage.list
+Storage.list = lambda self, urls: listed.append(urls) or original(self, urls)
+dist.init_process_group("gloo", init_method=meeting, rank=rank, world_size=2)
+records = ad.Records(url, index="indexes", storage_options=options)
+dist.barrier()
+assert list(records) == list("012345")
+dist.barrier()
+dist.destroy_process_group()
+print(len(listed))
+"""
+
+
+@pytest.mark.slow
+def test_records_use_the_default_group(bucket, tmp_path):
+    given = [f"file://{tmp_path}/meeting", bucket.url("a/"), bucket.storage_options]
+    commands = [[sys.executable, "-c", _RANK, json.dumps([rank, *given])] for rank in range(2)]
+    ranks = [subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE) for command in commands]
+    assert sorted(int(rank.communicate()[0].split()[-1]) for rank in ranks) == [0, 1]
