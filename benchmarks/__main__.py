@@ -22,6 +22,7 @@ BENCHMARKS = {
     "state": resuming.state,
     "resume": resuming.resume,
     "memory": memory.stalled,
+    "open_files": memory.open_files,
     "listing": memory.listing,
     "manifest": manifest.start,
 }

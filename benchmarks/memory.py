@@ -1,10 +1,17 @@
 """How far a fresh process grows, beyond its size after `import asyncdata`."""
 
+import gzip
+import json
+import tempfile
+import threading
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 
 import asyncdata as ad
@@ -27,6 +34,45 @@ def listing(scale: float) -> Iterator[str]:
     with serving_objects(dict.fromkeys(keys, Object(10_000, "0123456789abcdef" * 2, bytes(10_000)))):
         grown = _growth(_list, count)
     yield f"{grown / 1e6:.0f} MB at the peak, for {count:,} keys"
+
+
+def open_files(scale: float) -> Iterator[str]:
+    """Mixes of local sources with `shuffle_files`. Rows are 1 KB of text that compresses about fivefold."""
+    import pyarrow as pa
+    import pyarrow.parquet as pq
+
+    draw = np.random.default_rng(0)
+    words = [draw.bytes(4).hex() for _ in range(300)]
+    phrases = [" ".join(draw.choice(words, 12)) for _ in range(400)]
+    picks = draw.integers(len(phrases), size=(max(300, round(32_000 * scale)), 10))
+    rows = [{"text": " ".join(phrases[n] for n in row)} for row in picks]
+    lines = [f"{json.dumps(row)}\n".encode() for row in rows]
+
+    def parquet(group: int) -> bytes:
+        sink = pa.BufferOutputStream()
+        pq.write_table(pa.Table.from_pylist(rows), sink, compression="zstd", row_group_size=group)
+        return bytes(sink.getvalue())
+
+    cases = [
+        ("Parquet files of one row group", 4, 8, "parquet", parquet(len(rows))),
+        ("Parquet files of eight row groups", 4, 8, "parquet", parquet(len(rows) // 8)),
+        ("gzip files", 40, 8, "jsonl.gz", gzip.compress(b"".join(lines), 1)),
+        ("small files", max(2, round(1000 * scale)), 2, "jsonl", b"".join(lines[:300])),
+    ]
+    for what, sources, files, extension, content in cases:
+        with tempfile.TemporaryDirectory() as folder:
+            for number in range(files):
+                Path(folder, f"{number}.{extension}").write_bytes(content)
+            threads = SPAWN.Value("i", 0)
+            grown = _growth(_mix, folder, sources, threads)
+        yield f"{grown / 1e6:,.0f} MB and {threads.value} threads, for {sources:,} sources of {files} {what}"
+
+
+def _mix(folder: str, sources: int, threads: Any) -> None:
+    mixed = ad.mix([ad.read(folder, shuffle_files=True) for _ in range(sources)])
+    with ad.Loader(mixed | ad.batch(256), memory="64MiB") as loader:
+        for _ in islice(loader, 300):
+            threads.value = max(threads.value, threading.active_count())
 
 
 def _consume(images: Images, meter: Meter) -> None:

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from asyncdata.errors import FormatError
+from asyncdata.formats.allowance import hold
 from asyncdata.formats.arrow_rows import RowMaker, check_columns, choose_columns, decoding
 from asyncdata.formats.arrow_sizes import MemoryLimit, pyarrow
 from asyncdata.formats.base import Format, Parsed, Source, check_limits, damage
@@ -207,6 +208,7 @@ class _IpcFile(io.RawIOBase):
         if decoded > self.limit.allowed:
             problem = self.limit.refusal("a record batch", decoded) + " Or write smaller batches."
             raise damage(self._source, message.offset, problem)
+        hold(self._source.url, decoded if decoded == stored else stored + decoded, "a record batch")
 
 
 def _inflated(batch: "_FlatTable", message: IpcMessage) -> int:

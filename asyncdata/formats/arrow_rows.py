@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from asyncdata.errors import Error, Fatal, FormatError
+from asyncdata.formats.allowance import step_bytes
 from asyncdata.formats.arrow_sizes import MemoryLimit, elements, integers, pyarrow, python_size, valid
 from asyncdata.formats.arrow_tensors import reshaper
 from asyncdata.formats.base import Parsed, RecordChunk, Source, damage
@@ -93,8 +94,8 @@ class RowMaker:
     def _step(self, part: Any, first: int, offset: int, limit: MemoryLimit) -> Parsed:
         """Rows that are too large together, or of which one cannot be made, are taken in smaller parts."""
         sizes = {name: python_size(part.column(name)) for name in self._names}
-        count, size = len(part), sum(sizes.values())
-        if size > (min(_STEP_BYTES, limit.allowed) if count > 1 else limit.allowed):
+        count, size, most = len(part), sum(sizes.values()), step_bytes(_STEP_BYTES)
+        if size > (min(most, limit.allowed) if count > 1 else limit.allowed):
             largest = max(sizes, key=sizes.__getitem__)
             made: list[Any] | str = limit.refusal(f"row {first}, with its column {largest!r},", size)
         else:
@@ -104,7 +105,7 @@ class RowMaker:
         elif count == 1:
             yield damage(self._source, offset, made)
         else:
-            step = max(1, count // max(2, size // _STEP_BYTES + 1))
+            step = max(1, count // max(2, size // most + 1))
             for start in range(0, count, step):
                 yield from self._step(part.slice(start, step), first + start, offset, limit)
 

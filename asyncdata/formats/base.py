@@ -83,6 +83,11 @@ class Format(ABC):
         return False
 
     @property
+    def needs_own_thread(self) -> bool:
+        """Whether it runs user code, which may keep things that are bound to a thread, or wait for anything."""
+        return not is_built_in(self)
+
+    @property
     def splittable(self) -> bool:
         """Whether a file can be entered at any byte, with `between`."""
         return False

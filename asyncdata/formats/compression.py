@@ -14,17 +14,20 @@ from functools import partial
 from typing import Any, ClassVar
 
 from asyncdata.errors import FormatError, require
+from asyncdata.formats.allowance import decoder_bytes, hold, step_bytes
 from asyncdata.formats.base import BlankLines, Blanks, Format, Parsed, Source, check_limits, damage
 from asyncdata.formats.streams import ByteStream
 from asyncdata.runtime.threads import without_turn
 
 # A decoder loses the output of a call that fails. So the size of each call depends only on the place in
 # the file, never on the pieces. Calls start small, since whatever follows a member's end gets copied.
+# They are smaller throughout where memory is short and no `Skip` goes on after the damage.
 _FIRST_INPUT = 16 << 10
 _MAX_INPUT = 512 << 10
 _MAX_OUTPUT = 2 << 20
 _MIN_PIECE = 256 << 10
 _SCAN = 4096
+_USUAL_RATIO = 8  # A small file does not fill a decoder's buffers.
 
 # In a gzip header (RFC 1952): the method, and the flags.
 _DEFLATE = 8
@@ -55,6 +58,8 @@ class Compressed(Format):
     inner: Format
     codec: ClassVar[str]
     extension: ClassVar[str]
+    decoder_size: ClassVar[int] = 128 << 10
+    """About what a decoder holds for a file that was written with the tool's defaults."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.inner, Format):
@@ -67,16 +72,18 @@ class Compressed(Format):
     def decompress(self, source: Source) -> Iterator[memoryview]:
         """The content, in bounded pieces. How much precedes an error depends on the file alone."""
         # Some writers make a member of each line, which must not become a piece each.
-        held = bytearray()
+        held, least = bytearray(), decoder_bytes(_MIN_PIECE)
+        size = self.decoder_size + decoder_bytes(_MAX_OUTPUT) * 5 // 4
+        hold(source.url, min(size, _USUAL_RATIO * (source.size or size)), f"its {self.codec} decoder")
         with closing(ByteStream(source.pieces())) as stream:
             try:
                 while not stream.offset or stream.peek(1):
                     for data in self.member(source, stream):
-                        if not held and len(data) >= _MIN_PIECE:
+                        if not held and len(data) >= least:
                             yield memoryview(data)
                             continue
                         held += data
-                        if len(held) >= _MIN_PIECE:
+                        if len(held) >= least:
                             piece, held = bytes(held), bytearray()
                             yield memoryview(piece)
             except FormatError:
@@ -98,23 +105,29 @@ class Compressed(Format):
     def takes_turns(self) -> bool:
         return self.inner.takes_turns
 
+    @property
+    def needs_own_thread(self) -> bool:
+        return super().needs_own_thread or self.inner.needs_own_thread
+
     def first_byte(self, cursor: int) -> int:
         return 0
 
     def _decode(self, source: Source, stream: ByteStream, decoder: Any, failure: Any) -> Iterator[bytes]:
         """Run a decoder with the interface of `bz2.BZ2Decompressor` to its end. It raises `failure`."""
         start, step, data = stream.offset, _FIRST_INPUT, b""
+        most_output = decoder_bytes(_MAX_OUTPUT)
+        most_input = _MAX_INPUT * most_output // _MAX_OUTPUT
         while not decoder.eof:
             block = b""
             # After a full output there may be more to come, even though all input was consumed.
-            if decoder.needs_input and len(data) < _MAX_OUTPUT:
-                start, block, step = stream.offset, stream.take(step), min(4 * step, _MAX_INPUT)
+            if decoder.needs_input and len(data) < most_output:
+                start, block, step = stream.offset, stream.take(step), min(4 * step, most_input)
                 if not block:
                     raise self._cut(source, stream)
             try:
                 # Tiny members are not worth giving up the turn.
                 with without_turn() if len(block) != _FIRST_INPUT else nullcontext():
-                    data = decoder.decompress(block, _MAX_OUTPUT)
+                    data = decoder.decompress(block, most_output)
             except failure as error:
                 raise damage(source, start, self._refusal(error, stream.offset)) from None
             if data:
@@ -164,7 +177,10 @@ class Decompressed:
             self._stream.close()
             self._stream = ByteStream(self._content())
         self._stream.skip_to(start)
-        yield from self._stream.parts(sys.maxsize if stop is None else stop - start)
+        left = sys.maxsize if stop is None else stop - start
+        while left > 0 and (piece := next(self._stream.parts(step_bytes(left)), None)):
+            left -= len(piece)
+            yield piece
 
     def close(self) -> None:
         self._stream.close()
@@ -240,6 +256,7 @@ class Zstd(_Windowed):
 
     codec = "zstd"
     extension = "zst"
+    decoder_size = 5 << 19
 
     def member(self, source: Source, stream: ByteStream) -> Iterator[bytes]:
         module = "compression.zstd" if sys.version_info >= (3, 14) else "backports.zstd"
@@ -259,6 +276,7 @@ class Xz(_Windowed):
     """
 
     codec = extension = "xz"
+    decoder_size = 8 << 20
 
     def member(self, source: Source, stream: ByteStream) -> Iterator[bytes]:
         import lzma
@@ -274,6 +292,7 @@ class Bz2(Compressed):
 
     codec = "bzip2"
     extension = "bz2"
+    decoder_size = 7 << 19
 
     def member(self, source: Source, stream: ByteStream) -> Iterator[bytes]:
         import bz2

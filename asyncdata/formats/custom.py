@@ -12,10 +12,11 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.errors import Error, FormatError, brief, redact
+from asyncdata.formats.allowance import step_bytes
 from asyncdata.formats.base import ChunkBuilder, Format, Parsed, Source, damage
 from asyncdata.formats.streams import ByteStream
 from asyncdata.runtime.functions import finishing
-from asyncdata.runtime.sizing import ChunkSizer
+from asyncdata.runtime.sizing import MOST_BYTES, ChunkSizer
 
 _REUSABLE = (np.ndarray, bytearray, memoryview, list, dict)
 _BUFFER = 64 << 10
@@ -48,6 +49,10 @@ class Parser(Format):
         fn = self.fn.func if isinstance(self.fn, partial) else self.fn
         return f"parser({getattr(fn, '__name__', type(fn).__name__)})"
 
+    @property
+    def needs_own_thread(self) -> bool:
+        return True
+
     def first_byte(self, cursor: int) -> int:
         return 0
 
@@ -64,7 +69,7 @@ class Parser(Format):
                         ready.items.append(item)
                         ready.cursors.append(count)
                         if len(ready.items) >= pace.size:
-                            pace.record(ready.items)
+                            pace.record(ready.items, step_bytes(MOST_BYTES))
                             yield from ready.flush()
             except Exception:
                 yield from ready.flush()

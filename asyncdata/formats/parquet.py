@@ -5,11 +5,13 @@ import io
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncdata.errors import Fatal, FormatError
+from asyncdata.formats.allowance import hold, step_bytes
 from asyncdata.formats.arrow_rows import RowMaker, check_columns, choose_columns, decoding, leaves
 from asyncdata.formats.arrow_sizes import MemoryLimit, integers, pyarrow, valid
 from asyncdata.formats.base import IndexedFormat, Parsed, Source, check_limits, damage
@@ -21,6 +23,10 @@ _MAGIC = b"PAR1"
 _TAIL = 32 << 10
 _GROUPS_AHEAD = 16
 
+_SMALL_STEP = 1 << 20
+"""Below this, memory is short. pyarrow's own allocator, which keeps tens of MiB for each thread, is avoided.
+A local row group is let go of once it is checked, and read again page by page, through a buffer."""
+_BUFFER = 64 << 10
 _GAP = 16 << 10
 """Columns this close together are fetched in one range."""
 _LAST_MICROSECOND = (2**63 - 1) // 1000
@@ -115,6 +121,8 @@ class Parquet(IndexedFormat[_Footer]):
             try:
                 yield from self._read(source, index, group, wanted)
             except FormatError as error:
+                if index.held.failure:  # Whatever pyarrow has made of it, it is not damage.
+                    raise index.held.failure from None
                 # The range with the group's last row decodes all of it, and so meets the same damage.
                 error.reported_elsewhere = end < group.rows.stop
                 yield error
@@ -133,6 +141,11 @@ class Parquet(IndexedFormat[_Footer]):
             tail = file.read(file.size - length, file.size - len(tail)) + tail
         metadata = parquet.read_metadata(pyarrow().BufferReader(_MAGIC + tail[-length:]))
         options = {"metadata": metadata, "pre_buffer": False, "page_checksum_verification": True}
+        if step_bytes(_SMALL_STEP) < _SMALL_STEP:
+            if "memory_pool" in signature(parquet.ParquetFile).parameters:
+                options["memory_pool"] = pyarrow().system_memory_pool()
+            if getattr(source, "is_local", False):
+                options["buffer_size"], held.whole = _BUFFER, file
         reader = parquet.ParquetFile(held, **options)
         schema = reader.schema_arrow
         names = choose_columns(source, file.size - length, schema.names, self.columns)
@@ -155,7 +168,7 @@ class Parquet(IndexedFormat[_Footer]):
                 source, offset, f"row group {group.number} has {group.size} bytes, which is over {option}."
             )
         held.parts = []
-        held.parts = [(start, _joined(file.pieces(start, stop))) for start, stop in group.spans]
+        held.parts = [(start, _joined(file.pieces(start, stop), stop - start)) for start, stop in group.spans]
         limit = MemoryLimit("Parquet", self.max_decoded_bytes, group.size)
         with decoding(source, offset, f"row group {group.number}"):
             chunks = [
@@ -166,6 +179,14 @@ class Parquet(IndexedFormat[_Footer]):
                 step = rows_at_once(chunks, len(group.rows), limit.allowed)
             except OverLimit as error:
                 raise damage(source, offset, limit.refusal(*error.args)) from None
+            pages = sum(
+                chunk.largest_page + chunk.usual * step // max(1, len(group.rows)) for chunk in chunks
+            )
+            stored = group.size
+            if held.whole and stored > 2 * _BUFFER * len(chunks):
+                held.parts, stored = [], _BUFFER * len(chunks)
+            del chunks
+            hold(source.url, stored + pages, "a row group")
             rows = range(wanted.start, min(wanted.stop, group.rows.stop))
             for batch in _batches(source, index, group, step):
                 yield from index.maker.rows(batch, row, rows, offset, limit)
@@ -236,16 +257,22 @@ def _batches(source: Source, index: _Footer, group: _RowGroup, step: int) -> Ite
         yield batch
 
 
-def _joined(pieces: Iterator[memoryview]) -> memoryview:
-    """NumPy copies without the GIL."""
-    return np.concatenate([np.frombuffer(piece, np.uint8) for piece in pieces]).data
+def _joined(pieces: Iterator[memoryview], size: int) -> memoryview:
+    """NumPy copies without the GIL. Each piece is let go of at once, so nothing is held twice."""
+    whole, at = np.empty(size, np.uint8), 0
+    for piece in pieces:
+        whole[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
+        at += len(piece)
+    return whole[:at].data
 
 
 class _SparseFile(io.RawIOBase):
-    """A file of which only some parts are there."""
+    """A file of which only some parts are there. Without any, it reads from `whole`."""
 
     def __init__(self, size: int) -> None:
         self.parts: list[tuple[int, memoryview]] = []
+        self.whole: RandomAccess | None = None
+        self.failure: Exception | None = None
         self._size, self._at = size, 0
 
     def readable(self) -> bool:
@@ -264,13 +291,21 @@ class _SparseFile(io.RawIOBase):
         return data[offset - start if offset >= start else len(data) :]
 
     def read_buffer(self, size: int) -> Any:
-        if not 0 <= size <= len(data := self.rest(self._at)):
+        data = self._read_again(self.whole, size) if self.whole and not self.parts else self.rest(self._at)
+        if not 0 <= size <= len(data):
             raise ValueError("it points outside its columns")
         self._at += size
         return pyarrow().py_buffer(data[:size])
 
     def read(self, size: int = -1) -> bytes:
         return bytes(self.read_buffer(size))
+
+    def _read_again(self, whole: RandomAccess, size: int) -> memoryview:
+        try:
+            return memoryview(whole.read(self._at, self._at + size))
+        except Exception as error:
+            self.failure = error
+            raise
 
 
 def _row_groups(footer: bytes, chosen: list[int], file_size: int) -> list[_RowGroup]:

@@ -6,9 +6,11 @@ the dictionary, the shared prefixes or the lists' lengths are looked into.
 """
 
 import struct
+import sys
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from asyncdata.formats.allowance import decoder_bytes
 from asyncdata.formats.arrow_sizes import pyarrow
 from asyncdata.formats.thrift import STRUCT, ThriftReader
 
@@ -222,7 +224,8 @@ def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int) -> int:
             step //= 2
         return step
 
-    usual = max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, sum(chunk.usual for chunk in chunks))))
+    decoded = sum(chunk.usual for chunk in chunks)
+    usual = max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, decoded)))
     if sum(chunk.most(max(1, usual // _SLOW_RATIO)) for chunk in chunks) > allowed // 2:
         for chunk in chunks:
             chunk.look_closer(allowed)
@@ -230,4 +233,4 @@ def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int) -> int:
         raise OverLimit(
             f"a row, with its column {max(chunks, key=lambda chunk: chunk.most(1)).name!r},", size
         )
-    return fitting(usual)
+    return max(1, min(fitting(usual), rows * decoder_bytes(sys.maxsize) // max(1, decoded)))

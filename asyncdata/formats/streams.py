@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Iterator
 
+from asyncdata.formats.allowance import hold
 from asyncdata.formats.base import Source, damage
 
 _NOTHING = memoryview(b"")
@@ -84,6 +85,7 @@ class RandomAccess:
                 if len(self._whole) > limit:
                     problem = f"a file of unknown size must be held whole, and this is over {option}={limit}."
                     raise damage(source, limit, problem)
+            hold(source.url, len(self._whole), "its whole content")
         self.size = source.size or len(self._whole or b"")
 
     def expect(self, ranges: Iterable[tuple[int, int]]) -> None:

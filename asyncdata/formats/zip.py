@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from asyncdata.errors import FormatError
+from asyncdata.formats.allowance import decoder_bytes, step_bytes
 from asyncdata.formats.base import IndexedFormat, OneByOne, Parsed, Source, check_limits, chunked, damage
 from asyncdata.formats.samples import (
     NO_SAMPLES,
@@ -227,16 +228,22 @@ def _inflate(stream: ByteStream, entry: ZipEntry) -> Iterator[bytes]:
     """Up to the stated size, since LZMA data need not mark its own end."""
     end, room, full = stream.offset + entry.packed, entry.size, False
     decoder, failure = _decoder(stream, entry)
+    most_output = decoder_bytes(_STEP_BYTES)
+    most_input = _INPUT * most_output // _STEP_BYTES
     while room and not decoder.eof:
         block = b""
         # After a full output there may be more to come, even though all input was consumed.
-        if decoder.needs_input and not full and not (block := stream.take(min(_INPUT, end - stream.offset))):
+        if (
+            decoder.needs_input
+            and not full
+            and not (block := stream.take(min(most_input, end - stream.offset)))
+        ):
             return
         try:
-            data = decoder.decompress(block, min(room, _STEP_BYTES))
+            data = decoder.decompress(block, min(room, most_output))
         except failure:
             raise BadMember(_CORRUPT) from None
-        room, full = room - len(data), len(data) == _STEP_BYTES
+        room, full = room - len(data), len(data) == most_output
         if data:
             yield data
 
@@ -348,6 +355,7 @@ class Zip(IndexedFormat[_Index]):
 
     def read(self, source: Source, stream: ByteStream, directory: ZipDirectory, indices: range) -> OneByOne:
         held, folder, passed = 0, folder_url(source.url), indices.start
+        most = step_bytes(_STEP_BYTES)
         for _, members in groupby(self.members(directory, indices), itemgetter(2 if self.group else 0)):
             sample: dict[str, Any] = {"__key__": "", "__url__": source.url}
             room, first = self.max_record_bytes, indices.stop
@@ -356,9 +364,9 @@ class Zip(IndexedFormat[_Index]):
                 if index > passed:
                     yield from self.strays(source, directory, range(passed, index))
                 passed, stop = index + 1, int(directory.offsets[index + 1])
-                if held > _STEP_BYTES or len(stream.at_hand(stop - stream.offset)) < stop - stream.offset:
+                if held > most or len(stream.at_hand(stop - stream.offset)) < stop - stream.offset:
                     yield None
-                    held = 0
+                    held, most = 0, step_bytes(_STEP_BYTES)
                 try:
                     if (room := room - max(entry.size, entry.packed)) < 0:
                         raise BadMember(

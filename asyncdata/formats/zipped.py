@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from asyncdata.errors import Fatal, FormatError, redact
+from asyncdata.formats.allowance import decoder_bytes, hold
 from asyncdata.formats.base import (
     BlankLines,
     Format,
@@ -55,6 +56,10 @@ class Zipped(Format):
 
     def describe(self) -> str:
         return f"{self.inner.describe()}.zip"
+
+    @property
+    def needs_own_thread(self) -> bool:
+        return super().needs_own_thread or self.inner.needs_own_thread
 
     def first_byte(self, cursor: int) -> None:
         return None
@@ -129,6 +134,8 @@ class _Archive:
         if self._stream is None or self._stream.offset > entry.offset:
             self.close()
             self._stream = ByteStream(self._file.pieces(entry.offset, int(offsets[-1])), entry.offset)
+        # A member of up to a MiB is checked whole.
+        hold(url, entry.size if entry.size <= 1 << 20 else decoder_bytes(1 << 20), "a member")
         content = ByteStream(member_pieces(self._stream, entry, int(offsets[index + 1])))
         try:
             # An archive of a repository holds its pointers.

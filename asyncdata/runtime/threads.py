@@ -8,7 +8,7 @@ import contextlib
 import sys
 import threading
 import time
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
@@ -107,6 +107,38 @@ class Threads(Executor):
 def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[], None]) -> None:
     if not future.done():
         settle()
+
+
+class BoundedThreads:
+    """Makes calls in at most so many of a pool's threads. They must not raise, or wait for one another."""
+
+    def __init__(self, threads: Threads, most: int) -> None:
+        self._threads, self._free = threads, most
+        self._lock = threading.Lock()
+        self._waiting: OrderedDict[Callable[[], object], None] = OrderedDict()
+
+    def submit(self, call: Callable[[], object]) -> None:
+        with self._lock:
+            self._waiting[call] = None
+            if not self._free:
+                return
+            self._free -= 1
+        self._threads.submit(self._serve)
+
+    def hurry(self, call: Callable[[], object]) -> None:
+        """Make a call the next one, if it has not begun."""
+        with self._lock:
+            if call in self._waiting:
+                self._waiting.move_to_end(call, last=False)
+
+    def _serve(self) -> None:
+        while True:
+            with self._lock:
+                if not self._waiting:
+                    self._free += 1
+                    return
+                call, _ = self._waiting.popitem(last=False)
+            call()
 
 
 class _HeldTurn(threading.local):

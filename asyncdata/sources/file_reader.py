@@ -1,13 +1,19 @@
-"""Parses a lane's part of one file in a thread."""
+"""Parses a lane's part of one file, a chunk ahead of its reader.
+
+Between chunks the parser is a paused generator, which needs no thread. Only users' code keeps one.
+"""
 
 import sys
+import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, nullcontext
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, nullcontext, suppress
+from contextvars import copy_context
 from typing import Any, TypeAlias
 
 from asyncdata.errors import FormatError
 from asyncdata.formats import Format, RecordChunk
+from asyncdata.formats.allowance import allowance, step_bytes
 from asyncdata.formats.base import Blanks, IndexedFormat, Parsed
 from asyncdata.formats.placeholders import HEAD_BYTES, refuse_placeholder
 from asyncdata.formats.streams import ByteStream
@@ -15,8 +21,9 @@ from asyncdata.order.shares import dealt
 from asyncdata.pipeline.chunks import Json, Origin
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.signals import Signal
-from asyncdata.runtime.threads import Threads
+from asyncdata.sources.parsers import Parsers
 from asyncdata.storage import File, public_url
+from asyncdata.storage.file import is_local
 from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 
 Found: TypeAlias = tuple[list[Any], Sequence[Json], list[Origin]]
@@ -42,6 +49,7 @@ class FileReader:
     ) -> None:
         self._wants_origins = origins
         self.url, self.size, self.blanks = public_url(file.url), file.size, blanks
+        self.is_local = is_local(file.url)
         self._file, self._part, self._format, self._start, self._ahead = file, part, format, mark, ahead
         self.share = part[1] - part[0] if part else file.size or 0
         """The bytes that the span stands for."""
@@ -58,17 +66,23 @@ class FileReader:
         """The damaged records since the last sound one."""
         self._parsed: deque[Found | BaseException | None] = deque()
         self._change = Signal()
-        self._started = self._closed = False
+        self._started = self._closed = self._is_parsing = False
+        self._lock = threading.Lock()
         self._head: bytes | None = None
         self._expected: dict[tuple[int, int | None], RangeStream] = {}
         if first := self._first_stream():
             self._expected[first.start, first.end] = first
             ahead.add(first)
 
-    def start(self, threads: Threads) -> None:
-        if not self._started:
-            self._started = True
-            threads.submit(self._parse, threads.turns.taken() if self._format.takes_turns else nullcontext())
+    def start(self, parsers: Parsers) -> None:
+        if self._started:
+            return
+        self._started, self._parsers, self._found = True, parsers, self._kept()
+        self._context = copy_context()
+        self._context.run(allowance.set, parsers)
+        if self._format.needs_own_thread:
+            parsers.threads.submit(self._parse_in_own_thread)
+        self._go_on()
 
     @property
     def format(self) -> Format:
@@ -76,7 +90,7 @@ class FileReader:
 
     @property
     def parsed(self) -> bool:
-        """Whether its thread has finished."""
+        """Whether its parser has finished."""
         return bool(self._parsed) and self._parsed[-1] is None
 
     def peek(self) -> bool:
@@ -84,22 +98,30 @@ class FileReader:
         return bool(self._parsed) and isinstance(self._parsed[0], tuple)
 
     async def wait(self) -> None:
+        self._parsers.shared_threads.hurry(self._parse)
         await self._change.until(lambda: self._parsed)
 
     def take(self) -> Found | BaseException | None:
         """Records with their marks, or an error, or None at the end."""
         parsed = self._parsed.popleft()
         self._change.notify()
+        if parsed is not None:
+            self._go_on()
         return parsed
 
     def close(self) -> None:
-        self._closed = True
+        with self._lock:
+            is_paused = self._started and not (self._is_parsing or self._closed)
+            self._closed = True
+        if is_paused and not self._format.needs_own_thread:  # Otherwise its thread does that.
+            self._finish()
         self._change.notify()
         for stream in self._expected.copy().values():
             self._ahead.drop(stream)
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-        return self._fetch(start, stop) if start or self._head is not None else self._from_the_top(stop)
+        pieces = self._fetch(start, stop) if start or self._head is not None else self._from_the_top(stop)
+        return _in_steps(pieces)
 
     def expect(self, ranges: list[tuple[int, int]]) -> None:
         """Fetch ranges that the format is going to ask for."""
@@ -162,25 +184,57 @@ class FileReader:
         start = self._format.first_byte((self._start[0] if self._part else self._start) if self._start else 0)
         return None if start is None else RangeStream(self._file, start, None)
 
-    def _parse(self, turn: AbstractContextManager[None]) -> None:
+    def _parse_in_own_thread(self) -> None:
         try:
-            records, keep = self._open()
-            with turn, finishing(records := self._explained(records)):
-                for found in records:
-                    kept = self._assigned(found) if isinstance(found, FormatError) else keep(found)
-                    if isinstance(kept, FormatError) or kept[0]:
-                        self._parsed.append(kept)
-                        self._change.notify()
-                    del found, kept
-                    self._change.block_until(lambda: not self._parsed or self._closed)
-                    if self._closed:
-                        return
-        except BaseException as error:
-            if not self._closed:
-                self._parsed.append(self._assigned(error) if isinstance(error, FormatError) else error)
+            while self._parse():
+                self._change.block_until(lambda: not self._parsed or self._closed)
         finally:
-            self._parsed.append(None)
-            self._change.notify()
+            self._finish()
+
+    def _parse(self) -> bool:
+        """Parse up to the next thing to `take`, and say whether more may follow."""
+        found: Found | BaseException | None = None
+        try:
+            if not self._closed:
+                with self._parsers.threads.turns.taken() if self._format.takes_turns else nullcontext():
+                    found = self._context.run(next, self._found, None)
+            goes_on = found is not None
+        except BaseException as error:
+            found, goes_on = self._assigned(error) if isinstance(error, FormatError) else error, False
+        with self._lock:
+            # First, since whoever takes the chunk has the next one parsed.
+            self._is_parsing, is_closed = False, self._closed
+            if not is_closed:
+                self._parsed.extend([found] if goes_on or found is None else [found, None])
+        if is_closed:
+            self._finish()
+        self._change.notify()
+        return goes_on and not is_closed
+
+    def _go_on(self) -> None:
+        if not (self._format.needs_own_thread or self._parsed or self._closed):
+            self._is_parsing = True
+            self._parsers.shared_threads.submit(self._parse)
+
+    def _finish(self) -> None:
+        with suppress(Exception):  # Nobody is left to hear of it.
+            self._context.run(self._found.close)
+
+    def _kept(self) -> Generator[Found | FormatError, None, None]:
+        records, keep = self._open()
+        with finishing(records := self._explained(records)):
+            for found in records:
+                if isinstance(found, FormatError):
+                    yield self._assigned(found)
+                    continue
+                self._parsers.record(self.url, found.items)
+                # The list lets go of the records, which this frame would hold while it is paused.
+                kept = [keep(found)]
+                del found
+                if kept[0][0]:
+                    yield kept.pop()
+                elif self._closed:
+                    return
 
     def _assigned(self, error: FormatError) -> FormatError:
         """Damage is dealt out as records are. It takes no number, as marks count only the sound ones."""
@@ -209,3 +263,13 @@ class FileReader:
     def _all(self, found: RecordChunk) -> Found:
         places = found.places() if self._wants_origins else ()
         return found.items, found.cursors, [((self.url, place),) for place in places]
+
+
+def _in_steps(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
+    """A format ends its chunk where a piece ends, so smaller pieces make smaller chunks."""
+    with finishing(pieces):
+        for piece in pieces:
+            while len(piece) > (step := step_bytes(len(piece))):
+                yield piece[:step]
+                piece = piece[step:]
+            yield piece

@@ -13,8 +13,8 @@ from typing import Any
 from asyncdata.errors import FormatError, blame, redact
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, Position
 from asyncdata.pipeline.skip import ErrorBudget
-from asyncdata.runtime.threads import Threads
 from asyncdata.sources.file_reader import FileReader
+from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.span_meter import SpanMeter
 
 _UPCOMING = 48
@@ -52,12 +52,12 @@ class Interleave:
         state: Json,
         open: Callable[[int, Json], FileReader],
         opened: Callable[[], None],
-        threads: Threads,
+        parsers: Parsers,
         budget: ErrorBudget,
         meter: SpanMeter,
     ) -> None:
         self._spans, self._open, self._on_opened = spans, open, opened
-        self._threads, self._budget, self._meter = threads, budget, meter
+        self._parsers, self._budget, self._meter = parsers, budget, meter
         first = min(width, spans)
         state = state or (first, [(span, None) for span in range(first)])
         self._opened: int = state[0]
@@ -79,6 +79,7 @@ class Interleave:
         finally:
             for reader in [*(slot.reader for slot in slots), *self._upcoming]:
                 reader.close()
+            self._parsers.close()
 
     def _reader(self, span: int, mark: Json) -> FileReader:
         self._meter.opened(reader := self._open(span, mark))
@@ -138,10 +139,10 @@ class Interleave:
             upcoming.append(self._reader(span, None))
         self._on_opened()
         for slot in self._slots:
-            slot.reader.start(self._threads)
+            slot.reader.start(self._parsers)
         # Their first records are then ready when files end, which files of one size do together.
         for reader in islice(upcoming, 1 + sum(slot.reader.parsed for slot in self._slots)):
-            reader.start(self._threads)
+            reader.start(self._parsers)
 
 
 def _position(opened: int, tracks: list[tuple[int, Json, Sequence[Json]]], k: int) -> Position:

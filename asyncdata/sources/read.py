@@ -24,6 +24,7 @@ from asyncdata.sources.file_share import FileShare
 from asyncdata.sources.files import FileSource, Urls, check_access
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.layouts import check_layouts
+from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.span_meter import SpanMeter
 from asyncdata.sources.watch import Watch, check_watch
 from asyncdata.storage import Listing, Storage, Transfer, check_urls
@@ -115,10 +116,9 @@ class Read(FileSource, Downloader):
             )
 
         budget = ErrorBudget(ctx, self, self.on_error)
+        parsers = Parsers(ctx, min(self._width, len(spans)), self.on_error)
         meter = SpanMeter(ctx, self, from_start=state is None)
-        turns = Interleave(
-            len(spans), self._width, state, open, ahead.top_up, ctx.resources.threads, budget, meter
-        )
+        turns = Interleave(len(spans), self._width, state, open, ahead.top_up, parsers, budget, meter)
         async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
             async for chunk in chunks:
                 yield chunk

@@ -33,6 +33,7 @@ from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.files import FileSource
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.layouts import check_layouts
+from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.span_meter import SpanMeter
 from asyncdata.storage import Listing, scheme_of
 from asyncdata.storage.arrivals import Arrival, Arrivals, Key, Look, key_of
@@ -153,7 +154,9 @@ class Watch(FileSource, Downloader):
 
         state = None if start is None else [1, [[0, start]]]
         meter = SpanMeter(ctx, self, from_start=False)
-        turns = Interleave(len(parts), 1, state, open, ahead.top_up, ctx.resources.threads, budget, meter)
+        turns = Interleave(
+            len(parts), 1, state, open, ahead.top_up, Parsers(ctx, 1, self.on_error), budget, meter
+        )
         # A chunk waits for the next, so that a position tells whether its file is still needed.
         held: Chunk | None = None
         async with aclosing(ahead), aclosing(turns.chunks()) as chunks:

@@ -14,10 +14,10 @@ from asyncdata.storage.file import File
 from asyncdata.storage.storage import Storage
 
 _FIRST_WINDOW = 16 << 20
-_MOST_WINDOW = 192 << 20
+MOST_WINDOW = 192 << 20
 _RANGES_PER_WINDOW = 24
 _LEAST_RANGE, _MOST_RANGE = 64 << 10, 4 << 20
-"""Parsers are fed no more than a range at once, which bounds the records that each of them holds."""
+"""Parsers are fed no more than a range at once."""
 
 
 class Abandoned(Exception):
@@ -143,10 +143,11 @@ class ReadAhead:
             self._loop.call_soon_threadsafe(fn, *args)
 
     def _window(self) -> int:
-        return min(_FIRST_WINDOW + 2 * self._used, _MOST_WINDOW, self._memory)
+        return min(_FIRST_WINDOW + 2 * self._used, MOST_WINDOW, self._memory)
 
     def _range_size(self) -> int:
-        return min(max(_LEAST_RANGE, self._window() // _RANGES_PER_WINDOW), _MOST_RANGE)
+        ranges = max(_RANGES_PER_WINDOW, self._width)  # Each open file gets one, whatever the window holds.
+        return min(max(_LEAST_RANGE, self._window() // ranges), _MOST_RANGE)
 
     def _hurry(self, stream: RangeStream) -> None:
         """A range that a thread is waiting for never waits for room."""
