@@ -84,7 +84,7 @@ class Format(ABC):
 
     @property
     def needs_own_thread(self) -> bool:
-        """Whether it runs user code, which may keep things that are bound to a thread, or wait for anything."""
+        """Whether it runs user code, which may be bound to its thread, or wait for anything."""
         return not is_built_in(self)
 
     @property

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import mmap
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from asyncdata.formats.base import IndexedFormat, Parsed, Source, check_limits, 
 from asyncdata.formats.parquet_pages import ColumnChunk, OverLimit, rows_at_once
 from asyncdata.formats.streams import RandomAccess
 from asyncdata.formats.thrift import STRUCT, ThriftReader
+from asyncdata.runtime.buffers import Bytes
 
 _MAGIC = b"PAR1"
 _TAIL = 32 << 10
@@ -168,7 +170,10 @@ class Parquet(IndexedFormat[_Footer]):
                 source, offset, f"row group {group.number} has {group.size} bytes, which is over {option}."
             )
         held.parts = []
-        held.parts = [(start, _joined(file.pieces(start, stop), stop - start)) for start, stop in group.spans]
+        buffers = _BUFFER * len(group.chunks)
+        again = held.whole is not None and group.size > 2 * buffers
+        for start, stop in group.spans:
+            held.parts.append((start, _joined(file.pieces(start, stop), _room(stop - start, briefly=again))))
         limit = MemoryLimit("Parquet", self.max_decoded_bytes, group.size)
         with decoding(source, offset, f"row group {group.number}"):
             chunks = [
@@ -182,11 +187,10 @@ class Parquet(IndexedFormat[_Footer]):
             pages = sum(
                 chunk.largest_page + chunk.usual * step // max(1, len(group.rows)) for chunk in chunks
             )
-            stored = group.size
-            if held.whole and stored > 2 * _BUFFER * len(chunks):
-                held.parts, stored = [], _BUFFER * len(chunks)
             del chunks
-            hold(source.url, stored + pages, "a row group")
+            if again:
+                held.parts = []
+            hold(source.url, (buffers if again else group.size) + pages, "a row group")
             rows = range(wanted.start, min(wanted.stop, group.rows.stop))
             for batch in _batches(source, index, group, step):
                 yield from index.maker.rows(batch, row, rows, offset, limit)
@@ -257,9 +261,14 @@ def _batches(source: Source, index: _Footer, group: _RowGroup, step: int) -> Ite
         yield batch
 
 
-def _joined(pieces: Iterator[memoryview], size: int) -> memoryview:
+def _room(size: int, briefly: bool) -> Bytes:
+    """malloc would keep what is freed, in an arena for each thread, whereas a mapping goes back at once."""
+    return np.frombuffer(mmap.mmap(-1, size), np.uint8) if briefly else np.empty(size, np.uint8)
+
+
+def _joined(pieces: Iterator[memoryview], whole: Bytes) -> memoryview:
     """NumPy copies without the GIL. Each piece is let go of at once, so nothing is held twice."""
-    whole, at = np.empty(size, np.uint8), 0
+    at = 0
     for piece in pieces:
         whole[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
         at += len(piece)

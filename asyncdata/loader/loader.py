@@ -48,7 +48,7 @@ class Loader(Generic[T_co]):
         world_size: The number of ranks. 1 reads everything here.
         group: The data-parallel process group or one-dimensional `DeviceMesh`. The default is torch's
             default group, or else `RANK` and `WORLD_SIZE`.
-        memory: The most bytes that are read ahead. Buffers that you sized come on top.
+        memory: The most bytes that are read and decoded ahead. Buffers that you sized come on top.
         pin_memory: Put each batch's tensors in page-locked memory.
         device: Copy each batch's tensors to this device ahead of the loop, on CUDA in a side stream.
         worker_init: Called once in each worker, with its number in this rank. An async one is awaited on

@@ -37,7 +37,7 @@ class _Excess:
 class Parsers:
     """What the open files of one `read` in one lane share. It is their formats' `Allowance`.
 
-    Up to half of the read's memory is for the bytes that are fetched ahead, and the rest for what they turn into.
+    Up to half of the read's memory is for bytes that are fetched ahead, and the rest for what they become.
 
     Args:
         files: How many are open at once.
@@ -86,10 +86,11 @@ class Parsers:
                 return
             excess.told, total, largest = True, excess.bytes, max(self._held, key=self._held.__getitem__)
         reason = f", mostly for {largest}" if each > 2 * _LEAST_FILE else ""
+        factor = math.ceil(each * self._files / self._memory)
         warn(
-            f"The files that this order keeps open do not fit in memory=, and take at least {_mib(total)} more. "
-            f"One such as {redact(url)} holds about {_mib(each)}{reason}, and its read has {_mib(self._memory)} "
-            f"for {self._files} of them. Multiply Loader(memory=) by {math.ceil(each * self._files / self._memory)}, "
+            "The files that this order keeps open do not fit in memory=, and take at least "
+            f"{_mib(total)} more. One such as {redact(url)} holds about {_mib(each)}{reason}, and its read "
+            f"has {_mib(self._memory)} for {self._files} of them. Multiply Loader(memory=) by {factor}, "
             "or keep less open: lower read(interleave=), have fewer sources or lanes in a process, or write "
             "smaller row groups and batches."
         )
