@@ -110,10 +110,13 @@ def _unless_cancelled(future: asyncio.Future[Any], settle: Callable[[], None]) -
 
 
 class BoundedThreads:
-    """Makes calls in at most so many of a pool's threads. They must not raise, or wait for one another."""
+    """Makes so many calls at once, which must not raise, or wait for one another.
 
-    def __init__(self, threads: Threads, most: int) -> None:
-        self._threads, self._free = threads, most
+    It has threads of its own, since allocators keep memory for each thread that has ever made such a call.
+    """
+
+    def __init__(self, most: int) -> None:
+        self._threads, self._free = Threads(), most
         self._lock = threading.Lock()
         self._waiting: OrderedDict[Callable[[], object], None] = OrderedDict()
 
@@ -130,6 +133,9 @@ class BoundedThreads:
         with self._lock:
             if call in self._waiting:
                 self._waiting.move_to_end(call, last=False)
+
+    async def aclose(self) -> None:
+        await self._threads.aclose(patience=1.0)
 
     def _serve(self) -> None:
         while True:

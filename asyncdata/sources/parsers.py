@@ -2,11 +2,13 @@
 
 import math
 import threading
+from functools import partial
 from typing import Any
 
 from asyncdata.errors import redact, warn
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.skip import OnError
+from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.sizing import weigh
 from asyncdata.runtime.threads import BoundedThreads
 from asyncdata.storage.read_ahead import MOST_WINDOW
@@ -44,8 +46,8 @@ class Parsers:
     """
 
     def __init__(self, ctx: RunContext, files: int, on_error: OnError) -> None:
-        self.threads = threads = ctx.resources.threads
-        self.shared_threads = ctx.resources.shared(Parsers, lambda: BoundedThreads(threads, THREADS))
+        self.threads = ctx.resources.threads
+        self.shared_threads = ctx.resources.shared(Parsers, partial(_shared_threads, ctx.resources))
         self._excess = ctx.resources.shared(_Excess, _Excess)
         self._memory, self._files = max(1, ctx.memory - min(ctx.memory // 2, MOST_WINDOW)), files
         # The next file is begun before one ends.
@@ -99,6 +101,11 @@ class Parsers:
         with self._excess.lock:
             self._excess.bytes -= self._over
             self._over, self._closed = 0, True
+
+
+def _shared_threads(resources: Resources) -> BoundedThreads:
+    resources.on_close((threads := BoundedThreads(THREADS)).aclose)
+    return threads
 
 
 def _mib(size: int) -> str:
