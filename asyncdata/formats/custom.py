@@ -69,7 +69,8 @@ class Parser(Format):
                         ready.items.append(item)
                         ready.cursors.append(count)
                         if len(ready.items) >= pace.size:
-                            pace.record(ready.items, step_bytes(MOST_BYTES))
+                            pace.most_bytes = step_bytes(MOST_BYTES)
+                            pace.record(ready.items)
                             yield from ready.flush()
             except Exception:
                 yield from ready.flush()

@@ -29,6 +29,7 @@ _SMALL_STEP = 1 << 20
 """Below this, memory is short. pyarrow's own allocator, which keeps tens of MiB for each thread, is avoided.
 A local row group is let go of once it is checked, and read again page by page, through a buffer."""
 _BUFFER = 64 << 10
+_RELEASE_EVERY = 8
 _GAP = 16 << 10
 """Columns this close together are fetched in one range."""
 _LAST_MICROSECOND = (2**63 - 1) // 1000
@@ -192,7 +193,9 @@ class Parquet(IndexedFormat[_Footer]):
                 held.parts = []
             hold(source.url, (buffers if again else group.size) + pages, "a row group")
             rows = range(wanted.start, min(wanted.stop, group.rows.stop))
-            for batch in _batches(source, index, group, step):
+            for number, batch in enumerate(_batches(source, index, group, step), 1):
+                if again and not number % _RELEASE_EVERY:  # Pages still use pyarrow's own allocator.
+                    pyarrow().default_memory_pool().release_unused()
                 yield from index.maker.rows(batch, row, rows, offset, limit)
                 if (row := row + len(batch)) >= wanted.stop:
                     return

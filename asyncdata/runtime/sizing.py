@@ -18,7 +18,7 @@ class ChunkSizer:
     """
 
     def __init__(self, least: int = 1, processes: int = 1, linger: float = LINGER) -> None:
-        self.linger = linger
+        self.linger, self.most_bytes = linger, MOST_BYTES
         self.size = self._least = least
         self._processes = processes
         self._seen = 0
@@ -31,14 +31,14 @@ class ChunkSizer:
         """Hear of inputs before they are worked on."""
         self._input_bytes = weigh(inputs[0])
 
-    def record(self, outputs: Sequence[Any], most_bytes: int = MOST_BYTES) -> None:
+    def record(self, outputs: Sequence[Any]) -> None:
         now = time.monotonic()
         self._items = self._items / 2 + len(outputs)
         self._seconds = self._seconds / 2 + now - self._last
         self._last = now
         self._seen += len(outputs)
         timely = 4 * self.linger * self._items / max(self._seconds, 1e-6)
-        light = most_bytes // max(weigh(outputs[0]), weigh(outputs[-1]), self._input_bytes)
+        light = self.most_bytes // max(weigh(outputs[0]), weigh(outputs[-1]), self._input_bytes)
         self.size = max(
             self._least, int(min(timely, self._seen // 4, self._processes * min(light, MOST_ITEMS)))
         )
