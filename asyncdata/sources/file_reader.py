@@ -1,6 +1,6 @@
 """Parses a lane's part of one file, a chunk ahead of its reader.
 
-Between chunks the parser is a paused generator, which needs no thread. Only users' code keeps one.
+Between chunks the parser is a paused generator, which needs no thread. Only users' code must keep one.
 """
 
 import sys
@@ -66,7 +66,7 @@ class FileReader:
         """The damaged records since the last sound one."""
         self._parsed: deque[Found | BaseException | None] = deque()
         self._change = Signal()
-        self._started = self._closed = self._is_parsing = False
+        self._started = self._closed = self._is_parsing = self._has_thread = False
         self._lock = threading.Lock()
         self._head: bytes | None = None
         self._expected: dict[tuple[int, int | None], RangeStream] = {}
@@ -80,8 +80,7 @@ class FileReader:
         self._started, self._parsers, self._found = True, parsers, self._kept()
         self._context = copy_context()
         self._context.run(allowance.set, parsers)
-        if self._format.needs_own_thread:
-            parsers.threads.submit(self._parse_in_own_thread)
+        self._has_thread = parsers.run_alone(self._parse_in_own_thread, self._format.needs_own_thread)
         self._go_on()
 
     @property
@@ -113,7 +112,7 @@ class FileReader:
         with self._lock:
             is_paused = self._started and not (self._is_parsing or self._closed)
             self._closed = True
-        if is_paused and not self._format.needs_own_thread:  # Otherwise its thread does that.
+        if is_paused and not self._has_thread:  # Otherwise its thread does that.
             self._finish()
         self._change.notify()
         for stream in self._expected.copy().values():
@@ -212,7 +211,7 @@ class FileReader:
         return goes_on and not is_closed
 
     def _go_on(self) -> None:
-        if not (self._format.needs_own_thread or self._parsed or self._closed):
+        if not (self._has_thread or self._parsed or self._closed):
             self._is_parsing = True
             self._parsers.shared_threads.submit(self._parse)
 

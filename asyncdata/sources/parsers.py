@@ -2,6 +2,7 @@
 
 import math
 import threading
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
@@ -18,7 +19,7 @@ THREADS = 16
 
 _CHUNKS_HELD = 4
 """For each file: one that is parsed ahead, one being given, one in the next stage, and their bytes."""
-_LEAST_CHUNK = 32 << 10
+_LEAST_CHUNK, _LARGE_CHUNK = 32 << 10, 4 << 20
 _LEAST_STEP, _MOST_STEP = 8 << 10, 8 << 20
 _LEAST_FILE = 192 << 10
 """About what an open file takes with the smallest range and chunks."""
@@ -48,6 +49,7 @@ class Parsers:
     def __init__(self, ctx: RunContext, files: int, on_error: OnError) -> None:
         self.threads = ctx.resources.threads
         self.shared_threads = ctx.resources.shared(Parsers, partial(_shared_threads, ctx.resources))
+        self._spare = ctx.resources.shared((Parsers, "spare"), partial(threading.Semaphore, THREADS))
         self._excess = ctx.resources.shared(_Excess, _Excess)
         self._memory, self._files = max(1, ctx.memory - min(ctx.memory // 2, MOST_WINDOW)), files
         # The next file is begun before one ends.
@@ -59,6 +61,19 @@ class Parsers:
         self._held: dict[str, int] = {}
         self._over = 0
         self._closed = False
+
+    def run_alone(self, parse: Callable[[], None], must: bool) -> bool:
+        """Give a file a thread of its own, if it must have one or one is to spare.
+
+        Large chunks are parsed faster in one thread, whose allocator then uses the same pages again.
+        """
+        if must:
+            self.threads.submit(parse)
+        elif self._chunk_bytes >= _LARGE_CHUNK and self._spare.acquire(blocking=False):
+            self.threads.submit(parse).add_done_callback(lambda _: self._spare.release())
+        else:
+            return False
+        return True
 
     def record(self, url: str, items: list[Any]) -> None:
         """Fit the step to what a chunk weighs, which for short records is many times their bytes."""
