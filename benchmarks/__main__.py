@@ -2,7 +2,18 @@
 
 import argparse
 
-from benchmarks import calls, decoding, lag, manifest, memory, random_access, resuming, steps, workers
+from benchmarks import (
+    calls,
+    decoding,
+    exchange,
+    lag,
+    manifest,
+    memory,
+    random_access,
+    resuming,
+    steps,
+    workers,
+)
 
 BENCHMARKS = {
     "decoding": decoding.rate,
@@ -19,6 +30,7 @@ BENCHMARKS = {
     "journal": calls.journal,
     "boundary": workers.boundary,
     "seeding": workers.seeding,
+    "exchange": exchange.exchange,
     "state": resuming.state,
     "resume": resuming.resume,
     "memory": memory.stalled,

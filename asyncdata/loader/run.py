@@ -14,6 +14,7 @@ from asyncdata.loader.added_files import resumed_infos
 from asyncdata.loader.audit import Audit
 from asyncdata.loader.counted import has_counted_batches
 from asyncdata.loader.device import DeviceCopier
+from asyncdata.loader.distributed.exchange import Exchange
 from asyncdata.loader.distributed.peers import Peers
 from asyncdata.loader.distributed.ranks import Ranks
 from asyncdata.loader.distributed.step_sync import (
@@ -36,7 +37,7 @@ from asyncdata.loader.worker_setup import Setup
 from asyncdata.loader.workers import Workers, processes
 from asyncdata.order.dealer import Hand
 from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position
-from asyncdata.pipeline.context import Demand, RunContext
+from asyncdata.pipeline.context import Demand, Pace, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.source_info import SourceInfos
 from asyncdata.runtime.loop import LoopThread, Resources
@@ -95,6 +96,8 @@ class Run:
         self.peers = Peers(ranks.group) if ranks.group and talks else None
         self.agreed = not self.peers
         """Whether the ranks have compared their terms, if they must."""
+        self._lag = 0
+        """How many batches any rank's state may lie behind its exchanges."""
         stopwatch.lanes = 1 if self.plan else len(self.dealer.mine)
         stopwatch.all_lanes, stopwatch.world_size = (self.plan or self.dealer).lanes, ranks.world_size
         self.open = True
@@ -233,8 +236,8 @@ class Run:
                 log.info("Passing over %s steps.", f"{skip:,}")
                 start = replace(start, at=(await pass_over(dealer, start.at, self._dry_opener(ctx), skip))[1])
             chunks = deal(dealer, start.at, open_lane, ctx.ahead)
-            if peers and uneven != "allow":
-                return synchronized(chunks, open_lane, start, dealer, uneven, peers, threads, audit)
+            if self._exchanges:
+                return synchronized(chunks, open_lane, start, dealer, uneven, self._exchange(ctx, audit))
             return _positioned(chunks, start, audit)
 
         return make
@@ -251,14 +254,29 @@ class Run:
             if ending is None:
                 await threads.run(check_even, cut, ctx, start)
             deliveries = own_deliveries(open_steps(start), position)
-            if peers and ending != "allow" and not cut.counted:
-                deliveries = exchanged(deliveries, start, position, ending, peers, threads, audit)
+            if self._exchanges:
+                deliveries = exchanged(deliveries, start, position, ending, self._exchange(ctx, audit))
                 return ended(deliveries, start, ending, open_steps, lambda: None)
             if peers:
                 await threads.run(peers.leave)
             return ended(deliveries, start, ending, open_steps, lambda: audit.compare(audit.take()))
 
         return make
+
+    @property
+    def _exchanges(self) -> bool:
+        """Whether the ranks go on talking after their handshake."""
+        return bool(self.peers) and self._ending != "allow" and not (self.cut and self.cut.counted)
+
+    @property
+    def _exchange_memory(self) -> int:
+        """The part of `memory` for batches that are made ahead, so that one exchange covers many."""
+        free = self.node.pace(self.settings.prefetch) is Pace.FREE
+        return self.settings.memory // 4 if self._exchanges and free else 0
+
+    def _exchange(self, ctx: RunContext, audit: Audit) -> Exchange:
+        assert self.peers
+        return Exchange(self.peers, ctx.resources.threads, audit, self._exchange_memory, self._lag)
 
     def _step_start(self, position: EpochPosition) -> StepPosition:
         assert self.plan
@@ -287,7 +305,7 @@ class Run:
             shared=dealer.pooled or self.ranks.copied,
             all_tokens=state.position.all_tokens,
             audit=audit.tag if exchanges and not self.ranks.copied else None,
-            memory=self.node.share(self.settings.memory // lanes),
+            memory=self.node.share((self.settings.memory - self._exchange_memory) // lanes),
             processes=max(1, processes(self.node, self.settings.workers, hosts)),
             pace=self.node.pace(self.settings.prefetch),
             resources=resources,
@@ -304,9 +322,8 @@ class Run:
     async def _shake_hands(self, peers: Peers, resources: Resources, line: Json) -> None:
         if isinstance(verdict := await peers.shake_hands(resources.threads, line, compare_terms), str):
             raise Error(verdict)
-        # Another rank's loop is at most this far behind, and a step takes up to two exchanges.
         held = self.plan.batches if self.plan and self.settings.padded else 0  # A trainer saves whole steps.
-        peers.keep(2 * (verdict + 6) + held)
+        self._lag = 2 * (verdict + 6) + held  # The verdict is the largest `prefetch`.
 
     def _runner(
         self, ctx: RunContext, lanes: Sequence[int]

@@ -4,25 +4,23 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import count
 from typing import TypeAlias
 
 import numpy as np
 
-from asyncdata.errors import Error, StateError
-from asyncdata.loader.audit import Audit
+from asyncdata.errors import Error
 from asyncdata.loader.counted import counted
 from asyncdata.loader.cut import Cut
 from asyncdata.loader.delivery import Delivery
-from asyncdata.loader.distributed.peers import Lines, Peers
+from asyncdata.loader.distributed.exchange import Exchange, Steps
 from asyncdata.loader.rank_steps import StepPosition
-from asyncdata.loader.state import EpochPosition
+from asyncdata.loader.state import EpochPosition, LaneStates
 from asyncdata.order.clocks import ENDLESS
 from asyncdata.order.randomness import Ints
 from asyncdata.order.steps import StepPlan
 from asyncdata.pipeline.chunks import Chunk, Chunks
 from asyncdata.pipeline.context import RunContext
-from asyncdata.runtime.threads import Threads
 from asyncdata.sources.copies import Copier
 
 OpenSteps: TypeAlias = Callable[[StepPosition], Chunks]
@@ -54,42 +52,40 @@ async def exchanged(
     start: StepPosition,
     position: EpochPosition,
     ending: str | None,
-    peers: Peers,
-    threads: Threads,
-    audit: Audit,
+    exchange: Exchange,
 ) -> Deliveries:
     """A stream's batches, each once every rank has published its lanes. They go on while any rank's do."""
-    plan, audited, fresh = start.plan, False, start.at is None and not start.skip
-    turn, within = start.turn + start.skip, 0 if start.skip else start.within
-    ended = replace(position, at=dict.fromkeys(plan.mine))
-    async with aclosing(own):
-        while True:
-            turn, within = divmod(turn * plan.batches + within + 1, plan.batches)
-            found = await anext(own, None)
-            delivery = found[0] if found else Delivery(absent=True, step_done=not within, short=True)
-            after = found[1]() if found else replace(ended, turn=turn, within=within)
-            line = [list((after.at or {}).items()), reports := audit.take()]
-            lines, yeses = await peers.exchange(
-                threads, line, not delivery.short if ending == "stop" else bool(found)
-            )
-            audited = audited or any(len(report) > 2 for report in reports)  # Skips may lag on other ranks.
-            if audited or reports:
-                audit.compare(report for _, said in (await threads.run(lines)).values() for report in said)
-            if yeses < (plan.world_size if ending == "stop" else 1):
-                peers.finish()
-                _check_stop(ending == "stop" and fresh)
-                return
-            whole = after if after.rank is None else replace(after, join=partial(_join, lines))
-            yield replace(delivery, short=False), partial(replace, whole)
+    plan, fresh = start.plan, start.at is None and not start.skip
+    passed = (start.turn + start.skip) * plan.batches + (0 if start.skip else start.within)
+    numbers = count(passed + 1)
+
+    async def own_steps() -> Steps:
+        async with aclosing(own):
+            async for delivery, after in own:
+                if delivery.short and ending == "stop":
+                    return
+                next(numbers)
+                yield delivery, after()
+                del delivery
+
+    async def absences() -> Steps:
+        for number in numbers:
+            turn, within = divmod(number, plan.batches)
+            after = replace(position, at=dict.fromkeys(plan.mine), turn=turn, within=within)
+            yield Delivery(absent=True, step_done=not within), after
+
+    steps = exchange.steps(own_steps(), None if ending == "stop" else absences(), _all_lanes)
+    async with aclosing(steps):
+        async for delivery, after in steps:
+            yield replace(delivery, short=False), partial(replace, after)
             fresh = False
-            del found, delivery
+            del delivery
+    _check_stop(ending == "stop" and fresh)
 
 
-def _join(heard: Lines, position: EpochPosition) -> EpochPosition:
-    if len(lines := heard()) != position.world_size:
-        raise StateError("The other ranks' positions are no longer known. Use state_dict(local=True).")
-    at = dict(chain.from_iterable(lanes for lanes, _ in lines.values()))
-    return replace(position, at=at, rank=None, join=None)
+def _all_lanes(ranks: dict[int, LaneStates]) -> LaneStates:
+    """Ranks that share a lane stand at the same place in it."""
+    return {lane: state for lanes in ranks.values() for lane, state in lanes.items()}
 
 
 def _check_stop(at_start: bool) -> None:

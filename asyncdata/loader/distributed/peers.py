@@ -1,12 +1,13 @@
 """Talking to the other ranks through their process group's key-value store, never by a collective call.
 
 A run opens with a handshake, and goes on in numbered exchanges. In each, every rank adds a line to one key
-and casts a vote, and the last to vote publishes the count. Methods that are not async block, but only for
+and casts a vote, and the last to vote publishes the tally. Methods that are not async block, but only for
 some seconds.
 """
 
 import asyncio
 import contextlib
+import hashlib
 import json
 import os
 import secrets
@@ -21,14 +22,17 @@ from asyncdata.loader.distributed.store import StoreConnections, StoreError, sto
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.threads import Threads
 
-_YES = 1 << 32
-"""A counter holds the votes below this, and the votes for yes above."""
+_LOOKS_A_SECOND = 8192
+"""The most that all ranks together take at a handshake that lasts."""
 _LEAVE_SECONDS, _LOOK_SECONDS, _STATE_SECONDS = 3.0, 2.0, 30.0
+_ABSENT = b","
 _MOST_COPIED_LINES = 1 << 14
 """The store sends so many in each exchange, to ranks that can then save the job's state without it."""
 
 Lines: TypeAlias = Callable[[], dict[int, Json]]
 """Gives what each rank has said in an exchange."""
+Tally: TypeAlias = Callable[[list[Json]], Json]
+"""Makes the verdict, which is not text, of all ranks' votes."""
 
 
 class Peers:
@@ -42,7 +46,7 @@ class Peers:
         self._run_key = f"asyncdata/{next(self._connections.runs)}"
         self._store: Any = None
         self._name: str | None = None
-        self._window = 0
+        self._oldest = 0  # The lines of earlier exchanges have been deleted.
         self._pid = os.getpid()
         self._turn = 0  # The exchange that has not been settled. 0 is the handshake.
         self._busy = threading.Lock()
@@ -54,29 +58,34 @@ class Peers:
     async def shake_hands(
         self, threads: Threads, line: Json, compare_terms: Callable[[dict[int, Json]], Json]
     ) -> Json:
-        """Return what `compare_terms`, on rank 0, makes of every rank's line."""
-        self._waiting_since, pause = time.monotonic(), 0.0005
+        """Return what `compare_terms`, on rank 0, makes of its own line and those that differ from it."""
+        self._waiting_since = time.monotonic()
+        longest = max(0.1, self._size / _LOOKS_A_SECOND) if self.rank else 0.1
+        pause = longest / 200
         try:
             while not (verdict := await threads.run(self._poll_handshake, line, compare_terms)):
-                await asyncio.sleep(pause := min(1.5 * pause, 0.1))
+                await asyncio.sleep(pause := min(1.5 * pause, longest))
         finally:
             self._waiting_since = None
         return verdict[0]
 
-    def keep(self, exchanges: int) -> None:
-        """Keep the lines of so many exchanges. All ranks must say the same."""
-        self._window = exchanges
+    @property
+    def turn(self) -> int:
+        """The number of the next exchange."""
+        return self._turn
 
-    async def exchange(self, threads: Threads, line: Json, yes: bool) -> tuple[Lines, int]:
-        """Return this exchange's lines, and how many ranks voted yes."""
+    async def exchange(
+        self, threads: Threads, line: Json, vote: Json, tally: Tally, oldest: int
+    ) -> tuple[Lines, Json]:
+        """Return the lines and the tally. Lines before exchange `oldest` go: all ranks must say the same."""
         self._waiting_since, turn = time.monotonic(), self._turn
         try:
-            verdict, text = await threads.run(self._vote, turn, line, yes)
+            verdict, text = await threads.run(self._vote, turn, line, vote, tally, oldest)
         finally:
             self._waiting_since = None
         if isinstance(verdict, str):
             raise Error(verdict)
-        self._turn += 1
+        self._turn, self._oldest = turn + 1, oldest
         return partial(_parsed, text) if text else partial(self._lines_within, _STATE_SECONDS, turn), verdict
 
     @property
@@ -135,8 +144,9 @@ class Peers:
         with self._busy:
             first, self._left = not self._left, True
             if first and self._name and self._store.add(self._key("left", 0), 1) == self._size:
-                turns = {0, 1, *range(max(0, self._turn - self._window - 2), self._turn + 3)}
-                keys = [self._key(kind, turn) for kind in ("lines", "votes", "verdict") for turn in turns]
+                keys = [self._key("lines", turn) for turn in range(self._oldest, self._turn + 3)]
+                keys += [self._key("verdict", turn) for turn in range(max(0, self._turn - 2), self._turn + 3)]
+                keys += [self._key(kind, turn) for kind in ("count", "votes") for turn in (0, 1)]
                 _delete(self._store, [*keys, self._key("left", 0), self._run_key])
 
     def _outstay(self) -> None:
@@ -145,8 +155,7 @@ class Peers:
             time.sleep(0.005)
 
     def _lines(self, turn: int) -> dict[int, Json]:
-        # Unlike `get`, this does not wait for a key that has been deleted meanwhile. It changes nothing.
-        return _parsed(self._store.compare_set(self._key("lines", turn), ",", ","))
+        return _parsed(_read(self._store, self._key("lines", turn)))
 
     def _lines_within(self, seconds: float, turn: int) -> dict[int, Json]:
         return self._connections.within(seconds, partial(self._lines, turn))
@@ -155,7 +164,8 @@ class Peers:
         """One look at the handshake, which gives the verdict in a list once there is one.
 
         A store outlives an elastic restart. So rank 0 names each run at random, and the others trust only a
-        verdict that they did not find already there.
+        verdict that they did not find already there. Rank 0 adds a digest of its line, which spares the
+        others sending the same.
         """
         with self._busy, store_errors():
             if self._quit:
@@ -163,43 +173,48 @@ class Peers:
             if not self._store:
                 self._store = self._connections.shared()
                 if not self.rank:
-                    self._store.set(self._run_key, json.dumps([secrets.token_hex(8)]))
-            if not self._store.check([self._run_key]):
+                    self._store.set(self._run_key, json.dumps([secrets.token_hex(8), _digest(line)]))
+            if (text := _read(self._store, self._run_key)) == _ABSENT:
                 return []
-            name, *verdict = json.loads(self._store.get(self._run_key))
+            name, digest, *verdict = json.loads(text)
             if name != self._name:
                 if verdict:
                     return []
                 self._name = name
-                self._publish(self._store, 0, line, 1)
-            if not self.rank and self._store.add(self._key("votes", 0), 0) == self._size:
-                verdict = [compare_terms(self._lines(0))]
-                self._store.set(self._run_key, json.dumps([name, *verdict]))
+                self._publish(self._store, 0, None if self.rank and digest == _digest(line) else line)
+            if not self.rank and self._store.add(self._key("count", 0), 0) == self._size:
+                verdict = [compare_terms({rank: said for rank, said in self._lines(0).items() if said})]
+                self._store.set(self._run_key, json.dumps([name, digest, *verdict]))
             self._turn = 1 if verdict else 0
             if self._quit:  # It came during this look, perhaps before there was a name to tell it under.
                 self._publish_reason()
             return list(verdict)
 
-    def _vote(self, turn: int, line: Json, yes: bool) -> tuple[int | str, bytes | None]:
+    def _vote(
+        self, turn: int, line: Json, vote: Json, tally: Tally, oldest: int
+    ) -> tuple[Json, bytes | None]:
         """The verdict, and the lines if this rank copies them."""
         with self._busy, store_errors(), self._connections.own() as store:
             if self._quit:
                 return "The loader was closed.", None
             key, copied = self._key("verdict", turn), [self._key("lines", turn)] * self._copies_lines
-            yeses, votes = divmod(self._publish(store, turn, line, 1 + yes * _YES), _YES)
-            if votes < self._size:
+            store.append(votes := self._key("votes", 1), _entry(vote))
+            if self._publish(store, turn, line) < self._size:
                 self._connections.wait(store, key)
                 text, *lines = store.multi_get([key, *copied])
             else:
-                store.set(self._key("votes", 1), "0")  # Unlike a deletion, this waits for no answer.
-                text, lines = _settle(store, key, yeses), list(map(store.get, copied))
-                stale = [("verdict", turn - 1), ("lines", turn - self._window)]
-                _delete(store, (self._key(kind, old) for kind, old in stale if old >= 0))
+                verdict = tally(_entries(_read(store, votes)))
+                store.set(self._key("count", 1), "0")  # Unlike a deletion, this waits for no answer.
+                store.set(votes, "")
+                text, lines = _settle(store, key, verdict), [_read(store, each) for each in copied]
+                stale = [self._key("lines", old) for old in range(self._oldest, oldest)]
+                _delete(store, [self._key("verdict", turn - 1), *stale])
             return json.loads(text), lines[0] if lines else None
 
-    def _publish(self, store: Any, turn: int, line: Json, vote: int) -> int:
-        store.append(self._key("lines", turn), json.dumps([self.rank, line], separators=(",", ":")) + ",")
-        return int(store.add(self._key("votes", min(turn, 1)), vote))
+    def _publish(self, store: Any, turn: int, line: Json) -> int:
+        """Return how many ranks have done so."""
+        store.append(self._key("lines", turn), _entry([self.rank, line]))
+        return int(store.add(self._key("count", min(turn, 1)), 1))
 
     def _publish_reason(self) -> None:
         """Leave the reason for quitting wherever another rank may wait."""
@@ -208,7 +223,7 @@ class Peers:
         turn = self._turn
         with contextlib.suppress(RuntimeError):
             if not (turn or self.rank):
-                self._store.set(self._run_key, json.dumps([self._name, self._reason]))
+                self._store.set(self._run_key, json.dumps([self._name, None, self._reason]))
             for late in (turn, turn + 1):  # The first may have been settled meanwhile.
                 _settle(self._store, self._key("verdict", late), self._reason)
 
@@ -228,5 +243,23 @@ def _delete(store: Any, keys: Iterable[str]) -> None:
         store.delete_key(key)
 
 
+def _read(store: Any, key: str) -> bytes:
+    """Unlike `get`, this takes one round trip, and does not wait for an absent key. It changes nothing."""
+    text: bytes = store.compare_set(key, _ABSENT.decode(), _ABSENT.decode())
+    return text
+
+
+def _digest(line: Json) -> str:
+    return hashlib.blake2b(json.dumps(line).encode(), digest_size=16).hexdigest()
+
+
+def _entry(value: Json) -> str:
+    return json.dumps(value, separators=(",", ":")) + ","
+
+
+def _entries(text: bytes) -> list[Json]:
+    return list(json.loads(b"[" + text[:-1] + b"]"))
+
+
 def _parsed(text: bytes) -> dict[int, Json]:
-    return dict(json.loads(b"[" + text[:-1] + b"]"))
+    return dict(_entries(text))

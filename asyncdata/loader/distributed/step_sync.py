@@ -9,16 +9,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from asyncdata.errors import Error, StateError, brief, redact
-from asyncdata.loader.audit import Audit
-from asyncdata.loader.distributed.peers import Lines, Peers
+from asyncdata.errors import Error, brief, redact
+from asyncdata.loader.distributed.exchange import Exchange, Steps
 from asyncdata.loader.lanes import OpenLane
 from asyncdata.loader.state import EpochPosition, State, difference, digests
 from asyncdata.loader.state_merging import join_lanes
 from asyncdata.order.dealer import Dealer
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import differ
-from asyncdata.runtime.threads import Threads
 
 UNEVEN = (
     "The ranks may run out of batches at different steps, so Loader needs uneven=. 'repeat' gives earlier "
@@ -51,36 +49,23 @@ async def synchronized(
     position: EpochPosition,
     dealer: Dealer,
     uneven: str | None,
-    peers: Peers,
-    threads: Threads,
-    audit: Audit,
+    exchange: Exchange,
 ) -> Chunks:
     """One chunk for each step. A step is given only once every rank has published its position after it."""
-    rank, size = dealer.rank, dealer.world_size
-    ended, fresh, audited = dict.fromkeys(dealer.mine), position.at is None, False
-    filler_batches = _filler_batches(open_lane, dealer.lanes, position.fillers.get(rank))
-    async with aclosing(_singly(own)) as batches, aclosing(filler_batches):
-        while True:
-            found = await anext(batches, None)
-            batch, at = found or (None, ended)
-            lanes, filler = list(at.items()), None
-            lines, having = await peers.exchange(threads, [lanes, None, skips := audit.take()], bool(found))
-            audited = audited or any(len(report) > 2 for report in skips)  # Skips may lag on other ranks.
-            if audited or skips:
-                said = await threads.run(lines)
-                audit.compare(report for *_, reports in said.values() for report in reports)
-            if having < size and not (having and uneven == "repeat"):
-                peers.finish()
-                _check_ending(having, size, uneven, fresh)
-                return
-            if having < size:
-                if not found:
-                    batch, filler = await anext(filler_batches)
-                lines, _ = await peers.exchange(threads, [lanes, filler, []], True)
-            fillers = {} if found else {rank: filler}
-            after = replace(position, at=at, fillers=fillers, join=partial(_join, dealer, lines))
-            yield (Chunk if found else Repeated)([batch], {1: after}.__getitem__)
+    fresh = position.at is None
+    padding = _filler_steps(open_lane, position, dealer) if uneven == "repeat" else None
+    steps = exchange.steps(_own_steps(own, position), padding, partial(join_lanes, dealer))
+    async with aclosing(steps):
+        async for batch, after in steps:
+            yield (Repeated if after.fillers else Chunk)([batch], {1: after}.__getitem__)
             fresh = False
+    _check_ending(exchange.having, dealer.world_size, uneven, fresh)
+
+
+async def _own_steps(own: Chunks, position: EpochPosition) -> Steps:
+    async with aclosing(_singly(own)) as batches:
+        async for batch, at in batches:
+            yield batch, replace(position, at=at, fillers={})
 
 
 def _check_ending(having: int, size: int, uneven: str | None, fresh: bool) -> None:
@@ -102,28 +87,18 @@ async def _singly(chunks: Chunks) -> AsyncGenerator[tuple[Any, Json], None]:
                 yield item, chunk.after(k)
 
 
-async def _filler_batches(
-    open_lane: OpenLane, lanes: int, start: Json
-) -> AsyncGenerator[tuple[Any, Json], None]:
+async def _filler_steps(open_lane: OpenLane, start: EpochPosition, dealer: Dealer) -> Steps:
     """The first lane that has batches, over and over."""
-    lane, position = start or (0, None)
-    while lane < lanes:
+    ended = replace(start, at=dict.fromkeys(dealer.mine))
+    lane, position = start.fillers.get(dealer.rank) or (0, None)
+    while lane < dealer.lanes:
         empty = position is None
         async with aclosing(_singly(open_lane(lane, position, None))) as batches:
             async for batch, after in batches:
                 empty = False
-                yield batch, [lane, after]
+                yield batch, replace(ended, fillers={dealer.rank: [lane, after]})
         lane, position = lane + empty, None
     raise Error("There is no batch to repeat: the lanes are empty when they are run again.")
-
-
-def _join(dealer: Dealer, heard: Lines, position: EpochPosition) -> EpochPosition:
-    lines = heard()
-    if len(lines) != position.world_size:
-        raise StateError("The other ranks' positions are no longer known. Use state_dict(local=True).")
-    at = join_lanes(dealer, {rank: dict(lanes) for rank, (lanes, *_) in lines.items()})
-    fillers = {rank: filler for rank, (_, filler, _) in lines.items() if filler}
-    return replace(position, at=at, fillers=fillers, rank=None, join=None)
 
 
 def handshake(state: State, uneven: str | None, steps_per_epoch: int | None, prefetch: int) -> Json:
