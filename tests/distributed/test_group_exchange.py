@@ -56,6 +56,8 @@ def catch_up(monkeypatch):
     def wait(member):
         exchange, deadline = exchanges[member.rank], time.monotonic() + PATIENCE
         while exchange._has_room() and (exchange._own is None or exchange._made > exchange._own):
+            if exchange._peers._quit:  # The end is agreed, so nothing more is made.
+                break
             assert time.monotonic() < deadline
             time.sleep(0.0002)
         return len(exchange._held)
