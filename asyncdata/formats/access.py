@@ -374,7 +374,7 @@ def access_for(url: str, format: Format) -> type[RecordAccess]:
     if isinstance(format, Compressed | Zipped):
         raise FormatError(
             f"{redact(url)} is compressed as a whole, so Records cannot reach a record without all those "
-            "before it. Decompress the files, or use read(urls, shuffle_files=True) with shuffle."
+            "before it. Decompress the files, or use read(urls, shuffle=True) with shuffle."
         )
     known = (access for kind, access in _ACCESSES.items() if isinstance(format, kind))
     return RecordAccess if is_users_code(format) else next(known, RecordAccess)

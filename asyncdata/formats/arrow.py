@@ -7,21 +7,26 @@ import io
 import struct
 import sys
 from collections.abc import Generator, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import partial
+from typing import Literal, NamedTuple
 
 from asyncdata.errors import FormatError
 from asyncdata.formats.allowance import hold
 from asyncdata.formats.arrow_rows import RowMaker, check_columns, choose_columns, decoding
 from asyncdata.formats.arrow_sizes import MemoryLimit, pyarrow
-from asyncdata.formats.base import Format, Parsed, Source, check_limits, damage
+from asyncdata.formats.base import Format, Parsed, Source, check_limits, damage, known, learn, owned_groups
 from asyncdata.formats.streams import ByteStream, RandomAccess
 
 _MAGIC = b"ARROW1"
 _CONTINUATION = b"\xff" * 4
 _SMALLEST_MESSAGE = 32
 _BATCHES_AHEAD = 16
+_METADATA = 4 << 10
+"""Asked for at the start of a message, in the hope that its metadata ends there."""
+_MOST_WALKED = 256
+"""A stream has no footer, so each of its messages costs a round trip to find. With more, it is read whole."""
 
 # The numbers of the fields: in a message, a dictionary batch, a record batch and a footer.
 _KIND, _HEADER, _BODY_LENGTH = 1, 2, 3
@@ -38,6 +43,28 @@ class IpcMessage(NamedTuple):
 
 
 _Messages = Generator[IpcMessage, None, None]
+
+
+class _Layout(NamedTuple):
+    """Where the messages lie. Without batches, the file counts as one group and is read from its start."""
+
+    schema: IpcMessage
+    dictionaries: list[tuple[int, int]]
+    """The ranges of the messages. In a file, a dictionary may follow the batches that need it."""
+    batches: list[tuple[int, int, range]]
+    """Each one's range, and its rows."""
+    is_file: bool
+
+    def owned(self, size: int, start: int, stop: int, cursor: int | None) -> list[tuple[int, int, range]]:
+        numbers = owned_groups(len(self.batches), size, start, stop)
+        return [each for each in self.batches[numbers.start : numbers.stop] if each[2].stop > (cursor or 0)]
+
+    def ranges(self, batches: list[tuple[int, int, range]]) -> list[tuple[int, int]]:
+        """What it takes to decode some neighbouring batches, in order."""
+        own = [(first, last) for first, last, _ in batches]
+        if self.is_file:
+            return own and self.dictionaries + own
+        return own and sorted([each for each in self.dictionaries if each < own[-1]] + own)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +94,86 @@ class Arrow(Format):
 
     def records(self, source: Source, cursor: int = 0) -> Parsed:
         return self.read(source, self.messages(source), 0, cursor)
+
+    @property
+    def blocks(self) -> Literal["groups"]:
+        return "groups"
+
+    def count_groups(self, source: Source) -> int:
+        return len(self._layout(source).batches)
+
+    def block(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
+        size = source.size or 0
+        layout = learn(
+            source, "layout", partial(self._layout, source), lambda found: 256 * len(found.batches)
+        )
+        if not layout.batches:
+            if owned_groups(1, size, start, stop):
+                yield from self.records(source, cursor or 0)
+        elif batches := layout.owned(size, start, stop, cursor):
+
+            def messages() -> _Messages:
+                yield layout.schema
+                yield from self._messages_at(source, layout.ranges(batches))
+
+            yield from self.read(source, messages(), batches[0][2].start, cursor or 0)
+
+    def block_ranges(
+        self, source: Source, start: int, stop: int, cursor: int | None
+    ) -> list[tuple[int, int]] | None:
+        layout: _Layout | None = known(source, "layout")
+        if layout is None:
+            return None
+        return layout.ranges(layout.owned(source.size or 0, start, stop, cursor))[:_BATCHES_AHEAD]
+
+    def _layout(self, source: Source) -> _Layout:
+        """From the messages' metadata alone. Reading the file from its start then reports any damage."""
+        with suppress(FormatError), decoding(source, 0, "the file"):
+            file = RandomAccess(source, self.max_batch_bytes, "max_batch_bytes")
+            head = file.read(0, min(_METADATA, file.size))
+            if is_file := head.startswith(_MAGIC):
+                start = 8 * next((n for n in range(1, len(head) // 8) if any(head[8 * n : 8 * n + 8])), 1)
+                schema, ranges = self._footer(source, file, start)
+                if int.from_bytes(head[start : start + 4], "little") >= _SMALLEST_MESSAGE:
+                    schema = self._metadata(source, file, start, file.size)[0]
+                file.expect((first, min(first + _METADATA, last)) for first, last in ranges)
+                found = [self._metadata(source, file, *edges) for edges in ranges]
+            else:
+                (schema, _), *found = self._walk(source, file)
+            layout, row = _Layout(schema, [], [], is_file), 0
+            for message, end in found:
+                if (rows := rows_of(message)) is None:
+                    layout.dictionaries.append((message.offset, end))
+                else:
+                    layout.batches.append((message.offset, end, range(row, row := row + rows)))
+            return layout
+        return _Layout(IpcMessage(0, b"", b""), [], [], False)
+
+    def _walk(self, source: Source, file: RandomAccess) -> list[tuple[IpcMessage, int]]:
+        found, offset = [], 0
+        while (each := self._metadata(source, file, offset, file.size))[0].metadata:
+            found.append(each)
+            offset = each[1]
+            if len(found) > 4 and file.size * (len(found) - 1) > _MOST_WALKED * offset:
+                raise ValueError("too many messages to walk")
+        if each[1] != file.size:
+            raise ValueError("the stream is followed by something else")
+        return found
+
+    def _metadata(self, source: Source, file: RandomAccess, start: int, stop: int) -> tuple[IpcMessage, int]:
+        """A message without its body, and where it ends."""
+        data = file.read(start, min(start + _METADATA, stop))
+        prefix = 8 if data.startswith(_CONTINUATION) else 4
+        end = prefix + self._length(source, start, int.from_bytes(data[prefix - 4 : prefix], "little"))
+        if start + end > stop:
+            raise _cut(source, stop)
+        metadata = (data + file.read(start + len(data), start + end) if end > len(data) else data)[prefix:end]
+        body = (
+            self._length(source, start, _FlatTable.root(metadata).number(_BODY_LENGTH, "<q"))
+            if metadata
+            else 0
+        )
+        return IpcMessage(start, metadata, b""), start + end + body
 
     def read(self, source: Source, messages: _Messages, row: int, cursor: int) -> Parsed:
         """The rows from `cursor` on, of messages whose first batch begins at `row`."""
@@ -102,6 +209,14 @@ class Arrow(Format):
     def _listed_messages(self, source: Source, start: int) -> _Messages:
         """By the footer. Polars writes the schema without its length, and dictionaries after batches."""
         file = RandomAccess(source, self.max_batch_bytes, "max_batch_bytes")
+        schema, ranges = self._footer(source, file, start)
+        yield schema
+        yield from self._messages_at(source, ranges, file)
+
+    def _footer(
+        self, source: Source, file: RandomAccess, start: int
+    ) -> tuple[IpcMessage, list[tuple[int, int]]]:
+        """The bytes before the first message, and the ranges of the dictionaries and then of the batches."""
         end = file.size - 4 - len(_MAGIC)
         if end < start or not (tail := file.read(end, file.size)).endswith(_MAGIC):
             raise _cut(source, file.size)
@@ -112,7 +227,12 @@ class Arrow(Format):
         if not all(start < first < last <= footer_start for first, last in ranges):
             raise ValueError("the footer points outside the file")
         size = self._length(source, start, min(ranges, default=(footer_start,))[0] - start)
-        yield IpcMessage(start, file.read(start, start + size) + bytes(-size % 8), b"")
+        return IpcMessage(start, file.read(start, start + size) + bytes(-size % 8), b""), ranges
+
+    def _messages_at(
+        self, source: Source, ranges: list[tuple[int, int]], file: RandomAccess | None = None
+    ) -> _Messages:
+        file = file or RandomAccess(source, self.max_batch_bytes, "max_batch_bytes")
         for place, (first, last) in enumerate(ranges):
             file.expect(ranges[place + _BATCHES_AHEAD - 1 if place else 0 : place + _BATCHES_AHEAD])
             with closing(ByteStream(file.pieces(first, last), first)) as stream:

@@ -3,7 +3,7 @@
 import re
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Generic, Literal, NamedTuple, Protocol, TypeAlias, TypeVar
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from asyncdata.errors import Fatal, FormatError, redact
 
 _Index = TypeVar("_Index")
+_Note = TypeVar("_Note")
 
 Blanks: TypeAlias = Literal["anywhere", "at_end", "nowhere"]
 """Where a blank line may be passed over. A `Source` may say so as its `blanks`."""
@@ -106,6 +107,55 @@ class Format(ABC):
         A few bytes at the head of the file may be asked for before it, and the end of a long record after.
         """
         return None
+
+    @property
+    def blocks(self) -> Literal["bytes", "members", "groups"] | None:
+        """What a block of `read(shuffle=True)` consists of, or None if files are read whole.
+
+        With "bytes", cursors are offsets and the block's own bytes are fetched for it. Otherwise the file has
+        an index, and `block_ranges` tells. "groups" are runs of records that can only be fetched together.
+        """
+        return "bytes" if self.splittable else None
+
+    def block(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
+        """Like `between`, by any rule that gives each record to one range, and fetches little beside it."""
+        return self.between(source, start, stop, cursor)
+
+    def block_ranges(
+        self, source: Source, start: int, stop: int, cursor: int | None
+    ) -> list[tuple[int, int]] | None:
+        """The first ranges that `block` will ask for, or None until the file's index is `known`. No I/O."""
+        return None
+
+    def count_groups(self, source: Source) -> int:
+        return 1
+
+
+def can_enter(format: Format) -> bool:
+    """Whether it has blocks, and those do not go round the `records` of a user's subclass."""
+    kind = type(format)
+    records, *entries = (
+        each.__module__.startswith("asyncdata.") for each in (kind.records, kind.between, kind.block)
+    )
+    return format.blocks is not None and (records or not all(entries))
+
+
+def learn(source: Source, name: str, make: Callable[[], _Note], weigh: Callable[[_Note], int]) -> _Note:
+    """What `make` gives, which the blocks of a file share. `weigh` tells about how many bytes it holds."""
+    shared = getattr(source, "learn", None)
+    note: _Note = shared(name, make, weigh) if shared else make()
+    return note
+
+
+def known(source: Source, name: str) -> Any:
+    """What `learn` would give at once, or else None."""
+    return shared(name) if (shared := getattr(source, "known", None)) else None
+
+
+def owned_groups(count: int, size: int, start: int, stop: int) -> range:
+    """A block's groups, if each stands for the middle of an equal stretch of the file."""
+    first, end = ((2 * count * min(edge, size) + size - 1) // (2 * size) for edge in (start, stop))
+    return range(first, end)
 
 
 class IndexedFormat(Format, Generic[_Index]):

@@ -16,7 +16,7 @@ from numpy.lib.format import MAGIC_PREFIX, descr_to_dtype
 
 from asyncdata import checks
 from asyncdata.errors import FormatError
-from asyncdata.formats.base import Format, Parsed, RecordChunk, Source, check_limits, damage
+from asyncdata.formats.base import Format, Parsed, RecordChunk, Source, check_limits, damage, learn
 from asyncdata.formats.compression import MAGIC_BYTES
 from asyncdata.formats.streams import ByteStream
 
@@ -166,7 +166,10 @@ class ArrayFormat(Format):
             first = max(begin, origin) + (origin - max(begin, origin)) % stride
             stop_of_last = min(stop + (origin - stop) % stride, end)
             if header and header.by_column:
-                rows = ByteStream(_by_row(header, stream.take(end - origin)), origin)
+                table = learn(
+                    source, "rows", lambda: list(_by_row(header, stream.take(end - origin))), lambda _: end
+                )
+                rows = ByteStream(iter(table), origin)
             else:
                 if not whole:
                     stream.close()

@@ -6,8 +6,9 @@ import mmap
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from inspect import signature
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
@@ -15,7 +16,16 @@ from asyncdata.errors import Fatal, FormatError
 from asyncdata.formats.allowance import hold, step_bytes
 from asyncdata.formats.arrow_rows import RowMaker, check_columns, choose_columns, decoding, leaves
 from asyncdata.formats.arrow_sizes import MemoryLimit, integers, pyarrow, valid
-from asyncdata.formats.base import IndexedFormat, Parsed, Source, check_limits, damage
+from asyncdata.formats.base import (
+    IndexedFormat,
+    Parsed,
+    Source,
+    check_limits,
+    damage,
+    known,
+    learn,
+    owned_groups,
+)
 from asyncdata.formats.parquet_pages import ColumnChunk, OverLimit, rows_at_once
 from asyncdata.formats.streams import RandomAccess
 from asyncdata.formats.thrift import STRUCT, ThriftReader
@@ -24,6 +34,8 @@ from asyncdata.runtime.buffers import Bytes
 _MAGIC = b"PAR1"
 _TAIL = 32 << 10
 _GROUPS_AHEAD = 16
+_PARSED = 8
+"""About how many times its size a footer takes up in pyarrow."""
 
 _SMALL_STEP = 1 << 20
 """Below this, memory is short. pyarrow's own allocator, which keeps tens of MiB for each thread, is avoided.
@@ -114,7 +126,40 @@ class Parquet(IndexedFormat[_Footer]):
         file, groups = index.file, index.groups
         total = groups[-1].rows.stop if groups else 0
         first, end = total * start // file.size, total * min(stop, file.size) // file.size
-        wanted = range(cursor or first, end)
+        return self._rows(source, index, groups, range(cursor or first, end))
+
+    @property
+    def blocks(self) -> Literal["groups"]:
+        return "groups"
+
+    def count_groups(self, source: Source) -> int:
+        return len(self._index(source).groups)
+
+    def block(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
+        if start and self.block_ranges(source, start, stop, cursor) == []:
+            return
+        try:
+            index = self._index(source)
+        except FormatError:
+            if start:  # The block that begins the file reports it.
+                return
+            raise
+        if groups := _owned(index.groups, index.file.size, start, stop, cursor):
+            wanted = range(cursor or groups[0].rows.start, groups[-1].rows.stop)
+            yield from self._rows(source, index, groups, wanted)
+
+    def block_ranges(
+        self, source: Source, start: int, stop: int, cursor: int | None
+    ) -> list[tuple[int, int]] | None:
+        if (groups := known(source, "groups")) is None:
+            return None
+        if not (groups := _owned(groups, source.size or 0, start, stop, cursor)):
+            return []
+        # None, since an empty list would say that the block has no rows.
+        return [span for span in groups[0].spans if groups[0].size <= self.max_group_bytes] or None
+
+    def _rows(self, source: Source, index: _Footer, groups: list[_RowGroup], wanted: range) -> Parsed:
+        file, end = index.file, wanted.stop
         groups = [
             group for group in groups if max(group.rows.start, wanted.start) < min(group.rows.stop, end)
         ]
@@ -130,7 +175,8 @@ class Parquet(IndexedFormat[_Footer]):
                 error.reported_elsewhere = end < group.rows.stop
                 yield error
 
-    def _open(self, source: Source, file: RandomAccess, held: "_SparseFile") -> _Footer:
+    def _metadata(self, source: Source, file: RandomAccess) -> tuple[bytes, Any]:
+        """The footer's bytes, and what pyarrow makes of them."""
         parquet = pyarrow("pyarrow.parquet")  # The first import takes as long as the tail's request.
         tail = file.read(max(0, file.size - _TAIL), file.size)
         if tail[-4:] != _MAGIC or len(tail) < 12:
@@ -142,7 +188,13 @@ class Parquet(IndexedFormat[_Footer]):
             raise damage(source, file.size - 8, f"a footer of {length} bytes is larger than {limit}.")
         if length > len(tail):
             tail = file.read(file.size - length, file.size - len(tail)) + tail
-        metadata = parquet.read_metadata(pyarrow().BufferReader(_MAGIC + tail[-length:]))
+        return tail[-length:], parquet.read_metadata(pyarrow().BufferReader(_MAGIC + tail[-length:]))
+
+    def _open(self, source: Source, file: RandomAccess, held: "_SparseFile") -> _Footer:
+        footer, metadata = learn(
+            source, "footer", partial(self._metadata, source, file), lambda made: _PARSED * len(made[0])
+        )
+        parquet, length = pyarrow("pyarrow.parquet"), len(footer)
         options = {"metadata": metadata, "pre_buffer": False, "page_checksum_verification": True}
         if step_bytes(_SMALL_STEP) < _SMALL_STEP:
             if "memory_pool" in signature(parquet.ParquetFile).parameters:
@@ -159,7 +211,9 @@ class Parquet(IndexedFormat[_Footer]):
         if any(leaf.physical_type == "INT96" for leaf in chosen.values()):
             second = parquet.ParquetFile(held, coerce_int96_timestamp_unit="us", **options)
         # The footer's own total of rows is not used: some writers get it wrong. Each group's is checked.
-        groups = _row_groups(tail[-length:], list(chosen), file.size)
+        groups = learn(
+            source, "groups", partial(_row_groups, footer, list(chosen), file.size), lambda _: 2 * length
+        )
         return _Footer(file, held, reader, second, RowMaker(source, schema, names), chosen, groups)
 
     def _read(self, source: Source, index: _Footer, group: _RowGroup, wanted: range) -> Parsed:
@@ -201,6 +255,14 @@ class Parquet(IndexedFormat[_Footer]):
                     return
             if row != group.rows.stop:
                 raise ValueError(f"it has {row - group.rows.start} rows instead of {len(group.rows)}")
+
+
+def _owned(groups: list[_RowGroup], size: int, start: int, stop: int, cursor: int | None) -> list[_RowGroup]:
+    """Those of a block that have rows left."""
+    numbers = owned_groups(len(groups), size, start, stop)
+    return [
+        each for each in groups[numbers.start : numbers.stop] if each.rows and each.rows.stop > (cursor or 0)
+    ]
 
 
 def _check_maps(source: Source, offset: int, metadata: Any, names: Sequence[str]) -> None:

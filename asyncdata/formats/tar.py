@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 from asyncdata.formats.base import (
     ChunkBuilder,
@@ -27,6 +27,7 @@ from asyncdata.formats.samples import (
     whole_names,
 )
 from asyncdata.formats.streams import ByteStream
+from asyncdata.formats.tar_blocks import BlockMembers, TarBlock
 from asyncdata.formats.tar_links import LinkTargets
 from asyncdata.formats.tar_members import BLOCK, MemberReader, NoContent, SplitNames, TarLink
 from asyncdata.storage import Blob
@@ -79,6 +80,19 @@ class Tar(Format):
         links = self.links(source)
         return self.read(source, ByteStream(links.pieces(cursor), cursor), links)
 
+    @property
+    def blocks(self) -> Literal["bytes"]:
+        return "bytes"
+
+    def block(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
+        split = split_names if self.group else whole_names
+        limits = self.max_header_bytes, self.max_padding_bytes
+        with closing(TarBlock(source, (start, stop), cursor, split, self.group, limits[0])) as block:
+            if (begin := block.begin()) is not None:
+                stream = ByteStream(block.pieces(begin), begin)
+                reader = BlockMembers(block, source, stream, split, *limits)
+                yield from self._read(source, stream, reader, self.links(source))
+
     def links(self, source: Source, known: Mapping[int, tuple[int, int]] | None = None) -> LinkTargets:
         return LinkTargets(source, partial(self._open, source), self.max_held_bytes, known)
 
@@ -87,14 +101,16 @@ class Tar(Format):
 
     def read(self, source: Source, stream: ByteStream, links: LinkTargets) -> Parsed:
         """The records of a stream that stands at a cursor."""
+        reader = self._open(source, stream, split_names if self.group else whole_names)
+        return self._read(source, stream, reader, links)
+
+    def _read(self, source: Source, stream: ByteStream, reader: MemberReader, links: LinkTargets) -> Parsed:
         with closing(stream):
             ready = ChunkBuilder()
             try:
                 if self.group:
-                    reader = self._open(source, stream, split_names)
                     yield from self._samples(source, reader, links, ready, stream.offset)
                 else:
-                    reader = self._open(source, stream, whole_names)
                     yield from self._blobs(source, reader, links, ready, stream.offset)
             except Exception:
                 yield from ready.flush()
@@ -105,7 +121,7 @@ class Tar(Format):
         self, source: Source, reader: MemberReader, links: LinkTargets, ready: ChunkBuilder, cursor: int
     ) -> Parsed:
         """Group the members. A sample is complete once the next key, or the end marker, has been seen."""
-        url, strict, halves = source.url, self.strict, _Halves()
+        url, strict, halves = source.url, self.strict, _Halves(getattr(source, "keys_seen", None), source.url)
         current = ""
         sample: dict[str, Any] | None = None  # None under a key: it is spoilt, and that was reported
         place = first = limit = last_end = end = 0
@@ -217,10 +233,12 @@ def _has_data(content: bytes | TarLink | NoContent) -> bool:
 class _Halves:
     """Notices a key that comes again with none of the fields it had. With any of them it is a new sample."""
 
-    def __init__(self) -> None:
+    def __init__(self, seen: dict[int, frozenset[int]] | None = None, url: str = "") -> None:
+        """The blocks of many archives may share `seen`, as the halves may lie in different ones."""
+        self._salt = hash(url)
         self.hold_from = self.hold_until = 0
         """Between these offsets, no sample should be handed over."""
-        self._seen: dict[int, frozenset[int]] = {}  # Hashes, because names can be long.
+        self._seen: dict[int, frozenset[int]] = {} if seen is None else seen  # Hashes, as names can be long.
         self._names: frozenset[str] = frozenset()  # of the latest sample
         self._fields: frozenset[int] = frozenset()
         self._holds = {_AFTER_ONE_FIELD, _AFTER_OTHER_FIELDS}  # Each is used once.
@@ -228,10 +246,8 @@ class _Halves:
     def is_half(self, key: str, sample: dict[str, Any], start: int) -> bool:
         if sample.keys() != self._names:
             self._change(frozenset(sample), start)
-        seen, fields = self._seen, self._fields
-        earlier = (
-            seen.setdefault(hash(key), fields) if len(seen) < _KEYS_KEPT else seen.get(hash(key), fields)
-        )
+        seen, fields, name = self._seen, self._fields, hash(key) ^ self._salt
+        earlier = seen.setdefault(name, fields) if len(seen) < _KEYS_KEPT else seen.get(name, fields)
         return earlier is not fields and earlier.isdisjoint(fields)
 
     def _change(self, names: frozenset[str], start: int) -> None:

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from typing import NamedTuple
 
 from asyncdata.errors import FormatError
-from asyncdata.formats.base import Source, damage
+from asyncdata.formats.base import Source, damage, learn
 from asyncdata.formats.streams import ByteStream, close_pieces
 from asyncdata.formats.tar_members import Member, MemberReader, SplitNames, TarLink, decode_name
 
@@ -82,7 +82,7 @@ class LinkTargets:
         if self._known is not None:
             return _Target(*self._known[start], None) if start in self._known else None
         if self._targets is None:  # Before Python 3.12, cached_property has one lock for all instances.
-            self._targets = self._search()
+            self._targets = learn(self._source, "links", self._search, _weight)
         return self._targets.get(start)
 
     def _search(self) -> dict[int, _Target]:
@@ -135,6 +135,12 @@ class LinkTargets:
         if self._room < 0:
             raise damage(self._source, latest, f"the archive's links take more memory than {self._limit}.")
         return names
+
+
+def _weight(targets: dict[int, _Target]) -> int:
+    return _LINK_BYTES * len(targets) + sum(
+        {t.start: len(t.content or b"") for t in targets.values()}.values()
+    )
 
 
 def _each(reader: MemberReader) -> Iterator[Member]:

@@ -34,13 +34,13 @@ SPARSE_ADVICE = (
 )
 
 # As POSIX asks, a type that is not listed here means a file.
-_EXTENSIONS = frozenset((LONG_NAME, LONG_TARGET, PAX, ord("X")))
-_EMPTY = frozenset(b"3456")  # devices, folders and pipes, whatever their size field says
-_NOTES = frozenset(b"g")  # global PAX headers
-_LISTINGS = frozenset(b"VD")  # volume labels and the folders of incremental backups
+EXTENSIONS = frozenset((LONG_NAME, LONG_TARGET, PAX, ord("X")))
+EMPTY = frozenset(b"3456")  # devices, folders and pipes, whatever their size field says
+NOTES = frozenset(b"g")  # global PAX headers
+LISTINGS = frozenset(b"VD")  # volume labels and the folders of incremental backups
 _UNSUPPORTED = {ord("S"): SPARSE_ADVICE, ord("M"): "continues a file from another volume of the archive."}
 
-_LINKS = frozenset((HARD_LINK, SYMBOLIC_LINK))
+LINKS = frozenset((HARD_LINK, SYMBOLIC_LINK))
 
 # Writers fill an archive up to a whole record: 20 blocks, unless `tar -b` asks for more.
 _RECORD, _LARGEST_RECORD = 20 * BLOCK, 2 << 20
@@ -145,12 +145,17 @@ class MemberReader:
                 else:
                     yield from self._step()
             yield None
-        if stream.offset == 0 and view:
-            raise self._not_a_header(0, bytes(view))
+        yield from self._finish(view)
+
+    def _finish(self, rest: memoryview) -> Iterator[Iterable[Member]]:
+        """The stream has ended, but for less than a block."""
+        stream = self._stream
+        if stream.offset == 0 and rest:
+            raise self._not_a_header(0, bytes(rest))
         if self.past_marker:
             yield self._end(stream.offset, last=True)
-        if self._zeros < 2 or any(view):
-            raise self._cut(stream.offset + len(view))
+        if self._zeros < 2 or any(rest):
+            raise self._cut(stream.offset + len(rest))
 
     def content(self) -> bytes:
         """Wait for the content of the member that was just given as `NOT_AT_HAND`."""
@@ -178,27 +183,27 @@ class MemberReader:
         if self._zeros:
             yield self._end(offset)
         self._zeros = 0
-        header = _parse_header(block)
+        header = parse_header(block)
         if header is None:
             raise self._not_a_header(offset, block)
 
         name, kind, size, target = self._extended(header)
         if kind in _UNSUPPORTED:
             raise damage(self._source, offset, f"{decode_name(name)!r} {_UNSUPPORTED[kind]}")
-        if kind in _EXTENSIONS and size > self._max_header_bytes:
+        if kind in EXTENSIONS and size > self._max_header_bytes:
             limit = f"Tar(max_header_bytes={self._max_header_bytes})"
             raise damage(self._source, offset, f"an extended header of {size} bytes is over {limit}.")
-        self.size = size = 0 if kind in _LINKS or kind in _EMPTY else size
+        self.size = size = 0 if kind in LINKS or kind in EMPTY else size
         start, padded = stream.offset, size + -size % BLOCK
         at_hand = len(stream.at_hand(min(padded, _WINDOW))) == padded
 
-        if kind in _EXTENSIONS:
+        if kind in EXTENSIONS:
             if not at_hand:
                 yield None
             self._remember(offset, kind, self.content())
-        elif kind not in _EMPTY and kind not in _NOTES and kind not in _LISTINGS:
+        elif kind not in EMPTY and kind not in NOTES and kind not in LISTINGS:
             (key,), (extension,) = self._split([name])
-            link = TarLink(decode_name(target), kind == SYMBOLIC_LINK) if kind in _LINKS else None
+            link = TarLink(decode_name(target), kind == SYMBOLIC_LINK) if kind in LINKS else None
             content = link or (self.content() if at_hand else NoContent.NOT_AT_HAND)
             yield [(key, extension, content, start, start + padded)]
         if not at_hand:
@@ -220,13 +225,13 @@ class MemberReader:
 
     def _remember(self, offset: int, kind: int, data: bytes) -> None:
         try:
-            self._long |= _parse_extension(kind, data)
+            self._long |= parse_extension(kind, data)
         except ValueError as error:
             raise damage(self._source, offset, str(error)) from None
 
     def _extended(self, header: _TarHeader) -> _TarHeader:
         """A member's header, with what the extended headers before it said."""
-        if not self._long or header.kind in _EXTENSIONS or header.kind in _NOTES:
+        if not self._long or header.kind in EXTENSIONS or header.kind in NOTES:
             return header
         fields, self._long = self._long, {}
         return header._replace(**fields)
@@ -254,7 +259,7 @@ def _fills_record(padding: int, size: int) -> bool:
     )
 
 
-def _parse_header(block: bytes) -> _TarHeader | None:
+def parse_header(block: bytes) -> _TarHeader | None:
     """Decode a block, if it is a header with a correct checksum."""
     # Adler-32's low half is one plus the sum of up to 256 bytes, and much quicker than `sum`.
     total = (zlib.adler32(block[:256]) & 0xFFFF) + (zlib.adler32(block[256:]) & 0xFFFF) - 2
@@ -277,7 +282,7 @@ def _header_name(block: bytes) -> bytes:
     return name
 
 
-def _parse_extension(kind: int, data: bytes) -> dict[str, Any]:
+def parse_extension(kind: int, data: bytes) -> dict[str, Any]:
     """What a GNU long name or a PAX header replaces in the next `_TarHeader`, or a `ValueError`."""
     if kind in (LONG_NAME, LONG_TARGET):
         return {"name" if kind == LONG_NAME else "target": _up_to_nul(data)}
@@ -428,7 +433,7 @@ def _apply_extensions(names: list[bytes], kinds: Blocks, contents: tuple[bytes, 
             index, long_name = index + (kind == FILE), None
         else:
             try:
-                fields = _parse_extension(kind, data)
+                fields = parse_extension(kind, data)
             except ValueError:
                 return False
             if "size" in fields:

@@ -6,16 +6,27 @@ from array import array
 from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from asyncdata.errors import FormatError
 from asyncdata.formats.allowance import decoder_bytes, step_bytes
-from asyncdata.formats.base import IndexedFormat, OneByOne, Parsed, Source, check_limits, chunked, damage
+from asyncdata.formats.base import (
+    IndexedFormat,
+    OneByOne,
+    Parsed,
+    Source,
+    check_limits,
+    chunked,
+    damage,
+    known,
+    learn,
+)
 from asyncdata.formats.samples import (
     NO_SAMPLES,
     REPEATED,
@@ -116,6 +127,10 @@ class ZipDirectory:
         self._places = np.array(places)[order]
         self.offsets = np.append(np.array(offsets)[order], start)
         """Where each member begins, and then the directory."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._data) + self._places.nbytes + self.offsets.nbytes
 
     def __len__(self) -> int:
         return len(self._places)
@@ -304,12 +319,25 @@ class Zip(IndexedFormat[_Index]):
 
     def _index(self, source: Source) -> _Index:
         file = RandomAccess(source, self.max_held_bytes, "max_held_bytes")
-        return file, ZipDirectory(source, file, self.max_directory_bytes)
+        make = partial(ZipDirectory, source, file, self.max_directory_bytes)
+        return file, learn(source, "directory", make, lambda directory: directory.nbytes)
+
+    @property
+    def blocks(self) -> Literal["members"]:
+        return "members"
+
+    def block_ranges(
+        self, source: Source, start: int, stop: int, cursor: int | None
+    ) -> list[tuple[int, int]] | None:
+        if (directory := known(source, "directory")) is None:
+            return None
+        first, end = cursor or self._border(directory, start), self._border(directory, stop)
+        return [(int(directory.offsets[first]), int(directory.offsets[end]))] if first < end else []
 
     def _part(self, source: Source, index: _Index, start: int, stop: int, cursor: int | None) -> Parsed:
         file, directory = index
         if self.group and self.strict:
-            self.check_neighbours(source, directory)
+            learn(source, "sorted", partial(self.check_neighbours, source, directory), lambda _: 0)
         first, end = cursor or self._border(directory, start), self._border(directory, stop)
         if not start and not cursor:
             yield from self.strays(source, directory, range(first))

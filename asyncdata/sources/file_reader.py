@@ -257,7 +257,7 @@ class FileReader:
             marks = [[int(cursors[i]), first + i + 1] for i in places]
             return [items[i] for i in places], marks, origins and [origins[i] for i in places]
 
-        return self._format.records(self, cursor), keep
+        return keep
 
     def _all(self, found: RecordChunk) -> Found:
         places = found.places() if self._wants_origins else ()

@@ -164,7 +164,7 @@ class Items(Operator):
         if (cost := catalog.costly) and self.random and len(catalog) > len(catalog.listing):
             warn(
                 f"Each lookup in {self.data!r} reads a whole {cost}, so a random order is slow. Use "
-                "read(urls, shuffle_files=True) with shuffle."
+                "read(urls, shuffle=True) with shuffle."
             )
 
     async def picker(self, ctx: RunContext) -> tuple[Callable[[Sequence[int]], Sequence[Any]], int]:

@@ -1,7 +1,8 @@
-"""The records of many files. Its state is that of an `Interleave`."""
+"""The records of many files. Its state is that of an `Interleave`, and with `shuffle` also its number of blocks."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -12,13 +13,15 @@ from asyncdata.formats import Format, check_format, format_for
 from asyncdata.formats.base import Blanks
 from asyncdata.formats.choice import decoded, settles
 from asyncdata.formats.placeholders import accepts_html
-from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.order.blocks import Block, LaneBlocks
+from asyncdata.pipeline.chunks import After, Chunks, Json, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import ErrorBudget, OnError, check_on_error
 from asyncdata.runtime.loop import Resources
+from asyncdata.sources.blocks import BlockOpener, BlockTables
 from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.file_share import FileShare
 from asyncdata.sources.files import FileSource, Urls, check_access
@@ -37,6 +40,8 @@ def read(
     urls: Urls,
     format: str | Format | Callable[..., Iterable[Any]] | None = None,
     *,
+    shuffle: bool = False,
+    block_size: int | str | None = None,
     shuffle_files: bool = False,
     interleave: int | None = None,
     watch: float | None = None,
@@ -50,8 +55,13 @@ def read(
         urls: A path, URL, folder, glob or brace range, a list of them, or a manifest.
         format: A name such as "jsonl", a format object, or a function from a binary file to its
             records. By default each file's extension tells it.
-        shuffle_files: Read the files in a new random order each epoch, instead of name order.
-        interleave: Take records from this many files in turn. The default is 8 with `shuffle_files`, else 1.
+        shuffle: Read blocks of all files in a new random order each epoch. A block's records keep their
+            order, so follow it with `shuffle(n)`. A file that cannot be entered midway is one block.
+        block_size: About how large a block is, in bytes or as text such as "4MiB". The default is 1 MiB, less
+            for little data, and at least a row group.
+        shuffle_files: Read whole files in a new random order each epoch, instead of name order.
+        interleave: Take records from this many files or blocks in turn. The default is 8 if those are
+            shuffled, else 1.
         watch: Never end, but look for new files every so many seconds, and read each once. They must
             arrive in the order of their names, under one folder or glob.
         on_error: A `Skip` passes over a damaged record, or the damaged rest of a file. A file that cannot
@@ -61,12 +71,31 @@ def read(
     """
     if interleave is not None:
         interleave = checks.whole("read's interleave", interleave)
+    if block_size is not None:
+        block_size = checks.byte_count("read's block_size", block_size)
+        if not shuffle:
+            raise ValueError("read's block_size is that of the blocks which it shuffles. Add shuffle=True.")
+    if shuffle and shuffle_files:
+        raise ValueError(
+            "read cannot have both shuffle and shuffle_files. Keep shuffle=True, which mixes blocks of all "
+            "files, or shuffle_files=True for whole files and for the states that were saved with it."
+        )
     check_on_error("read", on_error)
     options = check_access("read", storage_options, transfer, urls := check_urls(urls))
     if watch is not None:
-        seconds = check_watch(watch, urls, shuffle_files, interleave)
+        seconds = check_watch(watch, urls, shuffle, shuffle_files, interleave)
         return Pipeline(Node(Watch(urls, options, transfer, check_format(format), seconds, on_error)))
-    source = Read(urls, options, transfer, check_format(format), bool(shuffle_files), interleave, on_error)
+    source = Read(
+        urls,
+        options,
+        transfer,
+        check_format(format),
+        bool(shuffle_files),
+        interleave,
+        on_error,
+        bool(shuffle),
+        block_size,
+    )
     return Pipeline(Node(source))
 
 
@@ -77,6 +106,8 @@ class Read(FileSource, Downloader):
     shuffle_files: bool = False
     interleave: int | None = None
     on_error: OnError = "raise"
+    shuffle: bool = False
+    block_size: int | None = None
 
     async def source_info(self, resources: Resources) -> Listing:
         listing = await super().source_info(resources)
@@ -103,17 +134,18 @@ class Read(FileSource, Downloader):
 
     async def run(self, ctx: RunContext, state: Json) -> Chunks:
         listing = self.listing(ctx)
-        spans = self._share(ctx)
         # Half of the memory is left for the records that the bytes turn into.
         ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, self._width, ctx.meter)
         blanks: Blanks = "anywhere" if not ctx.aligned else "at_end" if len(listing) == 1 else "nowhere"
 
+        spans = await self._blocks(ctx) if self.shuffle else self._share(ctx)
+        opener = BlockOpener(ctx, ahead, blanks)
+
         def open(place: int, mark: Json) -> FileReader:
-            index, part = spans[place]
-            file = listing[index]
-            return FileReader(
-                file, part, self._format_of(file.url, listing), mark, ahead, blanks, ctx.origins
-            )
+            span = spans[place]
+            file = listing[span.file]
+            block = span if isinstance(span, Block) else Block(span.file, None, span.part)
+            return opener.open(file, block, self._format_of(file.url, listing), mark)
 
         budget = ErrorBudget(ctx, self, self.on_error)
         parsers = Parsers(ctx, min(self._width, len(spans)), self.on_error)
@@ -121,12 +153,15 @@ class Read(FileSource, Downloader):
         turns = Interleave(len(spans), self._width, state, open, ahead.top_up, parsers, budget, meter)
         async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
             async for chunk in chunks:
+                if self.shuffle:
+                    chunk.after = partial(_with_count, len(spans), chunk.after)
                 yield chunk
         budget.finish(whole=state is None)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         format = self.format and self.format.describe()
-        return {"format": format, "shuffle_files": self.shuffle_files, "interleave": self._width}
+        blocks = {"shuffle": True, "block_size": self.block_size} if self.shuffle else {}
+        return {"format": format, "shuffle_files": self.shuffle_files, "interleave": self._width, **blocks}
 
     def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
         if self.format and "format" in saved and settles(self.format, saved["format"], may_renumber):
@@ -135,6 +170,10 @@ class Read(FileSource, Downloader):
 
     def extent(self, ctx: RunContext, state: Json) -> tuple[int, int]:
         """For a progress bar: about how many bytes of a lane's files it has passed, and their total."""
+        if self.shuffle:
+            total = int(np.maximum(self.listing(ctx).sizes, 0).sum()) // ctx.lanes
+            opened, slots, count = state or (0, [], 1)
+            return total * (opened - len(slots)) // count, total
         listing, spans = self.listing(ctx), self._share(ctx)
         sizes = np.maximum(listing.sizes, 0)
         for file, (start, stop) in spans.parts.items():
@@ -153,17 +192,27 @@ class Read(FileSource, Downloader):
         format = format_for(url, self.format)
         return decoded(url, format) if url in listing.gzipped else format
 
+    async def _blocks(self, ctx: RunContext) -> LaneBlocks:
+        listing, tables = self.listing(ctx), ctx.resources.shared((BlockTables, id(self)), BlockTables)
+        format_of = partial(self._format_of, listing=listing)
+        table = await tables.get(ctx, listing, format_of, self.block_size, self.storage(ctx.resources))
+        return LaneBlocks(table, ctx.key("order"), ctx.lane, ctx.lanes)
+
     def _share(self, ctx: RunContext) -> FileShare:
         key = ctx.key("order") if self.shuffle_files else None
         return FileShare(self.listing(ctx), key, ctx.lane, ctx.lanes)
 
     @property
     def random(self) -> bool:
-        return self.shuffle_files
+        return self.shuffle or self.shuffle_files
 
     @property
     def _width(self) -> int:
-        return self.interleave or (_SHUFFLED_INTERLEAVE if self.shuffle_files else 1)
+        return self.interleave or (_SHUFFLED_INTERLEAVE if self.random else 1)
+
+
+def _with_count(count: int, after: After, k: int) -> Position:
+    return [[*after(k)[0], count]]
 
 
 def _check_formats(listing: Listing) -> None:

@@ -61,12 +61,15 @@ _GONE = "{} was deleted before it had been read. Put it back, and go on from a s
 log = logging.getLogger("asyncdata")
 
 
-def check_watch(watch: float, urls: Sequence[str], shuffle_files: bool, interleave: int | None) -> float:
+def check_watch(
+    watch: float, urls: Sequence[str], shuffle: bool, shuffle_files: bool, interleave: int | None
+) -> float:
     """The seconds between looks, unless `read`'s other arguments rule watching out."""
     seconds = checks.positive("read's watch", watch)
-    if shuffle_files or (interleave or 1) > 1:
+    if shuffle or shuffle_files or (interleave or 1) > 1:
+        other = "shuffle" if shuffle else "shuffle_files" if shuffle_files else "interleave"
         raise ValueError(
-            f"read cannot have both watch and {'shuffle_files' if shuffle_files else 'interleave'}, as the "
+            f"read cannot have both watch and {other}, as the "
             "order would then depend on when the files arrive. Follow it with shuffle(n)."
         )
     if len(urls) > 1:
