@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks import (
+    blocks,
     calls,
     decoding,
     exchange,
@@ -18,6 +19,7 @@ from benchmarks import (
 BENCHMARKS = {
     "decoding": decoding.rate,
     "shuffled": random_access.shuffled,
+    "blocks": blocks.blocks,
     "lookups": random_access.lookups,
     "resize": random_access.resize,
     "seek": random_access.seek,

@@ -24,7 +24,7 @@ def batches(folder: str) -> ad.Pipeline:
     """`folder` is a path or URL with reference-*.jsonl and code-*.jsonl, whose rows have a `text`."""
     tokenize = ad.tokenize(Tokenizer.from_pretrained("openai-community/gpt2"))
     sources = {
-        name: ad.read(f"{folder}/{name}-*.jsonl", shuffle_files=True) | ad.shuffle(50) | tokenize
+        name: ad.read(f"{folder}/{name}-*.jsonl", shuffle=True) | ad.shuffle(50) | tokenize
         for name in WEIGHTS
     }
     return (

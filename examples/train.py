@@ -24,7 +24,7 @@ CHECKPOINT_EVERY = 25
 
 def batches(url: str) -> ad.Pipeline:
     return (
-        ad.read(url, shuffle_files=True)
+        ad.read(url, shuffle=True)
         | ad.shuffle(1000)
         # Photographs would take Image(224, crop="random", flip=True). A digit must stay whole and unmirrored.
         | ad.decode(image=ad.Image(SIDE, crop="random", scale=(0.8, 1.0)))

@@ -133,7 +133,8 @@ class TarBlock:
         problem = (
             "the archive cannot be entered here, as a member holds what looks like tar headers, such as "
             "another tar archive. Blocks of it may have been taken for samples. Read it with "
-            "shuffle_files=True instead of shuffle=True, or with items(Records(urls), shuffle=True)."
+            "shuffle_files=True instead of shuffle=True, or with items(Records(urls), shuffle=True). "
+            "To watch for such archives on several lanes, compress them."
         )
         return Unreadable(*damage(self._source, self._stop, problem).args)
 

@@ -101,9 +101,17 @@ class BlockReader(FileReader):
         self._window: ByteStream | None = None
         self._planned, self._planning = False, threading.Lock()
         super().__init__(file, part, format, mark, ahead, blanks, origins)
-        self._window_start = self.fetched_until
+        start, stop = edges
+        self._dealt_bytes, self.is_dealt, self.seen = (
+            stop - start,
+            bool(part),
+            mark[1] if part and mark else 0,
+        )
+        self.share = part[1] - part[0] if part else stop - start
+        # A whole group is the share of some lane, whatever the size of the block that owns it.
+        self.needed = stop - start
+        self._window_start = stop
         if format.blocks == "bytes":
-            start, stop = edges
             # A second request costs more time than a fifth of a block, but bytes are not free either.
             most = max((stop - start) // 5, _LEAST_OVERHANG // 4)
             overhang = most if notes.overhang is None else min(notes.overhang + _LEAST_OVERHANG, most)
@@ -123,6 +131,11 @@ class BlockReader(FileReader):
                 self._planned = True
                 self.expect(ranges)
         return True
+
+    def expect(self, ranges: list[tuple[int, int]]) -> None:
+        needed = self.needed
+        super().expect(ranges)
+        self.needed = needed
 
     def known(self, name: str) -> Any:
         return self._notes.known(self._file.url, name)
@@ -180,8 +193,7 @@ class BlockReader(FileReader):
     def _open(self) -> tuple[Parsed, Callable[[RecordChunk], Any]]:
         with self._planning:  # From here on the format asks for what it needs.
             self._planned = True
-        start, stop = self._edges
-        return self._records(), self._dealt(self._part, stop - start) if self._part else self._all
+        return self._records(), self._mine if self._part else self._all
 
     def _records(self) -> Parsed:
         last = 0

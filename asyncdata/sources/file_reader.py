@@ -58,6 +58,7 @@ class FileReader:
             file.size or 0 if self.is_dealt else 0 if isinstance(format, IndexedFormat) else self.share
         )
         """The bytes that it must fetch for them, as far as is known yet."""
+        self._dealt_bytes = file.size or 0
         self.counted = 0
         """How many of those a `SpanMeter` has counted."""
         self.seen: int = mark[1] if self.is_dealt and mark else 0
@@ -237,8 +238,10 @@ class FileReader:
 
     def _assigned(self, error: FormatError) -> FormatError:
         """Damage is dealt out as records are. It takes no number, as marks count only the sound ones."""
-        if self.is_dealt and self._part and self.size:
-            error.reported_elsewhere = not len(dealt(self.seen + self._damaged, 1, self._part, self.size))
+        if self.is_dealt and self._part:
+            error.reported_elsewhere = not len(
+                dealt(self.seen + self._damaged, 1, self._part, self._dealt_bytes)
+            )
             self._damaged += 1
         return error
 
@@ -248,16 +251,16 @@ class FileReader:
             return self._format.records(self, self._start or 0), self._all
         if self._format.splittable:
             return self._format.between(self, *part, self._start), self._all
-        cursor = self._start[0] if self._start else 0
+        return self._format.records(self, self._start[0] if self._start else 0), self._mine
 
-        def keep(found: RecordChunk) -> Found:
-            first, self.seen, self._damaged = self.seen, self.seen + len(found.items), 0
-            places = dealt(first, len(found.items), part, size).tolist()
-            items, cursors, origins = self._all(found)
-            marks = [[int(cursors[i]), first + i + 1] for i in places]
-            return [items[i] for i in places], marks, origins and [origins[i] for i in places]
-
-        return keep
+    def _mine(self, found: RecordChunk) -> Found:
+        """The lane's records, of those that other lanes parse too."""
+        assert self._part
+        first, self.seen, self._damaged = self.seen, self.seen + len(found.items), 0
+        places = dealt(first, len(found.items), self._part, self._dealt_bytes).tolist()
+        items, cursors, origins = self._all(found)
+        marks = [[int(cursors[i]), first + i + 1] for i in places]
+        return [items[i] for i in places], marks, origins and [origins[i] for i in places]
 
     def _all(self, found: RecordChunk) -> Found:
         places = found.places() if self._wants_origins else ()

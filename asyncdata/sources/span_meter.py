@@ -3,7 +3,6 @@
 from asyncdata.formats import Format
 from asyncdata.formats.compression import Compressed
 from asyncdata.formats.parquet import Parquet
-from asyncdata.formats.tar import Tar
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Operator
 from asyncdata.runtime.metrics import PLACE_RECORDS
@@ -29,7 +28,7 @@ class SpanMeter:
         meter = self._ctx.meter
         self._share += reader.share
         meter.share += reader.share
-        meter.divisible += reader.format.splittable or isinstance(reader.format, Tar)
+        meter.divisible += reader.format.blocks is not None
         self.count_bytes(reader)
 
     def count_bytes(self, reader: FileReader) -> None:
@@ -71,7 +70,7 @@ class SpanMeter:
             cause, way_out = "a row group must be read whole", f"write at least {lanes:,} row groups or files"
         else:
             cause, way_out = "each lane that shares a file reads all of it", more_files
-            if isinstance(format, Tar) and hasattr(self._source, "shuffle_files"):  # Not with `watch`.
+            if format.blocks and getattr(self._source, "shuffle", None) is False:
                 way_out = f"use read(shuffle=True), which reads blocks, or {more_files}"
         return (
             f"With {lanes:,} lanes, this rank reads {self._needed / self._share:,.0f} times its share of "

@@ -20,8 +20,9 @@ import numpy as np
 from asyncdata import checks
 from asyncdata.errors import StateError, StorageError, is_web, redact
 from asyncdata.formats import Format, format_for
-from asyncdata.formats.base import Blanks
+from asyncdata.formats.base import Blanks, can_enter
 from asyncdata.formats.choice import decoded, settles
+from asyncdata.order.blocks import Block
 from asyncdata.order.randomness import derive
 from asyncdata.order.shares import share
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position
@@ -29,6 +30,7 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.skip import ErrorBudget, OnError
 from asyncdata.runtime.loop import Resources
+from asyncdata.sources.blocks import BlockOpener
 from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.files import FileSource
 from asyncdata.sources.interleave import Interleave
@@ -141,6 +143,7 @@ class Watch(FileSource, Downloader):
         """The lane's parts of some files, the first of them from the mark `start`."""
         ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, 1, ctx.meter)
         blanks: Blanks = "nowhere" if ctx.aligned else "anywhere"
+        opener = BlockOpener(ctx, ahead, blanks)
         parts = [(n, part) for n, arrival in enumerate(files) for part in _parts(arrival, ctx)]
 
         def open(span: int, mark: Json) -> FileReader:
@@ -148,6 +151,8 @@ class Watch(FileSource, Downloader):
             file = files[number].file
             format = format_for(file.url, self.format)
             format = decoded(file.url, format) if file.url in look.gzipped else format
+            if part and format.blocks == "bytes" and not format.splittable and can_enter(format):
+                return opener.open(file, Block(number, part, None), format, mark)
             return FileReader(file, part, format, mark, ahead, blanks, ctx.origins)
 
         def placed(chunk: Chunk, is_last: bool) -> Chunk:
