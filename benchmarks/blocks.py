@@ -59,7 +59,7 @@ def mixing(folder: Path, scale: float) -> Iterator[str]:
                 batches = list(loader)
                 classes = statistics.mean(len(set(batch)) for batch in batches[:-1] or batches)
                 factor = _fetched(loader) * lanes / total
-            yield f"{name}, {lanes} lanes: {classes:.0f} classes in a batch of 256, {factor:.2f} times the bytes"
+            yield f"{name}, {lanes} lanes: {classes:.0f} classes in 256, {factor:.2f} times the bytes"
 
 
 def share(folder: Path, scale: float) -> Iterator[str]:
@@ -68,7 +68,7 @@ def share(folder: Path, scale: float) -> Iterator[str]:
         pipeline = ad.read(folder / "large-*.tar", **order)
         with ad.Loader(pipeline, rank=5, world_size=512, uneven="allow") as loader:
             sum(1 for _ in loader)
-            yield f"{name}: a rank of 512 reads {_fetched(loader) * 512 / total:.2f} times its share of 8 tars"
+            yield f"{name}: a rank of 512 reads {_fetched(loader) * 512 / total:.2f} times its share"
 
 
 def rates(folder: Path, scale: float) -> Iterator[str]:
@@ -88,7 +88,7 @@ def rates(folder: Path, scale: float) -> Iterator[str]:
                 with ad.Loader(samples | ad.batch(256)) as loader:
                     found[name].append(sum(map(len, loader)) / (time.perf_counter() - start))
             with_blocks, with_files = map(statistics.median, found.values())
-            yield f"{files}: {with_blocks:,.0f} samples/s, {with_blocks / with_files:.0%} of shuffle_files' rate"
+            yield f"{files}: {with_blocks:,.0f} samples/s, {with_blocks / with_files:.0%} of shuffle_files"
 
 
 def blocks(scale: float) -> Iterator[str]:

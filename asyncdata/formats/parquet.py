@@ -140,8 +140,8 @@ class Parquet(IndexedFormat[_Footer]):
             return
         try:
             index = self._index(source)
-        except FormatError:
-            if start:  # The block that begins the file reports it.
+        except FormatError as error:
+            if start and not isinstance(error, Fatal):  # The block that begins the file reports it.
                 return
             raise
         if groups := _owned(index.groups, index.file.size, start, stop, cursor):

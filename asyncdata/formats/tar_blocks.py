@@ -5,7 +5,8 @@ sample may have begun before the border. So the *cut* for a border is where the 
 block has the samples between the cuts for its two borders. Saved states depend on this rule.
 
 A cut is a guess, since the content of a member can look like headers. But the block before it comes along the
-true chain of headers, and raises unless that ends exactly at the cut, and between two keys.
+true chain of headers, and raises unless that ends exactly at the cut, and between two keys. It also raises
+for anything else that looks like a header beyond its border, where other blocks begin.
 """
 
 from bisect import bisect_right
@@ -39,6 +40,7 @@ from asyncdata.formats.tar_members import (
 _HEADERS = 4 << 10
 """Asked for after a member: enough for the next headers, and for a label between them."""
 _SCAN, _MOST_SCAN = 128 << 10, 16 << 20
+_AT_ONCE = 4 << 20
 _MOST_HELD = 256 << 20
 
 
@@ -110,6 +112,7 @@ class TarBlock:
         self._split, self._grouped, self._max_header_bytes = split, grouped, max_header_bytes
         first = max(0, min(cursor or self._start, self._stop) - BLOCK)
         self._bytes = _HeldBytes(source, self.size, first, getattr(source, "fetched_until", self._stop))
+        self._walked: set[int] = set()
         self.end = _Cut(self.size)
         """Known once `pieces` has passed the border."""
 
@@ -123,9 +126,18 @@ class TarBlock:
 
     def pieces(self, offset: int) -> Iterator[memoryview]:
         border = self.size if self._stop >= self.size else max(0, self._stop - BLOCK)
+        if border - offset <= _AT_ONCE:  # With its end known first, a small block is parsed in one go.
+            border = offset
         yield from self._between(offset, border)
-        self.end = self._cut(self._find_header(self._stop, self.size))
+        # If it has jumped over the border, the owner of that member checks that no header hides in it.
+        later = [at for at in self._walked if at >= self._stop] if offset >= self._stop else []
+        header = self._find_header(min(later, default=self._stop), self.size)
+        self.end = self._cut(header)
         if self.end.offset < offset:
+            raise self.misled()
+        if header is not None and not self._walked.issuperset(
+            self._headers(max(header, offset), self.end.offset, True)
+        ):
             raise self.misled()
         yield from self._between(max(offset, border), self.end.offset)
 
@@ -149,11 +161,14 @@ class TarBlock:
             yield piece
 
     def _find_header(self, start: int, stop: int) -> int | None:
-        """The first block that begins in this range and could be a header."""
+        return next(self._headers(start, stop, False), None)
+
+    def _headers(self, start: int, stop: int, all_needed: bool) -> Iterator[int]:
+        """The blocks that begin in this range and could be headers."""
         offset, stop = start + -start % BLOCK, min(stop, self.size - BLOCK + 1)
         while offset < stop:
-            step = min(max(_SCAN // 4, (offset - start) // 4), _MOST_SCAN)
-            view = self._bytes.view(offset, min(offset + step, stop + BLOCK))[:_SCAN]
+            step = stop if all_needed else min(max(_SCAN // 4, (offset - start) // 4), _MOST_SCAN)
+            view = self._bytes.view(offset, min(offset + step, stop + -stop % BLOCK))[:_SCAN]
             data = view if len(view) >= BLOCK else self._bytes.read(offset, BLOCK)
             count = min(len(data) // BLOCK, -((offset - stop) // BLOCK))
             blocks = np.frombuffer(data, np.uint8, count * BLOCK).reshape(count, BLOCK)
@@ -161,9 +176,8 @@ class TarBlock:
             likely = (blocks[:, CHECKSUM + 4] >> 3 == 6) & (blocks[:, TYPE - 1] | 32 == 32)
             for row in likely.nonzero()[0].tolist():
                 if parse_header(blocks[row].tobytes()):
-                    return int(offset + row * BLOCK)
+                    yield offset + row * BLOCK
             offset += count * BLOCK
-        return None
 
     def _cut(self, header: int | None) -> _Cut:
         """Where a sample ends that has a member at or after this header."""
@@ -181,6 +195,7 @@ class TarBlock:
         doubtful = read(offset - BLOCK, BLOCK).rstrip(b"\0").endswith(b"\n")
         is_first, has_pax, long = True, False, {}
         while len(block := read(offset, BLOCK)) == BLOCK and (header := parse_header(block)):
+            self._walked.add(offset)
             kind, start = header.kind, offset + BLOCK
             if kind in EXTENSIONS:
                 if header.size > self._max_header_bytes:
@@ -230,6 +245,12 @@ class BlockMembers(MemberReader):
         super().__init__(source, stream, noting, max_header_bytes, max_padding_bytes)
         self._block = block
         self._key: str | None = None
+
+    def members(self) -> Iterator[Iterable[Member] | None]:
+        """Nothing is waited for at the cut, so the last sample joins the chunk before it."""
+        for run in super().members():
+            if run is not None or self._stream.offset < self._block.end.offset:
+                yield run
 
     def _finish(self, rest: memoryview) -> Iterator[Iterable[Member]]:
         end, key = self._block.end

@@ -203,6 +203,8 @@ class BlockReader(FileReader):
                     last = last if isinstance(found, FormatError) else int(found.cursors[-1])
                     yield found
                     del found
+            if self._window:  # The read-ahead grows only by ranges that are used up.
+                self._window.skip_to(self.fetched_until + 1)
         finally:
             if self._window:
                 self._window.close()

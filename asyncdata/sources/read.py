@@ -1,4 +1,4 @@
-"""The records of many files. Its state is that of an `Interleave`, and with `shuffle` also its number of blocks."""
+"""The records of many files. Its state is an `Interleave`'s, and with `shuffle` the count of blocks."""
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing

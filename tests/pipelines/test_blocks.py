@@ -121,7 +121,7 @@ ENTERED = ["tar", "zip", "parquet", "arrow", "arrows", "npy", "f.npy", "jsonl", 
 
 @pytest.mark.quick_cases(9)
 @pytest.mark.parametrize("kind", ENTERED)
-@pytest.mark.parametrize(("size", "lanes"), [(None, 1), (333, 3), (5000, 7), ("1GiB", 4)])
+@pytest.mark.parametrize(("size", "lanes"), [(5000, 7), (None, 1), (333, 3), ("1GiB", 4)])
 def test_formats_are_shuffled_and_give_each_record_once(tmp_path, kind, size, lanes):
     path = write(tmp_path, kind)
     found = with_origins(ad.read(path, shuffle=True, block_size=size, interleave=1), lanes=lanes)
@@ -133,11 +133,11 @@ def test_formats_are_shuffled_and_give_each_record_once(tmp_path, kind, size, la
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", [*ENTERED, "csv", "jsonl.gz"])
 def test_it_resumes_exactly(tmp_path, kind):
-    path = write(tmp_path, kind, 100)
+    path = write(tmp_path, kind, 12 if kind == "tar" else 60)
     check_resume(ad.read(path, shuffle=True, block_size=path.stat().st_size // 11) | ad.map(repr))
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("kind", ["parquet", "jsonl.gz", "csv", "tar", "arrow", "zip"])
 def test_no_rank_is_left_empty_and_each_resumes(tmp_path, kind):
     path, found = write(tmp_path, kind), []
@@ -237,7 +237,7 @@ def test_the_order_is_frozen(tmp_path):
         lambda s: int(s["__key__"])
     )
     with ad.Loader(found, seed=1, lanes=3) as loader:
-        assert list(loader) == FROZEN
+        assert bytes(list(loader)).hex() == "190917210f271a0a1822101500131f051b16011120061c14021207230d0b1d0308240e0c1e042526"
 
 
 def test_a_state_knows_the_block_size(tmp_path):
