@@ -175,8 +175,8 @@ class TarBlock:
             # A checksum has octal digits here, and then a space or NUL.
             likely = (blocks[:, CHECKSUM + 4] >> 3 == 6) & (blocks[:, TYPE - 1] | 32 == 32)
             for row in likely.nonzero()[0].tolist():
-                if parse_header(blocks[row].tobytes()):
-                    yield offset + row * BLOCK
+                if (at := offset + row * BLOCK) in self._walked or parse_header(blocks[row].tobytes()):
+                    yield at
             offset += count * BLOCK
 
     def _cut(self, header: int | None) -> _Cut:

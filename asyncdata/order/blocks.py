@@ -7,8 +7,9 @@ import numpy as np
 from asyncdata.order.randomness import Ints, derive, permute
 from asyncdata.order.shares import share
 
-_LARGEST, _SMALLER, _SMALLEST = 1 << 20, 640 << 10, 4 << 10
-_FEWEST = 256
+_LARGEST, _SMALLER, _SMALLEST = 1792 << 10, 512 << 10, 4 << 10
+_FEWEST = 320
+"""A batch of 256 from so many blocks of sorted photos has three quarters of a full shuffle's classes."""
 _PAGE = 256
 """So many places are worked out at once."""
 
@@ -17,7 +18,7 @@ def default_size(total: int, lanes: int) -> int:
     """The size of a block, for so many bytes of data.
 
     Smaller blocks mix better, but each costs a request, and a sample or so that its neighbour fetches too.
-    So they shrink only a little for a lane that would have few, and further only if all the data is small.
+    So they shrink only so far for a lane that would have few, and further only if all the data is small.
     """
     for_lane = min(max(total // (lanes * _FEWEST), _SMALLER), _LARGEST)
     return max(min(for_lane, total // _FEWEST), _SMALLEST)

@@ -57,8 +57,8 @@ def read(
             records. By default each file's extension tells it.
         shuffle: Read blocks of all files in a new random order each epoch. A block's records keep their
             order, so follow it with `shuffle(n)`. A file that cannot be entered midway is one block.
-        block_size: About how large a block is, in bytes or as text such as "4MiB". The default is 1 MiB, less
-            for little data, and at least a row group.
+        block_size: About how large a block is, in bytes or as text such as "4MiB". The default is 1.75 MiB,
+            less for little data, and at least a row group.
         shuffle_files: Read whole files in a new random order each epoch, instead of name order.
         interleave: Take records from this many files or blocks in turn. The default is 8 if those are
             shuffled, else 1.

@@ -237,7 +237,10 @@ def test_the_order_is_frozen(tmp_path):
         lambda s: int(s["__key__"])
     )
     with ad.Loader(found, seed=1, lanes=3) as loader:
-        assert bytes(list(loader)).hex() == "190917210f271a0a1822101500131f051b16011120061c14021207230d0b1d0308240e0c1e042526"
+        assert (
+            bytes(list(loader)).hex()
+            == "190917210f271a0a1822101500131f051b16011120061c14021207230d0b1d0308240e0c1e042526"
+        )
 
 
 def test_a_state_knows_the_block_size(tmp_path):
