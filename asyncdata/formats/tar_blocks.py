@@ -11,7 +11,7 @@ for anything else that looks like a header beyond its border, where other blocks
 
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -193,7 +193,8 @@ class TarBlock:
         # The first member's true name may be in an extended header before the border. PAX data ends in a
         # line feed, and GNU tar fills the name field if it has more to say.
         doubtful = read(offset - BLOCK, BLOCK).rstrip(b"\0").endswith(b"\n")
-        is_first, has_pax, long = True, False, {}
+        is_first, has_pax = True, False
+        long: dict[str, Any] = {}
         while len(block := read(offset, BLOCK)) == BLOCK and (header := parse_header(block)):
             self._walked.add(offset)
             kind, start = header.kind, offset + BLOCK
@@ -236,6 +237,8 @@ class BlockMembers(MemberReader):
         max_header_bytes: int,
         max_padding_bytes: int | None,
     ) -> None:
+        self._key: str | None = None
+
         def noting(names: list[bytes]) -> tuple[list[str | None], list[str | None]]:
             keys, extensions = split(names)
             latest = zip(reversed(keys), reversed(extensions), strict=True)
@@ -244,7 +247,6 @@ class BlockMembers(MemberReader):
 
         super().__init__(source, stream, noting, max_header_bytes, max_padding_bytes)
         self._block = block
-        self._key: str | None = None
 
     def members(self) -> Iterator[Iterable[Member] | None]:
         """Nothing is waited for at the cut, so the last sample joins the chunk before it."""

@@ -84,8 +84,8 @@ def test_every_cursor_resumes_into_the_rest(dialect):
 @DIALECTS
 def test_ordinary_members_are_not_decoded_one_at_a_time(dialect, monkeypatch):
     blocks = []
-    parse = tar_members._parse_header
-    monkeypatch.setattr(tar_members, "_parse_header", lambda block: blocks.append(block) or parse(block))
+    parse = tar_members.parse_header
+    monkeypatch.setattr(tar_members, "parse_header", lambda block: blocks.append(block) or parse(block))
     assert len(read(Tar(), random_archive(0, dialect)).items) == 40
     seven_digits = archive(*(patched(member, 0, b"", checksum=b"%07o\0") for member in plain(20)))
     assert len(read(Tar(), seven_digits).items) == 20

@@ -5,6 +5,7 @@ import io
 import json
 import random
 import tarfile
+import warnings
 import zipfile
 from collections import Counter
 
@@ -161,11 +162,16 @@ def test_files_with_and_without_blocks_make_one_order_for_each_epoch(tmp_path):
     assert sorted(first) == sorted(second) == sorted([*range(300)] * 3)
 
 
-@pytest.mark.quick_cases(2)
-@pytest.mark.parametrize("size", [512, 1500, 4000, 9000, 20_000, 50_000])
-def test_a_tar_within_a_tar_gives_the_right_samples_or_an_error(tmp_path, size):
-    inner = tar_bytes((f"inner{n}.txt", b"i" * 600) for n in range(12))
-    (path := tmp_path / "a.tar").write_bytes(tar_bytes((f"{n}.tar", inner) for n in range(5)))
+@pytest.mark.quick_cases(3)
+@pytest.mark.parametrize("seed", range(100))
+def test_a_tar_within_a_tar_gives_the_right_samples_or_an_error(tmp_path, seed):
+    rng = random.Random(seed)
+    inner = tar_bytes((f"inner{n}.txt", b"i" * 600) for n in range(rng.choice([1, 2, 12])))
+    members = [(f"{n // 2}.f{n % 2}", bytes(rng.choice([1, 9000]))) for n in range(8)]
+    at = rng.randrange(8)
+    members[at] = members[at][0], bytes(rng.choice([0, 100, 20_480])) + inner
+    (path := tmp_path / "a.tar").write_bytes(tar_bytes(members))
+    size = rng.choice([512, 1500, 4000, 9000, 20_000])
     try:
         found = list(ad.read(path, shuffle=True, block_size=size, on_error=ad.Skip()))
     except ad.FormatError as error:
@@ -222,6 +228,61 @@ def test_a_block_costs_one_request(tmp_path, requests, kind, most):
 def test_parquet_costs_one_footer_and_a_request_for_each_group(tmp_path, requests):
     assert len(list(ad.read(write(tmp_path, "parquet"), shuffle=True, block_size=200))) == 300
     assert len(requests) <= 15 + 2
+
+
+@pytest.mark.slow
+def test_workers_a_mixture_and_the_disk_cache_change_nothing(s3, tmp_path):
+    for kind in "tar", "parquet":
+        s3.put(f"a.{kind}", write(tmp_path, kind).read_bytes())
+
+    def epoch(transfer=None, **options):
+        sources = [
+            ad.read(s3.url(f"a.{kind}"), shuffle=True, **s3.options, transfer=transfer)
+            for kind in ("tar", "parquet")
+        ]
+        with ad.Loader(ad.concat(*sources) | ad.repeat(2), lanes=2, **options) as loader:
+            return list(map(repr, loader))
+
+    cache = ad.Transfer(cache=tmp_path / "cache")
+    first = epoch()
+    assert set(Counter(first).values()) == {2}
+    assert len(first) == 1200
+    assert first == epoch(workers=2) == epoch(cache) == epoch(cache)
+
+
+def test_files_that_are_added_join_in_the_next_epoch(tmp_path):
+    write(tmp_path, "jsonl")
+    pipeline = ad.read(tmp_path / "*.jsonl", shuffle=True) | ad.map(lambda row: row["n"])
+    with ad.Loader(pipeline) as loader:
+        found = [next(iter(loader))]
+        state = loader.state_dict()
+    (tmp_path / "b.jsonl").write_text('{"n": 300}\n')
+    with ad.Loader(pipeline) as loader, warnings.catch_warnings(action="ignore"):
+        loader.load_state_dict(state)
+        assert sorted([*found, *loader]) == list(range(300))
+        assert sorted(loader) == list(range(301))
+
+
+def test_the_progress_bar_counts_bytes(tmp_path):
+    path, output = write(tmp_path, "jsonl"), io.StringIO()
+    with ad.Loader(ad.read(path, shuffle=True)) as loader:
+        assert len(list(ad.progress(loader, file=output, bar_format="{n}/{total} "))) == 300
+    assert output.getvalue().split()[-1] == f"{path.stat().st_size}/{path.stat().st_size}"
+
+
+def test_a_rank_of_many_reads_little_more_than_its_share(tmp_path, requests):
+    with (first := tmp_path / "0.tar").open("wb") as file:
+        for number in range(2000):
+            member = tarfile.TarInfo(f"{number // 2}.{['cls', 'jpg'][number % 2]}")
+            member.size = 102_400 * (number % 2)
+            file.write(member.tobuf())
+            file.seek(member.size, 1)
+        file.write(bytes(1024))
+    for number in range(1, 8):
+        (tmp_path / f"{number}.tar").hardlink_to(first)
+    with ad.Loader(ad.read(tmp_path, shuffle=True), rank=5, world_size=512, uneven="allow") as loader:
+        assert 12 <= len(list(loader)) <= 20
+    assert sum(stop - start for start, stop in requests) < 1.5 * 8 * first.stat().st_size / 512
 
 
 def test_a_lane_of_a_huge_table_needs_no_list_of_blocks():
