@@ -13,7 +13,7 @@ from asyncdata.formats.streams import ByteStream
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.signals import Signal
-from asyncdata.sources.file_reader import FileReader
+from asyncdata.sources.file_reader import FileReader, in_steps
 from asyncdata.storage import File
 from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 
@@ -164,10 +164,11 @@ class BlockReader(FileReader):
             start += len(piece)
             yield piece
         if start < stop:
-            yield from self._fetch(start, stop)
+            yield from in_steps(self._fetch(start, stop))
 
     def _open_window(self) -> ByteStream:
-        self._window = ByteStream(self._fetch(self._window_start, self.fetched_until), self._window_start)
+        pieces = in_steps(self._fetch(self._window_start, self.fetched_until))
+        self._window = ByteStream(pieces, self._window_start)
         return self._window
 
     def _check_head(self) -> None:

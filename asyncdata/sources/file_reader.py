@@ -121,7 +121,7 @@ class FileReader:
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         pieces = self._fetch(start, stop) if start or self._head is not None else self._from_the_top(stop)
-        return _in_steps(pieces)
+        return in_steps(pieces)
 
     def expect(self, ranges: list[tuple[int, int]]) -> None:
         """Fetch ranges that the format is going to ask for."""
@@ -267,7 +267,7 @@ class FileReader:
         return found.items, found.cursors, [((self.url, place),) for place in places]
 
 
-def _in_steps(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
+def in_steps(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
     """A format ends its chunk where a piece ends, so smaller pieces make smaller chunks."""
     with finishing(pieces):
         for piece in pieces:

@@ -243,7 +243,7 @@ def test_workers_a_mixture_and_the_disk_cache_change_nothing(s3, tmp_path):
         with ad.Loader(ad.concat(*sources) | ad.repeat(2), lanes=2, **options) as loader:
             return list(map(repr, loader))
 
-    cache = ad.Transfer(cache=tmp_path / "cache")
+    cache = ad.Transfer(cache_dir=tmp_path / "cache")
     first = epoch()
     assert set(Counter(first).values()) == {2}
     assert len(first) == 1200
