@@ -7,7 +7,7 @@ import numpy as np
 from asyncdata.order.randomness import Ints, derive, permute
 from asyncdata.order.shares import share
 
-_LARGEST, _SMALLER, _SMALLEST = 1792 << 10, 512 << 10, 4 << 10
+_LARGEST, _SMALLER, _SMALLEST = 1792 << 10, 640 << 10, 4 << 10
 _FEWEST = 320
 """A batch of 256 from so many blocks of sorted photos has three quarters of a full shuffle's classes."""
 _PAGE = 256

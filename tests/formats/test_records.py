@@ -167,7 +167,7 @@ def test_refusals(tmp_path, name, data, message):
 
 
 def test_a_shuffle_of_row_groups_warns():
-    with pytest.warns(UserWarning, match="row group.*shuffle_files"):
+    with pytest.warns(UserWarning, match="row group.*shuffle=True"):
         list(ad.items(ad.Records(SAVED / "0.parquet"), shuffle=True))
 
 
