@@ -284,6 +284,12 @@ def _decoder(stream: ByteStream, entry: ZipEntry) -> tuple[Any, Any]:
         raise BadMember(_CORRUPT) from None
 
 
+def _among_members(directory: ZipDirectory, size: int, start: int, stop: int) -> tuple[int, int]:
+    """A block's share of the bytes before the directory, so that the last blocks are not empty."""
+    length = max(1, int(directory.offsets[-1]))
+    return -(-start * length // size), -(-stop * length // size)
+
+
 _Index = tuple[RandomAccess, ZipDirectory]
 _Member = tuple[int, ZipEntry, str, str]
 """Its index in the directory, its entry, its key and its extension."""
@@ -326,11 +332,21 @@ class Zip(IndexedFormat[_Index]):
     def blocks(self) -> Literal["members"]:
         return "members"
 
+    def block(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
+        try:
+            index = self._index(source)
+        except FormatError:
+            if start:  # The block that begins the file reports it.
+                return
+            raise
+        yield from self._part(source, index, *_among_members(index[1], index[0].size, start, stop), cursor)
+
     def block_ranges(
         self, source: Source, start: int, stop: int, cursor: int | None
     ) -> list[tuple[int, int]] | None:
         if (directory := known(source, "directory")) is None:
             return None
+        start, stop = _among_members(directory, source.size or 0, start, stop)
         first, end = cursor or self._border(directory, start), self._border(directory, stop)
         return [(int(directory.offsets[first]), int(directory.offsets[end]))] if first < end else []
 

@@ -151,7 +151,7 @@ def test_pictures_are_one_record_each(tmp_path):
 @pytest.mark.parametrize(
     ("name", "data", "message"),
     [
-        ("a.jsonl.gz", gzip.compress(b"1\n"), "compressed as a whole.*shuffle_files"),
+        ("a.jsonl.gz", gzip.compress(b"1\n"), "compressed as a whole.*shuffle=True"),
         ("a.txt", b"version https://git-lfs.github.com/spec/v1\noid sha256:0\n", "LFS pointer"),
         ("a.jsonl", b"1\n{\n", "line 2"),
         ("a.tar", tar(["a"])[:1500], "cut short"),

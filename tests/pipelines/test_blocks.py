@@ -237,7 +237,7 @@ def test_workers_a_mixture_and_the_disk_cache_change_nothing(s3, tmp_path):
 
     def epoch(transfer=None, **options):
         sources = [
-            ad.read(s3.url(f"a.{kind}"), shuffle=True, **s3.options, transfer=transfer)
+            ad.read(s3.url(f"a.{kind}"), shuffle=True, **s3.options | {"transfer": transfer})
             for kind in ("tar", "parquet")
         ]
         with ad.Loader(ad.concat(*sources) | ad.repeat(2), lanes=2, **options) as loader:
