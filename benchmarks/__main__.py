@@ -12,6 +12,7 @@ from benchmarks import (
     memory,
     random_access,
     resuming,
+    small_source,
     steps,
     workers,
 )
@@ -24,6 +25,7 @@ BENCHMARKS = {
     "resize": random_access.resize,
     "seek": random_access.seek,
     "large": random_access.large,
+    "small_source": small_source.rates,
     "cost": steps.cost,
     "latency": steps.latency,
     "lag": lag.lag,

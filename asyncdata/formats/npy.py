@@ -6,7 +6,7 @@ import math
 import re
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal, NamedTuple
@@ -140,6 +140,12 @@ class ArrayFormat(Format):
     @property
     def splittable(self) -> bool:
         return True
+
+    def homes(self, source: Source) -> Callable[[int, int], int]:
+        with closing(ByteStream(source.pieces())) as stream:
+            header, stride = self.open(source, stream)
+        origin = header.start if header else 0
+        return lambda cursor, place: cursor - 1 - (cursor - 1 - origin) % stride
 
     def first_range(self, start: int, stop: int, cursor: int | None = None) -> tuple[int, int] | None:
         return (begin, stop) if (begin := cursor or start) < stop else None

@@ -4,7 +4,7 @@ import base64
 import io
 import mmap
 from bisect import bisect_right
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from inspect import signature
@@ -120,6 +120,10 @@ class Parquet(IndexedFormat[_Footer]):
     def group_ends(self, source: Source) -> list[int]:
         """The number of rows up to the end of each row group."""
         return [group.rows.stop for group in self._index(source).groups]
+
+    def homes(self, source: Source) -> Callable[[int, int], int]:
+        index = self._index(source)
+        return lambda cursor, place: (cursor * index.file.size - 1) // index.groups[-1].rows.stop
 
     def _part(self, source: Source, index: _Footer, start: int, stop: int, cursor: int | None) -> Parsed:
         """A range of bytes stands for the same share of the rows, so even one row group can be shared."""

@@ -5,7 +5,7 @@ import gc
 import re
 import sys
 from abc import abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import compress
@@ -203,6 +203,10 @@ class LineFormat(Format):
         if span := self.first_range(start, stop, cursor):
             with closing(ByteStream(_pieces_on_demand(source, *span), span[0])) as stream:
                 yield from self._read(source, stream, start, stop, cursor or 0)
+
+    def homes(self, source: Source) -> Callable[[int, int], int]:
+        top = len(_encoding_of(source, _head(source), self.name).bom)  # It is part of the first line.
+        return lambda cursor, place: place if place > top else 0
 
     def first_range(self, start: int, stop: int, cursor: int | None = None) -> tuple[int, int] | None:
         if (cursor or start) >= stop:

@@ -3,7 +3,8 @@
 import struct
 import zlib
 from array import array
-from collections.abc import Iterator
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
@@ -389,6 +390,11 @@ class Zip(IndexedFormat[_Index]):
             (key,), (extension,) = split([entry.name])
             if key is not None and extension is not None:
                 yield index, entry, key, extension
+
+    def homes(self, source: Source) -> Callable[[int, int], int]:
+        _, directory = self._index(source)
+        offsets, border = directory.offsets[:-1].tolist(), partial(self._border, directory)
+        return lambda cursor, place: int(offsets[bisect_left(offsets, cursor, key=border) - 1])
 
     def _border(self, directory: ZipDirectory, offset: int) -> int:
         """The index of the first member that begins a record at or after `offset`."""

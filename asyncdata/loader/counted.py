@@ -276,9 +276,11 @@ class _Repeated(Counted):
         lead = self._lead
         cycles, rest = divmod(number - lead, self._period) if number >= lead else (0, number - lead)
         starts = self._starts
-        while len(starts) <= (self._period if cycles else rest) + lead:
-            # A new list, since a state may be taken from another thread.
-            self._starts = starts = [*starts, _total([starts[-1], self._round(len(starts) - 1).length])]
+        if len(starts) <= (last := (self._period if cycles else rest) + lead):
+            starts = list(starts)  # A new list, since a state may be taken from another thread.
+            while len(starts) <= last:
+                starts.append(_total([starts[-1], self._round(len(starts) - 1).length]))
+            self._starts = starts
         cycle = starts[self._period + lead] - starts[lead] if cycles else 0
         return _total([starts[rest + lead], cycles * cycle])
 

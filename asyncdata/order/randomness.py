@@ -7,7 +7,7 @@ is never decided by NumPy's generators, whose streams may differ between release
 import hashlib
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -26,7 +26,13 @@ def derive(*labels: Any) -> int:
     return int.from_bytes(hashlib.blake2b(json.dumps(labels).encode(), digest_size=8).digest(), "big")
 
 
-def draw(key: int, counters: NDArray[np.integer[Any]]) -> NDArray[np.uint64]:
+def order_keys(seed: int, epoch: int, outer: Sequence[int], rounds: Sequence[int]) -> list[int]:
+    """`derive(seed, epoch, (*outer, round), "order")` for each round. Most of its time goes into the JSON."""
+    text = json.dumps((seed, epoch, (*outer, None), "order")).replace("null", "%d").encode()
+    return [int.from_bytes(hashlib.blake2b(text % round, digest_size=8).digest(), "big") for round in rounds]
+
+
+def draw(key: int | NDArray[np.uint64], counters: NDArray[np.integer[Any]]) -> NDArray[np.uint64]:
     """64 random bits for each counter: the SplitMix64 sequence that starts at `key`."""
     bits = counters.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15) + np.uint64(key)
     bits = (bits ^ (bits >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
@@ -49,6 +55,13 @@ def uniforms(key: int, counter: int) -> Callable[[], float]:
     """
     words = _WORDS.unpack(hashlib.shake_128(b"%d %d" % (key, counter)).digest(_WORDS.size))
     return map((2.0**-32).__mul__, words).__next__
+
+
+def permutations(keys: Sequence[int], size: int) -> Ints:
+    """A row with all of `permute`'s order for each key."""
+    if size > _SMALL:
+        return np.array([permute(key, size, np.arange(size)) for key in keys])
+    return np.argsort(draw(np.array(keys, np.uint64)[:, None], np.arange(size)), axis=1, kind="stable")
 
 
 def permute(key: int, size: int, places: Ints) -> Ints:

@@ -68,6 +68,12 @@ def dealt(first: int, count: int, part: tuple[int, int], size: int) -> NDArray[n
     return np.flatnonzero((points >= low) & (points < high))
 
 
+def dealt_home(number: int, size: int) -> int:
+    """The byte of its file that a part must hold to be `dealt` the record of this number."""
+    point = (number * _GOLDEN % (1 << 64)) >> 2
+    return ((point + 1) * size - 1) >> 62
+
+
 def spread(size: int, most: int = 16) -> list[int]:
     """Up to `most` indexes below `size`, evenly from the first to the last."""
     count = min(size, most)

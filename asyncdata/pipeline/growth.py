@@ -38,6 +38,14 @@ def info_in_round(ctx: RunContext, source: Operator) -> Any:
     return next((each for until, each in info.earlier if ctx.rounds < until), info.latest)
 
 
+def steady_until(ctx: RunContext, sources: list[Any], number: int) -> float:
+    """For a stage that repeats these sources: the first round after `number` that may have other data."""
+    depth, infos = len(ctx.rounds), [ctx.infos[source] for source in sources]
+    changes = [until for info in infos if isinstance(info, Growth) for until, _ in info.earlier]
+    rounds = [at[depth] + n for at in changes if at[:depth] == ctx.rounds and at[depth:] for n in (0, 1)]
+    return min((each for each in rounds if each > number), default=math.inf)
+
+
 def steady_from(ctx: RunContext, sources: list[Any]) -> int:
     """For a stage that repeats these sources: its first round from which their data stays the same."""
     depth, infos = len(ctx.rounds), [ctx.infos[source] for source in sources]

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, dataclass_t
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext, SourceInfo
+from asyncdata.pipeline.supply import FromInputs, Supply
 from asyncdata.runtime.loop import Resources
 
 if TYPE_CHECKING:
@@ -139,6 +140,15 @@ class Operator:
     def length(self, ctx: RunContext, *inputs: Any, **never: Any) -> int | None:
         """The exact number of items in a lane, where its input `Node`s tell it without reading."""
         return inputs[0].length(ctx) if self.kind.one_to_one else None
+
+    async def supply(self, ctx: RunContext, *inputs: Any, **never: Any) -> Supply | None:
+        """Get ready to run for many rounds, of which `ctx` is one, and tell which are empty if that is known.
+
+        The default is for a stage that opens its input `Node`s as it is opened, and makes nothing of nothing.
+        """
+        supplies = [found for node in inputs if (found := await node.operator.supply(ctx, *node.inputs))]
+        known = inputs and len(supplies) == len(inputs) and self.kind is not Kind.REPEATING
+        return FromInputs(supplies) if known else None
 
     def endless(self, inputs: Sequence[bool]) -> bool:
         return any(inputs)

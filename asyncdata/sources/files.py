@@ -13,6 +13,7 @@ from asyncdata.pipeline.growth import info_in_round
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, operator
 from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.supply import FirstLanes, Supply
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.dealing import deal
 from asyncdata.sources.manifests import find_files
@@ -138,6 +139,9 @@ class Files(FileSource):
 
     def length(self, ctx: RunContext) -> int:
         return len(range(ctx.lane, len(self.listing(ctx)), ctx.lanes))
+
+    async def supply(self, ctx: RunContext) -> Supply:
+        return FirstLanes(len(self.listing(ctx)))
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return True

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
 from weakref import WeakValueDictionary
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from asyncdata import checks
 from asyncdata.errors import StateError, warn
-from asyncdata.order.randomness import draw
+from asyncdata.order.randomness import Ints, draw, order_keys, permute
 from asyncdata.order.shares import spread
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, shifted
@@ -22,6 +22,7 @@ from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.supply import FirstLanes, Supply, WholeRounds
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.seeds import Seed
@@ -30,6 +31,7 @@ from asyncdata.sources import datasets, tables
 from asyncdata.sources.copies import Copier, all_immutable
 from asyncdata.sources.dealing import deal
 from asyncdata.sources.digest import digest, digest_together
+from asyncdata.sources.kept_files import keep_bytes
 from asyncdata.sources.records import Records, RecordWindow, catalog_of, is_records, read_records
 from asyncdata.sources.samplers import Indexes, SeededSampler, is_fixed
 
@@ -215,6 +217,13 @@ class Items(Operator):
         sampled = self.sampler.length(ctx.key("order"), _sampler_epoch(ctx)) if self.sampler else None
         return len(range(ctx.lane, tables.row_count(self.data) if sampled is None else sampled, ctx.lanes))
 
+    async def supply(self, ctx: RunContext) -> Supply | None:
+        if self.sampler and self.random:  # Its rounds may differ in length.
+            return None
+        size = await ctx.resources.threads.run(self.length, replace(ctx, lane=0, lanes=1))
+        plain = tables.reader(self.data) and not self.sampler and self.weights is None
+        return _Rows(size, self) if plain else FirstLanes(size)
+
     def check_unconfirmed(self) -> None:
         if tables.has_labels(self.data):
             raise StateError(
@@ -230,6 +239,32 @@ class Items(Operator):
         if self.sampler:
             return not is_fixed(self.sampler.sampler)
         return self.shuffle or self.weights is not None
+
+
+@dataclass(frozen=True)
+class _Rows(FirstLanes):
+    """Rows in memory, of which many short rounds are copied in one call."""
+
+    source: Items
+
+    async def whole_rounds(self, ctx: RunContext, rounds: Ints, lanes: Ints) -> WholeRounds | None:
+        return await ctx.resources.threads.run(self._copied, ctx, rounds.tolist(), lanes.tolist())
+
+    def _copied(self, ctx: RunContext, rounds: list[int], lanes: list[int]) -> WholeRounds | None:
+        data, read = self.source.data, tables.reader(self.source.data)
+        assert read
+        room, ends = _rows_per_chunk(read, data, ctx.memory), []
+        indexes: list[int] = []
+        for key, lane in zip(order_keys(ctx.seed, ctx.epoch, ctx.rounds, rounds), lanes, strict=True):
+            places = range(lane, self.count, ctx.lanes)
+            if len(indexes) + len(places) > room:
+                break
+            indexes += permute(key, self.count, np.array(places)).tolist() if self.source.shuffle else places
+            ends.append(len(indexes))
+        if not ends:
+            return None
+        origins = origins_of(data, indexes) if ctx.origins else []
+        return WholeRounds(_copied_rows(read, data, indexes), origins, ends, lambda _, given: [given])
 
 
 @display.arguments.register
@@ -265,6 +300,11 @@ class _LookUpRecords(_LookUp, Downloader):
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         fn = partial(read_records, self.whole.data, ctx.resources, ctx.meter)
         return Step(id(self), self.name, fn, _RECORD_TASKS, bulk=True)
+
+    async def supply(self, ctx: RunContext, source: Node) -> Supply | None:
+        catalog = await ctx.resources.threads.run(catalog_of, self.whole.data)
+        await keep_bytes(ctx, catalog.listing, catalog.read.storage(ctx.resources))
+        return await super().supply(ctx, source)
 
     def sizer(self, ctx: RunContext) -> ChunkSizer:
         return RecordWindow(self.whole.data, ctx.memory // 2)

@@ -13,19 +13,21 @@ from asyncdata.formats import Format, check_format, format_for
 from asyncdata.formats.base import Blanks
 from asyncdata.formats.choice import decoded, settles
 from asyncdata.formats.placeholders import accepts_html
-from asyncdata.order.blocks import Block, LaneBlocks
+from asyncdata.order.blocks import Block, BlockTable, LaneBlocks
 from asyncdata.pipeline.chunks import After, Chunks, Json, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import ErrorBudget, OnError, check_on_error
+from asyncdata.pipeline.supply import Supply
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.blocks import BlockOpener, BlockTables
 from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.file_share import FileShare
 from asyncdata.sources.files import FileSource, Urls, check_access
 from asyncdata.sources.interleave import Interleave
+from asyncdata.sources.kept_files import KeptRead, KeptSource, keep_bytes
 from asyncdata.sources.layouts import check_layouts
 from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.span_meter import SpanMeter
@@ -132,11 +134,17 @@ class Read(FileSource, Downloader):
         html = accepts_html(self.format) if any(map(is_web, self.urls)) else None
         return Storage.of(resources, self.storage_options, self.transfer, html)
 
-    async def run(self, ctx: RunContext, state: Json) -> Chunks:
+    def run(self, ctx: RunContext, state: Json) -> Chunks:
+        kept = KeptSource.of(ctx, self).of_listing(self.listing(ctx))
+        if kept and kept.has_records and state is None:
+            return kept.chunks(ctx, self._width, ErrorBudget(ctx, self, self.on_error))
+        return self._fetched(ctx, state)
+
+    async def _fetched(self, ctx: RunContext, state: Json) -> Chunks:
         listing = self.listing(ctx)
         # Half of the memory is left for the records that the bytes turn into.
         ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, self._width, ctx.meter)
-        blanks: Blanks = "anywhere" if not ctx.aligned else "at_end" if len(listing) == 1 else "nowhere"
+        blanks = self._blanks(ctx)
 
         spans = await self._blocks(ctx) if self.shuffle else self._share(ctx)
         opener = BlockOpener(ctx, ahead, blanks)
@@ -157,6 +165,26 @@ class Read(FileSource, Downloader):
                     chunk.after = partial(_with_count, len(spans), chunk.after)
                 yield chunk
         budget.finish(whole=state is None)
+
+    async def supply(self, ctx: RunContext) -> Supply | None:
+        listing = self.listing(ctx)
+
+        async def load() -> KeptRead | None:
+            if not (contents := await keep_bytes(ctx, listing, self.storage(ctx.resources))):
+                return None
+            files = [
+                (f, data, self._format_of(f.url, listing)) for f, data in zip(listing, contents, strict=True)
+            ]
+            table = await self._table(ctx) if self.shuffle else None
+            skipped = ErrorBudget(ctx, self, self.on_error).covers
+            return await ctx.resources.threads.run(
+                KeptRead.parsed, files, table, self.random, self._blanks(ctx), ctx.memory // 4, skipped
+            )
+
+        return await KeptSource.of(ctx, self).load(listing, load)
+
+    def _blanks(self, ctx: RunContext) -> Blanks:
+        return "anywhere" if not ctx.aligned else "at_end" if len(self.listing(ctx)) == 1 else "nowhere"
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         format = self.format and self.format.describe()
@@ -193,10 +221,12 @@ class Read(FileSource, Downloader):
         return decoded(url, format) if url in listing.gzipped else format
 
     async def _blocks(self, ctx: RunContext) -> LaneBlocks:
+        return LaneBlocks(await self._table(ctx), ctx.key("order"), ctx.lane, ctx.lanes)
+
+    async def _table(self, ctx: RunContext) -> BlockTable:
         listing, tables = self.listing(ctx), ctx.resources.shared((BlockTables, id(self)), BlockTables)
         format_of = partial(self._format_of, listing=listing)
-        table = await tables.get(ctx, listing, format_of, self.block_size, self.storage(ctx.resources))
-        return LaneBlocks(table, ctx.key("order"), ctx.lane, ctx.lanes)
+        return await tables.get(ctx, listing, format_of, self.block_size, self.storage(ctx.resources))
 
     def _share(self, ctx: RunContext) -> FileShare:
         key = ctx.key("order") if self.shuffle_files else None

@@ -17,7 +17,7 @@ from asyncdata.order.randomness import derive
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Mark, Origin, Position
 from asyncdata.pipeline.context import Context, RunContext
-from asyncdata.pipeline.node import Upstream
+from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
@@ -179,6 +179,9 @@ class _Custom(Operator):
     """The decorated function, since that is what pickle finds under the generator's name."""
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+
+    async def supply(self, ctx: RunContext, *inputs: Node) -> None:
+        await super().supply(ctx, *inputs)  # A user's generator may yield without any input.
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         saved, delivered, read, *waited = state or (None, 0, 0)

@@ -15,11 +15,13 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, Stage, node_of
 from asyncdata.pipeline.skip import OnError, Skip, check_on_error
+from asyncdata.pipeline.supply import Supply
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.metrics import retrying
 from asyncdata.runtime.seeds import Seed
 from asyncdata.runtime.sizing import ChunkSizer, weigh
-from asyncdata.sources.files import FileSource, ListedBuckets, Urls, check_access
+from asyncdata.sources.files import Files, FileSource, ListedBuckets, Urls, check_access
+from asyncdata.sources.kept_files import keep_bytes
 from asyncdata.sources.manifests import names_remote_files
 from asyncdata.sources.stream import Stream
 from asyncdata.sources.tables import is_a
@@ -169,6 +171,16 @@ class _Fetch(Mapper, Downloader):
                 "the number of lanes, and put take, skip and zip before fetch."
             )
         return Step(id(self), self.name, self._download(ctx), self.concurrency or _MOST_REQUESTS)
+
+    async def supply(self, ctx: RunContext, source: Node) -> Supply | None:
+        listed, *between = source.operators()
+        # After any other stage, some of the listed files may not be wanted.
+        if isinstance(listed, Files) and all(each.name in ("shuffle", "prefetch") for each in between):
+            told = self.storage_options is not None or self.transfer is not None
+            access = self if told else listed
+            storage = Storage.of(ctx.resources, access.storage_options, access.transfer)
+            await keep_bytes(ctx, listed.listing(ctx), storage)
+        return await super().supply(ctx, source)
 
     def sizer(self, ctx: RunContext) -> ChunkSizer:
         return _Downloads(self.concurrency or _MOST_REQUESTS, ctx.memory // 2)

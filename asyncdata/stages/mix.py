@@ -171,8 +171,7 @@ class Mix(Operator):
                     f"The source {self.names[i]!r} is empty, so it cannot have its share: {inputs[i].node!r}."
                 )
             else:
-                await rounds[i].advance()
-                inputs[i].run_ahead(1)
+                await rounds[i].advance(run_ahead=True)
 
     def _clock(self, ctx: RunContext) -> Callable[[int, _Cursor], float]:
         if not (weights := self.weights):

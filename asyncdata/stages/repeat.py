@@ -1,19 +1,32 @@
 """Reading an input again and again, in rounds."""
 
+import asyncio
+import math
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
+from operator import itemgetter
+from time import perf_counter
+
+import numpy as np
 
 from asyncdata import checks
 from asyncdata.errors import Error
+from asyncdata.order.randomness import Ints
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position, StartPosition
 from asyncdata.pipeline.context import Demand, RunContext
-from asyncdata.pipeline.growth import steady_from
+from asyncdata.pipeline.growth import steady_from, steady_until
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.pipeline.supply import Supply
+from asyncdata.runtime.sizing import MOST_ITEMS
+
+_FIRST_LOOK, _MOST_LOOK = 32, 16384
+"""How many rounds are looked at together, to find those that are not empty."""
 
 
 def repeat(times: int | None = None) -> Keeping:
@@ -32,7 +45,7 @@ class Repeat(Operator):
     times: int | None = None
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
-        rounds = Rounds(source, state)
+        rounds = Rounds(source, state, self.times)
         source.amend(rounds.mark())
         while self.times is None or rounds.number < self.times:
             while chunk := await rounds.read():
@@ -69,6 +82,9 @@ class Repeat(Operator):
             total += length * (1 if number < steady else len(range(number, self.times, ctx.lanes)))
         return total
 
+    async def supply(self, ctx: RunContext, source: Node) -> None:
+        await super().supply(in_round(ctx, 0, ctx.lane), source)  # Its input's rounds are other ones.
+
     def endless(self, inputs: Sequence[bool]) -> bool:
         return self.times is None or (self.times > 0 and inputs[0])
 
@@ -84,27 +100,76 @@ class _Round:
 
     def state(self) -> Json:
         """The number, with runs of the starts of later rounds if a replay needs them for their skips."""
-        starts, last = [], self
+        runs: list[tuple[int, Position]] = []
+        last = self
         while last.next:
-            origin, last = last.next
-            starts.append(origin())
-        starts += last.later
-        if not any(starts):
+            origin, following = last.next
+            if empty := following.number - last.number - 1:
+                runs.append((empty, None))
+            runs.append((1, origin()))
+            last = following
+        runs += [(1, start) for start in last.later]
+        if not any(start for _, start in runs):
             return self.number
-        return [self.number, [[len(list(run)), start] for start, run in groupby(starts)]]
+        return [self.number, [[sum(n for n, _ in run), start] for start, run in groupby(runs, itemgetter(1))]]
+
+
+class _Upcoming:
+    """Finds a lane's next rounds that may have items."""
+
+    def __init__(self, node: Node, ctx: RunContext, stop: float) -> None:
+        self._node, self._ctx, self._stop = node, ctx, stop
+        self.supply: Supply | None = None
+        self._until: float = 0
+        """The supply holds before this round."""
+        self._seen, self._look = 0, _FIRST_LOOK
+        self._occupied: Ints = np.arange(0)
+        """Of the rounds before `_seen`."""
+
+    async def starting(self, number: int) -> Ints:
+        """At least one round, and all that may have items from `number` up to the last of them."""
+        ctx, node = self._ctx, self._node
+        if self._until <= number < self._stop and ctx.lanes > 1 and not node.live:
+            self.supply = await node.operator.supply(in_round(ctx, number, ctx.lane), *node.inputs)
+            self._until = min(self._stop, steady_until(ctx, node.listers(), number))
+        self._occupied = self._occupied[self._occupied.searchsorted(number) :]
+        self._seen = max(self._seen, number)
+        end = min(self._until, number + ctx.lanes)  # By then, the source may be empty for all.
+        while self.supply and not len(self._occupied) and self._seen < end:
+            rounds = np.arange(self._seen, int(min(self._until, self._seen + self._look)))
+            self._occupied = rounds[self.supply.occupied(ctx, rounds, (ctx.lane + rounds) % ctx.lanes)]
+            self._seen += len(rounds)
+            self._look = min(2 * self._look, _MOST_LOOK)
+            await asyncio.sleep(0)
+        return self._occupied if len(self._occupied) else np.array([self._seen])
+
+    async def whole(self, number: int) -> tuple[Chunk, int] | None:
+        """Some rounds from `number` and the last one's number, if a source can give them unopened."""
+        ctx, rounds = self._ctx, self._occupied[:MOST_ITEMS]
+        if not (self.supply and len(rounds) and rounds[0] == number) or ctx.quota:
+            return None
+        if not (found := await self.supply.whole_rounds(ctx, rounds, (ctx.lane + rounds) % ctx.lanes)):
+            return None
+        numbers = rounds[: len(found.ends)].tolist()
+        after = partial(_position_in_rounds, numbers, found.ends, found.after)
+        return Chunk(found.items, after, found.origins or None), numbers[-1]
 
 
 class Rounds:
     """Reads one round of `source` after another. Positions are `[state, the input's position]`.
 
-    In round r, lane l takes the share of lane l + r, so that an empty share holds no lane up.
+    In round r, lane l takes the share of lane l + r, so that an empty share holds no lane up. Where the
+    input has a `Supply`, empty rounds are passed over, and a chunk may hold many short ones.
     """
 
-    def __init__(self, source: Upstream, state: Json) -> None:
+    def __init__(self, source: Upstream, state: Json, stop: int | None = None) -> None:
         number, runs = state if isinstance(state, list) else (state or 0, [])
         self._source, self._ctx = source, source.ctx
         self._round = _Round(number, _starts(runs))
         self._empty = 0 if state is None else -1  # The rest of a round may be empty although it was not.
+        self._upcoming = _Upcoming(source.node, self._ctx, math.inf if stop is None else stop)
+        self._whole: list[Chunk] | None = None
+        """What is left to give, if the input has not been opened for this round."""
         source.ctx = in_round(self._ctx, number, self._ctx.lane)
 
     @property
@@ -122,20 +187,36 @@ class Rounds:
 
     async def read(self) -> Chunk | None:
         """The next chunk of this round."""
+        if self._whole is not None:
+            self._empty = -1 if self._whole else 0
+            return self._whole.pop() if self._whole else None
         if not (chunk := await self._source.read()):
             self._empty += 1
             return None
         self._empty = -1
         return Chunk(chunk.items, partial(_position, self._round, chunk.after), chunk.origins)
 
-    async def advance(self) -> None:
-        start, *later = self._round.later or [None]
+    async def advance(self, run_ahead: bool = False) -> None:
+        """Go to the next round that may have items."""
+        began = perf_counter()
+        number = int((await self._upcoming.starting(self.number + 1))[0])
+        self._empty += (empty := number - self.number - 1)
+        start, *later = self._round.later[empty:] or [None]
         await self._source.rewind(start)
-        following = _Round(self.number + 1, later)
+        whole = None if start or later else await self._upcoming.whole(number)
+        self._whole = None
+        if whole:
+            chunk, number = whole
+            self._whole = [chunk]
+            self._ctx.meters.made(self._source.node, self._ctx.lane, began, len(chunk.items))
+        self._ctx.meter.waiting += perf_counter() - began
+        following = _Round(number, later)
         if self._ctx.replayed:
             self._round.next = self._source.origin, following
         self._round = following
         self._source.ctx = in_round(self._ctx, self.number, self._ctx.lane)
+        if run_ahead and not whole:
+            self._source.run_ahead(1)
 
     async def all_empty(self) -> bool:
         """Whether more rounds are pointless, because no lane has any items."""
@@ -145,7 +226,9 @@ class Rounds:
         self._empty = 0
         # Shuffling can lead a lane past the data by chance, so look at one whole round.
         node = self._source.node
-        return ctx.lanes == 1 or node.live or not await _has_items(node, ctx, self.number)
+        return (
+            ctx.lanes == 1 or node.live or not await _has_items(node, ctx, self.number, self._upcoming.supply)
+        )
 
 
 def last_round(state: Json) -> int:
@@ -162,12 +245,22 @@ def in_round(ctx: RunContext, number: int, lane: int) -> RunContext:
     return replace(ctx, rounds=(*ctx.rounds, number), lane=(lane + number) % ctx.lanes)
 
 
-async def _has_items(node: Node, ctx: RunContext, number: int) -> bool:
-    for lane in range(ctx.lanes):
+async def _has_items(node: Node, ctx: RunContext, number: int, supply: Supply | None) -> bool:
+    lanes = np.arange(ctx.lanes)
+    if supply:
+        lanes = lanes[supply.occupied(ctx, np.full(ctx.lanes, number), (lanes + number) % ctx.lanes)]
+    for lane in lanes.tolist():
         async with aclosing(node.open(in_round(ctx, number, lane))) as chunks:
             if await anext(chunks, None):
                 return True
     return False
+
+
+def _position_in_rounds(
+    numbers: list[int], ends: list[int], after: Callable[[int, int], Position], k: int
+) -> Position:
+    at = bisect_left(ends, k)
+    return [numbers[at], after(k, k - (ends[at - 1] if at else 0))]
 
 
 def _position(round: _Round, after: After, k: int) -> Position:

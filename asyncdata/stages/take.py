@@ -13,6 +13,7 @@ from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node, Upstream, at
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Keeping, Pipeline, Stage
+from asyncdata.pipeline.supply import FirstLanes, Supply
 from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Filter
 
@@ -116,6 +117,11 @@ class _Slice(Operator):
             return None if self.endless([True]) else len(wanted)
         total = source.length(_unsplit(ctx))
         return None if total is None else _below(wanted, total)
+
+    async def supply(self, ctx: RunContext, source: Node) -> Supply:
+        await super().supply(ctx, source)  # Its lanes are not this stage's.
+        total = source.length(_unsplit(ctx))
+        return FirstLanes(len(self.numbers[: ctx.lanes]) if total is None else _below(self.numbers, total))
 
     def dealt(self, inputs: Sequence[bool]) -> bool:
         return True

@@ -42,6 +42,7 @@ from asyncdata.storage.unfinished import explain_change, finished_listing, listi
 
 _SMALL = 8 << 20
 """A file up to this size is first asked for in one piece."""
+_KEPT_AT_ONCE = 64
 _DIGEST_SECONDS = 10.0
 _MOST_ORIGINS = 1024
 """For how many hosts the pace is remembered. A list of URLs may name millions."""
@@ -75,6 +76,7 @@ class Storage:
         """The origins that have marked the end of a file only by closing."""
         self._throttles: dict[str, Throttle] = {}
         self._watchdog = Watchdog()
+        self._kept: dict[tuple[str, str | None], bytes] = {}
 
     @classmethod
     def of(
@@ -99,6 +101,8 @@ class Storage:
         """All of a file's bytes."""
         if isinstance(file, str):
             file = File(file)
+        if self._kept and (data := self._kept.get((file.url, file.version))) is not None:
+            return data
         if self._cache is None or is_local(file.url):
             return await self._get(file)
         if file.version is None:  # Without one, the cache could not tell that it has been replaced.
@@ -110,6 +114,19 @@ class Storage:
         return await self._cache.get(
             known, lambda _: self._get(file), marks_ends, lambda _, at, end: self._read(file, at, end)
         )
+
+    async def keep(self, files: Sequence[File]) -> list[bytes] | None:
+        """Download listed files, and answer for them from memory from now on. None if one cannot be had."""
+
+        async def keep(file: File) -> bytes | None:
+            async with slots:
+                with suppress(StorageError):  # If the file is needed, reading it reports that.
+                    self._kept[file.url, file.version] = await self.get(file)
+            return self._kept.get((file.url, file.version))
+
+        slots = asyncio.Semaphore(_KEPT_AT_ONCE)
+        found = [data for data in await gather(map(keep, files)) if data is not None]
+        return found if len(found) == len(files) else None
 
     async def _as_cached(self, file: File) -> File:
         """`file` as the cache knows it. A version means something only at the endpoint that gave it."""
@@ -152,6 +169,8 @@ class Storage:
 
     def read(self, file: File, start: int = 0, stop: int | None = None) -> AsyncGenerator[memoryview, None]:
         """The bytes from `start` up to `stop` or the file's end, all from the version that was listed."""
+        if self._kept and (data := self._kept.get((file.url, file.version))) is not None:
+            return _one_piece(memoryview(data)[start:stop])
         if self._cache is None or is_local(file.url):
             return self._read(file, start, stop)
         return self._read_cached(self._cache, file, start, stop)
@@ -362,6 +381,11 @@ class Storage:
         listing = await self._access.threads.run(search.listing)
         listing.gzipped = frozenset(self._access.gzipped)
         return listing
+
+
+async def _one_piece(data: memoryview) -> AsyncGenerator[memoryview, None]:
+    if data:
+        yield data
 
 
 async def _open(
