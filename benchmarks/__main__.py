@@ -3,6 +3,7 @@
 import argparse
 
 from benchmarks import (
+    accuracy,
     blocks,
     calls,
     decoding,
@@ -23,6 +24,7 @@ BENCHMARKS = {
     "blocks": blocks.blocks,
     "lookups": random_access.lookups,
     "resize": random_access.resize,
+    "accuracy": accuracy.accuracy,
     "seek": random_access.seek,
     "large": random_access.large,
     "small_source": small_source.rates,
