@@ -105,6 +105,10 @@ class Format(ABC):
         """From a record's cursor and place, the byte that a range must hold for `between` to give it."""
         raise NotImplementedError(f"{self.describe()} files do not tell which range has a record")
 
+    def block_homes(self, source: Source) -> Callable[[int, int], int]:
+        """The same for `block`."""
+        return self.homes(source)
+
     def first_range(self, start: int, stop: int, cursor: int | None = None) -> tuple[int, int] | None:
         """The main range that `between` will ask for, before clipping to the file's size, if any.
 

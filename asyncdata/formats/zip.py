@@ -396,6 +396,11 @@ class Zip(IndexedFormat[_Index]):
         offsets, border = directory.offsets[:-1].tolist(), partial(self._border, directory)
         return lambda cursor, place: int(offsets[bisect_left(offsets, cursor, key=border) - 1])
 
+    def block_homes(self, source: Source) -> Callable[[int, int], int]:
+        """This undoes `_among_members`."""
+        (file, directory), home_of = self._index(source), self.homes(source)
+        return lambda cursor, place: home_of(cursor, place) * file.size // max(1, int(directory.offsets[-1]))
+
     def _border(self, directory: ZipDirectory, offset: int) -> int:
         """The index of the first member that begins a record at or after `offset`."""
         index = int(directory.offsets[:-1].searchsorted(offset))

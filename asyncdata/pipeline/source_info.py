@@ -1,10 +1,12 @@
 """Looking at a pipeline's data before its lanes start."""
 
+import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from contextvars import ContextVar
 from functools import partial
+from itertools import count
 from typing import Any
 
 from asyncdata.errors import StateError, blame
@@ -19,15 +21,23 @@ from asyncdata.runtime.signals import gather
 
 
 class Asker:
-    """A loader or data set that looks at data, which another rank of its process group may do for it."""
+    """A loader or data set that looks at data, which another rank of its process group may do for it.
 
-    def __init__(self, group: Callable[[], Any]) -> None:
+    Attributes:
+        number: How many its thread had made before. Ranks that run the same code give the same to the same
+            object, and only those share what they find, as another may have looked at another time.
+    """
+
+    _made = threading.local()
+
+    def __init__(self, group: Callable[[], Any], number: int | None = None) -> None:
         self.group, self.since = group, time.time()
+        self.number: int = next(vars(self._made).setdefault("count", count())) if number is None else number
         self.offers: list[Callable[[], object]] = []
         """Each takes back something that this rank has left for the others."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Asker, (self.group,)
+        return Asker, (self.group, self.number)
 
     def withdraw(self) -> None:
         """Once all ranks have looked. It blocks."""

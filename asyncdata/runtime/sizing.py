@@ -44,16 +44,17 @@ class ChunkSizer:
         )
 
 
-def weigh(item: Any, depth: int = 4) -> int:
-    """A quick guess at the bytes that an item holds, from a few of its parts."""
+def weigh(item: Any, depth: int = 4, most: int = 4) -> int:
+    """A quick guess at the bytes that an item holds, from `most` items of a long list, and few of theirs."""
     if isinstance(item, bytes | str | bytearray):
         return 64 + len(item)
     if isinstance(item, list | tuple | dict):
         if not (item and depth):
             return 64
         alike = isinstance(item, list) and len(item) > 8  # The fields of a row are not.
-        parts = list(islice(item.values() if isinstance(item, dict) else item, 4 if alike else 64))
-        return 64 + sum(weigh(part, depth - 1) for part in parts) * len(item) // len(parts)
+        parts = list(islice(item.values() if isinstance(item, dict) else item, most if alike else 64))
+        inner = 4 if alike else most
+        return 64 + sum(weigh(part, depth - 1, inner) for part in parts) * len(item) // len(parts)
     if item is None or isinstance(item, int | float):
         return 32
     try:
@@ -62,6 +63,6 @@ def weigh(item: Any, depth: int = 4) -> int:
         if hasattr(item, "getbands"):  # PIL images.
             return 64 + int(item.width * item.height * 4)
         names = getattr(item, "__dict__", None) or getattr(item, "__slots__", ())
-        return weigh(tuple(getattr(item, name, None) for name in islice(names, 64)), depth)
+        return weigh(tuple(getattr(item, name, None) for name in islice(names, 64)), depth, most)
     except Exception:  # A user's property may do anything, and a guess is not worth an error.
         return 64

@@ -1,8 +1,8 @@
 """One rank lists a bucket, and the others of its process group take the listing from the group's store.
 
 It is no collective call. Whoever asks first lists, and nobody waits but for a rank that is at work on the
-same URLs at the same endpoint. So any rank may ask alone. If the lister or the store fails, each rank
-lists by itself, and so meets the error itself.
+same URLs at the same endpoint, for the same loader. So any rank may ask alone. If the lister or the store
+fails, each rank lists by itself, and so meets the error itself.
 
 One key holds the `_Offer`. The listing follows in pieces, as a manifest.
 """
@@ -77,7 +77,7 @@ async def listed_once(storage: Storage, urls: Sequence[str], threads: Threads) -
     group = who.group() if who and not _forked else None
     if who is None or group is None or not (key := await _key(storage, urls)):
         return await storage.list(urls)
-    slot = _Slot(group, key, threads)
+    slot = _Slot(group, f"{key}/{who.number}", threads)
     try:
         found = await slot.take_or_claim(who.since)
     except Error:

@@ -110,6 +110,8 @@ class RecordKeeper:
                     found.items, map(int, found.cursors), found.places(), strict=True
                 ):
                     home = home_of(cursor, place) - start if home_of else dealt_home(number, block.size)
+                    if not 0 <= home < block.size:
+                        raise ValueError("No lane would give a record whose home is outside its block.")
                     number += 1
                     kept = item if self.has_records else None
                     dealt, origin = None if home_of else number, ((source.url, place),)
@@ -149,7 +151,7 @@ def _homes(
     if edges and format.blocks == "groups":
         return None
     if format.splittable:
-        return format.homes(source)
+        return format.block_homes(source) if edges else format.homes(source)
     if not edges:
         return None
 

@@ -54,6 +54,9 @@ def names_remote_files(url: str) -> bool:
 
 async def _is_manifest(storage: Storage, resources: Resources, file: File) -> bool:
     """One that is cut short has lost its telling size, so a name or a cheap look must show it."""
+    size = file.size
+    if file.url.endswith(".manifest") and size is not None and (size < len(MAGIC) or has_manifest_size(size)):
+        return True  # Even if it has lost its start.
     if is_local(file.url):
         return await resources.threads.run(_is_local_manifest, file.url)
     likely = has_manifest_size(file.size or 0) or "manifest" in file.name.lower()
@@ -71,7 +74,9 @@ def _is_local_manifest(path: str) -> bool:
 def _open(path: str, url: str) -> ManifestTable:
     try:
         return ManifestTable(open(path, "rb"), public_url(url))
-    except (OSError, ValueError) as error:
+    except ValueError:
+        raise StorageError(f"The manifest {redact(url)} is damaged: it is empty. Make it again.") from None
+    except OSError as error:
         raise StorageError(f"Cannot map the manifest {redact(url)}: {error}.") from None
 
 
@@ -97,7 +102,7 @@ def _check_trust(url: str, root: str, options: Mapping[str, Any]) -> None:
 
 
 async def _fetched(file: File, storage: Storage, resources: Resources) -> ManifestTable:
-    """From the copy in the user's cache folder, which one process of a machine downloads."""
+    """From the copy in the user's cache folder, which one process of a machine downloads, if it is sound."""
     folder, run = IndexFolder(None), resources.threads.run
     endpoint = await storage.endpoint(file)
     lasting = endpoint is not None and file.version is not None
@@ -114,7 +119,8 @@ async def _fetched(file: File, storage: Storage, resources: Resources) -> Manife
         while True:
             taken = await run(claims.take, key)
             with suppress(StorageError):
-                return await run(_open, path, file.url)
+                await run((table := await run(_open, path, file.url)).verify)
+                return table
             if taken:
                 break
             await asyncio.sleep(0.05)

@@ -12,12 +12,12 @@ Format 1 is little-endian, and has these parts:
 import json
 import mmap
 import struct
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import IO, Any, TypeVar
 
 import numpy as np
+from isal.isal_zlib import crc32
 from numpy.typing import NDArray
 
 from asyncdata.errors import StorageError, redact
@@ -98,13 +98,13 @@ def write_columns(output: IO[bytes], columns: Mapping[str, Any], header: Mapping
         output.write(bytes(-output.tell() % 8))
     end = output.tell()
     output.seek(_HEAD.size)
-    checks = [zlib.crc32(block) for block in iter(lambda: output.read(_BLOCK), b"")]
+    checks = [crc32(block) for block in iter(lambda: output.read(_BLOCK), b"")]
     output.write(np.array(checks, "<u4").tobytes())
     at, text = output.tell(), json.dumps({**header, "columns": places, "checks": end}).encode()
     output.write(text + bytes((_REMAINDER - at - len(text)) % _MODULUS))
     length = output.tell()
     output.seek(0)
-    output.write(_HEAD.pack(MAGIC, _VERSION, zlib.crc32(text), at, len(text), length))
+    output.write(_HEAD.pack(MAGIC, _VERSION, crc32(text), at, len(text), length))
     output.flush()
 
 
@@ -138,7 +138,7 @@ class ManifestTable:
         if whole != len(self._data):
             raise self._damaged(f"it has {len(self._data):,} bytes instead of {whole:,}")
         text = bytes(self._data[at : at + length])
-        if (magic, version, check) != (MAGIC, _VERSION, zlib.crc32(text)):
+        if (magic, version, check) != (MAGIC, _VERSION, crc32(text)):
             raise ValueError
         header = self.header = json.loads(text)
         if not all(isinstance(header[name], kind) for name, kind in _FIELDS.items()):
@@ -211,7 +211,7 @@ class ManifestTable:
 
     def _check(self, blocks: Rows) -> None:
         for block in set(blocks[~self._checked[blocks]].tolist()):
-            if zlib.crc32(self._body[block * _BLOCK : (block + 1) * _BLOCK]) != self._checks[block]:
+            if crc32(self._body[block * _BLOCK : (block + 1) * _BLOCK]) != self._checks[block]:
                 raise self._damaged(f"the checksum of the bytes from {_HEAD.size + block * _BLOCK:,} fails")
             self._checked[block] = True
 

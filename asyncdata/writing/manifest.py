@@ -44,6 +44,8 @@ async def _survey(source: Read, url: str, resources: Resources) -> tuple[Listing
         File(url, "", old.size, old.version)
     ):
         raise StorageError(f"{redact(url)} exists and is no manifest. Choose another name, or remove it.")
+    if url in map(absolute, source.urls):
+        raise StorageError(f"{redact(url)} would stay as it is. Make it again from the data's own URL.")
     listing = await find_files(source, resources)
     await run(_check_files, listing)
     facts = await run(facts_for_records, listing)

@@ -11,6 +11,7 @@ from group_jobs import PATIENCE, Member, PlainGroup, ThreadJob
 
 import asyncdata as ad
 from asyncdata.loader.distributed.exchange import Exchange
+from asyncdata.runtime.sizing import weigh
 
 slow = pytest.mark.slow
 STEPS = {"global_batch": 3, "lanes": 3}
@@ -209,3 +210,8 @@ def test_ranks_on_rank_0s_terms_do_not_send_theirs():
         return [rest[1] for name, *rest in calls if name == "append"]
 
     assert run(work)[1:] == [["[1,null],"], ["[2,null],"]]
+
+
+def test_a_held_batch_is_weighed_by_all_of_its_samples():
+    batch = {"audio": [b""] * 15 + [bytes(1 << 20)]}
+    assert weigh(batch, depth=6, most=16) > 1 << 20 > weigh(batch)

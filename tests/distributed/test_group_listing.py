@@ -66,6 +66,22 @@ def test_a_rank_may_ask_alone_and_a_later_loader_sees_added_files(job, bucket):
     assert job.run(3, work) == [None, 3, 3]
 
 
+def test_the_listing_of_one_ranks_own_loader_serves_no_other_loader(job, bucket):
+    def work(member):
+        source = ad.files(bucket.url("a/"), **bucket.options)
+        with ad.Loader(source, group=member.group, uneven="allow") as shared:
+            member.meet()
+            if member.group.rank() == 0:
+                own = ad.Loader(source, group=member.group, uneven="allow")
+                assert len(own) == 2
+                for n in range(6, 9):
+                    bucket.put(f"a/{n}.txt", b"")
+            member.meet()
+            return len(shared) if member.group.rank() else None
+
+    assert job.run(3, work) == [None, 3, 3]
+
+
 def test_other_urls_are_noticed(job, bucket):
     def work(member):
         name = "a/" if member.group.rank() else "a/[0-4].txt"

@@ -139,6 +139,13 @@ def test_shuffled_blocks_keep_their_order_and_states(tmp_path, counts, kind, blo
     assert counts["requests"] < 50
 
 
+@pytest.mark.parametrize("lanes", [2, 16])
+def test_a_zip_of_many_blocks_gives_each_sample_in_each_round(tmp_path, lanes):
+    write(path := tmp_path / "a.zip", range(60))
+    pipeline = ad.read(path, shuffle=True) | ad.map(lambda sample: int(sample["cls"])) | ad.repeat(3)
+    assert Counter(ad.Loader(pipeline, lanes=lanes)) == dict.fromkeys(range(60), 3)
+
+
 @pytest.mark.parametrize("interleave", [1, 2, pytest.param(8, marks=slow)])
 def test_a_share_of_several_files_is_interleaved_as_before(tmp_path, interleave):
     for number, size in enumerate([3, 0, 1, 5, 2, 1, 4, 2]):

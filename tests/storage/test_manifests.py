@@ -128,6 +128,8 @@ def test_one_in_a_bucket_is_downloaded_once(s3, cache):
     inode = copy.stat().st_ino
     assert ad.Records(url, **s3.options)[2].data == b"2"
     assert [path.stat().st_ino for path in cache.rglob("*.index")] == [inode]
+    copy.write_bytes(copy.read_bytes().replace(b"0.jpg", b"7.jpg"))  # A damaged copy is a miss.
+    assert [blob.data for blob in ad.files(url, **s3.options) | ad.fetch()] == [b"0", b"1", b"2"]
 
 
 @pytest.mark.slow
@@ -222,3 +224,20 @@ def test_format_1_still_opens(tmp_path):
         (f"/photos/é{n}.jpg", size, "v") for n, size in enumerate([3, 0, 5])
     ]
     assert len(ad.Records(path)) == 3
+
+
+@pytest.mark.parametrize(("name", "kept"), [("a.manifest", 0), ("a.manifest", 10), ("a.list", None)])
+def test_one_that_has_lost_its_start_is_not_data(folder, tmp_path, name, kept):
+    data = Path(path := saved(folder, tmp_path / name)).read_bytes()
+    Path(path).write_bytes(bytes(16) + data[16:] if kept is None else data[:kept])
+    if kept is None:  # Its size alone could be any file's.
+        assert len(list(ad.files(path))) == 1
+        path = Path(path).rename(tmp_path / "a.manifest")
+    with pytest.raises(ad.StorageError, match="damaged"):
+        list(ad.files(path))
+
+
+def test_it_is_not_made_again_from_itself(folder, tmp_path, capsys):
+    path = saved(folder, tmp_path / "list")
+    assert main(["index", path, "--manifest", path]) != 0
+    assert "the data's own URL" in capsys.readouterr().err

@@ -28,6 +28,8 @@ from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.sizing import weigh
 from asyncdata.runtime.threads import Threads
 
+_WEIGHED = 512
+"""So many samples of a batch are weighed, since they may be sorted by size."""
 _MOST_HELD = 128
 _LEAST_OFFERED = 8
 
@@ -146,7 +148,8 @@ class Exchange:
         async with aclosing(steps):
             await self._changed.until(allowed)
             async for item, after in steps:
-                self._held.append(_Held(item, after, self._audit.take(), weight := weigh(item, depth=6)))
+                weight = weigh(item, depth=6, most=_WEIGHED)
+                self._held.append(_Held(item, after, self._audit.take(), weight))
                 del item
                 self._made, self._weight = self._made + 1, self._weight + weight
                 self._changed.notify()
