@@ -77,7 +77,9 @@ def test_the_listing_of_one_ranks_own_loader_serves_no_other_loader(job, bucket)
                 for n in range(6, 9):
                     bucket.put(f"a/{n}.txt", b"")
             member.meet()
-            return len(shared) if member.group.rank() else None
+            found = len(shared) if member.group.rank() else None
+            member.meet()
+            return found
 
     assert job.run(3, work) == [None, 3, 3]
 
