@@ -9,11 +9,10 @@ true chain of headers, and raises unless that ends exactly at the cut, and betwe
 for anything else that looks like a header beyond its border, where other blocks begin.
 """
 
+import re
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from asyncdata.errors import FormatError
 from asyncdata.formats.base import Source, Unreadable, damage
@@ -42,6 +41,7 @@ _HEADERS = 4 << 10
 _SCAN, _MOST_SCAN = 128 << 10, 16 << 20
 _AT_ONCE = 4 << 20
 _MOST_HELD = 256 << 20
+_DIGIT = re.compile(rb"[0-7]")
 
 
 class _Cut(NamedTuple):
@@ -171,12 +171,13 @@ class TarBlock:
             view = self._bytes.view(offset, min(offset + step, stop + -stop % BLOCK))[:_SCAN]
             data = view if len(view) >= BLOCK else self._bytes.read(offset, BLOCK)
             count = min(len(data) // BLOCK, -((offset - stop) // BLOCK))
-            blocks = np.frombuffer(data, np.uint8, count * BLOCK).reshape(count, BLOCK)
-            # A checksum has octal digits here, and then a space or NUL.
-            likely = (blocks[:, CHECKSUM + 4] >> 3 == 6) & (blocks[:, TYPE - 1] | 32 == 32)
-            for row in likely.nonzero()[0].tolist():
-                if (at := offset + row * BLOCK) in self._walked or parse_header(blocks[row].tobytes()):
-                    yield at
+            # A checksum has octal digits here, and then a space or NUL. NumPy would let go of the GIL.
+            for digit in _DIGIT.finditer(bytes(data[CHECKSUM + 4 : count * BLOCK : BLOCK])):
+                at = digit.start() * BLOCK
+                if data[at + TYPE - 1] in b" \0" and (
+                    offset + at in self._walked or parse_header(bytes(data[at : at + BLOCK]))
+                ):
+                    yield offset + at
             offset += count * BLOCK
 
     def _cut(self, header: int | None) -> _Cut:

@@ -12,6 +12,8 @@ _FEWEST = 320
 """A batch of 256 from so many blocks of sorted photos has three quarters of a full shuffle's classes."""
 _PAGE = 256
 """So many places are worked out at once."""
+_RUN, _STEP = 32, 1 << 15
+"""The files whose blocks are summed up, and those that are counted at once."""
 
 
 def default_size(total: int, lanes: int) -> int:
@@ -36,19 +38,35 @@ class BlockTable:
     """Numbers the blocks of all files. Those of one file are equal, and as near to the size as can be."""
 
     def __init__(self, sizes: Ints, block_sizes: Ints) -> None:
-        """A file whose block size is 0 has no blocks, and is read whole."""
-        self.sizes = sizes
-        counts = np.maximum((sizes + block_sizes // 2) // np.maximum(block_sizes, 1), 1) * (block_sizes > 0)
-        self.whole = np.flatnonzero(counts == 0)
-        self._firsts = np.append(0, counts.cumsum())
+        """A file without bytes, or whose block size is 0, has no blocks. One block size may stand for all.
+
+        It keeps a number only for each run of files, since there may be a hundred million.
+        """
+        self.sizes, self._block_sizes = sizes, block_sizes
+        whole, totals = [np.zeros(0, np.int64)], [np.zeros(1, np.int64)]
+        for start in range(0, len(sizes), _STEP):
+            counts = self._counts(slice(start, start + _STEP))
+            whole.append(start + np.flatnonzero(counts == 0))
+            totals.append(np.add.reduceat(counts, np.arange(0, len(counts), _RUN)))
+        self.whole, self._firsts = np.concatenate(whole), np.concatenate(totals).cumsum()
 
     def __len__(self) -> int:
         return int(self._firsts[-1])
 
+    def _counts(self, files: slice | Ints) -> Ints:
+        sizes = self.sizes[files]
+        block = self._block_sizes[0 if len(self._block_sizes) == 1 else files]
+        counts: Ints = np.maximum((sizes + block // 2) // np.maximum(block, 1), 1)
+        return counts * ((sizes > 0) & (block > 0))
+
     def blocks(self, numbers: Ints) -> list[Block]:
-        files = self._firsts.searchsorted(numbers, "right") - 1
-        firsts = self._firsts[files]
-        columns = files, self.sizes[files], numbers - firsts, self._firsts[files + 1] - firsts
+        runs = self._firsts.searchsorted(numbers, "right") - 1
+        # The last run is filled up with the last file, and no number reaches those copies.
+        files = np.minimum(runs[:, None] * _RUN + np.arange(_RUN), len(self.sizes) - 1)
+        counts = self._counts(files)
+        ends = self._firsts[runs, None] + counts.cumsum(axis=1)
+        at = np.arange(len(numbers)), (ends <= numbers[:, None]).sum(axis=1)
+        columns = files[at], self.sizes[files[at]], numbers - (ends - counts)[at], counts[at]
         return [
             Block(file, (size * n // count, size * (n + 1) // count), None)
             for file, size, n, count in zip(*(column.tolist() for column in columns), strict=True)

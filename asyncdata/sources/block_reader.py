@@ -1,5 +1,6 @@
 """Parses one block of a file, with a single request where it can."""
 
+import sys
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -14,6 +15,7 @@ from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.signals import Signal
 from asyncdata.sources.file_reader import FileReader, in_steps
+from asyncdata.sources.parsers import Parsers
 from asyncdata.storage import File
 from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 
@@ -74,6 +76,28 @@ class FileNotes:
         return note
 
 
+class WholeFiles:
+    """Small files that a lane fetches once, and cuts their blocks from."""
+
+    def __init__(self, ahead: ReadAhead) -> None:
+        self._ahead = ahead
+        self._contents = FileNotes(sys.maxsize, lambda: None)  # The caller knows that all of them fit.
+        self._streams: dict[str, RangeStream | None] = {}
+
+    def expect(self, file: File) -> None:
+        if file.url not in self._streams:
+            self._streams[file.url] = stream = RangeStream(file, 0, None)
+            self._ahead.add(stream)
+
+    def pieces(self, file: File, start: int, stop: int | None) -> Iterator[memoryview]:
+        def fetch() -> bytes:
+            early, self._streams[file.url] = self._streams[file.url], None
+            return b"".join(self._ahead.pieces(early or RangeStream(file, 0, None), added=bool(early)))
+
+        if piece := memoryview(self._contents.learn(file.url, "content", fetch, len))[start:stop]:
+            yield piece
+
+
 class BlockReader(FileReader):
     """A `FileReader` for the records that a block owns. With a `part`, they are dealt out among lanes.
 
@@ -93,13 +117,15 @@ class BlockReader(FileReader):
         origins: bool,
         notes: FileNotes,
         is_first: bool,
+        whole: WholeFiles | None = None,
     ) -> None:
         """`is_first` says that no other block of the file is open, which would fetch its head or its tail."""
         self._edges, self._notes, self._is_first = edges, notes, is_first
+        self._whole = whole
         self._cursor: int | None = mark[0] if part and mark else mark
         self.keys_seen, self.fetched_until = notes.keys, edges[1]
         self._window: ByteStream | None = None
-        self._planned, self._planning = False, threading.Lock()
+        self._planned, self._planning = bool(whole), threading.Lock()
         super().__init__(file, part, format, mark, ahead, blanks, origins)
         start, stop = edges
         self._dealt_bytes, self.is_dealt, self.seen = (
@@ -133,9 +159,10 @@ class BlockReader(FileReader):
         return True
 
     def expect(self, ranges: list[tuple[int, int]]) -> None:
-        needed = self.needed
-        super().expect(ranges)
-        self.needed = needed
+        if not self._whole:
+            needed = self.needed
+            super().expect(ranges)
+            self.needed = needed
 
     def known(self, name: str) -> Any:
         return self._notes.known(self._file.url, name)
@@ -166,6 +193,9 @@ class BlockReader(FileReader):
         if start < stop:
             yield from in_steps(self._fetch(start, stop))
 
+    def _fetch(self, start: int, stop: int | None) -> Iterator[memoryview]:
+        return self._whole.pieces(self._file, start, stop) if self._whole else super()._fetch(start, stop)
+
     def _open_window(self) -> ByteStream:
         pieces = in_steps(self._fetch(self._window_start, self.fetched_until))
         self._window = ByteStream(pieces, self._window_start)
@@ -183,13 +213,17 @@ class BlockReader(FileReader):
         return records if self._edges[0] else super()._explained(records)
 
     def _first_stream(self) -> RangeStream | None:
-        if not (self._is_first and self.size):
+        if self._whole or not (self._is_first and self.size):
             return None
         if tail := self._format.tail_bytes:
             is_known = self._format.block_ranges(self, *self._edges, self._cursor) is not None
             return None if is_known else RangeStream(self._file, max(0, self.size - tail), None)
         needs_head = self._format.splittable and self._edges[0] and self.known("head") is None
         return RangeStream(self._file, 0, _HEAD) if needs_head else None
+
+    def _fits(self, parsers: Parsers) -> bool:
+        is_small = self.fetched_until - self._window_start <= parsers.step
+        return self._format.blocks == "bytes" and is_small
 
     def _open(self) -> tuple[Parsed, Callable[[RecordChunk], Any]]:
         with self._planning:  # From here on the format asks for what it needs.

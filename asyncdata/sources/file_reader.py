@@ -29,6 +29,9 @@ from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 Found: TypeAlias = tuple[list[Any], Sequence[Json], list[Origin]]
 """Records, their marks, and their origins if those are asked for."""
 
+_AT_ONCE = 2
+"""A small block is parsed on for so many chunks, since that mostly finds its end and saves a hand-over."""
+
 
 class FileReader:
     """The records of one span. It is also the `Source` that their format reads from.
@@ -67,7 +70,7 @@ class FileReader:
         """The damaged records since the last sound one."""
         self._parsed: deque[Found | BaseException | None] = deque()
         self._change = Signal()
-        self._started = self._closed = self._is_parsing = self._has_thread = False
+        self._started = self._closed = self._is_parsing = self._has_thread = self._at_once = False
         self._lock = threading.Lock()
         self._head: bytes | None = None
         self._expected: dict[tuple[int, int | None], RangeStream] = {}
@@ -81,7 +84,9 @@ class FileReader:
         self._started, self._parsers, self._found = True, parsers, self._kept()
         self._context = copy_context()
         self._context.run(allowance.set, parsers)
-        self._has_thread = parsers.run_alone(self._parse_in_own_thread, self._format.needs_own_thread)
+        must = self._format.needs_own_thread
+        self._at_once = not must and self._fits(parsers)
+        self._has_thread = not self._at_once and parsers.run_alone(self._parse_in_own_thread, must)
         self._go_on()
 
     @property
@@ -92,6 +97,11 @@ class FileReader:
     def parsed(self) -> bool:
         """Whether its parser has finished."""
         return bool(self._parsed) and self._parsed[-1] is None
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether nothing is left to `take` but the end."""
+        return bool(self._parsed) and self._parsed[0] is None
 
     def peek(self) -> bool:
         """Whether the next thing to `take` is records, and is at hand."""
@@ -184,6 +194,10 @@ class FileReader:
         start = self._format.first_byte((self._start[0] if self._part else self._start) if self._start else 0)
         return None if start is None else RangeStream(self._file, start, None)
 
+    def _fits(self, parsers: Parsers) -> bool:
+        """Whether it is worth a try to parse all of it in one turn."""
+        return False
+
     def _parse_in_own_thread(self) -> None:
         try:
             while self._parse():
@@ -193,19 +207,21 @@ class FileReader:
 
     def _parse(self) -> bool:
         """Parse up to the next thing to `take`, and say whether more may follow."""
-        found: Found | BaseException | None = None
+        found: list[Found | BaseException | None] = []
         try:
-            if not self._closed:
-                with self._parsers.threads.turns.taken() if self._format.takes_turns else nullcontext():
-                    found = self._context.run(next, self._found, None)
-            goes_on = found is not None
+            with self._parsers.threads.turns.taken() if self._format.takes_turns else nullcontext():
+                while not found or (
+                    self._at_once and len(found) <= _AT_ONCE and isinstance(found[-1], tuple)
+                ):
+                    found.append(None if self._closed else self._context.run(next, self._found, None))
         except BaseException as error:
-            found, goes_on = self._assigned(error) if isinstance(error, FormatError) else error, False
+            found += [self._assigned(error) if isinstance(error, FormatError) else error, None]
+        goes_on = found[-1] is not None
         with self._lock:
             # First, since whoever takes the chunk has the next one parsed.
             self._is_parsing, is_closed = False, self._closed
             if not is_closed:
-                self._parsed.extend([found] if goes_on or found is None else [found, None])
+                self._parsed.extend(found)
         if is_closed:
             self._finish()
         self._change.notify()

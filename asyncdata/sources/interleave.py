@@ -11,7 +11,7 @@ from itertools import islice
 from typing import Any
 
 from asyncdata.errors import FormatError, blame, redact
-from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, Position
+from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin, Position, PositionLog
 from asyncdata.pipeline.skip import ErrorBudget
 from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.parsers import Parsers
@@ -31,6 +31,12 @@ class _Slot:
         self.origins: list[Origin] = []
         self.passed = 0
         """How many of its file's records it has passed."""
+
+    def fill(self) -> bool:
+        """Says whether it has records, or could take some without waiting."""
+        if not self.items and self.reader.peek():
+            self.items, self.marks, self.origins = self.reader.take()  # type: ignore[misc]
+        return bool(self.items)
 
     def give(self, count: int) -> tuple[list[Any], tuple[int, Json, Sequence[Json]]]:
         """The next records, and what it takes to tell the slot's mark after any of them."""
@@ -72,7 +78,7 @@ class Interleave:
             self._look_ahead()
             while slots:
                 if slots[0].items:
-                    yield self._round()
+                    yield self._rounds()
                 else:
                     await self._refill(slots[0])
             self._meter.finish()
@@ -85,12 +91,31 @@ class Interleave:
         self._meter.opened(reader := self._open(span, mark))
         return reader
 
+    def _rounds(self) -> Chunk:
+        """Goes on past the ends of spans, as each chunk costs time in every later stage."""
+        slots, rounds = self._slots, [self._round()]
+        while len(rounds) < len(slots) and not slots[0].items and slots[0].reader.has_ended:
+            self._open_next()
+            if not (slots and slots[0].fill()):
+                break
+            rounds.append(self._round())
+        if len(rounds) == 1:
+            return rounds[0]
+        log = PositionLog(0, lambda: None)
+        chunk = Chunk([], rounds[0].after, rounds[0].origins and [])
+        for each in rounds:
+            log.add(each)
+            chunk.items += each.items
+            if chunk.origins is not None:
+                chunk.origins += each.origins or ()
+        chunk.after = log.span(1, log.count)
+        return chunk
+
     def _round(self) -> Chunk:
         """As many turns as the records at hand allow."""
         slots, width = self._slots, len(self._slots)
         for slot in slots:
-            if not slot.items and slot.reader.peek():
-                slot.items, slot.marks, slot.origins = slot.reader.take()  # type: ignore[misc]
+            slot.fill()
         total = min(len(slot.items) * width + turn for turn, slot in enumerate(slots))
         items: list[Any] = [None] * total
         origins: list[Origin] | None = [()] * total if slots[0].origins else None
@@ -125,13 +150,18 @@ class Interleave:
             blame(parsed, f"read, on {redact(slot.reader.url)}")
             raise parsed
         else:
-            if slot.reader.seen:  # Not all has failed, though other lanes may have got the sound records.
-                self._budget.passed(1)
-            self._slots.popleft().reader.close()
-            if self._upcoming:
-                self._slots.appendleft(_Slot(self._opened, None, self._upcoming.popleft()))
-                self._opened += 1
-                self._look_ahead()
+            self._open_next()
+
+    def _open_next(self) -> None:
+        """In the place of the span whose turn it is, which has ended."""
+        reader = self._slots.popleft().reader
+        reader.close()
+        if reader.seen:  # Not all has failed, though other lanes may have got the sound records.
+            self._budget.passed(1)
+        if self._upcoming:
+            self._slots.appendleft(_Slot(self._opened, None, self._upcoming.popleft()))
+            self._opened += 1
+            self._look_ahead()
 
     def _look_ahead(self) -> None:
         upcoming = self._upcoming

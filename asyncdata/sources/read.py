@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -32,10 +32,12 @@ from asyncdata.sources.layouts import check_layouts
 from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.span_meter import SpanMeter
 from asyncdata.sources.watch import Watch, check_watch
-from asyncdata.storage import Listing, Storage, Transfer, check_urls
+from asyncdata.storage import File, Listing, Storage, Transfer, check_urls
 from asyncdata.storage.read_ahead import ReadAhead
 
 _SHUFFLED_INTERLEAVE = 8
+_FILES_KEPT = 128
+"""For their next blocks, as looking one up costs about as much as opening a block."""
 
 
 def read(
@@ -147,13 +149,18 @@ class Read(FileSource, Downloader):
         blanks = self._blanks(ctx)
 
         spans = await self._blocks(ctx) if self.shuffle else self._share(ctx)
-        opener = BlockOpener(ctx, ahead, blanks)
+        opener = BlockOpener(ctx, ahead, blanks, listing.summary()["bytes"])
+
+        @lru_cache(_FILES_KEPT)
+        def look_up(number: int) -> tuple[File, Format]:
+            file = listing[number]
+            return file, self._format_of(file.url, listing)
 
         def open(place: int, mark: Json) -> FileReader:
             span = spans[place]
-            file = listing[span.file]
+            file, format = look_up(span.file)
             block = span if isinstance(span, Block) else Block(span.file, None, span.part)
-            return opener.open(file, block, self._format_of(file.url, listing), mark)
+            return opener.open(file, block, format, mark)
 
         budget = ErrorBudget(ctx, self, self.on_error)
         parsers = Parsers(ctx, min(self._width, len(spans)), self.on_error)
@@ -199,7 +206,7 @@ class Read(FileSource, Downloader):
     def extent(self, ctx: RunContext, state: Json) -> tuple[int, int]:
         """For a progress bar: about how many bytes of a lane's files it has passed, and their total."""
         if self.shuffle:
-            total = int(np.maximum(self.listing(ctx).sizes, 0).sum()) // ctx.lanes
+            total = self.listing(ctx).summary()["bytes"] // ctx.lanes
             opened, slots, count = state or (0, [], 1)
             return total * (opened - len(slots)) // count, total
         listing, spans = self.listing(ctx), self._share(ctx)

@@ -9,7 +9,7 @@ from asyncdata.runtime.metrics import PLACE_RECORDS
 from asyncdata.sources.file_reader import FileReader
 
 _FAR_MORE = 4
-_WASTED_BYTES = 32 << 20
+WASTED_BYTES = 32 << 20
 """What the whole job may read in vain in a pass, without a warning."""
 
 
@@ -51,7 +51,7 @@ class SpanMeter:
         meter.records += records
         meter.widths += records * width
         if self._worst and not self._warned and self._needed >= _FAR_MORE * self._share:
-            self._warned = (self._needed - self._share) * self._ctx.lanes >= _WASTED_BYTES
+            self._warned = (self._needed - self._share) * self._ctx.lanes >= WASTED_BYTES
             if self._warned:
                 self._ctx.meters.warn(meter, self._warning(self._worst[1]))
 

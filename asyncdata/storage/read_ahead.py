@@ -9,7 +9,7 @@ from itertools import islice
 from typing import Any
 
 from asyncdata.runtime.metrics import Meter, retrying
-from asyncdata.runtime.signals import Signal, stop
+from asyncdata.runtime.signals import Signal, running_loop, stop
 from asyncdata.storage.file import File
 from asyncdata.storage.storage import Storage
 
@@ -64,7 +64,8 @@ class ReadAhead:
         self._held_for: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
         self._held = self._used = 0
-        self._closed = False
+        self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
+        self._closed = self._is_woken = False
 
     def add(self, stream: RangeStream, urgent: bool = False) -> None:
         if self._closed or stream.closed:
@@ -139,8 +140,21 @@ class ReadAhead:
             raise Abandoned
 
     def _tell(self, fn: Callable[..., None], *args: Any) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has closed.
-            self._loop.call_soon_threadsafe(fn, *args)
+        """Calls that follow one another share a wake-up of the loop, as each costs the caller the GIL."""
+        self._calls.append((fn, args))
+        if not self._is_woken:
+            self._is_woken = True
+            call_soon = (
+                self._loop.call_soon if running_loop() is self._loop else self._loop.call_soon_threadsafe
+            )
+            with contextlib.suppress(RuntimeError):  # The loop has closed.
+                call_soon(self._make_calls)
+
+    def _make_calls(self) -> None:
+        self._is_woken = False
+        while self._calls:
+            fn, args = self._calls.popleft()
+            fn(*args)
 
     def _window(self) -> int:
         return min(_FIRST_WINDOW + 2 * self._used, MOST_WINDOW, self._memory)

@@ -8,6 +8,7 @@ from typing import Any
 from asyncdata.errors import FormatError, StorageError, redact
 from asyncdata.formats import Tar
 from asyncdata.runtime.loop import LoopThread, Resources
+from asyncdata.sources.blocks import facts_for_blocks
 from asyncdata.sources.catalog import facts_for_records
 from asyncdata.sources.manifests import find_files
 from asyncdata.sources.read import Read
@@ -48,7 +49,7 @@ async def _survey(source: Read, url: str, resources: Resources) -> tuple[Listing
         raise StorageError(f"{redact(url)} would stay as it is. Make it again from the data's own URL.")
     listing = await find_files(source, resources)
     await run(_check_files, listing)
-    facts = await run(facts_for_records, listing)
+    facts = await run(facts_for_records, listing) | await run(facts_for_blocks, listing)
     # The checks ask only whether a format was given, and not which.
     for name, format in (("refusal", None), ("refusal_with_format", Tar())):
         try:
