@@ -259,7 +259,7 @@ def _pipeline(given: Namespace) -> Pipeline[Any]:
     [name, *others] = given.urls
     parts = name.replace(":", ".", 1).split(".")
     if others or ":" not in name or os.path.exists(name) or not all(part.isidentifier() for part in parts):
-        return _read(given, shuffle_files=True) | batch(256)
+        return _read(given, shuffle=True) | batch(256)
     sys.path.insert(0, os.getcwd())
     try:
         found = pkgutil.resolve_name(name)
