@@ -164,3 +164,30 @@ def test_check_tells_of_both(tmp_path, capsys):
     assert (one["ranks"], one["places"], one["read_advice"]) == (1, 8, [])
     assert "read(shuffle=True)" in one["shuffle_advice"]
     assert (many["ranks"], round(many["read_factor"])) == (512, 64)
+
+
+@pytest.mark.parametrize("kind", ["tar", "parquet"])
+def test_the_figures_are_right_with_blocks(tmp_path, kind):
+    size = next(write_eight(tmp_path, kind, group=4).iterdir()).stat().st_size
+    source = ad.read(tmp_path, shuffle=True, block_size=size // 64)
+
+    def block(url, place):
+        """A tar's sample is in the block where the one before it begins, 1,536 bytes earlier."""
+        return url, place // 4 if kind == "parquet" else max(0, place - 1536) * 64 // size
+
+    for buffer, is_weak in (20, True), (400, False):
+        pipeline = source | ad.shuffle(buffer) | ad.batch(256)
+        with ad.Loader(pipeline, origins=True) as loader:
+            truth = [len({block(*origin) for [origin] in loader.origins}) for _ in loader]
+        stats = loader.stats()
+        assert stats.places == pytest.approx(mean(truth), rel=0.25)
+        assert ("smaller block_size" in (stats.shuffle_advice or "")) == is_weak
+        assert "use read(shuffle=True)" not in (stats.shuffle_advice or "")
+    stats, said = two_epochs(source, world_size=64)
+    assert (stats.read_factor, stats.read_advice, said) == (pytest.approx(1, rel=0.1), (), [])
+
+
+def test_ranks_that_share_row_groups_are_told_so_with_blocks(tmp_path):
+    stats, [said] = two_epochs(ad.read(write_eight(tmp_path, "parquet"), shuffle=True), world_size=512)
+    assert stats.read_factor == pytest.approx(64, rel=0.05)
+    assert "row groups" in said

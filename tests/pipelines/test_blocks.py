@@ -8,6 +8,7 @@ import tarfile
 import warnings
 import zipfile
 from collections import Counter
+from itertools import islice
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import asyncdata as ad
+from asyncdata.cli import main
 from asyncdata.order.blocks import BlockTable, LaneBlocks
 from asyncdata.storage import Storage
 from asyncdata.testing import check_resume
@@ -330,3 +332,60 @@ def test_a_state_knows_the_block_size(tmp_path):
 def test_refusals(build, message):
     with pytest.raises(ValueError, match=message):
         build()
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("kind", ["tar", "zip", "jsonl", "npy", "txt"])
+def test_a_small_file_in_a_bucket_is_fetched_once_if_it_fits(s3, tmp_path, requests, kind):
+    s3.put(f"a.{kind}", (path := write(tmp_path, kind, 100)).read_bytes())
+    size = path.stat().st_size
+
+    def epoch(url, memory="1GiB", **options):
+        requests.clear()
+        blocks = ad.read(url, shuffle=True, block_size=size // 10, **options)
+        found = with_origins(blocks, memory=memory)
+        return [(place, item.replace(str(url), "")) for [(_, place)], item in found]
+
+    local = epoch(path)
+    assert epoch(s3.url(path.name), **s3.options) == local
+    assert requests == [(0, size)]
+    assert epoch(s3.url(path.name), 4 * size, **s3.options) == local
+    assert len(requests) >= 10
+
+
+def test_blocks_in_a_mixture_come_once_a_round_and_resume(tmp_path):
+    tar, parquet = (
+        ad.read(write(tmp_path, kind, 60), shuffle=True, block_size=size)
+        for kind, size in [("tar", 20_000), ("parquet", 500)]
+    )
+    keys, numbers = tar | ad.map(lambda s: s["__key__"]), parquet | ad.map(lambda row: row["n"])
+    mixed = ad.mix([keys, numbers], [1, 1], until="forever")
+    with ad.Loader(mixed) as first, ad.Loader(mixed) as second:
+        found = list(islice(first, 77))
+        second.load_state_dict(first.state_dict())
+        found += islice(second, 323)
+    assert found == list(mixed | ad.take(400))
+    for kind in str, int:
+        own = [int(item) for item in found if isinstance(item, kind)]
+        assert own[:60] != own[60:120]
+        assert sorted(own[:60]) == sorted(own[60:120]) == list(range(60))
+
+
+def test_a_table_numbers_the_blocks_of_many_files():
+    sizes = np.random.default_rng(0).integers(-3, 3, 33_001)
+    for block_sizes in np.array([1]), np.arange(len(sizes)) % 2:
+        table, counts = BlockTable(sizes, block_sizes), sizes.clip(0) * block_sizes
+        found = [(file, edges) for file, edges, _ in table.blocks(np.arange(len(table)))]
+        assert found == [(file, (n, n + 1)) for file, count in enumerate(counts) for n in range(count)]
+        assert table.whole.tolist() == np.flatnonzero(counts == 0).tolist()
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("kinds", [["parquet"], ["jsonl", "jsonl.gz", "parquet"], ["jsonl"], ["jsonl.gz"]])
+def test_a_manifest_gives_the_same_order(tmp_path, kinds):
+    for number in range(3):
+        (folder := tmp_path / "data" / str(number)).mkdir(parents=True)
+        write(folder, kinds[number % len(kinds)], 100 + 100 * number)
+    assert main(["index", str(tmp_path / "data"), "--manifest", str(tmp_path / "list")]) == 0
+    listed, saved = (with_origins(ad.read(tmp_path / name, shuffle=True)) for name in ("data", "list"))
+    assert listed == saved
