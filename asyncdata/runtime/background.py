@@ -11,6 +11,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from contextvars import Context, ContextVar
+from types import FrameType
 from typing import Any, ClassVar
 
 from asyncdata.errors import Fatal
@@ -49,6 +50,14 @@ def explain_other_loop(error: RuntimeError) -> None:
 def queues_and_events(sources: Iterable[object]) -> tuple[object, ...]:
     kinds = asyncio.Queue, asyncio.Event, asyncio.Condition
     return tuple(each for source in sources for each in reachable(source) if issubclass(type(each), kinds))
+
+
+def _users_frame(task: asyncio.Task[Any]) -> FrameType | None:
+    """The outermost frame of a task that this library has not begun."""
+    frames = task.get_stack(limit=1)
+    return next(
+        (each for each in frames if not each.f_globals.get("__name__", "").startswith("asyncdata.")), None
+    )
 
 
 class _GuardedLoop(_PlatformLoop):
@@ -97,11 +106,7 @@ class _GuardedLoop(_PlatformLoop):
     def _has_producer(self, waiter: object) -> bool:
         """Whether the source has begun another task here that refers to what it waits for."""
         others = asyncio.all_tasks(self) - {asyncio.current_task(self)}
-        frames = (frame for task in others for frame in task.get_stack(limit=1))
-        users = (
-            frame for frame in frames if not frame.f_globals.get("__name__", "").startswith("asyncdata.")
-        )
-        for frame in users:
+        for frame in filter(None, map(_users_frame, others)):
             named = [frame.f_globals.get(name) for name in frame.f_code.co_names]
             if any(each is waiter for each in reachable([*frame.f_locals.values(), *named])):
                 return True
@@ -219,8 +224,10 @@ class BackgroundLoop:
     async def _live(self) -> None:
         try:
             await self._left.until(lambda: not self._users)
-            if not self._is_shared:  # There, a client's background task goes on with the next user.
-                await stop(asyncio.all_tasks() - {asyncio.current_task()})
+            left = asyncio.all_tasks() - {asyncio.current_task()}
+            # On the shared loop, a client's background task goes on with the next user.
+            await stop(task for task in left if not (self._is_shared and _users_frame(task)))
+            if not self._is_shared:
                 await self.loop.shutdown_asyncgens()
             await self._end_executor()
         finally:

@@ -52,6 +52,7 @@ class Resources:
         self.buffers = BufferPool(shared=in_worker)
         self._shared: dict[object, Any] = {}
         self._closers: list[Callable[[], Awaitable[object]]] = []
+        self._for_threads: set[asyncio.Task[Any]] = set()
 
     def shared(self, key: object, make: Callable[[], T]) -> T:
         """The one thing kept under `key`, made at the first request.
@@ -68,14 +69,30 @@ class Resources:
             del self._shared[key]
 
     def begin_pass(self) -> None:
-        """This alone may be called from any thread."""
+        """This may be called from any thread."""
         self.passes += 1
 
     def on_close(self, closer: Callable[[], Awaitable[object]]) -> None:
         self._closers.append(closer)
 
+    def wait_for(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> T:
+        """For one of its threads: the result of `work`, which runs on its loop, and never after it closes."""
+
+        async def owned() -> T:
+            if self.closing or not (task := asyncio.current_task()):
+                raise asyncio.CancelledError
+            self._for_threads.add(task)
+            task.add_done_callback(self._for_threads.discard)
+            return await work()
+
+        future, done = asyncio.run_coroutine_threadsafe(owned(), loop), Signal()
+        future.add_done_callback(lambda _: done.notify())
+        done.block_until(future.done)
+        return future.result()
+
     async def aclose(self) -> None:
         self.closing = True
+        await stop(self._for_threads)
         while self._closers:
             closer = self._closers[-1]
             try:

@@ -47,6 +47,8 @@ class Threads(Executor):
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._idle: deque[None] = deque()  # One entry for each idle thread.
         self._threads: list[PoolThread] = []
+        self._closed = False
+        self._lock = threading.RLock()  # A finalizer may submit a call in the middle of another.
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
@@ -61,6 +63,8 @@ class Threads(Executor):
 
     async def aclose(self, patience: float) -> None:
         """End the threads. One that is still busy after `patience` seconds ends when its call does."""
+        with self._lock:
+            self._closed = True
         for thread in self._threads:
             self._jobs.put(None)
             thread.pool_closed = True
@@ -71,13 +75,20 @@ class Threads(Executor):
             await asyncio.sleep(0.001)
 
     def _start(self, future: _Outcome, call: Callable[[], Any]) -> None:
-        self._jobs.put((future, partial(copy_context().run, call)))
-        try:
-            self._idle.pop()
-        except IndexError:
-            thread = PoolThread(target=self._serve, name="asyncdata-thread", daemon=True)
-            self._threads.append(thread)
-            thread.start()
+        job = future, partial(copy_context().run, call)
+        with self._lock:
+            if self._closed:  # Nothing would end a thread that waits for more calls.
+                thread = PoolThread(target=self._perform, args=job, name="asyncdata-thread", daemon=True)
+                thread.pool_closed = True
+            else:
+                self._jobs.put(job)
+                if self._idle:
+                    self._idle.pop()
+                    return
+                self._threads.append(
+                    thread := PoolThread(target=self._serve, name="asyncdata-thread", daemon=True)
+                )
+        thread.start()
 
     def _serve(self) -> None:
         while job := self._jobs.get():

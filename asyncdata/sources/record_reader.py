@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing, suppress
 from copy import deepcopy
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Any, NamedTuple
 
@@ -138,17 +139,16 @@ class Locator:
 class _BlockingSource:
     """A file for a thread. It fetches what is asked for when it is, so nothing stays open in between."""
 
-    def __init__(self, file: _OpenFile, storage: Storage, meter: Meter) -> None:
+    def __init__(self, file: _OpenFile, storage: Storage, resources: Resources, meter: Meter) -> None:
         self.url, self.size = file.url, file.file.size or 0
         self._file, self._storage, self._meter = file.file, storage, meter
-        self._loop = asyncio.get_running_loop()
+        self._wait_for = partial(resources.wait_for, asyncio.get_running_loop())
 
     def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
         step = _MOST_MERGED if stop is None else 16 * _MOST_MERGED
         stop = self.size if stop is None else min(stop, self.size)
         for at in range(start, stop, step):
-            fetching = self._storage.get_range(self._file, at, min(at + step, stop))
-            data = asyncio.run_coroutine_threadsafe(fetching, self._loop).result()
+            data = self._wait_for(partial(self._storage.get_range, self._file, at, min(at + step, stop)))
             self._meter.bytes += len(data)
             yield data
 
@@ -248,7 +248,7 @@ class RecordReader:
             if run.span is None:
                 async with self._blocks:
                     onward, self._onward = self._onward, None
-                    source = _BlockingSource(file, self._storage, meter)
+                    source = _BlockingSource(file, self._storage, self._resources, meter)
                     records, self._onward = await in_thread(self._read_block, run, source, onward)
                     return records
             async with self._requests:
@@ -257,7 +257,7 @@ class RecordReader:
             if len(data) <= _ON_THE_LOOP and file.access.is_quick:
                 with suppress(NotAtHand):
                     return self._parse(run, run.span[0], data, None)
-            rest = _BlockingSource(file, self._storage, meter)
+            rest = _BlockingSource(file, self._storage, self._resources, meter)
             return await in_thread(self._parse, run, run.span[0], data, rest)
         except Exception as error:
             blame(error, f"Records, on record {run.numbers[0]} of {redact(file.url)}")
