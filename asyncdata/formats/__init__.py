@@ -7,11 +7,12 @@ from asyncdata.formats.compression import Bz2, Gzipped, Lz4, Xz, Zstd
 from asyncdata.formats.csv import Csv
 from asyncdata.formats.custom import Parser
 from asyncdata.formats.json import Json, Jsonl
-from asyncdata.formats.npy import Npy, Tokens
+from asyncdata.formats.npy import Npy
 from asyncdata.formats.parquet import Parquet
 from asyncdata.formats.tar import Tar
 from asyncdata.formats.text import Lines
 from asyncdata.formats.tfrecord import TFRecord
+from asyncdata.formats.tokens import Tokens
 from asyncdata.formats.zip import Zip
 from asyncdata.formats.zipped import Zipped
 

@@ -15,6 +15,8 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, ClassVar
 
+import numpy as np
+
 from asyncdata.errors import FormatError, redact
 from asyncdata.formats.arrow import Arrow, IpcMessage, rows_of
 from asyncdata.formats.base import Format, Parsed, RecordChunk, Source, chunked, is_built_in
@@ -23,13 +25,15 @@ from asyncdata.formats.csv import Columns, Csv, Table, find_table
 from asyncdata.formats.csv_rows import Dialect, Row, split_rows
 from asyncdata.formats.custom import Parser
 from asyncdata.formats.json import HEAD, Json, ValueReader, find_opening
-from asyncdata.formats.npy import ArrayFormat, Tokens
+from asyncdata.formats.megatron import Megatron, cut_documents
+from asyncdata.formats.npy import ArrayFormat
 from asyncdata.formats.parquet import Parquet
 from asyncdata.formats.streams import ByteStream, RandomAccess
 from asyncdata.formats.tar import Tar
 from asyncdata.formats.tar_members import BLOCK
 from asyncdata.formats.text import ENCODINGS, LineFormat, LineReader, open_text
 from asyncdata.formats.tfrecord import TFRecord
+from asyncdata.formats.tokens import Tokens
 from asyncdata.formats.zip import TAIL_BYTES, Zip, ZipDirectory
 from asyncdata.formats.zipped import Zipped
 from asyncdata.runtime.functions import finishing
@@ -223,6 +227,7 @@ class _ArrayAccess(RecordAccess):
         self._format = format
         self._header, self._stride = format.open(source, _stream(0, notes))
         self._start, self._end = len(notes), source.size
+        self._size = self._stride + format.shared_bytes(self._header)
 
     @classmethod
     def scan(cls, format: ArrayFormat, source: Source, add: AddBorders) -> tuple[int, bytes]:
@@ -230,27 +235,62 @@ class _ArrayAccess(RecordAccess):
             header, stride = format.open(source, stream)
         size, start = source.size or 0, header.start if header else 0
         format.check_size(source, header, size)
-        count, rest = divmod(size - start, stride)
+        count, rest = divmod(max(0, size - start - format.shared_bytes(header)), stride)
         has_tail = rest > 0 and isinstance(format, Tokens) and format.tail == "keep"
         return count + has_tail, b"".join(source.pieces(0, start))
 
     def span(self, number: int, before: int, after: int) -> tuple[int, int] | None:
         start = self._start + number * self._stride
         return (
-            None if self._header and self._header.by_column else (start, min(start + self._stride, self._end))
+            None if self._header and self._header.by_column else (start, min(start + self._size, self._end))
         )
 
     def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
-        whole = len(data) - len(data) % self._stride
-        for offset, part in (start, data[:whole]), (start + whole, data[whole:]):
-            if part:
-                yield from self._format.cut(source, self._header, offset, part)
+        parsed: Parsed = self._format.cut(source, self._header, start, data)
+        return parsed
 
     def place(self, number: int, before: int, after: int) -> int:
         return self._start + number * self._stride
 
     def onward(self, source: Source, number: int, before: int) -> Parsed:
         return super().onward(source, number, self._start + number * self._stride)
+
+
+class _MegatronWindowAccess(_ArrayAccess):
+    """The notes are the type, and on the next line an array's."""
+
+    def __init__(self, format: Megatron, source: HeldSource, notes: bytes) -> None:
+        dtype, _, header = notes.partition(b"\n")
+        super().__init__(replace(format.tokens, dtype=dtype.decode() or None), source, header)
+
+    @classmethod
+    def scan(cls, format: Any, source: Source, add: AddBorders) -> tuple[int, bytes]:
+        count, header = super().scan(tokens := format.typed(source), source, add)
+        return count, ("" if tokens.dtype is None else tokens.dtype.str).encode() + b"\n" + header
+
+
+class _MegatronDocumentAccess(RecordAccess):
+    """The borders come from the `.idx` alone. The notes are the type."""
+
+    by_offset = True
+
+    def __init__(self, format: Megatron, source: HeldSource, notes: bytes) -> None:
+        self._dtype = np.dtype(notes.decode())
+
+    @classmethod
+    def scan(cls, format: Megatron, source: Source, add: AddBorders) -> tuple[int, bytes]:
+        count = 0
+        add([0])
+        for borders in format.documents(source).borders(0, source.size or 0):
+            longest = int(np.diff(borders).argmax())
+            if error := format.too_large(source, *borders[longest : longest + 2].tolist()):
+                raise error
+            add(borders[1:].tolist())
+            count += len(borders) - 1
+        return count, format.typed(source).dtype.str.encode()
+
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
+        return cut_documents(source, self._dtype, list(borders), data)
 
 
 class _ZipAccess(RecordAccess):
@@ -376,6 +416,8 @@ def access_for(url: str, format: Format) -> type[RecordAccess]:
             f"{redact(url)} is compressed as a whole, so Records cannot reach a record without all those "
             "before it. Decompress the files, or use read(urls, shuffle=True) with shuffle."
         )
+    if isinstance(format, Megatron):
+        return _MegatronWindowAccess if format.tokens.length else _MegatronDocumentAccess
     known = (access for kind, access in _ACCESSES.items() if isinstance(format, kind))
     return RecordAccess if is_users_code(format) else next(known, RecordAccess)
 

@@ -253,6 +253,10 @@ def damage(source: Source, offset: int, problem: str, line: int | None = None) -
     return FormatError(f"{redact(source.url)}, {place}: {problem}")
 
 
+def unreadable(source: Source, problem: str) -> Unreadable:
+    return Unreadable(f"{redact(source.url)}, byte 0: {problem}")
+
+
 class BlankLines:
     """Refuses a blank line that would shift the records after it against those of another file."""
 

@@ -1,4 +1,4 @@
-"""Arrays whose records all have one size, so that a file can be entered anywhere: `.npy` rows and tokens."""
+"""Arrays whose records all have one size, so that a file can be entered anywhere: `.npy` rows, for one."""
 
 import ast
 import io
@@ -8,14 +8,13 @@ import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, descr_to_dtype
 
-from asyncdata import checks
-from asyncdata.errors import FormatError
+from asyncdata.errors import Fatal, FormatError
 from asyncdata.formats.base import Format, Parsed, RecordChunk, Source, check_limits, damage, learn
 from asyncdata.formats.compression import MAGIC_BYTES
 from asyncdata.formats.streams import ByteStream
@@ -35,7 +34,7 @@ _STEP_BYTES, _STEP_RECORDS = 1 << 20, 4096
 _ENDLESS = sys.maxsize
 
 
-class _NpyHeader(NamedTuple):
+class ArrayHeader(NamedTuple):
     dtype: np.dtype[Any]
     shape: tuple[int, ...]
     by_column: bool
@@ -47,7 +46,7 @@ class _NpyHeader(NamedTuple):
         return self.start + math.prod(self.shape) * self.dtype.itemsize
 
 
-def _read_header(source: Source, stream: ByteStream, owner: str, limit: int) -> _NpyHeader | None:
+def _read_header(source: Source, stream: ByteStream, owner: str, limit: int) -> ArrayHeader | None:
     """Move past the header, if the file begins like a `.npy` file."""
     if bytes(stream.peek(len(MAGIC_PREFIX), at_least=len(MAGIC_PREFIX))) != MAGIC_PREFIX:
         return None
@@ -93,7 +92,7 @@ class _Held:
         return filter(None, [self._data[start:stop]])
 
 
-def _parse_header(text: str, start: int) -> _NpyHeader:
+def _parse_header(text: str, start: int) -> ArrayHeader:
     """A header is a literal, and is never run.
 
     NumPy's `read_array_header_*` build the dtype before it can be checked, and some, such as "M8[s/0]", kill
@@ -106,7 +105,7 @@ def _parse_header(text: str, start: int) -> _NpyHeader:
     if not all(type(length) is int and 0 <= length < 1 << 63 for length in shape):
         raise ValueError
     by_column = fortran and sum(length > 1 for length in shape) > 1
-    return _NpyHeader(descr_to_dtype(descr), shape, by_column, start)
+    return ArrayHeader(descr_to_dtype(descr), shape, by_column, start)
 
 
 def _is_plain(descr: Any) -> bool:
@@ -117,20 +116,27 @@ def _is_plain(descr: Any) -> bool:
 
 
 class ArrayFormat(Format):
-    """A cursor is the offset where a record ends."""
+    """A cursor is the offset where a record ends, or where the next begins if they overlap."""
 
     max_header_bytes: int
     max_record_bytes: int
 
     @abstractmethod
-    def _stride(self, source: Source, header: _NpyHeader | None) -> int:
-        """The bytes of one record, or a `FormatError`. A file of bare values has no header."""
+    def _stride(self, source: Source, header: ArrayHeader | None) -> int:
+        """The bytes from one record to the next, or a `FormatError`. A file of bare values has no header."""
+
+    def shared_bytes(self, header: ArrayHeader | None) -> int:
+        """How far a record reaches into the next."""
+        return 0
+
+    def _header(self, source: Source, stream: ByteStream) -> ArrayHeader | None:
+        return _read_header(source, stream, type(self).__name__, self.max_header_bytes)
 
     @abstractmethod
-    def cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
-        """The records in some whole strides, or in what the array has after the last of those."""
+    def cut(self, source: Source, header: ArrayHeader | None, offset: int, data: bytes) -> Parsed:
+        """The records in bytes that begin with one, and end with one or with the array."""
 
-    def check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
+    def check_size(self, source: Source, header: ArrayHeader | None, size: int) -> None:
         if header and size < header.end:
             raise damage(source, size, f"the file is cut short: its array has the shape {header.shape}.")
         if header and size > header.end:
@@ -160,12 +166,12 @@ class ArrayFormat(Format):
         with ExitStack() as stack:
             whole = begin == 0 and is_last
             stream = stack.enter_context(
-                closing(ByteStream(_joined(source, 0, _ENDLESS if whole else _HEAD)))
+                closing(ByteStream(two_ranges(source, 0, _ENDLESS if whole else _HEAD)))
             )
             try:
                 header, stride = self.open(source, stream)
-            except FormatError:
-                if start:
+            except FormatError as error:
+                if start and not isinstance(error, Fatal):
                     return
                 raise
             origin, end = (header.start, header.end) if header else (0, _ENDLESS)
@@ -179,7 +185,7 @@ class ArrayFormat(Format):
             else:
                 if not whole:
                     stream.close()
-                    pieces = _joined(source, begin, stop, stop_of_last)
+                    pieces = two_ranges(source, begin, stop, stop_of_last + self.shared_bytes(header))
                     stream = stack.enter_context(closing(ByteStream(pieces, begin)))
                 rows = stream
             if first < stop_of_last and rows.skip_to(first):
@@ -189,9 +195,9 @@ class ArrayFormat(Format):
                     stream.skip_to(end + 1)
                 self.check_size(source, header, stream.offset if source.size is None else source.size)
 
-    def open(self, source: Source, stream: ByteStream) -> tuple[_NpyHeader | None, int]:
+    def open(self, source: Source, stream: ByteStream) -> tuple[ArrayHeader | None, int]:
         name = type(self).__name__
-        header = _read_header(source, stream, name, self.max_header_bytes)
+        header = self._header(source, stream)
         if header is None and _PACKED.match(bytes(stream.peek(MAGIC_BYTES, at_least=MAGIC_BYTES))):
             problem = (
                 "this is compressed data or a zip archive, such as a .npz or .pt file, and not a .npy file or"
@@ -200,35 +206,40 @@ class ArrayFormat(Format):
             raise damage(source, 0, problem)
         stride = self._stride(source, header)
         limit = f"{name}(max_record_bytes={self.max_record_bytes})"
-        if stride > self.max_record_bytes:
-            raise damage(source, 0, f"a record of {stride} bytes is over {limit}.")
+        if (size := stride + self.shared_bytes(header)) > self.max_record_bytes:
+            raise damage(source, 0, f"a record of {size} bytes is over {limit}.")
         if header and header.by_column and header.end - header.start > self.max_record_bytes:
             problem = f"an array in Fortran order must be held whole, and this is over {limit}."
             raise damage(source, 0, f"{problem} Save np.ascontiguousarray(array) instead.")
         return header, stride
 
     def _strides(
-        self, source: Source, header: _NpyHeader | None, stride: int, stream: ByteStream, stop: int
+        self, source: Source, header: ArrayHeader | None, stride: int, stream: ByteStream, stop: int
     ) -> Parsed:
-        while (offset := stream.offset) < stop:
-            count = min(len(stream.peek(min(_STEP_BYTES, stop - offset))) // stride, _STEP_RECORDS)
-            size = min(max(count, 1) * stride, stop - offset)
-            data = stream.take(size)
-            if len(data) < size:  # Only bare values may end anywhere.
+        """The records that begin before `stop`."""
+        shared, end = self.shared_bytes(header), header.end if header else _ENDLESS
+        stop, data = min(stop + shared, end), stream.take(min(shared, end - stream.offset))
+        if len(data) < shared:
+            return
+        while left := max(0, stop - stream.offset):
+            count = min(len(stream.peek(min(_STEP_BYTES, left))) // stride, _STEP_RECORDS)
+            offset, size = stream.offset - shared, min(max(count, 1) * stride, left)
+            data = data[len(data) - shared :] + stream.take(size)
+            if len(data) < shared + size:  # Only bare values may end anywhere.
                 if header is None:
                     yield from self.cut(source, header, offset, data)
                 return
             yield from self.cut(source, header, offset, data)
 
 
-def _joined(source: Source, start: int, middle: int, stop: int = _ENDLESS) -> Iterator[memoryview]:
+def two_ranges(source: Source, start: int, middle: int, stop: int = _ENDLESS) -> Iterator[memoryview]:
     """Up to `middle`, and then with another request, made only if need be, up to `stop`."""
     for first, last in (start, middle), (max(start, middle), stop):
         if first < min(last, _ENDLESS if source.size is None else source.size):
             yield from source.pieces(first, None if last >= _ENDLESS else last)
 
 
-def _by_row(header: _NpyHeader, data: bytes) -> Iterator[memoryview]:
+def _by_row(header: ArrayHeader, data: bytes) -> Iterator[memoryview]:
     if data and len(data) == header.end - header.start:
         values = np.frombuffer(data, f"V{header.dtype.itemsize}")
         yield memoryview(values.reshape(header.shape, order="F").tobytes())
@@ -252,7 +263,7 @@ class Npy(ArrayFormat):
     def describe(self) -> str:
         return "npy"
 
-    def _stride(self, source: Source, header: _NpyHeader | None) -> int:
+    def _stride(self, source: Source, header: ArrayHeader | None) -> int:
         if header is None:
             problem = (
                 "this is not a .npy file, or it is cut short. For bare values, use Tokens(dtype, length)."
@@ -263,7 +274,7 @@ class Npy(ArrayFormat):
             raise damage(source, 0, f"an array of the shape {header.shape} has no rows with data.")
         return max(stride, 1)
 
-    def cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
+    def cut(self, source: Source, header: ArrayHeader | None, offset: int, data: bytes) -> Parsed:
         stride = self._stride(source, header)
         assert header
         dtype = header.dtype.newbyteorder("=")
@@ -279,60 +290,3 @@ class Npy(ArrayFormat):
                 yield RecordChunk(rows, borders[1:], [borders])
             if stop < len(table):
                 yield damage(source, offset + stop * stride, "the row is corrupt: its text is not Unicode.")
-
-
-@dataclass(frozen=True)
-class Tokens(ArrayFormat):
-    """An int64 array for each `length` consecutive ids of a file.
-
-    Args:
-        dtype: The integer type in the file, such as "uint16". A `.npy` file must agree with it.
-        length: The ids in a block.
-        tail: What becomes of each file's last, short block.
-        max_record_bytes: The largest block, and the largest array in Fortran order, which is held whole.
-        max_header_bytes: The largest `.npy` header.
-    """
-
-    dtype: Any
-    length: int
-    _: KW_ONLY
-    tail: Literal["drop", "keep"] = "drop"
-    max_record_bytes: int = 1 << 30
-    max_header_bytes: int = 64 << 10
-
-    def __post_init__(self) -> None:
-        try:
-            dtype = np.dtype(self.dtype)
-        except (TypeError, ValueError):
-            dtype = None
-        if dtype is None or dtype.kind not in "iu":
-            raise TypeError(f"Tokens(dtype=...) must be an integer type such as 'uint16', not {self.dtype!r}")
-        object.__setattr__(self, "dtype", dtype)
-        check_limits(self, "length", "max_record_bytes", "max_header_bytes")
-        checks.choice("Tokens(tail=...)", self.tail, ("drop", "keep"))
-
-    def describe(self) -> str:
-        return f"tokens({self.dtype.str}, {self.length}, {self.tail})"
-
-    def _stride(self, source: Source, header: _NpyHeader | None) -> int:
-        if header and header.dtype.newbyteorder("=") != self.dtype.newbyteorder("="):
-            raise damage(source, 0, f"the array holds {header.dtype}, but Tokens was given {self.dtype}.")
-        return int(self.length * self.dtype.itemsize)
-
-    def cut(self, source: Source, header: _NpyHeader | None, offset: int, data: bytes) -> Parsed:
-        width = self.dtype.itemsize
-        ids = np.frombuffer(data, header.dtype if header else self.dtype, len(data) // width)
-        if len(ids) >= self.length:
-            blocks, stride = (
-                [block.astype(np.int64) for block in ids.reshape(-1, self.length)],
-                self.length * width,
-            )
-            borders = range(offset, offset + len(data) + 1, stride)
-            yield RecordChunk(blocks, borders[1:], [borders])
-        elif len(ids) and self.tail == "keep":
-            yield RecordChunk([ids.astype(np.int64)], [offset + ids.nbytes], [offset])
-
-    def check_size(self, source: Source, header: _NpyHeader | None, size: int) -> None:
-        if header is None and size % self.dtype.itemsize:
-            raise damage(source, size, "the file is cut short within a value, or has another dtype.")
-        super().check_size(source, header, size)

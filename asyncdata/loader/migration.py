@@ -16,11 +16,24 @@ def migrate(fields: dict[str, Json]) -> dict[str, Json]:
         fields = {**fields, "version": 2, "pooled": shared, "batch_sizes": None}
         with suppress(AttributeError, LookupError, TypeError, ValueError):
             fields["all_tokens"] = bool(fields["at"]) and _looks_at_tokens(fields["pipeline"])
+            raw = bool(fields["at"]) or None
+            fields["data"] = fields["data"] and [
+                {**summary, "raw": raw} if str(source.get("format")).startswith("tokens(") else summary
+                for summary, source in zip(fields["data"], _listed(fields["pipeline"]), strict=True)
+            ]
             fields["at"] = fields["at"] and {
                 lane: reached and [reached[0], _translated(reached[1], fields["pipeline"]), *reached[2:]]
                 for lane, reached in fields["at"].items()
             }
     return fields
+
+
+def _listed(stage: Json) -> list[Json]:
+    """The arguments of each source that has a listing. `Tokens` knew no headers but NumPy's."""
+    _, arguments, *inputs = stage
+    return [each for part in inputs for each in _listed(part)] + [arguments] * (
+        not inputs and "listed" in arguments
+    )
 
 
 def _looks_at_tokens(stage: Json, later: bool = False) -> bool:

@@ -41,6 +41,8 @@ class _Summary(msgspec.Struct):
     """Hashes of some of their bytes, as `Listing.samples` chooses them."""
     earlier: "list[tuple[list[_Count], _Summary]]" = []
     """The listings without files that were added, each with the round from which it no longer holds."""
+    raw: bool | None = False
+    """Whether token files' headers were taken for tokens. None if so, but no position counts them."""
 
 
 class _Reliance(msgspec.Struct):

@@ -12,23 +12,25 @@ import tempfile
 import zlib
 from array import array
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from asyncdata.errors import StateError, StorageError, redact
-from asyncdata.formats import Format, format_for
+from asyncdata.formats import Format
 from asyncdata.formats.access import access_for, is_users_code, lookup_cost
 from asyncdata.formats.base import without_query
-from asyncdata.formats.choice import decoded
 from asyncdata.formats.index import KEY_BYTES, BadIndex
+from asyncdata.formats.megatron import Megatron
 from asyncdata.pipeline.context import differ
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.index_folder import IndexFolder, is_index_file
 from asyncdata.sources.indexing import IndexedFile, Indexer
 from asyncdata.sources.manifests import find_files
 from asyncdata.sources.read import Read
+from asyncdata.sources.token_files import format_in, unopened
 from asyncdata.storage import File, Listing, is_local, origin_of, public_url
 
 _NEWER_MEDIA = ("avif", "flac", "jxl", "m4a", "mkv", "ogg", "webp")
@@ -65,7 +67,7 @@ class Catalog:
         """`expected` is the `pin` of the catalog that this one must equal, if any."""
         storage, run = read.storage(resources), resources.threads.run
         listing = await find_files(read, resources)
-        listing = await run(_without_indexes, listing)
+        listing = await read.data_files(await run(_without_indexes, listing), resources)
         if expected:
             try:
                 # Without a place it leaves the versions alone, which are compared more strictly below.
@@ -121,7 +123,7 @@ class Catalog:
 
     def indexed(self, number: int) -> IndexedFile:
         file = self.listing[number]
-        return IndexedFile(file, self._format(file), self.key(number))
+        return IndexedFile(file, self._format(file), self.key(number), self._beside(file))
 
     def key(self, number: int) -> bytes:
         return bytes(self._keys[number * KEY_BYTES : (number + 1) * KEY_BYTES])
@@ -129,9 +131,9 @@ class Catalog:
     def touched(self, number: int) -> IndexedFile | None:
         """A local file whose time of last change has moved, under a key for its present state."""
         then = self._change_times[number]
-        if not then or (now := _change_time((file := self.listing[number]).url)) in (0, then):
+        if not then or (now := _change_time(self.listing[number].url)) in (0, then):
             return None
-        return IndexedFile(file, self._format(file), _digest(self.key(number) + str(now).encode()))
+        return replace(self.indexed(number), key=_digest(self.key(number) + str(now).encode()))
 
     def discard(self, number: int) -> None:
         """Drop a file's index, and the numbering that rests on it."""
@@ -139,15 +141,19 @@ class Catalog:
         self.folder.discard(self._key)
 
     def _format(self, file: File) -> Format:
-        format = format_for(file.url, self.read.format)
-        return decoded(file.url, format) if file.url in self.listing.gzipped else format
+        return format_in(self.listing, file.url, self.read.format, unopened)
+
+    def _beside(self, file: File) -> File | None:
+        return self.listing.token_files.indexes.get(file.url)
 
     def _identify(self, index: str | None, endpoints: dict[str, str | None]) -> None:
         """Refuse what has no random access, and give each file its key."""
         options: dict[int, tuple[Format, str]] = {}
         lasting = None not in endpoints.values()
         for file in self.listing:
-            if id(format := self._format(file)) not in options:
+            if isinstance(format := self._format(file), Megatron):
+                format = format.tokens
+            if id(format) not in options:
                 access_for(file.url, format)
                 options[id(format)] = format, "" if is_users_code(format) else repr(format)
                 self.costly = self.costly or lookup_cost(format)
@@ -158,6 +164,10 @@ class Catalog:
                 )
             described = options[id(format)][1]
             lasting = lasting and bool(described and file.version)
+            if index_file := self._beside(file):
+                lasting = lasting and bool(index_file.version)
+                touched = _change_time(index_file.url) if is_local(index_file.url) else 0
+                described += repr((index_file.version, index_file.size, touched))
             self._change_times.append(changed := _change_time(file.url) if is_local(file.url) else 0)
             place = changed if is_local(file.url) else endpoints[origin_of(file.url)]
             self._keys += _digest(

@@ -283,6 +283,19 @@ class FileReader:
         return found.items, found.cursors, [((self.url, place),) for place in places]
 
 
+class FetchingSource:
+    """A file for a thread that may block. Its first bytes may be at hand."""
+
+    def __init__(self, file: File, ahead: ReadAhead, head: bytes = b"") -> None:
+        self.url, self.size = public_url(file.url), file.size
+        self._file, self._ahead, self._head = file, ahead, memoryview(head)
+
+    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
+        if held := self._head[start:stop]:
+            yield held
+        yield from self._ahead.pieces(RangeStream(self._file, start + len(held), stop), added=False)
+
+
 def in_steps(pieces: Iterator[memoryview]) -> Iterator[memoryview]:
     """A format ends its chunk where a piece ends, so smaller pieces make smaller chunks."""
     with finishing(pieces):

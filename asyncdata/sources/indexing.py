@@ -6,7 +6,7 @@ import random
 import time
 import zlib
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextlib import closing, nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import IO, Any, TypeVar
@@ -15,15 +15,17 @@ from asyncdata.errors import StorageError, blame, redact
 from asyncdata.formats import Format, Tar
 from asyncdata.formats.access import TarAccess, access_for
 from asyncdata.formats.index import BadIndex, IndexHeader, IndexReader, IndexWriter
+from asyncdata.formats.megatron import Megatron
 from asyncdata.formats.placeholders import HEAD_BYTES, refuse_placeholder
 from asyncdata.formats.tar_indexes import index_urls, verified_borders
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meter
 from asyncdata.runtime.signals import gather, stop
+from asyncdata.sources.file_reader import FetchingSource
 from asyncdata.sources.index_folder import HEARTBEAT, IndexFolder, LocalClaims, RemoteFolder, name_of
 from asyncdata.sources.read import Read
 from asyncdata.storage import File, Storage, Transfer, public_url
-from asyncdata.storage.read_ahead import RangeStream, ReadAhead
+from asyncdata.storage.read_ahead import ReadAhead
 
 T = TypeVar("T")
 
@@ -41,19 +43,8 @@ class IndexedFile:
     format: Format
     key: bytes
     """It stands for all that the index depends on."""
-
-
-class FetchingSource:
-    """A file for a thread that may block. Its first bytes may be at hand."""
-
-    def __init__(self, file: File, ahead: ReadAhead, head: bytes = b"") -> None:
-        self.url, self.size = public_url(file.url), file.size
-        self._file, self._ahead, self._head = file, ahead, memoryview(head)
-
-    def pieces(self, start: int = 0, stop: int | None = None) -> Iterator[memoryview]:
-        if held := self._head[start:stop]:
-            yield held
-        yield from self._ahead.pieces(RangeStream(self._file, start + len(held), stop), added=False)
+    beside: File | None = None
+    """Megatron's index of it."""
 
 
 class Indexer:
@@ -184,6 +175,8 @@ class Indexer:
     def _scan(self, indexed: IndexedFile, head: bytes, foreign: list[bytes]) -> IndexHeader:
         key, format = indexed.key, indexed.format
         source, content = FetchingSource(indexed.file, self._ahead, head), zlib.crc32(head)
+        if indexed.beside and isinstance(format, Megatron):
+            format = replace(format, index=FetchingSource(indexed.beside, self._ahead))
         access = access_for(source.url, format)
 
         def add(borders: Sequence[int]) -> None:

@@ -9,9 +9,9 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.errors import FormatError, is_web, printable, warn
-from asyncdata.formats import Format, check_format, format_for
+from asyncdata.formats import Format, Source, check_format, format_for
 from asyncdata.formats.base import Blanks
-from asyncdata.formats.choice import decoded, settles
+from asyncdata.formats.choice import settles
 from asyncdata.formats.placeholders import accepts_html
 from asyncdata.order.blocks import Block, BlockTable, LaneBlocks
 from asyncdata.pipeline.chunks import After, Chunks, Json, Position
@@ -23,16 +23,18 @@ from asyncdata.pipeline.skip import ErrorBudget, OnError, check_on_error
 from asyncdata.pipeline.supply import Supply
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.blocks import BlockOpener, BlockTables
-from asyncdata.sources.file_reader import FileReader
+from asyncdata.sources.file_reader import FetchingSource, FileReader
 from asyncdata.sources.file_share import FileShare
 from asyncdata.sources.files import FileSource, Urls, check_access
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.kept_files import KeptRead, KeptSource, keep_bytes
+from asyncdata.sources.kept_records import BytesSource
 from asyncdata.sources.layouts import check_layouts
 from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.span_meter import SpanMeter
+from asyncdata.sources.token_files import format_in, paired, unopened
 from asyncdata.sources.watch import Watch, check_watch
-from asyncdata.storage import File, Listing, Storage, Transfer, check_urls
+from asyncdata.storage import File, Listing, Storage, Transfer, check_urls, public_url
 from asyncdata.storage.read_ahead import ReadAhead
 
 _SHUFFLED_INTERLEAVE = 8
@@ -114,7 +116,7 @@ class Read(FileSource, Downloader):
     block_size: int | None = None
 
     async def source_info(self, resources: Resources) -> Listing:
-        listing = await super().source_info(resources)
+        listing = await self.data_files(await super().source_info(resources), resources)
         await self.check_listing(listing, resources)
         if self.shuffle_files and len(listing) == 1:
             warn(
@@ -123,8 +125,13 @@ class Read(FileSource, Downloader):
             )
         return listing
 
+    async def data_files(self, listing: Listing, resources: Resources) -> Listing:
+        """Those that hold records, without those that only describe them."""
+        return await paired(listing, self.format, self.storage(resources), resources.threads)
+
     async def check_listing(self, listing: Listing, resources: Resources) -> None:
-        if (verdict := "refusal_with_format" if self.format else "refusal") in listing.facts:
+        has_format = self.format or listing.token_files.indexes
+        if (verdict := "refusal_with_format" if has_format else "refusal") in listing.facts:
             if refusal := listing.facts[verdict]:  # The maker of a manifest has made these checks.
                 raise FormatError(f"{printable(str(refusal))} The manifest was made of these files.")
             return
@@ -154,7 +161,7 @@ class Read(FileSource, Downloader):
         @lru_cache(_FILES_KEPT)
         def look_up(number: int) -> tuple[File, Format]:
             file = listing[number]
-            return file, self._format_of(file.url, listing)
+            return file, self._format_of(file.url, listing, partial(FetchingSource, ahead=ahead))
 
         def open(place: int, mark: Json) -> FileReader:
             span = spans[place]
@@ -179,8 +186,15 @@ class Read(FileSource, Downloader):
         async def load() -> KeptRead | None:
             if not (contents := await keep_bytes(ctx, listing, self.storage(ctx.resources))):
                 return None
+            indexes = list(listing.token_files.indexes.values())
+            if (held := await self.storage(ctx.resources).keep(indexes)) is None:
+                return None
+            sources = {
+                f.url: BytesSource(public_url(f.url), data) for f, data in zip(indexes, held, strict=True)
+            }
             files = [
-                (f, data, self._format_of(f.url, listing)) for f, data in zip(listing, contents, strict=True)
+                (f, data, self._format_of(f.url, listing, lambda index: sources[index.url]))
+                for f, data in zip(listing, contents, strict=True)
             ]
             table = await self._table(ctx) if self.shuffle else None
             skipped = ErrorBudget(ctx, self, self.on_error).covers
@@ -223,9 +237,8 @@ class Read(FileSource, Downloader):
             done -= max(0, int(sizes[file]) - (mark - (part[0] if part else 0) if is_offset else 0))
         return done, int(sizes[spans.files].sum())
 
-    def _format_of(self, url: str, listing: Listing) -> Format:
-        format = format_for(url, self.format)
-        return decoded(url, format) if url in listing.gzipped else format
+    def _format_of(self, url: str, listing: Listing, open: Callable[[File], Source] = unopened) -> Format:
+        return format_in(listing, url, self.format, open)
 
     async def _blocks(self, ctx: RunContext) -> LaneBlocks:
         return LaneBlocks(await self._table(ctx), ctx.key("order"), ctx.lane, ctx.lanes)
@@ -253,6 +266,7 @@ def _with_count(count: int, after: After, k: int) -> Position:
 
 
 def _check_formats(listing: Listing) -> None:
-    endings = {file.url.rpartition("/")[2].partition(".")[2]: file.url for file in listing}
+    urls = (file.url for file in listing if file.url not in listing.token_files.indexes)
+    endings = {url.rpartition("/")[2].partition(".")[2]: url for url in urls}
     for url in endings.values():
         format_for(url, None)

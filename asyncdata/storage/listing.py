@@ -21,6 +21,12 @@ Rows = NDArray[np.int64]
 
 STEP = 4096
 _SAMPLED_FILES, _SAMPLED_LOCAL_FILES, _SAMPLED_BYTES = 3, 64, 8 << 10
+_RAW = (
+    "it was saved while llm.c's headers or Megatron's .idx files were taken for tokens, and its positions "
+    "count those. Add raw=True to Tokens to go on exactly as before, and remove it at the end of an epoch, "
+    "loading with strict=False. Before then, strict=False begins these files again."
+)
+_NOT_RAW = "it was saved without Tokens(raw=True). Remove that."
 
 
 class _PackedStrings:
@@ -127,6 +133,17 @@ class Expansion(NamedTuple):
     places: range
 
 
+class TokenFiles(NamedTuple):
+    """What is known of files that are read as tokens."""
+
+    indexes: dict[str, File] = {}  # noqa: RUF012
+    """By a file's URL: the `.idx` file beside it, which is not itself in the listing."""
+    has_headers: bool = False
+    """Whether some bytes are known not to be tokens, so that positions depend on `raw`."""
+    raw: bool = False
+    """Whether those are taken for tokens too."""
+
+
 class Listing(Sequence[File]):
     """Files in a fixed order. Their names are their URLs without `root`.
 
@@ -137,6 +154,8 @@ class Listing(Sequence[File]):
         gzipped: The URLs that have `Content-Encoding: gzip`, where the store tells.
         facts: What the maker of a manifest has found out about all the files.
     """
+
+    token_files = TokenFiles()
 
     def __init__(
         self,
@@ -159,7 +178,7 @@ class Listing(Sequence[File]):
 
     def _with_rows(self, rows: Rows) -> "Listing":
         listing = Listing(self.table, rows, self.root)
-        listing.gzipped = self.gzipped
+        listing.gzipped, listing.token_files = self.gzipped, self.token_files
         return listing
 
     def __len__(self) -> int:
@@ -217,11 +236,19 @@ class Listing(Sequence[File]):
     def without(self, urls: set[str]) -> "Listing":
         """The other files."""
         kept = np.fromiter((file.url not in urls for file in self), bool, len(self))
-        return self if kept.all() else self._with_rows(self._rows[kept])
+        if kept.all():
+            return self
+        listing, before = self._with_rows(self._rows[kept]), [0, *kept.cumsum().tolist()]
+        listing.expansions = [
+            each._replace(places=range(before[each.places.start], before[each.places.stop]))
+            for each in self.expansions
+        ]
+        return listing
 
     def summary(self) -> dict[str, Any]:
         """What a state keeps of this listing. It holds no name and no credentials."""
-        return self._summary | ({"content": self.content} if any(self.content or ()) else {})
+        content = {"content": self.content} if any(self.content or ()) else {}
+        return self._summary | content | ({"raw": True} if self.token_files.raw else {})
 
     def samples(self) -> list[list[tuple[File, int, int]]]:
         """The ranges by which a state knows these files elsewhere too. States depend on this choice.
@@ -248,6 +275,10 @@ class Listing(Sequence[File]):
         """The files that `summary` was made from: all of these, or these without the ones added since."""
         if not is_summary(summary):
             raise StateError("its record of the files is damaged.")
+        if self.token_files.has_headers and (raw := summary.get("raw", False)) != self.token_files.raw:
+            if raw is None:
+                return self
+            raise StateError(_NOT_RAW if self.token_files.raw else _RAW)
         now = self._summary
         for listing in self._candidates(summary["count"]):
             if listing._summary["hash"] == summary["hash"]:

@@ -5,7 +5,7 @@ import tempfile
 import threading
 from typing import IO, Any
 
-from asyncdata.storage.listing import STEP, Listing
+from asyncdata.storage.listing import STEP, Listing, TokenFiles
 from asyncdata.storage.manifest import ManifestTable, MappedListing, write_manifest
 
 
@@ -37,14 +37,15 @@ class SharedListing:
                 write_manifest(file := unnamed_file(), listing, listing.facts)
                 self._table = ManifestTable(file, getattr(listing.table, "url", None))
         assert self._table.file
-        return _mapped, (f"{folder}/{self._table.file.fileno()}", self._table.url, listing.content)
+        path = f"{folder}/{self._table.file.fileno()}"
+        return _mapped, (path, self._table.url, listing.content, listing.token_files)
 
 
 def _same(listing: Listing) -> Listing:
     return listing
 
 
-def _mapped(path: str, url: str | None, content: list[str | None] | None) -> Listing:
+def _mapped(path: str, url: str | None, content: list[str | None] | None, token_files: TokenFiles) -> Listing:
     listing = MappedListing(ManifestTable(open(path, "rb"), url))  # noqa: SIM115
-    listing.content = content
+    listing.content, listing.token_files = content, token_files
     return listing

@@ -12,6 +12,7 @@ from asyncdata.sources.blocks import facts_for_blocks
 from asyncdata.sources.catalog import facts_for_records
 from asyncdata.sources.manifests import find_files
 from asyncdata.sources.read import Read
+from asyncdata.sources.token_files import facts_for_tokens
 from asyncdata.storage import File, Listing, Transfer, absolute, folder_of, origin_of, public_url
 from asyncdata.storage.manifest import write_manifest
 from asyncdata.storage.options import options_for
@@ -50,6 +51,7 @@ async def _survey(source: Read, url: str, resources: Resources) -> tuple[Listing
     listing = await find_files(source, resources)
     await run(_check_files, listing)
     facts = await run(facts_for_records, listing) | await run(facts_for_blocks, listing)
+    facts |= await run(facts_for_tokens, listing)
     # The checks ask only whether a format was given, and not which.
     for name, format in (("refusal", None), ("refusal_with_format", Tar())):
         try:
