@@ -151,7 +151,10 @@ def difference(there: Json, here: Json, where: str, this: str = "here") -> str |
         if found := difference(their_input, our_input, where, this):
             return found
     key = next(key for key in {**theirs, **ours} if theirs.get(key, ...) != ours.get(key, ...))
-    return f"{name}'s {key} is {brief(theirs.get(key))} {where}, and {brief(ours.get(key))} {this}"
+    found = f"{name}'s {key} is {brief(theirs.get(key))} {where}, and {brief(ours.get(key))} {this}"
+    if (name, key, theirs.get(key)) == ("pack", "eos", None):
+        found += ". The default is the tokenizer's own, so write pack(eos=None) to go on without one"
+    return found
 
 
 def _outline(fingerprint: Json) -> str:

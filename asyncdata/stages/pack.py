@@ -24,6 +24,7 @@ from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Measure, Prepare
 from asyncdata.stages.masks import IGNORED, are_ids, attended, is_sequence, labels_of
 from asyncdata.stages.row_fields import cut, id_array, joined, token_ids
+from asyncdata.stages.separators import default_eos, gives_windows, is_chat, keeps_order, tokenizers_before
 
 _CHUNK_TOKENS = 1 << 19
 
@@ -31,7 +32,7 @@ _CHUNK_TOKENS = 1 << 19
 def pack(
     length: int = 1024,
     *,
-    eos: int | None = None,
+    eos: int | Literal["auto"] | None = "auto",
     tail: Literal["pad", "drop"] = "pad",
     pad: int | None = None,
     position_ids: bool = False,
@@ -44,13 +45,15 @@ def pack(
 
     Args:
         length: The tokens in a block.
-        eos: The id that follows each document, if any.
+        eos: The id that follows each document, unless it ends so already, or None. The default is the own
+            one of an earlier `tokenize`'s tokenizer. The windows of `Tokens` have theirs, and get no more.
         tail: What becomes of a lane's last, short block. Its padding has the label -100.
         pad: The id of that padding. The default is `eos`, or else 0.
-        position_ids: Add that field, which counts from 0 again at each document and each block.
+        position_ids: Add that field, which counts from 0 again at each document and each block. In ids
+            that were tokenized beforehand, each `eos` ends a document.
     """
     checks.choice("pack's tail", tail, ("pad", "drop"))
-    eos = None if eos is None else checks.whole("pack's eos", eos, least=0)
+    eos = eos if eos is None or eos == "auto" else checks.whole("pack's eos", eos, least=0)
     pad = None if pad is None else checks.whole("pack's pad", pad, least=None)
     whole = _Pack(checks.whole("pack's length", length), eos, tail, pad, bool(position_ids))
     return Stage(_Documents(_document, whole=whole), whole)
@@ -60,6 +63,8 @@ def pack(
 class _Documents(Prepare):
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         fn = partial(_document, keep_padding=True) if ctx.all_tokens else _document
+        if isinstance(self.whole, _Pack) and self.whole.eos == "auto":
+            fn = partial(_unless_ended, fn)
         return replace(self.step_of(fn, ctx, seed), concurrency=None)
 
 
@@ -69,6 +74,15 @@ class _Masked(NamedTuple):
     ids: Ints
     ignored: Ints
     """The places of the tokens that are not."""
+    ended: bool = False
+    """It needs no separator."""
+
+
+def _unless_ended(document: Callable[[Any], Ints | _Masked], item: Any) -> Ints | _Masked:
+    found = document(item)
+    if not is_chat(item):
+        return found
+    return found._replace(ended=True) if isinstance(found, _Masked) else _Masked(found, found[:0], True)
 
 
 def _document(item: Any, keep_padding: bool = False) -> Ints | _Masked:
@@ -96,16 +110,21 @@ class _Pack(Operator):
     """Its state is how many tokens of the next document have been delivered.
 
     In a list, that number also counts the document's padding and doubled special tokens. It is then counted
-    again without them. Where a replay needs the very same blocks, they stay for the rest of the pass instead.
+    again without them. Where a replay needs the very same blocks, they stay for the rest of the pass instead,
+    and every input gets a separator.
     """
 
     name = "pack"
     kind = Kind.BUFFERING
     length_: int
-    eos: int | None = None
+    eos: Any = "auto"
+    """An id or None, once it follows its input."""
     tail: str = "pad"
     pad: int | None = None
     position_ids: bool = False
+
+    def following(self, source: Node) -> "_Pack":
+        return replace(self, eos=default_eos(source)) if self.eos == "auto" else self
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         torch = await ctx.resources.threads.run(require, "torch", "torch", "pack()")
@@ -117,7 +136,10 @@ class _Pack(Operator):
             else:
                 recount = start > 0
         delivered = await _delivered(source, start) if recount else None
-        text = _TokenBuffer(start, self.eos)
+        windows = self.eos is not None and gives_windows(source.node) and not all_tokens
+        text = _TokenBuffer(start, None if windows else self.eos, doubles=all_tokens)
+        if self.position_ids and self.eos is not None and not any(tokenizers_before(source.node)):
+            text.find_documents(self.eos, borders=not (windows and keeps_order(source.node)))
         async for documents in source:
             if delivered is not None:
                 text.start, delivered = _count_among(_ids(documents[0]), delivered), None
@@ -127,7 +149,7 @@ class _Pack(Operator):
                 yield chunk
             source.forget(source.count)
         left = text.end - text.start
-        if self.tail == "pad" and left > (self.eos is not None):  # A lone separator is not worth a block.
+        if self.tail == "pad" and left > text.ends_with(self.eos):  # A lone separator is not worth a block.
             text.add(
                 [np.full(self.length_ - left, (self.eos or 0) if self.pad is None else self.pad, np.int64)],
                 bare=True,
@@ -191,9 +213,13 @@ def _count_among(ids: Ints, delivered: Ints) -> int:
 class _TokenBuffer:
     """The tokens from `start` to `end`, numbered from the start of the first document read."""
 
-    def __init__(self, start: int, eos: int | None) -> None:
+    def __init__(self, start: int, eos: int | None, doubles: bool) -> None:
+        """With `doubles`, a document that ends with `eos` gets another."""
         self.start, self.end = start, 0
-        self._eos = [] if eos is None else [np.array([eos], np.int64)]
+        self._eos, self._doubles = [] if eos is None else [np.array([eos], np.int64)], doubles
+        self._inner_eos: int | None = None
+        self._borders = True
+        self._single: list[tuple[int, int]] = []  # The inputs that are one document, whatever they hold.
         self._parts: list[Ints] = []
         self._edges = [0]  # Where each document that is still held begins, and where the last ends.
         self._numbers: list[int] = []  # The number of each among all documents, as empty ones are not held.
@@ -201,14 +227,28 @@ class _TokenBuffer:
         self._count = 0
         self._ignored: list[Ints] = []  # The tokens that are not learned, in order.
 
+    def find_documents(self, eos: int, borders: bool) -> None:
+        """Have one begin after each `eos`, and only with `borders` at each input.
+
+        An input with masked tokens stays one, since a conversation may have an `eos` after each turn.
+        """
+        self._inner_eos, self._borders = eos, borders
+
+    def ends_with(self, token: int | None) -> bool:
+        return bool(next((part[-1] == token for part in reversed(self._parts) if len(part)), False))
+
     def add(self, documents: list[Any], origins: list[Origin] | None = None, bare: bool = False) -> None:
-        after, first, held = [] if bare else self._eos, self._count, len(self._numbers)
-        for document in documents:
-            if type(document) is _Masked:
-                document, ignored = document
+        separator, first, held = [] if bare else self._eos, self._count, len(self._numbers)
+        eos = separator[0].item() if separator and not self._doubles else None
+        for each in documents:
+            document, ignored, ended = each if type(each) is _Masked else (each, None, False)
+            after = [] if ended or (len(document) and document.item(-1) == eos) else separator
+            if ignored is not None and len(ignored):
                 self._ignored.append(self.end + ignored)
                 if after and ignored[-1] == len(document) - 1:  # The separator goes with the last token.
                     self._ignored.append(self.end + ignored[-1:] + 1)
+            if self._inner_eos is not None and (bare or ignored is not None):
+                self._single.append((self.end, self.end + len(document)))
             if size := len(document) + len(after):
                 self._parts += document, *after
                 self.end += size
@@ -239,9 +279,22 @@ class _TokenBuffer:
         numbers, offsets = np.array(self._numbers)[last] + finished, np.where(finished, 0, ends - edges[last])
         blocks = held[: count * size].reshape(count, size)
         labels = self._labels(blocks)
+        if self._inner_eos is not None:
+            starts = self._starts(blocks, starts)
         self._parts, self.start = [held[count * size :]], int(ends[-1])
         del self._edges[: last[-1]], self._numbers[: last[-1]], self._origins[: last[-1]]
         return blocks, labels, starts, numbers.tolist(), offsets.tolist()
+
+    def _starts(self, blocks: Ints, borders: Ints) -> Ints:
+        """Where documents begin in the blocks at `start`, given where inputs do."""
+        begins = np.append(False, blocks.ravel()[:-1] == self._inner_eos)
+        for first, stop in self._single:
+            begins[max(0, first - self.start) : max(0, stop - self.start)] = False
+            if self.start <= first < self.start + blocks.size:
+                begins[first - self.start] = True
+        self._single = [span for span in self._single if span[1] > self.start + blocks.size]
+        begins[borders] |= self._borders
+        return np.flatnonzero(begins)
 
     def _labels(self, blocks: Ints) -> Ints:
         """Of the blocks that begin at `start`."""

@@ -71,7 +71,11 @@ def joined(arrays: Iterable[NDArray[Any]], dtype: DTypeLike = np.int64) -> NDArr
     This and `cut` copy through bytes, which keeps the GIL. NumPy lets go of it for each copy of over 500
     numbers, and getting it back from the other stages costs more than the copy.
     """
-    return np.frombuffer(b"".join([array.tobytes() for array in arrays]), dtype)
+    parts: Any = list(arrays)
+    try:
+        return np.frombuffer(b"".join(parts), dtype)
+    except TypeError:  # One has gaps between its numbers.
+        return np.frombuffer(b"".join([array.tobytes() for array in parts]), dtype)
 
 
 def cut(ids: Ints, edges: Iterable[int]) -> list[Ints]:

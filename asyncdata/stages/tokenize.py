@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import accumulate, chain
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -27,11 +27,15 @@ from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.seeds import Seed
 from asyncdata.stages.map import Map
 from asyncdata.stages.masks import LOSS_MASKS
-from asyncdata.stages.row_fields import cut, get_field, id_array, joined, token_ids, with_field
+from asyncdata.stages.row_fields import get_field, id_array, token_ids, with_field
 
 _ROWS = (dict, tuple, list, Mapping)
 _PROBE = " The QUICK, naïve fox's 1234567 words:\n\t東京  ﬁn."
 """Its ids are in the fingerprint, to notice changed rules over an unchanged vocabulary. Never change it."""
+_EOS_NAMES = frozenset(
+    {"<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "[EOS]", "<\uff5cend\u2581of\u2581sentence\uff5c>"}
+)
+"""What models call the special token that ends a text. A `tokenizers.Tokenizer` does not say which it is."""
 
 
 def tokenize(
@@ -60,7 +64,7 @@ def tokenize(
         encoder.concurrency if concurrency is None else checks.whole("tokenize's concurrency", concurrency)
     )
     return Stage(
-        _Tokenize.checked(
+        Tokenize.checked(
             encoder, {"field": field, "into": into, "concurrency": concurrency, "on_error": on_error}
         )
     )
@@ -99,6 +103,31 @@ class _Encoder:
     def concurrency(self) -> int:
         """With `tokenizers`, one call's arrays are made while another call encodes."""
         return 2 if self.encode in (_with_tokenizers, _with_tokenizers_before_1) else 1
+
+    @property
+    def has_vocabulary(self) -> bool:
+        return self.encode is not _with_function
+
+    @cached_property
+    def eos(self) -> int | None:
+        """The id that ends a document, if it has one."""
+        if self.encode is _with_transformers:
+            return None if (eos := self.tokenizer.eos_token_id) is None else int(eos)
+        is_old = self.encode is _with_tokenizers_before_1
+        added = (self.tokenizer.get_added_tokens_decoder() if is_old else self.tokenizer.added_tokens).items()
+        found = {each.content: int(n) for n, each in added if each.special and each.content in _EOS_NAMES}
+        if len(found) > 1:
+            raise ValueError(
+                f"The tokenizer has several tokens that may end a document: {found}. Pass pack the one to "
+                "use as eos=, or eos=None for no separator."
+            )
+        return next(iter(found.values()), None)
+
+    @property
+    def needs_eos(self) -> bool:
+        """Whether it has one, and itself puts neither that before a text nor any token after it."""
+        before, after = self._added
+        return not after and self.eos is not None and self.eos not in before
 
     @cached_property
     def digest(self) -> str | None:
@@ -153,8 +182,8 @@ def _with_function(fn: Any, texts: list[str], special_tokens: bool) -> list[Ints
 
 def _with_tokenizers(tokenizer: Any, texts: list[str], special_tokens: bool) -> list[Ints]:
     found = tokenizer.encode_batch(texts, add_special_tokens=special_tokens, padding=None, truncation=None)
-    ids = [np.from_dlpack(each.ids_dlpack) for each in found]
-    return cut(joined(ids, ids[0].dtype).astype(np.int64), accumulate(map(len, ids), initial=0))
+    ids: list[Any] = [np.from_dlpack(each.ids_dlpack) for each in found]
+    return ids  # Each is int64, with memory of its own.
 
 
 def _with_tokenizers_before_1(tokenizer: Any, texts: list[str], special_tokens: bool) -> list[Ints]:
@@ -169,7 +198,7 @@ def _with_transformers(tokenizer: Any, texts: list[str], special_tokens: bool) -
 
 
 @operator
-class _Tokenize(Map):
+class Tokenize(Map):
     name = "tokenize"
     fn: _Encoder
     field: Hashable = "text"
@@ -212,7 +241,7 @@ class _Tokenize(Map):
 
 
 @display.arguments.register
-def _arguments(stage: _Tokenize) -> dict[str, Any]:
+def _arguments(stage: Tokenize) -> dict[str, Any]:
     values = {**display.field_values(stage), "fn": stage.fn.tokenizer}
     if stage.concurrency == stage.fn.concurrency:
         del values["concurrency"]
