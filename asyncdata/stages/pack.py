@@ -110,8 +110,8 @@ class _Pack(Operator):
     """Its state is how many tokens of the next document have been delivered.
 
     In a list, that number also counts the document's padding and doubled special tokens. It is then counted
-    again without them. Where a replay needs the very same blocks, they stay for the rest of the pass instead,
-    and every input gets a separator.
+    again without them. Where a replay or another rank needs the very same blocks, they stay for the rest of
+    the pass instead, and every input gets a separator.
     """
 
     name = "pack"
@@ -131,7 +131,7 @@ class _Pack(Operator):
         [start] = state if isinstance(state, list) else [state or 0]
         recount = all_tokens = False
         if isinstance(state, list):
-            if all_tokens := ctx.replayed or not _can_recount(source.node, start):
+            if all_tokens := ctx.replayed or ctx.shared or not _can_recount(source.node, start):
                 source.ctx = replace(source.ctx, all_tokens=True)
             else:
                 recount = start > 0

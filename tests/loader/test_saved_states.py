@@ -14,6 +14,7 @@ from saved_cases import FILES, SAVED, cases, resume, saved_paths, through_cache
 
 import asyncdata as ad
 from asyncdata.formats import Format, format_for
+from asyncdata.formats.megatron import Megatron
 from asyncdata.pipeline.operator import Operator
 from asyncdata.pipeline.pipeline import node_of
 
@@ -101,7 +102,7 @@ def test_every_operator_has_a_saved_state(tmp_path):
 
 
 def test_every_format_has_a_saved_state():
-    used = set()
+    used = {Megatron}  # No name tells it. Its states are in test_saved_token_files.py.
     for operator in operators(pipeline for pipeline, _ in cases(FILES).values()):
         if operator.name == "read":
             for file in ad.files(operator.urls):

@@ -4,7 +4,7 @@ import json
 from itertools import chain
 
 import pytest
-from token_file_cases import SAVED, cases, write_files
+from token_file_cases import SAVED, cases, later_cases, write_files
 
 import asyncdata as ad
 
@@ -56,3 +56,9 @@ def test_a_state_knows_whether_headers_were_tokens(raw, folder):
         state = loader.state_dict()
     with pytest.raises(ad.StateError, match="raw=True"):
         rest(cases(folder, {"raw": not raw})["llmc"], state)
+
+
+@pytest.mark.parametrize("name", ["documents", "overlap"])
+def test_positions_among_documents_and_overlapping_windows(name, folder):
+    saved = json.loads((SAVED.parent.with_name("token-files-2") / "states.json").read_text())[name]
+    assert [[ids[0], len(ids)] for ids in rest(later_cases(folder)[name], saved["state"])] == saved["rest"]

@@ -10,6 +10,7 @@ from token_cases import BOS, EOS, llama_like
 from token_file_cases import write_llmc, write_megatron
 
 import asyncdata as ad
+from asyncdata import cli
 from asyncdata.formats import megatron
 from asyncdata.testing import check_resume
 
@@ -253,3 +254,12 @@ def test_a_transformers_tokenizer_names_its_eos():
     transformers = pytest.importorskip("transformers")
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=llama_like(), eos_token="w9")
     assert field(ad.items(["w5"]) | ad.tokenize(tokenizer, special_tokens=False) | ad.pack(2)) == [[5, 9]]
+
+
+@pytest.mark.slow
+def test_a_manifest_of_megatron_files(tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write_megatron(data / "a.bin", documents := some_documents(1))
+    for name in "", "*.bin":
+        cli.main(["index", str(data / name), "--manifest", str(tmp_path / "data.manifest")])
+        assert_gives(tmp_path / "data.manifest", None, whole(documents), tmp_path / "index")

@@ -65,6 +65,15 @@ def cases(folder, tokens=(), pack=()):
     }
 
 
+def later_cases(folder):
+    """Those of `saved_states/token-files-2/`."""
+    listed = ad.map(np.ndarray.tolist)
+    return {
+        "documents": ad.read(folder / "megatron", shuffle=True, block_size=300) | listed,
+        "overlap": ad.read(folder / "llmc.bin", ad.Tokens(length=101, overlap=1)) | listed,
+    }
+
+
 if __name__ == "__main__":
     saved = {}
     with tempfile.TemporaryDirectory() as folder:
