@@ -18,7 +18,7 @@ from asyncdata.sources.stream import stream
 from asyncdata.stages.batch import batch, unbatch
 from asyncdata.stages.bucket import bucket
 from asyncdata.stages.cache import cache
-from asyncdata.stages.collate import collate, pad_collate
+from asyncdata.stages.collate import collate
 from asyncdata.stages.concat_zip import concat, zip
 from asyncdata.stages.custom import Input, stage
 from asyncdata.stages.decode import decode
@@ -28,12 +28,14 @@ from asyncdata.stages.group import group
 from asyncdata.stages.map import filter, map, random_map
 from asyncdata.stages.mix import mix
 from asyncdata.stages.pack import pack
+from asyncdata.stages.padding import pad_collate
 from asyncdata.stages.prefetch import prefetch
 from asyncdata.stages.repeat import repeat
 from asyncdata.stages.shuffle import shuffle
 from asyncdata.stages.split import split
 from asyncdata.stages.take import enumerate, skip, take
 from asyncdata.stages.tokenize import tokenize
+from asyncdata.stages.varlen import varlen_collate
 from asyncdata.storage import Blob, File, Transfer
 from asyncdata.writing import write
 
@@ -100,6 +102,7 @@ __all__ = [
     "take",
     "tokenize",
     "unbatch",
+    "varlen_collate",
     "write",
     "zip",
 ]

@@ -1,4 +1,4 @@
-"""Lists of samples into tensors, as they are or padded."""
+"""Lists of samples into tensors."""
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
@@ -8,7 +8,6 @@ from itertools import chain
 from typing import Any, Unpack, overload
 
 import numpy as np
-from numpy.typing import DTypeLike
 
 from asyncdata.errors import brief, require
 from asyncdata.pipeline import display
@@ -21,10 +20,8 @@ from asyncdata.runtime.executor import Step
 from asyncdata.runtime.pickling import is_plain_tensor
 from asyncdata.runtime.seeds import Seed
 from asyncdata.stages.map import Map, Options
-from asyncdata.stages.masks import IGNORED, LOSS_MASKS, is_sequence, is_token_mask, labels_of
-from asyncdata.stages.row_fields import MissingField, id_array, token_ids
+from asyncdata.stages.row_fields import MissingField
 
-_PER_TOKEN = ("position_ids", "token_type_ids")
 _NUMBERS = (int, float, np.number, np.bool_)
 
 
@@ -61,13 +58,13 @@ def default_collate(samples: Any, buffers: BufferPool | None = None) -> Any:
 
 def _collate_rows(torch: Any, rows: Sequence[Any], **rules: Any) -> Any:
     batch = {}
-    for name, values in _columns(rows).items():
+    for name, values in columns(rows).items():
         types = set(map(type, values))
         if type(None) in types:
             batch[name] = values
         elif list in types and not _holds_arrays(leaves := _leaf_types(values)):
-            are_numbers = leaves and all(issubclass(leaf, _NUMBERS) for leaf in leaves)
-            batch[name] = _table(torch, name, values, leaves) if are_numbers else values
+            numeric = leaves and all(issubclass(leaf, _NUMBERS) for leaf in leaves)
+            batch[name] = _table(torch, name, values, leaves) if numeric else values
         else:
             batch[name] = torch.utils.data._utils.collate.collate(values, **rules)
     if type(rows[0]) is dict or not isinstance(rows[0], MutableMapping):
@@ -77,7 +74,7 @@ def _collate_rows(torch: Any, rows: Sequence[Any], **rules: Any) -> Any:
     return alike
 
 
-def _columns(rows: Sequence[Any]) -> dict[Any, list[Any]]:
+def columns(rows: Sequence[Any]) -> dict[Any, list[Any]]:
     """The values of each field, which every row must have."""
     names = rows[0].keys()
     for row in rows:
@@ -106,6 +103,11 @@ def _leaf_types(values: list[Any]) -> set[type]:
     return leaves | _leaf_types(list(chain.from_iterable(inner))) if inner else leaves
 
 
+def has_only_numbers(values: list[Any]) -> bool:
+    """At any depth. An empty list has."""
+    return all(issubclass(leaf, _NUMBERS) for leaf in _leaf_types([values]))
+
+
 def _holds_arrays(types: set[type]) -> bool:
     return any(hasattr(each, "shape") and not issubclass(each, np.generic) for each in types)
 
@@ -116,7 +118,7 @@ def _table(torch: Any, name: Any, lists: list[Any], leaves: set[type]) -> Any:
     except ValueError:
         raise RuntimeError(  # As torch does for arrays.
             f"The lists in the field {name!r} must be of equal size to make a tensor. "
-            "Pad them, as collate(pad_collate) does with token ids, or give collate a function."
+            "Pad them, as collate(pad_collate) does, or give collate a function."
         ) from None
 
 
@@ -202,42 +204,3 @@ def _arguments(stage: _Collate) -> dict[str, Any]:
     return {
         name: value for name, value in display.field_values(stage).items() if value is not default_collate
     }
-
-
-def pad_collate(samples: Sequence[Any], pad: int = 0) -> dict[str, Any]:
-    """For `collate`: pad id sequences, or rows with `input_ids`, on the right to the longest.
-
-    It gives `input_ids`, `attention_mask` and `labels` as int64 tensors. Labels are the rows' own, or else
-    the ids, and -100 on padding and where a mask such as `assistant_masks` is 0. Masks are padded with 0,
-    and rows' other fields are collated as usual. For another `pad`, pass
-    `functools.partial(pad_collate, pad=...)`.
-    """
-    ids = [id_array(token_ids(sample)) for sample in samples]
-    rows = [sample if isinstance(sample, Mapping) else {"input_ids": sample} for sample in samples]
-    batch = {
-        "input_ids": _padded(ids, pad),
-        "attention_mask": _padded([[1] * len(each) for each in ids], 0),
-        "labels": _padded(list(map(labels_of, rows, ids)), IGNORED),
-    }
-    for name, values in _columns(rows).items():
-        if name == "input_ids" or (name == "labels" and any(map(is_sequence, values))):
-            continue
-        if name == "attention_mask" or name in LOSS_MASKS:  # A null stands for no mask.
-            values = [
-                [1] * len(each) if mask is None else mask for mask, each in zip(values, ids, strict=True)
-            ]
-            batch[name] = _padded(values, 0)
-        elif name in _PER_TOKEN and is_sequence(values[0]):
-            batch[name] = _padded(list(map(id_array, values)), 0)
-        elif all(is_token_mask(name, mask, len(each)) for mask, each in zip(values, ids, strict=True)):
-            batch[name] = _padded(values, 0, np.result_type(*map(np.asarray, values)))
-        elif name != "labels" or any(value is not None for value in values):
-            batch |= default_collate([{name: value} for value in values])
-    return batch
-
-
-def _padded(rows: Sequence[Any], value: int, dtype: DTypeLike = np.int64) -> Any:
-    table = np.full((len(rows), max(map(len, rows))), value, dtype)
-    for line, row in zip(table, rows, strict=True):
-        line[: len(row)] = np.asarray(row)
-    return require("torch", "torch", "pad_collate()").from_numpy(table)

@@ -1,6 +1,7 @@
 """Which of a row's tokens are real and which are learned, as its masks and labels say."""
 
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from contextlib import suppress
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.typing import NDArray
 
 from asyncdata.errors import brief
 from asyncdata.order.randomness import Ints
-from asyncdata.stages.row_fields import id_array
+from asyncdata.stages.row_fields import get_field, id_array, token_ids
 
 Flags: TypeAlias = NDArray[np.bool_]
 
@@ -18,6 +19,9 @@ IGNORED = -100
 _MASKED = "action assistant assistant_tokens completion label labels loss response target train"
 LOSS_MASKS = frozenset(f"{name}_{ending}" for name in _MASKED.split() for ending in ("mask", "masks"))
 """The fields in which trainers write 1 for a token that is learned, and 0 for one that is not."""
+
+CHAT_MASK = "assistant_masks"
+"""The one that comes from a chat template."""
 
 _WEIGHTS = frozenset({"loss_weight", "loss_weights", "token_weights"})
 _LABELS = frozenset({"label", "label_ids", "targets", "target_ids"})
@@ -48,28 +52,70 @@ def attended(row: Mapping[Any, Any], length: int) -> Flags | None:
     return None if mask is None else _per_token("attention_mask", mask, length).astype(np.bool_)
 
 
-def labels_of(row: Mapping[Any, Any], ids: Ints) -> Ints:
-    """The row's own labels, or else its ids, with `IGNORED` wherever one of its masks says so."""
+def labels_of(row: Mapping[Any, Any], ids: Ints, mask: Hashable = None) -> Ints:
+    """The row's own labels, or else its ids, with `IGNORED` wherever one of its masks says so.
+
+    `mask` names the only loss mask that counts.
+    """
     has_own = is_sequence(row.get("labels"))
     labels = id_array(row["labels"]) if has_own else ids
     # Other labels, such as a translation, have their padding elsewhere.
     if (real := attended(row, len(ids))) is not None and (not has_own or are_ids(labels, ids)):
         labels = np.where(real, labels, IGNORED)
+    if mask is not None:
+        value = get_field(row, mask)
+        return labels if value is None or mask == "labels" else _masked(labels, mask, value)
     for name, value in row.items():
         if name in LOSS_MASKS and value is not None:
-            mask = _per_token(name, value, len(labels))
-            if ((mask != 0) & (mask != 1)).any():
-                raise ValueError(f"{name} must be 0 or 1 for each token, not {brief(value)}.")
-            labels = np.where(mask, labels, IGNORED)
-        elif name == "attention_mask" or name in _UNRELATED or has_own:
+            labels = _masked(labels, name, value)
+        elif name in ("input_ids", "attention_mask") or name in _UNRELATED or has_own:
             continue
-        elif is_token_mask(name, value, len(ids)) or _weighs_tokens(name, value, len(ids)):
+        elif (is_token_mask(name, value, len(ids)) and not _is_of_another_field(row, name)) or _weighs_tokens(
+            name, value, len(ids)
+        ):
             raise ValueError(
                 f"The field {name!r} may mark the tokens to learn, or those to leave out. Give the row a "
                 "'loss_mask' in its place, with 1 for those to learn, or its own 'labels', or remove "
-                "the field."
+                f"the field. pack also takes mask={name!r}."
             )
     return labels
+
+
+def _is_of_another_field(row: Mapping[Any, Any], name: str) -> bool:
+    """As `chosen_attention_mask` is, which only by chance has the length of `input_ids`."""
+    stem = name.removesuffix("_attention_mask")
+    return stem != name and any(key != name and str(key).startswith(stem) for key in row)
+
+
+def _masked(labels: Ints, name: Any, value: Any) -> Ints:
+    mask = _per_token(name, value, len(labels))
+    learned = mask.astype(np.bool_)
+    if np.count_nonzero(mask != learned):
+        raise ValueError(f"{name} must be 0 or 1 for each token, not {brief(value)}.")
+    return np.where(learned, labels, IGNORED)
+
+
+def labelled(item: Any, mask: Hashable = None, keep_padding: bool = False) -> tuple[Ints, Ints]:
+    """The ids and labels of a document that is to be joined to others. They may be the same array."""
+    if type(item) is np.ndarray or not isinstance(item, Mapping):
+        ids = id_array(item)
+        if mask is not None:
+            raise TypeError(
+                f"mask={mask!r} needs rows with that field, not ids alone. Pass into='input_ids' to tokenize."
+            )
+        return ids, ids
+    ids = id_array(token_ids(item))
+    if is_sequence(own := item.get("labels", 0)) and len(own) != len(ids) and IGNORED not in own:
+        item, own = {**item, "labels": None}, None  # They describe the whole document, as its topics do.
+    labels = labels_of(item, ids, mask)
+    if is_sequence(own) and not are_ids(labels, ids):
+        raise ValueError(
+            "Packing labels every token with itself or -100, and would lose this row's own labels. "
+            "Remove them."
+        )
+    if not keep_padding and (real := attended(item, len(ids))) is not None:
+        return ids[real], labels[real]
+    return ids, labels
 
 
 def are_ids(labels: Ints, ids: Ints) -> bool:
@@ -78,7 +124,14 @@ def are_ids(labels: Ints, ids: Ints) -> bool:
 
 
 def _per_token(name: str, value: Any, length: int) -> NDArray[Any]:
-    mask = np.asarray(value)
+    mask = _as_array(value)
     if mask.shape != (length,) or mask.dtype.kind not in "biuf":
         raise ValueError(f"{name} must have one number for each of the {length} tokens, not {brief(value)}.")
     return mask
+
+
+def _as_array(mask: Any) -> NDArray[Any]:
+    if type(mask) is list:
+        with suppress(TypeError, ValueError):  # Several times quicker than NumPy, for small whole numbers.
+            return np.frombuffer(bytearray(mask), np.uint8)
+    return np.asarray(mask)

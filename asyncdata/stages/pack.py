@@ -1,7 +1,7 @@
 """Documents into blocks of a fixed length."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import aclosing
 from dataclasses import replace
 from functools import partial
@@ -22,8 +22,9 @@ from asyncdata.runtime.executor import Step
 from asyncdata.runtime.seeds import Seed
 from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Measure, Prepare
-from asyncdata.stages.masks import IGNORED, are_ids, attended, is_sequence, labels_of
-from asyncdata.stages.row_fields import cut, id_array, joined, token_ids
+from asyncdata.stages.masks import IGNORED, labelled
+from asyncdata.stages.pack_whole import PackWhole, WholeDocuments
+from asyncdata.stages.row_fields import cut, joined
 
 _CHUNK_TOKENS = 1 << 19
 
@@ -35,6 +36,10 @@ def pack(
     tail: Literal["pad", "drop"] = "pad",
     pad: int | None = None,
     position_ids: bool = False,
+    split: bool = True,
+    buffer: int = 1000,
+    mask: Hashable = None,
+    overlong: Literal["raise", "cut", "skip"] = "raise",
 ) -> Stage[Any, dict[str, Any]]:
     """Join id sequences, or rows with `input_ids`, and cut them into blocks of `length`.
 
@@ -48,18 +53,33 @@ def pack(
         tail: What becomes of a lane's last, short block. Its padding has the label -100.
         pad: The id of that padding. The default is `eos`, or else 0.
         position_ids: Add that field, which counts from 0 again at each document and each block.
+        split: False keeps each document whole, by best fit, and pads the rest of each block. Blocks then
+            always have `position_ids`, and each document's first label is -100.
+        buffer: With `split=False`, how many documents are fitted together.
+        mask: The field that has 1 for each token to learn, and 0 for the others. No other loss mask counts.
+        overlong: With `split=False`, what becomes of a document that is longer than a block, with its `eos`.
     """
+    checks.choice("pack's overlong", overlong, ("raise", "cut", "skip"))
+    buffer, mask = checks.whole("pack's buffer", buffer), checks.key("pack's mask", mask)
     checks.choice("pack's tail", tail, ("pad", "drop"))
     eos = None if eos is None else checks.whole("pack's eos", eos, least=0)
     pad = None if pad is None else checks.whole("pack's pad", pad, least=None)
-    whole = _Pack(checks.whole("pack's length", length), eos, tail, pad, bool(position_ids))
-    return Stage(_Documents(_document, whole=whole), whole)
+    length = checks.whole("pack's length", length)
+    if not split:
+        fitting = PackWhole(length, eos, tail, pad, buffer, mask, overlong)
+        return Stage(WholeDocuments(PackWhole.document, whole=fitting), fitting)
+    if overlong != "raise":
+        raise ValueError(
+            "pack's overlong is for split=False. Otherwise a long document spans several blocks."
+        )
+    whole = _Pack(length, eos, tail, pad, bool(position_ids), mask)
+    return Stage(_Documents(partial(_document, mask), whole=whole), whole)
 
 
 @operator
 class _Documents(Prepare):
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
-        fn = partial(_document, keep_padding=True) if ctx.all_tokens else _document
+        fn = partial(self.fn, keep_padding=True) if ctx.all_tokens else self.fn
         return replace(self.step_of(fn, ctx, seed), concurrency=None)
 
 
@@ -71,22 +91,10 @@ class _Masked(NamedTuple):
     """The places of the tokens that are not."""
 
 
-def _document(item: Any, keep_padding: bool = False) -> Ints | _Masked:
-    if type(item) is np.ndarray:
-        return id_array(item)
-    ids = id_array(token_ids(item))
-    if not isinstance(item, Mapping):
+def _document(mask: Hashable, item: Any, keep_padding: bool = False) -> Ints | _Masked:
+    ids, labels = labelled(item, mask, keep_padding)
+    if labels is ids:
         return ids
-    if is_sequence(own := item.get("labels", 0)) and len(own) != len(ids) and IGNORED not in own:
-        item = {**item, "labels": None}  # They describe the whole document, as its topics do.
-    if (labels := labels_of(item, ids)) is ids:
-        return ids
-    if not are_ids(labels, ids):
-        raise ValueError(
-            "pack labels every token with itself or -100, and would lose this row's own labels. Remove them."
-        )
-    if not keep_padding and (real := attended(item, len(ids))) is not None:
-        ids, labels = ids[real], labels[real]
     ignored = np.flatnonzero(labels != ids)
     return _Masked(ids, ignored) if len(ignored) else ids
 
@@ -106,6 +114,7 @@ class _Pack(Operator):
     tail: str = "pad"
     pad: int | None = None
     position_ids: bool = False
+    mask: Hashable = None
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         torch = await ctx.resources.threads.run(require, "torch", "torch", "pack()")

@@ -1,6 +1,8 @@
 """The fields of a row, which is a dict, or a tuple or list by number, and its token ids."""
 
+import struct
 from collections.abc import Iterable, Mapping, Sized
+from contextlib import suppress
 from itertools import pairwise
 from typing import Any
 
@@ -55,6 +57,9 @@ def token_count(item: Any) -> int:
 
 
 def id_array(ids: Any) -> Ints:
+    if type(ids) is list and ids and type(ids[0]) is int:
+        with suppress(struct.error):  # Quicker than NumPy, which first looks for the type.
+            return np.frombuffer(bytearray(struct.pack(f"{len(ids)}q", *ids)), _INT64)
     if isinstance(ids, str):
         raise TypeError("Expected token ids, not text. Put tokenize before this stage.")
     array = np.frombuffer(ids, np.uint8) if isinstance(ids, bytes) else np.asarray(ids)

@@ -25,8 +25,9 @@ from asyncdata.pipeline.skip import OnError
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.seeds import Seed
+from asyncdata.stages.chat import ChatTemplate, conversation_in
 from asyncdata.stages.map import Map
-from asyncdata.stages.masks import LOSS_MASKS
+from asyncdata.stages.masks import CHAT_MASK, LOSS_MASKS
 from asyncdata.stages.row_fields import cut, get_field, id_array, joined, token_ids, with_field
 
 _ROWS = (dict, tuple, list, Mapping)
@@ -45,10 +46,13 @@ def tokenize(
 ) -> Stage[Any, Any]:
     """Turn each text into a NumPy array of int64 ids, without truncation or padding.
 
+    A list of messages goes through the tokenizer's chat template, and gives a row with `input_ids` and
+    `assistant_masks`, so that only the assistant's tokens are learned.
+
     Args:
         tokenizer: One from `tokenizers` or transformers, which is given many texts at once, or a function
             from one text to its ids. A state notices a change of the former, but not of a function.
-        field: Where a row has its text. Plain strings need none.
+        field: Where a row has its text. Plain strings need none. A row without `text` gives its `messages`.
         into: Give a copy of each row with the ids in this field, instead of the ids alone.
         special_tokens: Whether the tokenizer adds its own, such as `[CLS]`. Those that a text already
             begins or ends with, as after a chat template, are not added again.
@@ -94,6 +98,10 @@ class _Encoder:
                     if bare and full[start : start + len(bare)] == bare:
                         return full[:start], full[start + len(bare) :]
         return [], []
+
+    @cached_property
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer)
 
     @property
     def concurrency(self) -> int:
@@ -182,6 +190,27 @@ class _Tokenize(Map):
         return Step(id(self), self.name, many, self.concurrency, bulk=True)
 
     def _many(self, items: list[Any], keep_doubles: bool = False) -> list[Any]:
+        chats = [None if type(item) is str else conversation_in(item, self.field) for item in items]
+        texts = [item for item, chat in zip(items, chats, strict=True) if chat is None]
+        if len(texts) == len(items):
+            return self._texts(items, keep_doubles)
+        found = iter(self._texts(texts, keep_doubles) if texts else ())
+        return [
+            next(found) if chat is None else self._chat(item, chat)
+            for item, chat in zip(items, chats, strict=True)
+        ]
+
+    def _chat(self, item: Any, messages: Any) -> dict[Any, Any]:
+        ids, mask = self.fn.template.encode(messages, item)
+        if self.into is None:
+            return {"input_ids": ids, CHAT_MASK: mask}
+        if item is not messages and not isinstance(item, Mapping):
+            raise TypeError(
+                "A tuple has no place for the assistant's mask. Make it a dict, or leave out into=."
+            )
+        return {**({"messages": item} if item is messages else item), self.into: ids, CHAT_MASK: mask}
+
+    def _texts(self, items: list[Any], keep_doubles: bool) -> list[Any]:
         found = self.fn([self._text(item) for item in items])
         if not keep_doubles:
             found = self.fn.without_doubles(found)
@@ -208,7 +237,16 @@ class _Tokenize(Map):
             "tokenizer": self.fn.digest,
             "special_tokens": self.fn.special_tokens,
             "field": str(self.field),
-        }
+        } | self._template
+
+    @property
+    def _template(self) -> dict[str, Json]:
+        """Any row may turn out to have messages."""
+        return {"chat_template": digest} if (digest := self.fn.template.digest) else {}
+
+    def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
+        """A state that names no template has used none."""
+        return saved if "chat_template" in saved else saved | self._template
 
 
 @display.arguments.register
