@@ -15,7 +15,11 @@ ROOT = Path(__file__).resolve().parent
 PARALLEL = ["--numprocesses=3", "--dist=worksteal", "-m", "not slow"]
 STORAGE_TESTS = ["tests/storage", "tests/pipelines/test_reading.py"]
 AZURE_TESTS = [*STORAGE_TESTS, "tests/slow/test_azure_access.py"]
-TRAINER_TESTS = ["tests/slow/test_trainers.py", "tests/slow/test_only_pytorch_lightning.py"]
+TRAINER_TESTS = [
+    "tests/slow/test_trainers.py",
+    "tests/slow/test_fine_tuning.py",
+    "tests/slow/test_only_pytorch_lightning.py",
+]
 PROJECT = nox.project.load_toml(ROOT / "pyproject.toml")["project"]
 EXTRAS = PROJECT["optional-dependencies"]
 
