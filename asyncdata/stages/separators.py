@@ -8,6 +8,7 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, Part
 from asyncdata.sources.items import Items
 from asyncdata.sources.records import Records
+from asyncdata.stages.masks import CHAT_MASK
 from asyncdata.stages.tokenize import Tokenize
 
 _IN_ORDER = frozenset({"take", "skip", "repeat", "concat"})
@@ -39,7 +40,7 @@ def default_eos(source: Node) -> int | None:
 
 def is_chat(item: Any) -> bool:
     """Whether a row came from a chat template, which has ended it as the model expects."""
-    return type(item) is dict and "assistant_masks" in item
+    return type(item) is dict and CHAT_MASK in item
 
 
 def gives_windows(node: Node) -> bool:

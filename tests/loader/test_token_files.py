@@ -263,3 +263,9 @@ def test_a_manifest_of_megatron_files(tmp_path):
     for name in "", "*.bin":
         cli.main(["index", str(data / name), "--manifest", str(tmp_path / "data.manifest")])
         assert_gives(tmp_path / "data.manifest", None, whole(documents), tmp_path / "index")
+
+
+def test_whole_documents_end_with_one_eos_too():
+    texts = tokenized(["w5", "w6</s>"])
+    chat = tokenized(["w7"]) | ad.map(lambda ids: {"input_ids": ids, "assistant_masks": [0, 1]})
+    assert field(ad.concat(texts, chat) | ad.pack(8, split=False)) == [[BOS, 5, EOS, BOS, 6, EOS, BOS, 7]]
