@@ -105,6 +105,13 @@ def test_texts_and_chats_mix_and_a_bad_chat_can_be_skipped():
     assert (len(text), [chat["assistant_masks"].sum() for chat in chats]) == (3, [9, 9])
 
 
+def test_whole_texts_end_with_one_eos_and_chats_with_their_templates_end():
+    words, rows = tokenizer(), [{"text": "ab"}, {"text": "c</s>"}, {"messages": CHAT[1:3]}]
+    [block] = ad.items(rows) | ad.tokenize(words) | ad.pack(60, split=False, pad=0)
+    chat = words.apply_chat_template(CHAT[1:3], tokenize=False)
+    assert words.decode(block["input_ids"][block["input_ids"] != 0]) == f"<s>ab</s><s>c</s>{chat}"
+
+
 def test_the_date_in_a_template_never_changes():
     words = tokenizer("{{ strftime_now('%Y-%m-%d') }}" + CHATML)
     [row] = ad.items([CHAT]) | ad.tokenize(words)
