@@ -16,6 +16,7 @@ from benchmarks import (
     resuming,
     small_source,
     steps,
+    tables,
     workers,
 )
 
@@ -23,6 +24,7 @@ BENCHMARKS = {
     "decoding": decoding.rate,
     "shuffled": random_access.shuffled,
     "blocks": blocks.blocks,
+    "tables": tables.tables,
     "lookups": random_access.lookups,
     "resize": random_access.resize,
     "accuracy": accuracy.accuracy,

@@ -418,6 +418,12 @@ def access_for(url: str, format: Format) -> type[RecordAccess]:
         )
     if isinstance(format, Megatron):
         return _MegatronWindowAccess if format.tokens.length else _MegatronDocumentAccess
+    if isinstance(format, Parquet) and (format.filters or format.batch_rows):
+        raise FormatError(
+            f"Records numbers all the rows of {redact(url)} one by one, so it takes neither filters nor "
+            "batch_rows. Use read(urls, Parquet(...), shuffle=True), or leave those out and put filter or "
+            "batch after items."
+        )
     known = (access for kind, access in _ACCESSES.items() if isinstance(format, kind))
     return RecordAccess if is_users_code(format) else next(known, RecordAccess)
 

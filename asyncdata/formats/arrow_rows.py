@@ -58,13 +58,13 @@ def decoding(source: Source, offset: int, what: str) -> Iterator[None]:
         raise
     except pyarrow().ArrowNotImplementedError as error:
         raise damage(
-            source, offset, f"{what} has something that pyarrow cannot read ({_reason(error)})."
+            source, offset, f"{what} has something that pyarrow cannot read ({reason(error)})."
         ) from None
     except (pyarrow().ArrowException, *_FAILURES) as error:
-        raise damage(source, offset, f"{what} is corrupt or cut short ({_reason(error)}).") from None
+        raise damage(source, offset, f"{what} is corrupt or cut short ({reason(error)}).") from None
 
 
-def _reason(error: Exception) -> str:
+def reason(error: Exception) -> str:
     return " ".join(str(error).split())[:300]
 
 
@@ -79,21 +79,29 @@ class RowMaker:
             try:
                 self._reshapers[name] = reshaper(schema.field(name))
             except _FAILURES as error:
-                problem = f"column {name!r} cannot be read: {_reason(error)}. Leave it out with columns=."
+                problem = f"column {name!r} cannot be read: {reason(error)}. Leave it out with columns=."
                 raise damage(source, 0, problem) from None
 
     def rows(self, batch: Any, first: int, wanted: range, offset: int, limit: MemoryLimit) -> Parsed:
         """The `wanted` rows of a batch that lies at `offset`, and whose first has the number `first`."""
         batch.validate(full=True)
-        stop = min(wanted.stop, first + len(batch))
-        for start in range(max(first, wanted.start), stop, _STEP_ROWS):
-            yield from self._step(
-                batch.slice(start - first, min(_STEP_ROWS, stop - start)), start, offset, limit
+        start, stop = max(first, wanted.start), min(wanted.stop, first + len(batch))
+        if start < stop:
+            yield from self.some(
+                batch.slice(start - first, stop - start), range(start + 1, stop + 1), offset, limit
             )
 
-    def _step(self, part: Any, first: int, offset: int, limit: MemoryLimit) -> Parsed:
+    def some(self, batch: Any, cursors: Sequence[int], offset: int, limit: MemoryLimit) -> Parsed:
+        """All rows of a valid batch, which need not be neighbours in the file."""
+        for start in range(0, len(batch), _STEP_ROWS):
+            yield from self._step(
+                batch.slice(start, _STEP_ROWS), cursors[start : start + _STEP_ROWS], offset, limit
+            )
+
+    def _step(self, part: Any, cursors: Sequence[int], offset: int, limit: MemoryLimit) -> Parsed:
         """Rows that are too large together, or of which one cannot be made, are taken in smaller parts."""
         sizes = {name: python_size(part.column(name)) for name in self._names}
+        first = cursors[0] - 1
         count, size, most = len(part), sum(sizes.values()), step_bytes(_STEP_BYTES)
         if size > (min(most, limit.allowed) if count > 1 else limit.allowed):
             largest = max(sizes, key=sizes.__getitem__)
@@ -101,13 +109,13 @@ class RowMaker:
         else:
             made = self._make(part, first)
         if isinstance(made, list):
-            yield RecordChunk(made, range(first + 1, first + count + 1))
+            yield RecordChunk(made, cursors)
         elif count == 1:
             yield damage(self._source, offset, made)
         else:
             step = max(1, count // max(2, size // most + 1))
             for start in range(0, count, step):
-                yield from self._step(part.slice(start, step), first + start, offset, limit)
+                yield from self._step(part.slice(start, step), cursors[start : start + step], offset, limit)
 
     def _make(self, part: Any, first: int) -> list[dict[str, Any]] | str:
         rows: list[dict[str, Any]] = [{} for _ in range(len(part))]
@@ -116,7 +124,7 @@ class RowMaker:
             try:
                 values = column.to_pylist()  # to_numpy would import pandas.
                 if name in self._with_nanoseconds:
-                    _check_nanoseconds(column)
+                    check_nanoseconds(column)
                 if reshape := self._reshapers[name]:
                     values = list(map(reshape, values))
             except MemoryError:
@@ -124,7 +132,7 @@ class RowMaker:
             except (pyarrow().ArrowException, *_FAILURES) as error:
                 return (
                     f"row {first} has a value in column {name!r}, of type {str(column.type)[:200]}, "
-                    f"that Python cannot hold ({_reason(error)}). Store it as another type, or leave it "
+                    f"that Python cannot hold ({reason(error)}). Store it as another type, or leave it "
                     "out with columns=."
                 )
             for row, value in zip(rows, values, strict=True):
@@ -132,7 +140,7 @@ class RowMaker:
         return rows
 
 
-def _check_nanoseconds(column: Any) -> None:
+def check_nanoseconds(column: Any) -> None:
     """Raise for the values that `to_pylist` changes without a word."""
     for leaf in leaves(column):
         if getattr(leaf.type, "unit", None) == "ns":

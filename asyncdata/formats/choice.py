@@ -1,5 +1,6 @@
 """Choosing a format, by name or by a file's extension."""
 
+import copy
 import re
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,7 @@ from asyncdata.formats.base import Format, is_built_in, without_query
 from asyncdata.formats.compression import CODECS, Compressed, Gzipped
 from asyncdata.formats.csv import Csv, Tsv
 from asyncdata.formats.custom import Parser
+from asyncdata.formats.hive import Partitioning
 from asyncdata.formats.json import Json, Jsonl
 from asyncdata.formats.npy import Npy
 from asyncdata.formats.parquet import Parquet
@@ -102,6 +104,23 @@ def decoded(url: str, format: Format) -> Format:
     named = split_extension(without_query(url).rpartition("/")[2])[1] is Gzipped
     own = isinstance(format, Parser) or not is_built_in(format)
     return format if named or own or isinstance(format, Gzipped) else Gzipped(format)
+
+
+def parquet_in(format: Format | None) -> Parquet | None:
+    """The format itself, or the one inside its compression, if that is Parquet."""
+    while isinstance(format, Compressed | Zipped):
+        format = format.inner
+    return format if isinstance(format, Parquet) else None
+
+
+def with_partitioning(format: Format, partitioning: Partitioning | None) -> Format:
+    """A copy that makes columns of its files' folders, if it is one that can."""
+    if not (partitioning and parquet_in(format)):
+        return format
+    if isinstance(format, Compressed | Zipped):
+        return replace(format, inner=with_partitioning(format.inner, partitioning))
+    object.__setattr__(format := copy.copy(format), "_partitioning", partitioning)
+    return format
 
 
 def settles(format: Format, saved: str | None, may_renumber: bool) -> bool:

@@ -64,7 +64,7 @@ class ColumnChunk:
         self._dictionary: _Page | None = None
         self._prefixed: list[_Page] = []
         self.usual = self._values * self._width
-        """About what all of it decodes to."""
+        """About what all of it decodes to. States with `batch_rows` depend on how it is worked out."""
         for page in self._pages if leaf.physical_type == "BYTE_ARRAY" else ():
             self._count_strings(page)
 
@@ -213,7 +213,7 @@ def _pages(data: memoryview, values: int) -> Iterator[_Page]:
             yield _Page(kind, size, data[start : reader.at], details)
 
 
-def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int) -> int:
+def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int, most: int = _BATCH_ROWS) -> int:
     """The rows of a batch that is usually a few MiB and never over `allowed`, or else `OverLimit`."""
     if (size := sum(chunk.largest_page for chunk in chunks)) > allowed:
         raise OverLimit(f"a page of column {max(chunks, key=lambda chunk: chunk.largest_page).name!r}", size)
@@ -225,7 +225,7 @@ def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int) -> int:
         return step
 
     decoded = sum(chunk.usual for chunk in chunks)
-    usual = max(1, min(_BATCH_ROWS, rows * _BATCH_BYTES // max(1, decoded)))
+    usual = max(1, min(most, rows * _BATCH_BYTES // max(1, decoded)))
     if sum(chunk.most(max(1, usual // _SLOW_RATIO)) for chunk in chunks) > allowed // 2:
         for chunk in chunks:
             chunk.look_closer(allowed)

@@ -17,6 +17,7 @@ from asyncdata.pipeline.segment import Batcher
 from asyncdata.runtime.metrics import PLACE_RECORDS, Meters, Stopwatch
 from asyncdata.sources.items import Items
 from asyncdata.sources.read import Read
+from asyncdata.sources.row_batches import RowBatches
 from asyncdata.stages.mix import Mix
 from asyncdata.stages.take import shuffles
 
@@ -95,6 +96,8 @@ def _ratio(node: Node, source: Node, meters: Meters) -> float:
 def _draws(node: Node, draw: _Draw, meters: Meters) -> Iterator[tuple[Node, _Draw]]:
     """What a draw from a stage is for each of its sources."""
     stage = node.operator
+    if isinstance(stage, RowBatches):  # Its source counts runs of rows, and no later stage would improve it.
+        return
     if not node.inputs and draw.items and meters.of(node).items:
         yield node, draw
     if stage.name == "shuffle":  # An item is delayed by up to twice the buffer.

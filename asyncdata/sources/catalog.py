@@ -29,6 +29,7 @@ from asyncdata.runtime.loop import Resources
 from asyncdata.sources.index_folder import IndexFolder, is_index_file
 from asyncdata.sources.indexing import IndexedFile, Indexer
 from asyncdata.sources.manifests import find_files
+from asyncdata.sources.partitions import partitioned
 from asyncdata.sources.read import Read
 from asyncdata.sources.token_files import format_in, unopened
 from asyncdata.storage import File, Listing, is_local, origin_of, public_url
@@ -80,6 +81,7 @@ class Catalog:
         catalog._real_versions, content = await run(_digest_versions, listing), ""
         if not catalog.loose:
             await read.check_listing(listing, resources)
+            await run(partitioned, listing, read.urls, read.format)
             origins = await run(lambda: {origin_of(file.url): file for file in listing})
             endpoints = {
                 origin: await storage.endpoint(file)

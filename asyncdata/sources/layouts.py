@@ -15,6 +15,7 @@ from asyncdata.formats.choice import EXTENSIONS, split_extension
 from asyncdata.order.shares import spread
 from asyncdata.runtime.signals import gather
 from asyncdata.runtime.threads import Threads
+from asyncdata.sources.partitions import PARTITIONS
 from asyncdata.storage import Listing, Storage, absolute, folder_of, origin_of, scheme_of
 from asyncdata.storage.backends.base import Query
 from asyncdata.storage.file import common_start
@@ -42,7 +43,6 @@ _HUB_SPLIT = re.compile(r"(?:^|/)(\w+)-\*-of-\*[^/]*$")
 _PLAIN_GLOB = re.compile(r"(?:\*\*/)?\*+[^*?\[/]*")
 _MOST_SPELLED = 4
 
-_PARTITIONS = re.compile(r"(?:(?<=/)[^/]+=[^/]*/)+$")
 _MOST_TABLES, _LEVELS_ABOVE = 32, 3
 
 
@@ -175,7 +175,7 @@ async def _check_log(storage: Storage, folder: str, log: _Log) -> None:
 
 def _with_parents(folder: str) -> list[str]:
     """A folder without Hive's partitions, and those above it that other partitions may lie in."""
-    folders = [_PARTITIONS.sub("", folder)]
+    folders = [PARTITIONS.sub("", folder)]
     levels = 0 if scheme_of(folder) == "hf" else _LEVELS_ABOVE  # The Hub counts requests.
     while len(folders) <= levels and len(parent := folder_of(folders[-1][:-1])) > len(origin_of(folder)):
         folders.append(parent)

@@ -11,7 +11,7 @@ from asyncdata import checks
 from asyncdata.errors import FormatError, is_web, printable, warn
 from asyncdata.formats import Format, Source, check_format, format_for
 from asyncdata.formats.base import Blanks
-from asyncdata.formats.choice import settles
+from asyncdata.formats.choice import parquet_in, settles
 from asyncdata.formats.placeholders import accepts_html
 from asyncdata.order.blocks import Block, BlockTable, LaneBlocks
 from asyncdata.pipeline.chunks import After, Chunks, Json, Position
@@ -31,6 +31,8 @@ from asyncdata.sources.kept_files import KeptRead, KeptSource, keep_bytes
 from asyncdata.sources.kept_records import BytesSource
 from asyncdata.sources.layouts import check_layouts
 from asyncdata.sources.parsers import Parsers
+from asyncdata.sources.partitions import partitioned
+from asyncdata.sources.row_batches import RowBatches
 from asyncdata.sources.span_meter import SpanMeter
 from asyncdata.sources.token_files import format_in, paired, unopened
 from asyncdata.sources.watch import Watch, check_watch
@@ -62,7 +64,8 @@ def read(
         format: A name such as "jsonl", a format object, or a function from a binary file to its
             records. By default each file's extension tells it.
         shuffle: Read blocks of all files in a new random order each epoch. A block's records keep their
-            order, so follow it with `shuffle(n)`. A file that cannot be entered midway is one block.
+            order, so follow it with `shuffle(n)`, except with `Parquet(batch_rows=)`, whose rows it shuffles
+            itself. A file that cannot be entered midway is one block.
         block_size: About how large a block is, in bytes or as text such as "4MiB". The default is 1.75 MiB,
             less for little data, and at least a row group.
         shuffle_files: Read whole files in a new random order each epoch, instead of name order.
@@ -90,7 +93,7 @@ def read(
     options = check_access("read", storage_options, transfer, urls := check_urls(urls))
     if watch is not None:
         seconds = check_watch(watch, urls, shuffle, shuffle_files, interleave)
-        return Pipeline(Node(Watch(urls, options, transfer, check_format(format), seconds, on_error)))
+        return _pipeline(Watch(urls, options, transfer, check_format(format), seconds, on_error), False)
     source = Read(
         urls,
         options,
@@ -102,7 +105,14 @@ def read(
         bool(shuffle),
         block_size,
     )
-    return Pipeline(Node(source))
+    return _pipeline(source, source.shuffle)
+
+
+def _pipeline(source: "Read | Watch", shuffle: bool) -> Pipeline[Any]:
+    node, parquet = Node(source), parquet_in(source.format)
+    if parquet and parquet.batch_rows:
+        node = Node(RowBatches(parquet.batch_rows, shuffle), (node,))
+    return Pipeline(node)
 
 
 @operator
@@ -123,7 +133,7 @@ class Read(FileSource, Downloader):
                 f"{self!r} has one file, so shuffle_files=True does nothing. Pass shuffle=True instead, "
                 "which shuffles the blocks of a file that is not compressed as a whole."
             )
-        return listing
+        return await resources.threads.run(partitioned, listing, self.urls, self.format)
 
     async def data_files(self, listing: Listing, resources: Resources) -> Listing:
         """Those that hold records, without those that only describe them."""

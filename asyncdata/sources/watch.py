@@ -21,7 +21,8 @@ from asyncdata import checks
 from asyncdata.errors import StateError, StorageError, is_web, redact
 from asyncdata.formats import Format, format_for
 from asyncdata.formats.base import Blanks, can_enter
-from asyncdata.formats.choice import decoded, settles
+from asyncdata.formats.choice import decoded, settles, with_partitioning
+from asyncdata.formats.hive import Partitioning
 from asyncdata.order.blocks import Block
 from asyncdata.order.randomness import derive
 from asyncdata.order.shares import share
@@ -36,6 +37,7 @@ from asyncdata.sources.files import FileSource
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.layouts import check_layouts
 from asyncdata.sources.parsers import Parsers
+from asyncdata.sources.partitions import partitioning_below
 from asyncdata.sources.span_meter import SpanMeter
 from asyncdata.storage import Listing, scheme_of
 from asyncdata.storage.arrivals import Arrival, Arrivals, Key, Look, key_of
@@ -103,6 +105,7 @@ class Watch(FileSource, Downloader):
         mark, taken = (state[0], _Taken(*state[1:])) if state else (True, _Taken(place=place))
         if state:
             taken = _resumed(taken, mark is True, look, place, arrivals.root)
+        partitioning = partitioning_below(arrivals.root, self.urls)
         budget, idle = ErrorBudget(ctx, self, self.on_error), time.monotonic()
         while True:
             first = _first_unread(look, taken.key, mark is True)
@@ -110,7 +113,9 @@ class Watch(FileSource, Downloader):
                 opened = mark is not True
                 takens = list(accumulate(files[opened:], _Taken.plus, initial=taken))[not opened :]
                 start = mark if opened else None
-                async with aclosing(self._read(ctx, files, takens, start, look, budget)) as chunks:
+                async with aclosing(
+                    self._read(ctx, files, takens, start, look, budget, partitioning)
+                ) as chunks:
                     async for chunk in chunks:
                         yield chunk
                 mark, taken, idle = True, takens[-1], time.monotonic()
@@ -139,6 +144,7 @@ class Watch(FileSource, Downloader):
         start: Json,
         look: Look,
         budget: ErrorBudget,
+        partitioning: Partitioning,
     ) -> Chunks:
         """The lane's parts of some files, the first of them from the mark `start`."""
         ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, 1, ctx.meter)
@@ -149,7 +155,7 @@ class Watch(FileSource, Downloader):
         def open(span: int, mark: Json) -> FileReader:
             number, part = parts[span]
             file = files[number].file
-            format = format_for(file.url, self.format)
+            format = with_partitioning(format_for(file.url, self.format), partitioning)
             format = decoded(file.url, format) if file.url in look.gzipped else format
             if part and format.blocks == "bytes" and not format.splittable and can_enter(format):
                 return opener.open(file, Block(number, part, None), format, mark)

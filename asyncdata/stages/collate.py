@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import partial
 from itertools import chain
 from typing import Any, Unpack, overload
@@ -12,6 +12,7 @@ import numpy as np
 from asyncdata.errors import brief, require
 from asyncdata.pipeline import display
 from asyncdata.pipeline.context import Demand, RunContext
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.type_variables import Out
@@ -19,6 +20,8 @@ from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Bytes, address_o
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.pickling import is_plain_tensor
 from asyncdata.runtime.seeds import Seed
+from asyncdata.sources.row_batches import RowBatches
+from asyncdata.stages.columns import tensors_of
 from asyncdata.stages.map import Map, Options
 from asyncdata.stages.row_fields import MissingField
 
@@ -35,7 +38,8 @@ def collate(fn: Callable[..., Any] | None = None, **options: Unpack[Options]) ->
     """Turn each list of samples into one batch, with `fn` or else much as torch's `default_collate` does.
 
     Dicts must all have the same fields. A field with a None stays a list. A field that holds a list of
-    numbers or strings is one value, with the batch as its first axis.
+    numbers or strings is one value, with the batch as its first axis. After `Parquet(batch_rows=)`, it
+    turns the arrays of each item into tensors.
     """
     if fn is None and options.get("resource"):
         raise TypeError("collate's resource is for a function of your own, and it has been given none.")
@@ -180,8 +184,17 @@ def _as_tensor(torch: Any, buffers: BufferPool, memory: Bytes) -> Any:
 class _Collate(Map):
     name = "collate"
     fn: Callable[..., Any]
+    takes_columns: bool = field(default=False, repr=False)
+    """Whether a dict is a whole batch. Elsewhere it is a sample that no `batch` has come after."""
+
+    def following(self, source: Node) -> Map:
+        if self.fn is default_collate and any(isinstance(each, RowBatches) for each in source.operators()):
+            return Map.following(replace(self, takes_columns=True), source)
+        return super().following(source)
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
+        if self.takes_columns:
+            return self.step_of(partial(tensors_of, default_collate), ctx, seed)
         if self.fn is default_collate and self.executor == "thread":
             return self.step_of(partial(default_collate, buffers=ctx.resources.buffers), ctx, seed)
         return super().step(ctx, seed)

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from typing import Any, TypeVar, overload
 
 from asyncdata.errors import StateError
+from asyncdata.formats.choice import parquet_in
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Origin, Position
 from asyncdata.pipeline.context import RunContext
@@ -206,6 +207,10 @@ def _changes(node: Node, shortest: bool, path: tuple[str, ...] = ()) -> Iterator
     elif isinstance(stage, Measure):  # Its items' keys or lengths decide.
         yield stage.whole, (stage.whole, node.inputs)
     elif isinstance(stage, Read):
+        if (parquet := parquet_in(stage.format)) and parquet.filters:
+            yield stage, (stage.urls, parquet.filters)
+        if parquet and parquet.batch_rows and (stage.random or (stage.interleave or 1) > 1):
+            yield stage, parquet.describe()  # The order depends on the columns' size too.
         if stage.random or (stage.interleave or 1) > 1:  # The order depends on each file's count of records.
             yield stage, (stage.urls, stage.describe(False) | {"format": None}, path)
     elif shuffles(stage) and (shortest or isinstance(stage, Stream)):  # The order depends on the length.

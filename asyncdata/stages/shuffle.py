@@ -13,6 +13,7 @@ from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node, Upstream, at
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.stages.columns import has_unshuffled_rows
 
 _MOST_BUFFER = 1 << 60  # Keys are 64-bit integers.
 
@@ -62,6 +63,13 @@ class _Shuffle(Operator):
         keys, indexes = plan.rest(source.count)
         for start in range(0, len(keys), step):
             yield release(keys[start : start + step], indexes[start : start + step])
+
+    def check(self, source: Node) -> None:
+        if self.buffer and has_unshuffled_rows(source):
+            raise ValueError(
+                "After Parquet(batch_rows=), shuffle would move whole batches, and each would keep the same "
+                "neighbouring rows. Pass shuffle=True to read instead, which shuffles the rows."
+            )
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"buffer": self.buffer}

@@ -153,9 +153,11 @@ class Listing(Sequence[File]):
         expansions: Where the files were not named one by one.
         gzipped: The URLs that have `Content-Encoding: gzip`, where the store tells.
         facts: What the maker of a manifest has found out about all the files.
+        partitioning: The columns that its reader has found in the names of the folders.
     """
 
     token_files = TokenFiles()
+    partitioning: Any = None
 
     def __init__(
         self,
@@ -179,6 +181,7 @@ class Listing(Sequence[File]):
     def _with_rows(self, rows: Rows) -> "Listing":
         listing = Listing(self.table, rows, self.root)
         listing.gzipped, listing.token_files = self.gzipped, self.token_files
+        listing.partitioning = self.partitioning
         return listing
 
     def __len__(self) -> int:

@@ -233,7 +233,8 @@ class MappedListing(Listing):
         self.facts, self._summary = table.header["facts"], table.header["summary"]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return MappedListing, (self.table,), {"content": self.content, "token_files": self.token_files}
+        found = {"content": self.content, "token_files": self.token_files, "partitioning": self.partitioning}
+        return MappedListing, (self.table,), found
 
     def __len__(self) -> int:
         return int(self._summary["count"])

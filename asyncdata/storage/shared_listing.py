@@ -38,14 +38,14 @@ class SharedListing:
                 self._table = ManifestTable(file, getattr(listing.table, "url", None))
         assert self._table.file
         path = f"{folder}/{self._table.file.fileno()}"
-        return _mapped, (path, self._table.url, listing.content, listing.token_files)
+        return _mapped, (path, self._table.url, listing.content, listing.token_files, listing.partitioning)
 
 
 def _same(listing: Listing) -> Listing:
     return listing
 
 
-def _mapped(path: str, url: str | None, content: list[str | None] | None, token_files: TokenFiles) -> Listing:
+def _mapped(path: str, url: str | None, content: list[str | None] | None, token_files: TokenFiles, partitioning: Any) -> Listing:
     listing = MappedListing(ManifestTable(open(path, "rb"), url))  # noqa: SIM115
-    listing.content, listing.token_files = content, token_files
+    listing.content, listing.token_files, listing.partitioning = content, token_files, partitioning
     return listing
