@@ -73,7 +73,7 @@ def to_tensors(folder: Path, scale: float) -> Iterator[str]:
     for group, size in (100_000, 4096), (100_000, 256), (10_000, 1024), (1 << 20, 4096):
         pq.write_table(table, path := folder / "floats.parquet", row_group_size=group)
         ways = [partial(_pyarrows, path, size), *(partial(_ours, path, size, each) for each in (False, True))]
-        rounds = [list(map(_rates, ways)) for _ in range(3)]
+        rounds = [list(map(_rates, ways)) for _ in range(5)]
         theirs, *ours = (
             [*map(statistics.median, zip(*way, strict=True))] for way in zip(*rounds, strict=True)
         )

@@ -78,11 +78,11 @@ def from_numbers(numbers: Ints) -> Any:
 
 
 def to_arrays(column: Any, field: Any, size: int) -> list[Any]:
-    """`to_array` for each `size` rows."""
-    starts = range(0, len(column), size)
+    """`to_array` for each `size` rows of a chunked column. Plain numbers are copied only once."""
+    starts, column = range(0, len(column), size), pyarrow().concat_arrays(column.chunks)
     if not column.null_count and (dtype := _dtype(column.type)) is not None:
-        whole = _view(column, dtype)
-        return [whole[start : start + size].copy() for start in starts]
+        whole = np.require(_view(column, dtype), requirements="W")
+        return [whole[start : start + size] for start in starts]
     return [to_array(column.slice(start, size), field) for start in starts]
 
 

@@ -46,7 +46,6 @@ _SMALL_STEP = 1 << 20
 A local row group is let go of once it is checked, and read again page by page, through a buffer."""
 _BUFFER = 64 << 10
 _RELEASE_EVERY = 8
-_STEP_ROWS, _ARRAY_STEP_ROWS = 4096, 65536
 _LAST_MICROSECOND = (2**63 - 1) // 1000
 """The last that can be counted in nanoseconds, in the year 2262."""
 
@@ -268,9 +267,8 @@ class Parquet(IndexedFormat[_Footer]):
                 ColumnChunk(leaf, held.rest(start), codec, values, len(group.rows))
                 for leaf, (start, codec, values) in zip(index.leaves.values(), group.chunks, strict=True)
             ]
-            most = _ARRAY_STEP_ROWS if self.batch_rows else _STEP_ROWS
             try:
-                step = rows_at_once(chunks, len(group.rows), limit.allowed, most)
+                step = rows_at_once(chunks, len(group.rows), limit.allowed, bool(self.batch_rows))
             except OverLimit as error:
                 raise damage(source, offset, limit.refusal(*error.args)) from None
             pages = sum(
@@ -353,7 +351,10 @@ def _with_partition(batch: Any, partition: dict[str, Any]) -> Any:
 
 def _plain(batch: Any) -> Any:
     """Without what differs among files of the same types: dictionaries, and a ban on nulls."""
-    pa, fields, columns = pyarrow(), list(batch.schema), batch.columns
+    pa, fields = pyarrow(), list(batch.schema)
+    if all(field.nullable and not isinstance(field.type, pa.DictionaryType) for field in fields):
+        return batch
+    columns = batch.columns
     for place, field in enumerate(fields):
         if isinstance(field.type, pa.DictionaryType):
             columns[place] = columns[place].dictionary_decode()

@@ -15,6 +15,8 @@ from asyncdata.formats.arrow_sizes import pyarrow
 from asyncdata.formats.thrift import STRUCT, ThriftReader
 
 _BATCH_BYTES, _BATCH_ROWS = 4 << 20, 4096
+_ARRAY_BYTES, _ARRAY_ROWS = 16 << 20, 1 << 17
+"""Rows that stay in arrays cost so little that the time for each batch would outweigh them."""
 _SLOW_RATIO = 32
 """Batches that are so many times smaller than usual cost more time than a closer look."""
 
@@ -213,7 +215,7 @@ def _pages(data: memoryview, values: int) -> Iterator[_Page]:
             yield _Page(kind, size, data[start : reader.at], details)
 
 
-def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int, most: int = _BATCH_ROWS) -> int:
+def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int, as_arrays: bool = False) -> int:
     """The rows of a batch that is usually a few MiB and never over `allowed`, or else `OverLimit`."""
     if (size := sum(chunk.largest_page for chunk in chunks)) > allowed:
         raise OverLimit(f"a page of column {max(chunks, key=lambda chunk: chunk.largest_page).name!r}", size)
@@ -225,7 +227,8 @@ def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int, most: int =
         return step
 
     decoded = sum(chunk.usual for chunk in chunks)
-    usual = max(1, min(most, rows * _BATCH_BYTES // max(1, decoded)))
+    most, size_at_once = (_ARRAY_ROWS, _ARRAY_BYTES) if as_arrays else (_BATCH_ROWS, _BATCH_BYTES)
+    usual = max(1, min(most, rows * size_at_once // max(1, decoded)))
     if sum(chunk.most(max(1, usual // _SLOW_RATIO)) for chunk in chunks) > allowed // 2:
         for chunk in chunks:
             chunk.look_closer(allowed)

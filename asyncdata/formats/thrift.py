@@ -21,12 +21,7 @@ class ThriftReader:
         if depth > _MOST_DEPTH:
             raise ValueError("it is nested too deeply")
         if kind == STRUCT:
-            fields, field = {}, 0
-            while head := self._byte():
-                field = field + (head >> 4) if head >> 4 else self.value(_I16, depth)
-                if head & 15 > _FALSE:  # A flag has no bytes of its own.
-                    fields[field] = self.value(head & 15, depth + 1)
-            return fields
+            return self._struct(depth)
         if kind in (_LIST, _SET):
             head = self._byte()
             count = self.number() if head >> 4 == 15 else head >> 4
@@ -38,6 +33,32 @@ class ThriftReader:
         if self.at > len(self._data):
             raise ValueError("it ends within a field")
         return None
+
+    def _struct(self, depth: int) -> dict[int, Any]:
+        """Most fields are numbers or short strings. Calls for those would double the time of a footer."""
+        data, at, field, fields = self._data, self.at, 0, dict[int, Any]()
+        while head := data[at]:
+            at, kind = at + 1, head & 15
+            if head > 15:
+                field += head >> 4
+            else:
+                self.at = at
+                field, at = self.signed(), self.at
+            if _I16 <= kind <= _I64:
+                number, shift = data[at] & 127, 7
+                while data[at] > 127:
+                    if shift > 63:
+                        raise ValueError("it has a number without an end")
+                    at += 1
+                    number, shift = number | (data[at] & 127) << shift, shift + 7
+                fields[field], at = (number >> 1) ^ -(number & 1), at + 1
+            elif kind == _BINARY and data[at] < 128:
+                fields[field], at = None, at + 1 + data[at]
+            elif kind > _FALSE:  # A flag has no bytes of its own.
+                self.at = at
+                fields[field], at = self.value(kind, depth + 1), self.at
+        self.at = at + 1
+        return fields
 
     def _byte(self) -> int:
         self.at += 1

@@ -55,9 +55,10 @@ class RowBatches(Operator):
             rows = window.rows if ended else window.rows // self.size * self.size
             if not rows:
                 return
-            key = ctx.key("rows", ctx.lane, number) if self.shuffle else None
-            order = None if key is None else await ctx.resources.threads.run(_permutation, key, rows)
-            table = await ctx.resources.threads.run(window.table, rows, order)
+            table, order = window.table(rows), None
+            if self.shuffle:
+                key = ctx.key("rows", ctx.lane, number)
+                table, order = await ctx.resources.threads.run(_shuffled, table, key)
             places = window.places(order) if source.origins else None
             step = _CHUNK_BATCHES * self.size
             for start in range(given * self.size, rows, step):
@@ -120,9 +121,8 @@ class _Window:
         """Where each run begins among its rows, and where the last ends."""
         return np.cumsum([-self._passed, *(len(run.numbers) for run in self._runs)])
 
-    def table(self, rows: int, order: Ints | None) -> Any:
-        table = pyarrow().concat_tables([run.table for run in self._runs]).slice(self._passed, rows)
-        return table if order is None else table.take(from_numbers(order))
+    def table(self, rows: int) -> Any:
+        return pyarrow().concat_tables([run.table for run in self._runs]).slice(self._passed, rows)
 
     def places(self, order: Ints | None) -> list[tuple[str, int]]:
         places = [(run.url, number) for run in self._runs for number in run.numbers.tolist()][self._passed :]
@@ -153,19 +153,18 @@ def _conformed(run: RowRun, schema: Any, url: str) -> RowRun:
     return RowRun(run.table.select(schema.names).cast(schema), run.url, run.numbers, run.row_bytes)
 
 
-def _permutation(key: int, size: int) -> Ints:
+def _shuffled(table: Any, key: int) -> tuple[Any, Ints]:
     """Random bits above each index are sorted several times as fast as `argsort` orders the bits alone."""
-    indexes, low = np.arange(size, dtype=np.uint64), np.uint64((1 << size.bit_length()) - 1)
+    indexes, low = np.arange(len(table), dtype=np.uint64), np.uint64((1 << len(table).bit_length()) - 1)
     order: Ints = (np.sort(draw(key, indexes) & ~low | indexes) & low).astype(np.int64)
-    return order
+    return table.take(from_numbers(order)), order
 
 
 def _batches(table: Any, size: int) -> list[dict[str, Any]]:
     columns = []
     for field, column in zip(table.schema, table.columns, strict=True):
         try:
-            whole = column.chunk(0) if column.num_chunks == 1 else pyarrow().concat_arrays(column.chunks)
-            columns.append(to_arrays(whole, field, size))
+            columns.append(to_arrays(column, field, size))
         except (pyarrow().ArrowException, ValueError, OverflowError) as error:
             raise Unreadable(
                 f"Parquet(batch_rows=) cannot make an array of column {field.name!r}, of type {field.type} "

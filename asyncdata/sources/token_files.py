@@ -7,7 +7,7 @@ from typing import Any
 from asyncdata.errors import StorageError
 from asyncdata.formats import Format, Source, Tokens, format_for
 from asyncdata.formats.access import HeldSource
-from asyncdata.formats.choice import decoded
+from asyncdata.formats.choice import decoded, with_partitioning
 from asyncdata.formats.megatron import Megatron
 from asyncdata.formats.tokens import MEGATRON_MAGIC, has_magic
 from asyncdata.order.shares import spread
@@ -57,7 +57,7 @@ def format_in(listing: Listing, url: str, format: Format | None, open: Callable[
     """The format of a listed file. `open` gives the bytes of its index, if it has one."""
     if (index := listing.token_files.indexes.get(url)) and url not in listing.gzipped:
         return Megatron(format if isinstance(format, Tokens) else Tokens(), open(index))
-    format = format_for(url, format)
+    format = with_partitioning(format_for(url, format), listing.partitioning)
     return decoded(url, format) if url in listing.gzipped else format
 
 
