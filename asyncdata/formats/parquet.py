@@ -236,7 +236,7 @@ class Parquet(IndexedFormat[_Footer]):
 
         def find_groups() -> list[RowGroup]:
             # The footer's own total of rows is not used: some writers get it wrong. Each group's is checked.
-            groups = row_groups(footer, list(fetched), file.size)
+            groups = row_groups(footer, list(fetched), {i: fetched[i] for i in filtered}, file.size)
             if not self.filters:
                 return groups
             with _filtering(source, schema):

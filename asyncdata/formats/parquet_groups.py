@@ -22,6 +22,11 @@ _GROUPS = 4
 _COLUMNS, _ROWS = 1, 3
 _DETAILS = 3
 _CODEC, _VALUES, _STORED, _DATA_PAGE, _DICTIONARY_PAGE = 4, 5, 7, 9, 11
+_TYPE, _STATISTICS, _SIZES = 1, 12, 16
+_BOUNDS = 1, 2, 5, 6
+_STRING_BYTES, _REPETITIONS, _DEFINITIONS = 1, 2, 3
+_TYPES = "BOOLEAN", "INT32", "INT64", "INT96", "FLOAT", "DOUBLE", "BYTE_ARRAY", "FIXED_LEN_BYTE_ARRAY"
+_WIDTHS = 1, 4, 8, 12, 4, 8, 0, 0
 
 
 class RowGroup(NamedTuple):
@@ -37,14 +42,19 @@ class RowGroup(NamedTuple):
         return sum(stop - start for start, stop in self.spans)
 
 
-def row_groups(footer: bytes, chosen: list[int], file_size: int) -> list[RowGroup]:
-    """pyarrow could tell where they lie too, but its accessors abort the process on some corrupt footers."""
+def row_groups(footer: bytes, chosen: list[int], filtered: dict[int, Any], file_size: int) -> list[RowGroup]:
+    """pyarrow could tell where they lie too, but its accessors abort the process on some corrupt footers.
+
+    `filtered` has the leaves whose statistics it is going to look at, by number.
+    """
     groups, first = [], 0
     for number, fields in enumerate(ThriftReader(footer).value(STRUCT, 0)[_GROUPS]):
         if (count := fields[_ROWS]) < 0:
             raise ValueError(f"row group {number} has {count} rows")
         if not count and any(column.get(_DETAILS, {}).get(_VALUES) for column in fields[_COLUMNS]):
             raise ValueError(f"row group {number} has values but no rows")
+        for leaf, column in filtered.items():
+            _check_statistics(fields[_COLUMNS][leaf][_DETAILS], column)
         chunks = [fields[_COLUMNS][leaf][_DETAILS] for leaf in chosen] if count else []
         spans: list[tuple[int, int]] = []
         for start, size in sorted((_start(chunk), chunk[_STORED]) for chunk in chunks):
@@ -58,6 +68,20 @@ def row_groups(footer: bytes, chosen: list[int], file_size: int) -> list[RowGrou
         groups.append(RowGroup(number, range(first, first + count), spans, places))
         first += count
     return groups
+
+
+def _check_statistics(chunk: dict[int, Any], leaf: Any) -> None:
+    """Raise for those on which pyarrow would abort."""
+    kind, bounds, sizes = _TYPES.index(leaf.physical_type), chunk.get(_STATISTICS, {}), chunk.get(_SIZES, {})
+    width = _WIDTHS[kind] or (leaf.length if leaf.physical_type != "BYTE_ARRAY" else 0)
+    levels = {_REPETITIONS: leaf.max_repetition_level, _DEFINITIONS: leaf.max_definition_level}
+    if (
+        chunk[_TYPE] != kind
+        or any(len(bounds[each]) < width for each in _BOUNDS if each in bounds)
+        or any(len(sizes.get(each, ())) not in (0, most + 1) for each, most in levels.items())
+        or (_STRING_BYTES in sizes and leaf.physical_type != "BYTE_ARRAY")
+    ):
+        raise ValueError(f"the statistics of column {leaf.path!r} do not fit its type")
 
 
 def _start(chunk: dict[int, Any]) -> int:

@@ -9,7 +9,7 @@ _TRUE, _FALSE, _BYTE, _I16, _I32, _I64, _DOUBLE, _BINARY, _LIST, _SET, _MAP, STR
 class ThriftReader:
     """Enough of Thrift to check a footer, since a corrupt one must raise and never reach pyarrow's accessors.
 
-    A struct is a dict of fields by number. Only integers, lists and structs are kept.
+    A struct is a dict of fields by number. Anything but integers, lists and structs stays bytes.
     """
 
     def __init__(self, data: bytes | memoryview, at: int = 0) -> None:
@@ -32,7 +32,7 @@ class ThriftReader:
         self.at += size
         if self.at > len(self._data):
             raise ValueError("it ends within a field")
-        return None
+        return self._data[self.at - size : self.at]
 
     def _struct(self, depth: int) -> dict[int, Any]:
         """Most fields are numbers or short strings. Calls for those would double the time of a footer."""
@@ -53,7 +53,7 @@ class ThriftReader:
                     number, shift = number | (data[at] & 127) << shift, shift + 7
                 fields[field], at = (number >> 1) ^ -(number & 1), at + 1
             elif kind == _BINARY and data[at] < 128:
-                fields[field], at = None, at + 1 + data[at]
+                fields[field], at = data[at + 1 : (end := at + 1 + data[at])], end
             elif kind > _FALSE:  # A flag has no bytes of its own.
                 self.at = at
                 fields[field], at = self.value(kind, depth + 1), self.at

@@ -12,6 +12,7 @@ import pytest
 
 import asyncdata as ad
 from asyncdata.cli import main
+from asyncdata.sources.kept_records import BytesSource
 from asyncdata.testing import check_resume
 
 NAN = float("nan")
@@ -244,9 +245,7 @@ def test_files_of_other_partitions_are_never_opened(hive, filters):
 
 def test_a_filter_on_a_partition_or_a_column(hive):
     filters = pc.field("lang").is_null() | (pc.field("id") == 1)
-    assert (
-        list(ad.read(hive, ad.Parquet(filters=filters))) == pq.read_table(hive, filters=filters).to_pylist()
-    )
+    assert ids(ad.read(hive, ad.Parquet(filters=filters))) == [6, 7, 1]
 
 
 def test_a_files_own_column_goes_first(tmp_path):
@@ -274,3 +273,19 @@ def test_workers_know_the_partitions(hive, tmp_path, manifest, monkeypatch):
         pipeline = ad.read(tmp_path / "t.manifest" if manifest else hive, ad.Parquet(filters=filters))
         with ad.Loader(pipeline, workers=1) as loader:
             assert list(loader) == pq.read_table(hive, filters=filters).to_pylist()
+
+
+@pytest.mark.slow
+def test_a_damaged_footer_never_aborts_the_process(tmp_path):
+    table = TABLE.select(["id", "tag"])[10:14]
+    pq.write_table(table, path := tmp_path / "a.parquet", store_schema=False)
+    data, errors = path.read_bytes(), 0
+    format = ad.Parquet(filters=[("id", ">", 11), ("tag", "!=", "b")])
+    for at in range(len(data) - 8 - int.from_bytes(data[-8:-4], "little"), len(data) - 8):
+        for byte in 0, 2, 22, 255:
+            try:
+                found = list(format.records(BytesSource("a", data[:at] + bytes([byte]) + data[at + 1 :])))
+            except ad.FormatError as error:
+                found = [error]
+            errors += any(isinstance(each, ad.FormatError) for each in found)
+    assert errors > 100

@@ -9,6 +9,8 @@ from table_cases import FOLDER, cases
 
 import asyncdata as ad
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*have been written since")  # A checkout renews the times.
+
 HERE = Path(__file__).parent
 SAVED = json.loads((HERE / "saved_states/tables-1/states.json").read_text())
 
