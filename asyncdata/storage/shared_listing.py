@@ -45,7 +45,9 @@ def _same(listing: Listing) -> Listing:
     return listing
 
 
-def _mapped(path: str, url: str | None, content: list[str | None] | None, token_files: TokenFiles, partitioning: Any) -> Listing:
+def _mapped(
+    path: str, url: str | None, content: list[str | None] | None, token_files: TokenFiles, partitioning: Any
+) -> Listing:
     listing = MappedListing(ManifestTable(open(path, "rb"), url))  # noqa: SIM115
     listing.content, listing.token_files, listing.partitioning = content, token_files, partitioning
     return listing

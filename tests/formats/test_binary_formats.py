@@ -377,7 +377,9 @@ def test_a_range_of_tokens_fetches_the_announced_bytes_and_little_else():
     assert source.asked == [(0, 4096), format.first_range(50_000, 60_000), (60_000, 60_128)]
 
 
-@pytest.mark.parametrize("arguments", [("float32", 4), ("uint17", 4), ("u2", 4, 4), ("uint16", 0), ("u2", 1.5)])
+@pytest.mark.parametrize(
+    "arguments", [("float32", 4), ("uint17", 4), ("u2", 4, 4), ("uint16", 0), ("u2", 1.5)]
+)
 def test_tokens_checks_its_arguments(arguments):
     with pytest.raises((TypeError, ValueError), match=r"Tokens\("):
         Tokens(*arguments)
