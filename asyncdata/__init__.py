@@ -31,6 +31,7 @@ from asyncdata.stages.pack import pack
 from asyncdata.stages.padding import pad_collate
 from asyncdata.stages.prefetch import prefetch
 from asyncdata.stages.repeat import repeat
+from asyncdata.stages.schedule import Schedule
 from asyncdata.stages.shuffle import shuffle
 from asyncdata.stages.split import split
 from asyncdata.stages.take import enumerate, skip, take
@@ -58,6 +59,7 @@ __all__ = [
     "Parser",
     "Pipeline",
     "Records",
+    "Schedule",
     "Skip",
     "Stage",
     "StateError",

@@ -7,6 +7,7 @@ from functools import partial
 
 from asyncdata.errors import StateError
 from asyncdata.loader.state import State, batch_sizes
+from asyncdata.order.dealer import LaneState
 from asyncdata.pipeline.chunks import Json, Position
 from asyncdata.pipeline.context import SourceInfo, differ
 from asyncdata.pipeline.node import Node
@@ -78,7 +79,7 @@ def adapt(state: State, node: Node, fingerprint: Json, infos: Mapping[Operator, 
     move, changed = matcher.match(old, new, node)
     if position.at is not None:
         matcher.refuse_rewinding(old, new, node)
-    if changed and (ended := sum(reached is None for reached in (position.at or {}).values())):
+    if changed and (ended := sum(not reached for reached in (position.at or {}).values())):
         matcher.notes.append(
             f"{ended} lanes have ended, and read no share of anything new until the next epoch."
         )
@@ -90,10 +91,7 @@ def adapt(state: State, node: Node, fingerprint: Json, infos: Mapping[Operator, 
     for note in matcher.notes:
         log.warning("Loading a state with strict=False: %s", note)
     try:
-        at = position.at and {
-            lane: got and [got[0], move(got[1]), *([] if recounted else got[2:4])]
-            for lane, got in position.at.items()
-        }
+        at = position.at and {lane: _moved_lane(got, move, recounted) for lane, got in position.at.items()}
     except (LookupError, TypeError, ValueError) as error:
         raise StateError(
             f"The state is damaged: a position is not what its stage saves ({error!r})."
@@ -102,6 +100,13 @@ def adapt(state: State, node: Node, fingerprint: Json, infos: Mapping[Operator, 
     return replace(state, pipeline=fingerprint).with_position(
         at=at, data=data, contents=None, fillers={} if changed else position.fillers
     )
+
+
+def _moved_lane(lane: LaneState, move: Move, recounted: bool) -> LaneState:
+    if not isinstance(lane, list):
+        return None if lane is None else replace(lane, position=move(lane.position))
+    reach = [] if recounted else [[given, move(position)] for given, position in lane[4:]]
+    return [lane[0], move(lane[1]), *([] if recounted else lane[2:4]), *reach]
 
 
 class _Matcher:
@@ -183,7 +188,7 @@ class _Matcher:
         kept = {name for name, move in zip(now, moves, strict=True) if move}
         before = {**old.arguments, "branches": [name if name in kept else None for name in was]}
         move = partial(_moved, partial(node.operator.adapt, before=before, changed=changed), moves)
-        return _unless_unsaved(old, move) if changed else move, changed
+        return _unless_unsaved(old, move) if changed else partial(_with_counts, node, move), changed
 
     def _has_same_data(self, old: _SavedStage, new: _SavedStage, operator: Operator) -> bool:
         if old.data is not None:
@@ -206,6 +211,12 @@ def _unless_unsaved(old: _SavedStage, move: Move) -> Move:
         return move(position)
 
     return checked if old.name == "stage" else move
+
+
+def _with_counts(node: Node, move: Move, position: Position) -> Position:
+    """A stage that has not changed still replays its mixtures as far as it has recorded."""
+    moved, counts = move(position), node.recorded(position, "counts")
+    return [*moved, {"counts": counts}] if counts else moved
 
 
 def _moved(own: Callable[[Json], Json], moves: list[tuple[int, Move] | None], position: Position) -> Position:

@@ -76,7 +76,7 @@ def _lanes(position: EpochPosition) -> list[list[Any]]:
         not lane or any(stop is None for stop in _stops(lane)) for lane in lanes
     ):
         return []
-    return list(filter(None, lanes))
+    return [lane for lane in lanes if lane]
 
 
 def _stops(lane: list[Any]) -> list[Any]:

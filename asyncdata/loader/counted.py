@@ -12,16 +12,19 @@ from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
 from functools import partial
 from itertools import accumulate
-from typing import Any
+from operator import add
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from asyncdata.errors import Error
 from asyncdata.loader.work import Call, InputCount, Work, is_work, makes_calls
 from asyncdata.order.clocks import ENDLESS, Clocks
+from asyncdata.order.phases import Phase, awaited, end_of, index_at
 from asyncdata.order.randomness import Ints, permute
 from asyncdata.pipeline.chunks import Json, Origin, Position
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.counts import counting_on, counts_at, extended, later_stages
 from asyncdata.pipeline.growth import steady_from
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import Batcher
@@ -34,6 +37,7 @@ from asyncdata.stages.concat_zip import Concat
 from asyncdata.stages.mix import Mix
 from asyncdata.stages.repeat import Repeat, in_round
 from asyncdata.stages.take import SkipFirst, Take
+from asyncdata.stages.token_counts import tokens_of_each
 from asyncdata.storage import masked, public_url
 
 _KEPT_ROUNDS = 4
@@ -71,9 +75,19 @@ def has_counted_batches(node: Node) -> bool:
 def is_steady(node: Node) -> bool:
     """Whether a counted pipeline is equally long in all epochs and rounds."""
     return not any(
-        (isinstance(stage, Mix) and stage.weights and stage.until.endswith("exhausted"))
+        (isinstance(stage, Mix) and stage.weighted and stage.until != "forever" and not stage.gives_each_once)
         or (isinstance(stage, Items) and stage.sampler and stage.random)
         for stage in node.operators()
+    )
+
+
+def _counts_steadily(node: Node) -> bool:
+    """Whether each source of a steady pipeline's mixtures also gives equally much in all rounds."""
+    return not any(
+        isinstance(later.operator, Take | SkipFirst | Mix) or getattr(later.operator, "drop_last", False)
+        for mixture in node.mixtures
+        if mixture.operator.random
+        for later in later_stages(node, mixture)
     )
 
 
@@ -218,13 +232,18 @@ class _Chained(Counted):
             for each, name, position in zip(node.inputs, node.operator.branches, positions, strict=True)
         ][self._first :]
         self._later = positions[self._first :]
+        self._passed = [*positions[: self._first]]
+        """What is kept of each input once it is passed."""
+        for each, opened in zip(node.inputs[self._first : -1], self._inputs, strict=False):
+            ends = each.mixtures and opened.length < ENDLESS
+            self._passed.append(counting_on(each, opened.position(opened.length)) if ends else None)
         self._starts = [0, *accumulate(each.length for each in self._inputs[:-1])]
         self.length = _total(each.length for each in self._inputs)
 
     def position(self, count: int) -> Position:
         at = max(0, bisect_left(self._starts, count) - 1)
         position = self._inputs[at].position(count - self._starts[at])
-        return [self._first + at, *[None] * (self._first + at), position, *self._later[at + 1 :]]
+        return [self._first + at, *self._passed[: self._first + at], position, *self._later[at + 1 :]]
 
     async def work(self, counts: Ints) -> Work:
         parts = np.searchsorted(self._starts, counts, side="right") - 1
@@ -242,7 +261,11 @@ class _Repeated(Counted):
         self._opened = counted(source, in_round(ctx, self._first, ctx.lane), position)
         self._kept: dict[int, Counted] = {}
         # The lengths of steady rounds repeat, as lanes take the shares in turn.
-        self._period = ctx.lanes if is_steady(source) else ENDLESS
+        held = any(counts[3] for counts in counts_at(source, position))
+        self._period = ctx.lanes if is_steady(source) and not held else ENDLESS
+        self._openings = {0: position}
+        """Where rounds open, from the first on: with what mixtures have counted before them."""
+        self._counts_repeat = self._period < ENDLESS and _counts_steadily(source)
         self._lead = max(1, steady_from(ctx, source.listers()) - self._first)
         """The rounds before the first period: the open one, and those before added files have joined."""
         self._starts = [0, self._opened.length]
@@ -267,9 +290,24 @@ class _Repeated(Counted):
         if not number:
             return self._opened
         if (found := self._kept.get(number)) is None:
-            found = counted(self._source, in_round(self._ctx, self._first + number, self._ctx.lane), None)
+            ctx = in_round(self._ctx, self._first + number, self._ctx.lane)
+            found = counted(self._source, ctx, self._opening(number) if self._source.mixtures else None)
             self._kept = dict([*self._kept.items(), (number, found)][-_KEPT_ROUNDS:])
         return found
+
+    def _opening(self, number: int) -> Position:
+        source, openings, lead = self._source, self._openings, self._lead
+        cycles, rest = divmod(number - lead, self._period)
+        if self._counts_repeat and number > lead + self._period:
+            first, second = self._opening(lead), self._opening(lead + self._period)
+            return extended(source, self._opening(lead + rest), first, second, cycles)
+        for earlier in range(len(openings) - 1, number):  # Another thread would only add the same ones.
+            round = self._round(earlier)
+            last = round.position(round.length if round.length < ENDLESS else 0)
+            openings[earlier + 1] = (
+                counting_on(source, last) if round.length or not earlier else openings[earlier]
+            )
+        return openings[number]
 
     def _start(self, number: int) -> int:
         """The items before a round."""
@@ -300,40 +338,91 @@ def _repeated(node: Node, ctx: RunContext, state: Json, position: Position) -> C
     return _Repeated(node.inputs[0], ctx, state, position, stage.times)
 
 
+class _Stretch(NamedTuple):
+    """The part of a mixture that lies in one phase."""
+
+    first: int
+    """The items before it."""
+    before: list[int]
+    """How many of those each source has given."""
+    since: int
+    given: list[int]
+    """Where the clocks begin."""
+    clocks: Clocks
+
+
 class _Mixed(Counted):
     def __init__(self, node: Node, ctx: RunContext, state: Json, *positions: Position) -> None:
-        stage: Any = node.operator
-        self._state = state = state or [[0, 1, False, None]] * len(positions)
+        stage = node.operator
+        assert isinstance(stage, Mix)
+        self._stage, self._tokens = stage, [tokens_of_each(each) for each in node.inputs]
+        self._entries, progress = stage.split(state)
+        self._progress = progress._replace(lanes=ctx.lanes)
         self._inputs = [
             _Repeated(each, replace(ctx, branch=(*ctx.branch, name)), mine[3], position, None)
-            for each, name, mine, position in zip(node.inputs, stage.names, state, positions, strict=True)
+            for each, name, mine, position in zip(
+                node.inputs, stage.names, self._entries, positions, strict=True
+            )
         ]
-        lengths = [each.first_length for each in self._inputs]
-        left = [
-            ENDLESS if stage.repeats else 0 if mine[2] else n for mine, n in zip(state, lengths, strict=True)
-        ]
-        keys = [ctx.key("mix", ctx.branch, name, ctx.lane) for name in stage.names]
-        self._clocks = clocks = Clocks(stage.weights, keys, [mine[0] for mine in state], left)
-        self.length = clocks.length
-        if (
-            stage.until.endswith("exhausted") and not node.endless
-        ):  # It ends at a source's turn without an item.
-            drawn = (i for i in range(len(state)) if not stage.weights or stage.weights[i])
-            ends = [
-                (clocks.time(i, lengths[i]), i) for i in drawn if lengths[i] < ENDLESS and not state[i][2]
-            ]
-            self.length = sum(clocks.before(*(max if stage.repeats else min)(ends))) if ends else 0
+        phases, self._stretches = stage.phases_with(progress.held), list[_Stretch]()
+        first, before = 0, [0] * len(positions)
+        while True:
+            phase = phases[index := index_at(phases, (progress.amount + first) * ctx.lanes)]
+            given = [0 if phase.start > progress.since else mine[0] for mine in self._entries]
+            clocks, length = self._clocks(ctx, phase, awaited(phases, index), given, before)
+            self._stretches.append(_Stretch(first, before, max(phase.start, progress.since), given, clocks))
+            if length < (most := end_of(phases, index, ctx.lanes) - progress.amount - first):
+                break
+            first, before = first + int(most), list(map(add, before, clocks.counts(int(most))))
+        self._firsts = [stretch.first for stretch in self._stretches]
+        self.length = _total([first, length])
+
+    def _clocks(
+        self, ctx: RunContext, phase: Phase, needed: list[int], given: list[int], before: list[int]
+    ) -> tuple[Clocks, int]:
+        """Those of a phase, and how many items the mixture would have left if no other phase followed."""
+        stage = self._stage
+        rest = {  # Of the first pass, for the sources that have not reached its end.
+            i: ENDLESS if source.first_length == ENDLESS else source.first_length - before[i]
+            for i, source in enumerate(self._inputs)
+            if not self._entries[i][2] and before[i] <= source.first_length
+        }
+        left = [ENDLESS if stage.repeats else rest.get(i, 0) for i in range(len(given))]
+        clocks = Clocks(phase.weights if stage.weighted else None, stage.keys(ctx, phase), given, left)
+        # With "exhausted", it ends at a source's turn without an item.
+        ends = [(clocks.time(i, n), i) for i, n in rest.items() if phase.weights[i] and n < ENDLESS]
+        if stage.until == "first_exhausted" and ends:
+            return clocks, sum(clocks.before(*min(ends)))
+        if stage.until == "all_exhausted" and len(ends) == sum(i in rest for i in needed):
+            return clocks, sum(clocks.before(*max(ends))) if ends else 0
+        return clocks, clocks.length
 
     def position(self, count: int) -> Position:
-        states, positions = [], []
-        for mine, source, given in zip(self._state, self._inputs, self._clocks.counts(count), strict=True):
-            round, position = source.position(given)
-            states.append([mine[0] + given, 1, mine[2] or given > source.first_length, round])
+        stretch = self._stretches[max(0, bisect_left(self._firsts, count) - 1)]
+        counts, progress = stretch.clocks.counts(count - stretch.first), self._progress
+        entries, positions, sources = [], [], []
+        for i, (source, (items, tokens, passes)) in enumerate(
+            zip(self._inputs, progress.sources, strict=True)
+        ):
+            round, position = source.position(given := stretch.before[i] + counts[i])
+            entries.append(
+                [stretch.given[i] + counts[i], 1, self._entries[i][2] or given > source.first_length, round]
+            )
             positions.append(position)
-        return [states, *positions]
+            sources.append([items + given, tokens + given * self._tokens[i], passes])
+        if not count:  # The phase that is due begins only with its first item.
+            entries = [[mine[0], *entry[1:]] for mine, entry in zip(self._entries, entries, strict=True)]
+        since = stretch.since if count else progress.since
+        progress = progress._replace(since=since, amount=progress.amount + count, sources=sources)
+        return [[*entries, progress.saved()], *positions]
 
     async def work(self, counts: Ints) -> Work:
-        sources, numbers = self._clocks.at(counts)
+        parts = np.searchsorted(self._firsts, counts, side="right") - 1
+        sources, numbers = np.empty_like(counts), np.empty_like(counts)
+        for part in np.unique(parts).tolist():
+            stretch, rows = self._stretches[part], parts == part
+            sources[rows], within = stretch.clocks.at(counts[rows] - stretch.first)
+            numbers[rows] = within + np.array(stretch.before)[sources[rows]]
         return await _by_part(sources, lambda at, rows: self._inputs[at].work(numbers[rows]))
 
 

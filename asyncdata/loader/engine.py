@@ -18,9 +18,11 @@ from asyncdata.loader.epochs import EpochCounter
 from asyncdata.loader.iterator import OVERTAKEN, EpochIterator
 from asyncdata.loader.live import refuse_seek
 from asyncdata.loader.rank_steps import knows_all
+from asyncdata.loader.reweighting import UnknownAmount, edits_of, reweighted
 from asyncdata.loader.run import Run
 from asyncdata.loader.seek import Probe, state_before
 from asyncdata.loader.settings import Settings
+from asyncdata.loader.source_stats import SourceStats, only_counts, source_stats
 from asyncdata.loader.state import (
     EpochPosition,
     State,
@@ -211,10 +213,19 @@ class Engine:
     def _restore(self, loaded: State, strict: bool) -> None:
         fingerprint, loaded = fingerprint_of(self.node), restated(loaded, self.node)
         before = loaded.pipeline
-        if not strict:
-            loaded = adapt(loaded, self.node, fingerprint, self.infos.whole)
-        if found := difference(loaded.pipeline, fingerprint, "in the state"):
+        edited, edits = edits_of(loaded, self.node)
+        if strict and (found := difference(edited.pipeline, fingerprint, "in the state")):
             raise StateError(f"The state is from another pipeline: {found}. strict=False loads what fits.")
+        if not strict:
+            edited = adapt(edited, self.node, fingerprint, self.infos.whole)
+        try:
+            loaded = reweighted(edited, self.node, edits, strict) if edits else edited
+        except UnknownAmount:
+            if strict:
+                raise
+            loaded = adapt(
+                loaded, self.node, fingerprint, self.infos.whole
+            )  # The stages after mix begin anew.
         sources = self.node.sources()
         for source in sources if strict and loaded.position.at and not loaded.position.contents else ():
             source.check_unconfirmed()
@@ -241,7 +252,7 @@ class Engine:
     def load(self, state: State, reason: str) -> None:
         self._stop(reason)
         self.last = Delivery(step_done=not state.position.within)
-        self.epochs = EpochCounter(state, self.settings.steps_per_epoch, loaded=True)
+        self.epochs = EpochCounter(state, self.settings.steps_per_epoch, loaded=True, node=self.node)
 
     def save(self, epochs: EpochCounter, local: bool) -> dict[str, str]:
         """It may be called from any thread, while the loader goes on."""
@@ -262,7 +273,14 @@ class Engine:
             if alone or state.position.lanes is None:
                 position = state.position.dealt_by(self.settings.dealer(state.position, ranks))
                 state = replace(state, position=replace(position, rank=ranks.rank if alone else None))
+        if at := state.position.at:
+            state = state.with_position(at={lane: only_counts(self.node, each) for lane, each in at.items()})
         return encode(state)
+
+    def sources(self) -> tuple[SourceStats, ...]:
+        if not self.node.mixtures or self._pending:  # That state's positions are still another pipeline's.
+            return ()
+        return source_stats(self.node, self.epochs.widest(), self.infos.whole)
 
     def close(self, reason: str) -> None:
         if loop := self._detach(reason):

@@ -5,9 +5,11 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeAlias
 
-from asyncdata.errors import StateError, warn
+from asyncdata.errors import Error, StateError, warn
+from asyncdata.loader.source_stats import after_epoch
 from asyncdata.loader.state import EpochPosition, State
 from asyncdata.pipeline.chunks import Json
+from asyncdata.pipeline.node import Node
 
 Delivered: TypeAlias = tuple[Callable[[int], EpochPosition], int, int, int]
 """A chunk's `after`, the `k` of the last batch from it, and the batches and whole steps since the start."""
@@ -18,9 +20,12 @@ class EpochCounter:
 
     Args:
         steps: The loader's `steps_per_epoch`, with which each pass goes on where the one before stopped.
+        node: The pipeline, if what its mixtures give is to be added up over the epochs.
     """
 
-    def __init__(self, start: State, steps: int | None, loaded: bool = False) -> None:
+    def __init__(
+        self, start: State, steps: int | None, loaded: bool = False, node: Node | None = None
+    ) -> None:
         self.now: tuple[State, Delivered | None] = start, None
         """Where the pass started, and its last batch. One assignment changes both, so it is never torn."""
         self.unanswered = False
@@ -29,7 +34,7 @@ class EpochCounter:
         """The next batch is not the one that follows the last in the same run."""
         self.data: Json = None
         """The summaries of the whole listings, once they are made."""
-        self._steps, self._loaded = steps, loaded
+        self._steps, self._loaded, self._node = steps, loaded, node
         self._chosen: int | None = None
         self._behind = False
         """The caller counts epochs from before the loaded state, which must not rewind an endless stream."""
@@ -76,6 +81,13 @@ class EpochCounter:
             skip=0 if delivered or steps else start.skip,
             position=after(k) if local else after(k).whole(),
         )
+
+    def widest(self) -> State:
+        """The job's state, or this rank's if the others' positions cannot be had."""
+        try:
+            return self.state()
+        except Error:
+            return self.state(local=True)
 
     def settle(self) -> None:
         """Work the position out now, so that it no longer depends on the run that it came from."""
@@ -142,6 +154,8 @@ class EpochCounter:
             skip = (0 if delivered or steps else start.skip) + (epoch - following) * self._steps
             position, last = start.position, last and (last[0], last[1], 0, 0)
         else:
+            if self._node and self._node.mixtures and not self._steps:
+                start = after_epoch(self._node, start, self.widest().position, ended=not early)
             skip, position, last = epoch * (self._steps or 0), EpochPosition(data=self.data), None
         self.jumped |= not self._steps or epoch != following
         self._loaded = self.unanswered = False

@@ -14,7 +14,7 @@ from asyncdata.loader.counted import counted, has_counted_batches
 from asyncdata.loader.delivery import Delivery, by_sample
 from asyncdata.loader.rank_steps import REPORT_EVERY, StepPosition, rank_steps
 from asyncdata.loader.state import LaneStates
-from asyncdata.order.dealer import Dealer, Hand, LaneState
+from asyncdata.order.dealer import Dealer, Hand, LaneState, as_ended
 from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Position, shifted
 from asyncdata.pipeline.context import Demand, Pace, RunContext
 from asyncdata.pipeline.node import Node
@@ -102,7 +102,8 @@ async def pass_over(
             if monotonic() > report:
                 log.info("%s steps are left to pass over.", f"{most - count:,}")
                 report = monotonic() + REPORT_EVERY
-    return count, dict.fromkeys(dealer.mine), False
+    last = reached() or {}
+    return count, {lane: as_ended(last.get(lane)) for lane in dealer.mine}, False
 
 
 async def _alone(lane: int, given: int, chunks: Chunks) -> Chunks:
@@ -149,7 +150,7 @@ async def _in_turn(dealer: Dealer, starts: LaneStates, open_lane: OpenLane, ahea
                 await lane.queue.wait()
                 lane.chunk, lane.used = lane.queue.take(), 0
                 if not lane.chunk:
-                    marks[heapq.heappop(turns)[1]] = partial(_given, None)
+                    marks[heapq.heappop(turns)[1]] = partial(_ended, marks[number])
                     continue
             batch, lane.due = lane.due, lane.hand.following(lane.due + 1)
             heapq.heapreplace(turns, (lane.hand.turn(lane.due), number))
@@ -171,6 +172,10 @@ async def _in_turn(dealer: Dealer, starts: LaneStates, open_lane: OpenLane, ahea
 
 def _given(state: T) -> T:
     return state
+
+
+def _ended(mark: _Mark) -> LaneState:
+    return as_ended(mark())
 
 
 def _reached(hand: Hand, given: int, after: After, k: int) -> LaneState:

@@ -109,7 +109,7 @@ class Loader(Generic[T_co]):
             node,
             SourceInfos(node, Asker(settings.ranks.find_group)),
             settings,
-            EpochCounter(start, settings.steps_per_epoch),
+            EpochCounter(start, settings.steps_per_epoch, node=node),
         )
 
     @property
@@ -185,6 +185,8 @@ class Loader(Generic[T_co]):
     def load_state_dict(self, state: Mapping[str, Any], strict: bool = True) -> None:
         """Make the next pass go on from `state`, with its seed and lanes.
 
+        The part of a `Schedule` that lies ahead may have been edited, and the resume is still exact.
+
         With `strict=False` the pipeline may have changed. Sources that are the same go on, those of a `mix`
         by name, and the others begin. That may lose or repeat up to a buffer of samples, and is logged.
 
@@ -196,9 +198,14 @@ class Loader(Generic[T_co]):
         self._engine.restore(decode(state), strict)
 
     def stats(self) -> Stats:
-        """Where this rank's time has gone since the loader was made, workers included."""
-        engine = self._engine
-        return stats_of(engine.node, engine.stopwatch, engine.settings.workers, engine.settings.global_batch)
+        """Where this rank's time has gone since the loader was made, workers included.
+
+        It also tells what each source of a `mix` has given so far, across epochs and resumes.
+        """
+        engine, settings = self._engine, self._engine.settings
+        return stats_of(
+            engine.node, engine.stopwatch, settings.workers, settings.global_batch, engine.sources()
+        )
 
     def __iter__(self) -> Iterator[T_co]:
         return checked_for_lightning(SyncEpochIterator(self._engine), self._engine, sys._getframe().f_back)

@@ -19,7 +19,7 @@ from asyncdata.loader.cut import Cut
 from asyncdata.loader.delivery import Delivery
 from asyncdata.loader.state import LaneStates
 from asyncdata.loader.work import Call, InputCount, Work, makes_calls, share_buckets
-from asyncdata.order.dealer import LaneState
+from asyncdata.order.dealer import LaneState, as_ended
 from asyncdata.order.steps import StepPlan
 from asyncdata.pipeline.chunks import (
     Chunk,
@@ -213,6 +213,7 @@ class _Steps:
             if state
         ]
         self._opened = list(self._lanes)
+        self._ended = {number: state for number, state in states.items() if not state}
 
     async def aclose(self) -> None:
         for lane in self._lanes:
@@ -273,8 +274,8 @@ class _Steps:
             needed = counts.any(axis=0) if self._knows_all else np.ones(plan.batches, bool)
             short = not counts[:, needed].all()
             self._turn += 1
-            after, in_rounds = self.mark(), self.cut.order.repeats_files
-            reaching = [x.number for x, _, _ in taken if in_rounds and x.count == x.due(self._turn)]
+            after, records = self.mark(), self.cut.order.repeats_files or self.cut.order.mixtures
+            reaching = [x.number for x, _, _ in taken if records and x.count == x.due(self._turn)]
             for number in range(first, plan.batches):
                 samples = self._samples([(lane, work) for lane, _, work in taken if work], turn, number)
                 done = number + 1 == plan.batches
@@ -294,6 +295,7 @@ class _Steps:
 
     def mark(self) -> Callable[..., StepPosition]:
         marks = {lane.number: lane.mark(self._turn) for lane in self._lanes}
+        ended = self._ended
         start, numbers, turn = (
             replace(self._start, at=None, skip=0, lanes=None, stops=False),
             self._numbers,
@@ -301,7 +303,7 @@ class _Steps:
         )
 
         def position(within: int = 0) -> StepPosition:
-            at = {number: marks[number]() if number in marks else None for number in numbers}
+            at = {number: marks[number]() if number in marks else ended[number] for number in numbers}
             return replace(start, at=at, turn=turn, within=within)
 
         return position
@@ -310,6 +312,7 @@ class _Steps:
         for lane in list(self._lanes):
             if not await lane.has_more():
                 await lane.aclose()
+                self._ended = {**self._ended, lane.number: as_ended(lane.mark(self._turn)())}
                 self._lanes.remove(lane)
         return bool(self._lanes)
 

@@ -88,8 +88,9 @@ def _ratio(node: Node, source: Node, meters: Meters) -> float:
         return stage.size
     if stage.kind.one_to_one or stage.name in ("shuffle", "repeat", "take", "skip", "zip"):
         return 1
-    if isinstance(stage, Mix) and stage.weights and not stage.size:  # Counts would include what it holds.
-        return stage.weights[node.inputs.index(source)] / sum(stage.weights)
+    if isinstance(stage, Mix) and stage.weighted and len(stage.phases) == 1 and not stage.size:
+        weights = stage.phases[0].weights  # Counts would include what it holds.
+        return weights[node.inputs.index(source)] / sum(weights)
     return meters.of(source).items / max(1, meters.of(node).items)
 
 

@@ -1,7 +1,7 @@
 """What a saved state says, and how the pipelines of two states differ."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -14,6 +14,8 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import Batcher
 
 LaneStates: TypeAlias = Mapping[int, LaneState]
+Totals: TypeAlias = Mapping[str, list[float]]
+"""`[items, tokens, passes]` by the name of a mixture's source."""
 
 
 @dataclass(frozen=True)
@@ -93,6 +95,10 @@ class State:
     """The whole steps delivered, under `global_batch`."""
     strayed: bool = False
     """An unbroken run from epoch 0 would be elsewhere at this step."""
+    given: Totals = field(default_factory=dict)
+    """Of the job's earlier epochs."""
+    own: Totals = field(default_factory=dict)
+    """Of this rank's lanes in the earlier epochs at whose end it knew of no others."""
 
     @property
     def steps(self) -> int:
@@ -100,6 +106,13 @@ class State:
 
     def with_position(self, **changes: Any) -> "State":
         return replace(self, position=replace(self.position, **changes))
+
+
+def added_up(parts: Iterable[Totals]) -> Totals:
+    totals: dict[str, list[float]] = {}
+    for name, counts in (entry for part in parts for entry in part.items()):
+        totals[name] = [sum(pair) for pair in zip(totals.get(name, [0] * 3), counts, strict=True)]
+    return totals
 
 
 def check_rank(position: EpochPosition, ranks: Ranks) -> None:

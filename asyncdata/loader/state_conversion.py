@@ -60,8 +60,8 @@ def _stages_with_gaps(node: Node, position: Position) -> int:
 
 
 def _recounted(state: LaneState, batch: int, in_samples: bool, repeats: bool) -> LaneState:
-    if state is None:
-        return None
+    if not state:
+        return state
     given, position = state[:2]
     if repeats and position and isinstance(position[0], list):  # Later rounds' starts have the other shape.
         position = [position[0][0], *position[1:]]

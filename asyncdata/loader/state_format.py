@@ -11,7 +11,7 @@ import msgspec
 from asyncdata.errors import StateError, brief
 from asyncdata.loader.migration import VERSION, migrate
 from asyncdata.loader.state import EpochPosition, State
-from asyncdata.order.dealer import Dealer
+from asyncdata.order.dealer import Dealer, lane_as_json, lane_from_json
 from asyncdata.order.steps import StepPlan
 from asyncdata.pipeline.chunks import Json, Position
 
@@ -45,10 +45,17 @@ class _Summary(msgspec.Struct):
     """Whether token files' headers were taken for tokens. None if so, but no position counts them."""
 
 
-class _Reliance(msgspec.Struct):
-    """What a stage that replays adds to its position after files that are repeated."""
+class _Reliance(msgspec.Struct, forbid_unknown_fields=True):
+    """What a stage that replays adds to its position after files that are repeated, or a mixture."""
 
-    rounds: list[list[_Count]]
+    rounds: list[list[_Count]] | None = None
+    counts: list[tuple[_Count, _Size | None, list[tuple[_Count, _Count, _Count, _Count]]]] | None = None
+    edits: list[_Count | None] | None = None
+
+
+class _EndedLane(msgspec.Struct):
+    given: _Count
+    position: Position
 
 
 class _Fields(msgspec.Struct):
@@ -71,7 +78,7 @@ class _Fields(msgspec.Struct):
     lanes: _Size
     world_size: _Size
     rank: _Count | None
-    at: dict[_Count, list[Json] | None] | None
+    at: dict[_Count, list[Json] | _EndedLane | None] | None
     """By lane, as `order.dealer` describes. A local state needs only its rank's lanes."""
     fillers: dict[_Count, tuple[_Count, Position]]
     """By rank, `[lane, position]`."""
@@ -83,6 +90,8 @@ class _Fields(msgspec.Struct):
     strayed: bool = False
     steps: tuple[_Size, _Count, _Batch, _Count] | None = None
     """`[global_batch, global_step, turn, within]`. A lane's state is then `[samples, position]`."""
+    given: dict[str, tuple[float, float, float]] = {}
+    own: dict[str, tuple[float, float, float]] = {}
 
 
 def encode(state: State) -> dict[str, str]:
@@ -98,7 +107,7 @@ def encode(state: State) -> dict[str, str]:
         "lanes": position.lanes,
         "world_size": position.world_size,
         "rank": position.rank,
-        "at": None if position.at is None else _by_text(position.at),
+        "at": None if position.at is None else _by_text({n: lane_as_json(x) for n, x in position.at.items()}),
         "fillers": _by_text(position.fillers),
         "pooled": position.pooled,
         "batch_sizes": state.batch_sizes,
@@ -106,6 +115,8 @@ def encode(state: State) -> dict[str, str]:
         **({"skip": state.skip} if state.skip else {}),
         **({"all_tokens": True} if position.all_tokens else {}),
         **({"strayed": True} if state.strayed else {}),
+        **({"given": state.given} if state.given else {}),
+        **({"own": state.own} if state.own else {}),
     }
     if position.global_batch:
         fields["steps"] = [position.global_batch, state.global_step, position.turn, position.within]
@@ -132,7 +143,9 @@ def decode(saved: Any) -> State:
     position = EpochPosition(
         fields.lanes,
         given["data"],
-        fields.at,
+        None
+        if fields.at is None
+        else {int(lane): lane_from_json(each) for lane, each in given["at"].items()},
         fillers,
         fields.world_size,
         fields.rank,
@@ -154,6 +167,8 @@ def decode(saved: Any) -> State:
         fields.skip,
         global_step,
         fields.strayed,
+        given.get("given", {}),
+        given.get("own", {}),
     )
 
 
@@ -188,7 +203,9 @@ def _check_consistent(fields: _Fields) -> None:
         return
     for lane, state in fields.at.items():
         _expect(lane < lanes, f"there is no lane {lane} of {lanes}")
-        if state is not None:
+        if isinstance(state, _EndedLane):
+            _check_position(lane, state.position, fields.pipeline)
+        elif state is not None:
             whole = [*state, 0, []] if len(state) == 2 else state
             if len(whole) == 5:
                 _check_position(lane, msgspec.convert(whole[4], tuple[_Batch, Position])[1], fields.pipeline)
@@ -226,7 +243,11 @@ def _check_position(lane: int, position: Position, stage: Json) -> None:
             and isinstance(position[-1], dict)
         ):
             rounds, count = msgspec.convert(position[-1], _Reliance).rounds, _count_listings(stage)
-            _expect(len(rounds) == count, f"{name!r:.60} in lane {lane} must have {count} rounds")
+            _expect(
+                rounds is None or len(rounds) == count,
+                f"{name!r:.60} in lane {lane} must have {count} rounds",
+            )
+            _expect(bool(position[-1]), f"{name!r:.60} in lane {lane} must have rounds or counts")
             position = position[:-1]
         if isinstance(position, list) and len(inputs) == 1 and len(position) == 3:
             msgspec.convert(position[2], tuple[_Size, str])

@@ -7,7 +7,7 @@ from itertools import chain, count
 from typing import Any
 
 from asyncdata.errors import StateError
-from asyncdata.loader.state import LaneStates, State, difference, digests
+from asyncdata.loader.state import LaneStates, State, added_up, difference, digests
 from asyncdata.loader.state_format import decode, encode
 from asyncdata.order.dealer import Dealer, LaneState
 from asyncdata.pipeline.chunks import Json
@@ -30,6 +30,9 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     if parts[0].position.rank is None and all(part == parts[0] for part in parts):
         return encode(parts[0])
     parts = _by_rank(parts)
+    # A rank that has finished the epoch has counted its lanes, and the merged state has no counts of those.
+    given = added_up([min(parts, key=lambda part: part.epoch).given, *(part.own for part in parts)])
+    parts = [replace(part, given=given, own={}) for part in parts]
     first = min(parts, key=lambda part: (part.epoch, part.position.at is None))
     for rank, part in enumerate(parts):
         _check_alike(first, part, rank)

@@ -8,6 +8,7 @@ from typing import Any
 
 from asyncdata.errors import printable
 from asyncdata.loader.shuffle_quality import quality_of
+from asyncdata.loader.source_stats import SourceStats
 from asyncdata.pipeline import display
 from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
@@ -17,6 +18,7 @@ from asyncdata.runtime.metrics import Meter, Stopwatch, TraceEvent
 _NEGLIGIBLE = 0.05
 _WIDEST_NAME = 48
 _HEADINGS = ("stage", "items", "items/s", "busy s", "waiting s", "skips", "retries")
+_SOURCE_HEADINGS = ("source", "items", "tokens", "epochs")
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,8 @@ class Stats:
         shuffle_advice: What would improve the shuffle, if one was asked for and it is weak.
         read_factor: How many times its share of the files' bytes this rank reads.
         read_advice: For each source of which it reads far more than its share, the cause and the way out.
+        sources: What each source of a `mix` has given so far. They are the job's wherever `state_dict` is,
+            and otherwise this rank's.
     """
 
     stages: tuple[StageStats, ...]
@@ -75,11 +79,13 @@ class Stats:
     shuffle_advice: str | None
     read_factor: float
     read_advice: tuple[str, ...]
+    sources: tuple[SourceStats, ...]
     _trace: tuple[tuple[str, TraceEvent], ...] = field(repr=False, compare=False)
 
     def to_dict(self) -> dict[str, Any]:
         values = {name: value for name, value in vars(self).items() if name != "_trace"}
-        return {**values, "stages": list(map(asdict, self.stages)), "read_advice": list(self.read_advice)}
+        rows = {name: list(map(asdict, values[name])) for name in ("stages", "sources")}
+        return {**values, **rows, "read_advice": list(self.read_advice)}
 
     def save_timeline(self, path: str | os.PathLike[str]) -> None:
         """Write the last 20,000 chunks and waits as a trace, which Perfetto and `chrome://tracing` open."""
@@ -98,17 +104,24 @@ class Stats:
             json.dump({"traceEvents": events}, file)
 
     def __repr__(self) -> str:
-        rows = [_HEADINGS, *self._rows()]
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows]
-        return "\n".join([*lines, self._totals(), *map(printable, [*findings(self), self.advice])])
+        tables = "\n\n".join(map(_as_text, self._tables()))
+        return "\n".join([tables, self._totals(), *map(printable, [*findings(self), self.advice])])
 
     def _repr_html_(self) -> str:
-        head = "".join(f"<th>{heading}</th>" for heading in _HEADINGS)
-        rows = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in self._rows())
-        body = "".join(f"<tr>{row}</tr>" for row in rows)
         notes = "<br>".join(map(html.escape, [self._totals(), *findings(self), self.advice]))
-        return f"<table><tr>{head}</tr>{body}</table><p>{notes}</p>"
+        return f"{''.join(map(_as_html, self._tables()))}<p>{notes}</p>"
+
+    def _tables(self) -> list[list[tuple[str, ...]]]:
+        sources: list[tuple[str, ...]] = [
+            (
+                _shortened(printable(s.source)),
+                f"{s.items:,}",
+                f"{s.tokens:,}" if s.tokens else "-",
+                f"{s.epochs:,.2f}",
+            )
+            for s in self.sources
+        ]
+        return [[_HEADINGS, *self._rows()], *([[_SOURCE_HEADINGS, *sources]] if sources else [])]
 
     def _rows(self) -> list[tuple[str, ...]]:
         return [
@@ -131,6 +144,19 @@ class Stats:
         )
 
 
+def _as_text(rows: list[tuple[str, ...]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join(
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]) for row in rows
+    )
+
+
+def _as_html(rows: list[tuple[str, ...]]) -> str:
+    head = "".join(f"<th>{heading}</th>" for heading in rows[0])
+    cells = ("".join(f"<td>{html.escape(cell)}</td>" for cell in row) for row in rows[1:])
+    return f"<table><tr>{head}</tr>{''.join(f'<tr>{row}</tr>' for row in cells)}</table>"
+
+
 def findings(stats: Stats) -> list[str]:
     """The lines on the shuffle, and on reading more than a share."""
     places = f"{stats.places:,} separate places" if stats.places and stats.places > 1 else "one place"
@@ -138,7 +164,9 @@ def findings(stats: Stats) -> list[str]:
     return [line for line in (figure, stats.shuffle_advice, *stats.read_advice) if line]
 
 
-def stats_of(root: Node, stopwatch: Stopwatch, workers: int, global_batch: int | None) -> Stats:
+def stats_of(
+    root: Node, stopwatch: Stopwatch, workers: int, global_batch: int | None, sources: tuple[SourceStats, ...]
+) -> Stats:
     meters, seconds = stopwatch.meters, stopwatch.seconds
     nodes = list({id(node): node for node in root.nodes()}.values())
     wholes = {
@@ -187,6 +215,7 @@ def stats_of(root: Node, stopwatch: Stopwatch, workers: int, global_batch: int |
         shuffle_advice,
         max(1.0, needed / (share or 1)),
         tuple(meters.warnings.values()),
+        sources,
         tuple(spans),
     )
 

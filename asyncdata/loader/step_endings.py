@@ -17,6 +17,7 @@ from asyncdata.loader.distributed.exchange import Exchange, Steps
 from asyncdata.loader.rank_steps import StepPosition
 from asyncdata.loader.state import EpochPosition, LaneStates
 from asyncdata.order.clocks import ENDLESS
+from asyncdata.order.dealer import as_ended
 from asyncdata.order.randomness import Ints
 from asyncdata.order.steps import StepPlan
 from asyncdata.pipeline.chunks import Chunk, Chunks
@@ -57,21 +58,23 @@ async def exchanged(
     """A stream's batches, each once every rank has published its lanes. They go on while any rank's do."""
     plan, fresh = start.plan, start.at is None and not start.skip
     passed = (start.turn + start.skip) * plan.batches + (0 if start.skip else start.within)
-    numbers = count(passed + 1)
+    numbers, last = count(passed + 1), position
 
     async def own_steps() -> Steps:
+        nonlocal last
         async with aclosing(own):
             async for delivery, after in own:
                 if delivery.short and ending == "stop":
                     return
                 next(numbers)
-                yield delivery, after()
+                yield delivery, (last := after())
                 del delivery
 
     async def absences() -> Steps:
+        at = {lane: as_ended((last.at or {}).get(lane)) for lane in plan.mine}
         for number in numbers:
             turn, within = divmod(number, plan.batches)
-            after = replace(position, at=dict.fromkeys(plan.mine), turn=turn, within=within)
+            after = replace(position, at=at, turn=turn, within=within)
             yield Delivery(absent=True, step_done=not within), after
 
     steps = exchange.steps(own_steps(), None if ending == "stop" else absences(), _all_lanes)

@@ -5,8 +5,8 @@ ranks and L lanes, rank j's place in turn t comes from lane (j * L + t % L) // G
 a lane gives G batches, and a rank reads only neighbouring lanes. The lanes that it has to itself take their
 places in rotation. A rank closes up over places whose lane has ended, without the others' knowing.
 
-A lane's state is None once it has ended, and otherwise `[given, position]` or, where ranks share lanes or
-have done so, `[given, position, start, ahead]`:
+A lane's state is None or `Ended` once it has ended, and otherwise `[given, position]` or, where ranks share
+lanes or have done so, `[given, position, start, ahead]`:
 
 - `position` follows its first `given` batches;
 - its first cycle on this world size begins with batch `start`;
@@ -18,13 +18,25 @@ If batches beyond `given` have been delivered, `[count, position]` of the furthe
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from asyncdata.order.randomness import Ints
 
-LaneState: TypeAlias = list[Any] | None
+
+@dataclass(frozen=True)
+class Ended:
+    """A lane that has ended. It is false, like None, and keeps a position only for what that has counted."""
+
+    given: int
+    position: Any
+
+    def __bool__(self) -> Literal[False]:
+        return False
+
+
+LaneState: TypeAlias = list[Any] | Ended | None
 
 _ENDLESS = 1 << 62
 _MOST_SEARCHED = 1 << 14
@@ -133,8 +145,8 @@ class Dealer:
 
     def restart(self, state: LaneState) -> LaneState:
         """A lane's state from another world size, with a cycle beginning where it stands."""
-        if state is None:
-            return None
+        if not state:
+            return state
         given, _, ahead = _parts(state)
         due = (n for n in range(given, given + _MOST_SEARCHED) if not any(n in each for each in ahead))
         return _state(given, state[1], next(due, given) if self.class_size > 1 else 0, ahead, reach_of(state))
@@ -145,11 +157,11 @@ class Dealer:
         Raises:
             ValueError: They are pooled, and do not agree.
         """
-        if self.pooled and len({state and state[0] for state in states.values()}) > 1:
+        if self.pooled and len({state[0] if state else None for state in states.values()}) > 1:
             raise ValueError(lane)
-        live = sorted(filter(None, states.values()), key=lambda state: int(state[0]))
+        live = sorted((state for state in states.values() if state), key=lambda state: int(state[0]))
         if not live or self.pooled or len(states) == 1:
-            return live[0] if live else None
+            return live[0] if live else _last_ended(states.values())
         _, start, ahead = _parts(live[0])
         size, reached = (
             self.class_size,
@@ -194,6 +206,23 @@ class Dealer:
         places, turns = np.divmod(lane // classes * size + np.arange(size), self.lanes // classes)
         order = np.argsort(turns, kind="stable")
         return places[order] * classes + lane % classes, turns[order]
+
+
+def as_ended(state: LaneState) -> LaneState:
+    """A lane that has no batch after this state."""
+    return Ended(*(reach_of(state) or state)[:2]) if state else state
+
+
+def _last_ended(states: Iterable[LaneState]) -> LaneState:
+    return max((state for state in states if isinstance(state, Ended)), key=lambda x: x.given, default=None)
+
+
+def lane_as_json(state: LaneState) -> Any:
+    return {"given": state.given, "position": state.position} if isinstance(state, Ended) else state
+
+
+def lane_from_json(saved: Any) -> LaneState:
+    return Ended(saved["given"], saved["position"]) if isinstance(saved, dict) else saved
 
 
 def reach_of(state: Sequence[Any]) -> list[Any] | None:

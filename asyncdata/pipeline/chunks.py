@@ -25,6 +25,7 @@ Position: TypeAlias = Any
 
 A stage that replays may add a check: how many inputs it must find as they were, and a digest of them.
 After files that are repeated, it adds `{"rounds": ...}`: what `Node.rounds` gives after those inputs.
+After a mixture, that dict has `"counts"` too, and `"edits"` while a replay must stay before new weights.
 """
 
 Origin: TypeAlias = tuple[tuple[str | None, int], ...] | list["Origin"]

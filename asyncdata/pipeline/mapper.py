@@ -1,13 +1,14 @@
 """The base of the stages that call a function on each item: their results, failures and state.
 
 An input is settled once it is delivered, dropped or skipped.
-The state is `mark`, or `[mark, gaps, reach]`, or that and `dropped`, and then `rounds`:
+The state is `mark`, or `[mark, gaps, reach]`, or that and `dropped`, and then `rounds` and `counts`:
 
 - every input before `mark` is settled, and the input reopens there;
 - `gaps` are the later ones that must not come again, with a long run of them as `[start, stop]`;
 - before `reach`, every other input has succeeded once, and a later stage relies on that;
 - `dropped` is a checksum of the inputs before `mark` that gave no output, if a later stage replays;
-- `rounds` is what `Node.rounds` gives after the last of the gaps or a later input, if files are repeated.
+- `rounds` is what `Node.rounds` gives after the last of the gaps or a later input, if files are repeated;
+- `counts` is what the mixtures before it had given there, if there are any.
 """
 
 import asyncio
@@ -61,7 +62,8 @@ class Mapper(Stateless):
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         skips = isinstance(self.on_error, Skip)
-        completed = Completed(state, ctx.replayed, skips, source.node.repeats_files)
+        records = source.node.repeats_files or bool(source.node.mixtures)
+        completed = Completed(state, ctx.replayed, skips, records)
         if completed.remembers:
             source.amend(completed.opening())
         if completed.gaps:  # Its outputs no longer line up with its inputs.
@@ -85,10 +87,10 @@ class Mapper(Stateless):
         async with segment.calling(self.ordered or ctx.needs_order, known) as collect:
             while collected := await collect():
                 indexes, results = _shifted(collected[0], first), collected[1]
-                if source.node.repeats_files:
+                if records:
                     count = max(indexes, default=-1) + 1
                     if count > completed.furthest.count:
-                        completed.furthest.move(count, segment.rounds(count))
+                        completed.furthest.move(count, segment.reliance(count))
                 budget.counts.seen += len(results)
                 used: Sequence[int] = range(1, len(results) + 1)
                 failure = None
@@ -222,20 +224,20 @@ class _Furthest:
 
 
 class _Frontier:
-    """The rounds after the furthest settled input. Positions share it, as they learn of later skips."""
+    """The rounds and counts after the furthest settled input. Positions share it, to learn of later skips."""
 
-    def __init__(self, count: int, rounds: Json) -> None:
+    def __init__(self, count: int, reliance: Json) -> None:
         self.count = count
-        self.rounds: Callable[[], Json] = lambda: rounds
+        self.reliance: Callable[[], Json] = lambda: reliance
 
-    def move(self, count: int, rounds: Callable[[], Json]) -> None:
-        self.count, self.rounds = count, rounds
+    def move(self, count: int, reliance: Callable[[], Json]) -> None:
+        self.count, self.reliance = count, reliance
 
 
 class Completed:
     """Which inputs are settled. It is pure."""
 
-    def __init__(self, state: Json, replayed: bool, skips: bool, in_rounds: bool = False) -> None:
+    def __init__(self, state: Json, replayed: bool, skips: bool, records: bool = False) -> None:
         mark, gaps, reach, dropped = parts_of(state)
         self._dropped, self._replayed = dropped, replayed
         self.mark: int = mark
@@ -247,8 +249,8 @@ class Completed:
         self._beyond: _Runs = []
         self._reach = _Furthest(reach)
         self._link = self._newest = _Link()
-        self._in_rounds = in_rounds
-        self.furthest = _Frontier(max(gaps, default=mark - 1) + 1, state[4] if gaps and state[4:] else None)
+        self._records = records
+        self.furthest = _Frontier(max(gaps, default=mark - 1) + 1, state[4:] if gaps else None)
 
     def opening(self) -> Callable[[], Json]:
         """The state before anything is settled, for later."""
@@ -264,8 +266,8 @@ class Completed:
         """Settle inputs, in this order. The k-th output stands after `used[k - 1]` of them."""
         before = self.mark, self._beyond, self._dropped if self._replayed else None
         locate = partial(_locate, *before, indexes, used, self._gap_runs, self._link, self._reach)
-        if self._in_rounds:
-            locate = partial(_with_rounds, locate, self.furthest)
+        if self._records:
+            locate = partial(_with_reliance, locate, self.furthest)
         if self._replayed:
             self._dropped = _add_dropped(self._dropped, self.mark, len(indexes), used)
         self.mark, self._beyond = _advance(self.mark, self._beyond, indexes)
@@ -279,7 +281,8 @@ def relaxed(state: Json, keep_gaps: bool) -> Json:
     """A state that promises nothing about later inputs."""
     if not isinstance(state, list):
         return state
-    return [state[0], state[1], 0] if keep_gaps else state[0]
+    counts = [0, None, state[5]] if state[5:] else []
+    return [state[0], state[1], 0, *counts] if keep_gaps else state[0]
 
 
 def parts_of(state: Json) -> tuple[int, list[int], int, int]:
@@ -314,10 +317,10 @@ def _advance(mark: int, beyond: _Runs, indexes: Sequence[int]) -> tuple[int, _Ru
     return (runs[0][1], runs[1:]) if runs and runs[0][0] == mark else (mark, runs)
 
 
-def _with_rounds(locate: Locate, frontier: _Frontier, k: int) -> tuple[Json, int]:
+def _with_reliance(locate: Locate, frontier: _Frontier, k: int) -> tuple[Json, int]:
     state, count = locate(k)  # First, as another thread moves the frontier before it adds a gap.
-    if isinstance(state, list) and state[1] and (rounds := frontier.rounds()):
-        state = [*[*state, 0][:4], rounds]
+    if isinstance(state, list) and state[1] and (reliance := frontier.reliance()):
+        state = [*[*state, 0][:4], *reliance]
     return state, count
 
 

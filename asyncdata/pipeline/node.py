@@ -13,7 +13,7 @@ from typing import Any, Self, TypeAlias
 
 from asyncdata.errors import StateError, blame
 from asyncdata.order.randomness import derive
-from asyncdata.pipeline import display
+from asyncdata.pipeline import counts, display
 from asyncdata.pipeline.chunks import (
     After,
     Chunk,
@@ -94,6 +94,8 @@ class Node:
             upstream.ctx = replace(inner, branch=(*ctx.branch, name))
         if not self.transparent and (checks := self._additions(origin.position, list)):
             inputs[0].expect(*checks[0])
+        if edits := self.recorded(origin.position, "edits"):
+            inputs[0].edits = edits
         origin.transparent, origin.inputs = self.transparent, [upstream.origin for upstream in inputs]
         return inputs
 
@@ -118,6 +120,21 @@ class Node:
     def _additions(self, position: Position, kind: type) -> list[Json]:
         return [each for each in (position or [])[1 + len(self.inputs) :] if isinstance(each, kind)]
 
+    def recorded(self, position: Position, name: str) -> Json:
+        """What a stage that replays has added to its position under a name, or None."""
+        added = [] if self.transparent else self._additions(position, dict)
+        return added[0].get(name) if added else None
+
+    @property
+    def mixtures(self) -> list[Node]:
+        """The nodes that keep `Operator.counts`, each after its inputs."""
+        return [*self._earlier_mixtures, self] if self.operator.name == "mix" else self._earlier_mixtures
+
+    @cached_property
+    def _earlier_mixtures(self) -> list[Node]:
+        """Without itself, as a cycle would keep users' functions alive."""
+        return [mixture for node in self.inputs for mixture in node.mixtures]
+
     def rounds(self, position: Position) -> list[Round]:
         """For each of its `listers`, the furthest round that a position relies on, from this stage up.
 
@@ -134,8 +151,7 @@ class Node:
             found += rounds
         if self.transparent or not position:
             return found
-        recorded = next((each["rounds"] for each in self._additions(position, dict)), None)
-        if (ahead := stage.rounds_ahead(state, recorded)) is None:
+        if (ahead := stage.rounds_ahead(state, self.recorded(position, "rounds"))) is None:
             return [()] * len(found)
         return furthest(found, ahead) if ahead else found
 
@@ -257,6 +273,8 @@ class Upstream:
         self._may_vary = any(each.chooses for each in node.operators())
         self._expected: tuple[int, str] | None = None
         """How many more items a replay must read, and the digest that it must then find."""
+        self.edits: list[int | None] = []
+        """For each mixture, the amount from which its weights are new, if a replay might come that far."""
         self.needed: Callable[[int], int] | None = _as_many
         """How many more inputs to ask for, when the reader's quota lacks so many outputs.
 
@@ -394,6 +412,8 @@ class Upstream:
         if self._expected:  # With the same records, nothing new would have come yet.
             raise self._other_records()
         low, high = locate(1)[1], locate(len(items))[1]
+        if self.edits:
+            self._check_edits(reach(1) if reach else low)
         if reach and (additions := self._additions()):
             after = partial(_checked_position, additions, locate, reach, self._log.span(low, self.count))
         else:
@@ -403,6 +423,18 @@ class Upstream:
             self.origins.forget(high)
         self._log.forget(high)
         return Chunk(items, after, origins)
+
+    def _check_edits(self, reach: int) -> None:
+        edits, self.edits = self.edits, []
+        for start, (amount, lanes, *_) in zip(
+            edits, counts.counts_at(self.node, self.mark(reach)()), strict=True
+        ):
+            if start is not None and start < (reached := amount * (lanes or 1)):
+                raise StateError(
+                    f"mix's weights have changed at the amount {start:,}, but the mixture has reached "
+                    f"{reached:,} in a lane, with what {self.reader.operator!r} holds. Edit the Schedule "
+                    "further on, and load the state again."
+                )
 
     def _by_count(
         self, log: OriginLog, outputs: int, locate: Locate, reach: Callable[[int], int] | None
@@ -416,11 +448,13 @@ class Upstream:
 
     def check(self, count: int, reach: int) -> Callable[[], list[Json]]:
         """For a stage that makes positions itself: what to add to one that relies on inputs up to `reach`."""
+        if self.edits:
+            self._check_edits(reach)
         additions = self._additions()
         return partial(additions, count, reach, self.span(reach, reach)) if additions else list
 
     def _additions(self) -> _Additions | None:
-        if not (self._may_vary or self.node.repeats_files):
+        if not (self._may_vary or self.node.repeats_files or self.node.mixtures):
             return None
         return partial(_additions, self.node, self._may_vary, self.count if self._ended else None)
 
@@ -484,12 +518,15 @@ def _additions(
     node: Node, may_vary: bool, end: int | None, count: int, reach: int, upstream: After
 ) -> list[Json]:
     """`end` is the input's length, if the stage has seen it end."""
-    added: list[Json] = (
-        [[reach - count, _digest(node, upstream(reach))]] if may_vary and reach > count else []
-    )
-    if node.repeats_files and reach != end:
-        added.append({"rounds": list(map(list, node.rounds(upstream(reach))))})
-    return added
+    checks, in_rounds = may_vary and reach > count, node.repeats_files and reach != end
+    position = upstream(reach) if checks or in_rounds or node.mixtures else None
+    added: list[Json] = [[reach - count, _digest(node, position)]] if checks else []
+    recorded: dict[str, Json] = {}
+    if in_rounds:
+        recorded["rounds"] = list(map(list, node.rounds(position)))
+    if node.mixtures:
+        recorded["counts"] = counts.record(node, position)
+    return [*added, recorded] if recorded else added
 
 
 def _digest(node: Node, position: Position) -> str:

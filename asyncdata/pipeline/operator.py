@@ -111,6 +111,14 @@ class Operator:
         """
         return recorded if self.rereads and (recorded or state is not None) else []
 
+    def counts(self, state: Json, inputs: Sequence[Node], positions: Sequence[Json]) -> Json:
+        """For a mixture: what it has given up to a position, as `pipeline.counts` describes."""
+        raise NotImplementedError
+
+    def counting_on(self, state: Json, counts: Json) -> Json:
+        """For a mixture: its state at the start of a round, with the counts of the rounds before."""
+        raise NotImplementedError
+
     def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
         """A state's arguments, with those added that only settle a doubt and leave positions valid.
 

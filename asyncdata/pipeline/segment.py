@@ -16,6 +16,7 @@ from typing import Any, TypeAlias
 from asyncdata.errors import Fatal, WorkerError
 from asyncdata.pipeline.chunks import After, Chunk, Json, Origin, Position
 from asyncdata.pipeline.context import Pace, RunContext
+from asyncdata.pipeline.counts import record
 from asyncdata.pipeline.node import Locate, Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import listed
@@ -186,14 +187,20 @@ class Segment:
         self._source.forget(high)
         return Chunk(items, after, origins)
 
-    def rounds(self, count: int) -> Callable[[], Json]:
-        """What `Node.rounds` gives after so many of the last stage's inputs, for later."""
+    def reliance(self, count: int) -> Callable[[], Json]:
+        """The rounds and the mixtures' counts after so many of the last stage's inputs, for later."""
         source = self._source
         node, mark = (
             source.node,
             source.mark(_input_count(self.stages[-1].start, self._size, source.count, count)),
         )
-        return lambda: list(map(list, node.rounds(mark())))
+
+        def reliance() -> Json:
+            position = mark()
+            rounds = list(map(list, node.rounds(position))) if node.repeats_files else None
+            return [rounds, record(node, position)] if node.mixtures else [rounds]
+
+        return reliance
 
     def origins(self, indexes: Iterable[int]) -> list[Origin] | None:
         """Of the last stage's inputs, if the context asks for them."""

@@ -12,6 +12,7 @@ from asyncdata.formats.choice import parquet_in
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Origin, Position
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.counts import counting_on
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import records_of
@@ -85,15 +86,20 @@ def _code(stage: _Combine, inputs: Sequence[str]) -> str:
 
 @operator
 class Concat(_Combine):
-    """Its state is the number of the input that it is at."""
+    """Its state is the number of the input that it is at. Of those before, only mixtures' counts are kept."""
 
     name = "concat"
 
     async def run(self, ctx: RunContext, state: Json, *inputs: Upstream) -> Chunks:
+        passed = [upstream.origin.position for upstream in inputs[: state or 0]]
         for number in range(state or 0, len(inputs)):
             later = [upstream.origin for upstream in inputs[number + 1 :]]
-            while chunk := await inputs[number].read():
-                yield Chunk(chunk.items, partial(_concat_position, number, chunk.after, later), chunk.origins)
+            source = inputs[number]
+            last: Mark | None = source.origin if source.node.mixtures else None
+            while chunk := await source.read():
+                last = last and partial(chunk.after, len(chunk.items))
+                yield Chunk(chunk.items, partial(_concat_position, passed, chunk.after, later), chunk.origins)
+            passed = [*passed, last and counting_on(source.node, last())]
 
     def adapt(self, state: Json, before: Json, changed: bool) -> Json:
         number = state and min(state, self.count - 1, [*before["branches"], None].index(None))
@@ -112,8 +118,8 @@ class Concat(_Combine):
         return None if None in lengths else sum(filter(None, lengths))
 
 
-def _concat_position(number: int, after: After, later: Sequence[Mark], k: int) -> Position:
-    return [number, *[None] * number, after(k), *(origin() for origin in later)]
+def _concat_position(passed: list[Position], after: After, later: Sequence[Mark], k: int) -> Position:
+    return [len(passed), *passed, after(k), *(origin() for origin in later)]
 
 
 @operator

@@ -16,8 +16,9 @@ import numpy as np
 from asyncdata import checks
 from asyncdata.errors import Error
 from asyncdata.order.randomness import Ints
-from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Position, StartPosition
+from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Position, StartPosition
 from asyncdata.pipeline.context import Demand, RunContext
+from asyncdata.pipeline.counts import counting_on
 from asyncdata.pipeline.growth import steady_from, steady_until
 from asyncdata.pipeline.node import Node, Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
@@ -170,6 +171,8 @@ class Rounds:
         self._upcoming = _Upcoming(source.node, self._ctx, math.inf if stop is None else stop)
         self._whole: list[Chunk] | None = None
         """What is left to give, if the input has not been opened for this round."""
+        self._last: Mark | None = source.origin if source.node.mixtures else None
+        """The input's latest position, from which its mixtures count on in the next round."""
         source.ctx = in_round(self._ctx, number, self._ctx.lane)
 
     @property
@@ -194,6 +197,7 @@ class Rounds:
             self._empty += 1
             return None
         self._empty = -1
+        self._last = self._last and partial(chunk.after, len(chunk.items))
         return Chunk(chunk.items, partial(_position, self._round, chunk.after), chunk.origins)
 
     async def advance(self, run_ahead: bool = False) -> None:
@@ -202,7 +206,10 @@ class Rounds:
         number = int((await self._upcoming.starting(self.number + 1))[0])
         self._empty += (empty := number - self.number - 1)
         start, *later = self._round.later[empty:] or [None]
+        if self._last:
+            start = counting_on(self._source.node, self._last(), start)
         await self._source.rewind(start)
+        self._last = self._last and self._source.origin
         whole = None if start or later else await self._upcoming.whole(number)
         self._whole = None
         if whole:
@@ -235,6 +242,11 @@ def last_round(state: Json) -> int:
     """The last one that a state of `Rounds` names. A replay must find a later one's skips in their places."""
     number, runs = state if isinstance(state, list) else (state or 0, [])
     return int(number + max((n for n, start in enumerate(_starts(runs), 1) if start), default=0))
+
+
+def later_starts(state: Json) -> list[Position]:
+    """The positions at which a state of `Rounds` has the following rounds open."""
+    return [start for _, start in state[1]] if isinstance(state, list) else []
 
 
 def _starts(runs: Json) -> list[Position]:

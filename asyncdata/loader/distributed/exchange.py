@@ -22,6 +22,7 @@ from asyncdata.errors import StateError
 from asyncdata.loader.audit import Audit
 from asyncdata.loader.distributed.peers import Lines, Peers
 from asyncdata.loader.state import EpochPosition, LaneStates
+from asyncdata.order.dealer import lane_as_json, lane_from_json
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.loop import TURN_SECONDS
 from asyncdata.runtime.signals import Signal, stop
@@ -223,7 +224,11 @@ class Exchange:
         most = max(_LEAST_OFFERED, 4 * len(self._latest)) if self._agreements else _MOST_HELD
         first, rank = self._agreed - self._given, self._peers.rank
         rows = [
-            [list((held.after.at or {}).items()), held.after.fillers.get(rank), held.reports]
+            [
+                [(n, lane_as_json(lane)) for n, lane in (held.after.at or {}).items()],
+                held.after.fillers.get(rank),
+                held.reports,
+            ]
             for held in islice(self._held, first, first + most)
         ]
         offered = len(rows)
@@ -257,6 +262,8 @@ def _join(join_lanes: JoinLanes, heard: Lines, index: int, position: EpochPositi
     if len(lines := heard()) != position.world_size:
         raise StateError("The other ranks' positions are no longer known. Use state_dict(local=True).")
     rows = {rank: json.loads(_rows(line)[index]) for rank, line in sorted(lines.items())}
-    at = join_lanes({rank: dict(lanes) for rank, (lanes, _, _) in rows.items()})
+    at = join_lanes(
+        {rank: {n: lane_from_json(lane) for n, lane in lanes} for rank, (lanes, _, _) in rows.items()}
+    )
     fillers = {rank: filler for rank, (_, filler, _) in rows.items() if filler}
     return replace(position, at=at, fillers=fillers, rank=None, join=None)

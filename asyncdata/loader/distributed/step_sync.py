@@ -3,7 +3,7 @@
 import hashlib
 import json
 import logging
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -14,7 +14,7 @@ from asyncdata.loader.distributed.exchange import Exchange, Steps
 from asyncdata.loader.lanes import OpenLane
 from asyncdata.loader.state import EpochPosition, State, difference, digests
 from asyncdata.loader.state_merging import join_lanes
-from asyncdata.order.dealer import Dealer
+from asyncdata.order.dealer import Dealer, as_ended
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import differ
 
@@ -53,19 +53,21 @@ async def synchronized(
 ) -> Chunks:
     """One chunk for each step. A step is given only once every rank has published its position after it."""
     fresh = position.at is None
-    padding = _filler_steps(open_lane, position, dealer) if uneven == "repeat" else None
-    steps = exchange.steps(_own_steps(own, position), padding, partial(join_lanes, dealer))
+    last = position
+
+    async def own_steps() -> Steps:
+        nonlocal last
+        async with aclosing(_singly(own)) as batches:
+            async for batch, at in batches:
+                yield batch, (last := replace(position, at=at, fillers={}))
+
+    padding = _filler_steps(open_lane, lambda: last, dealer) if uneven == "repeat" else None
+    steps = exchange.steps(own_steps(), padding, partial(join_lanes, dealer))
     async with aclosing(steps):
         async for batch, after in steps:
             yield (Repeated if after.fillers else Chunk)([batch], {1: after}.__getitem__)
             fresh = False
     _check_ending(exchange.having, dealer.world_size, uneven, fresh)
-
-
-async def _own_steps(own: Chunks, position: EpochPosition) -> Steps:
-    async with aclosing(_singly(own)) as batches:
-        async for batch, at in batches:
-            yield batch, replace(position, at=at, fillers={})
 
 
 def _check_ending(having: int, size: int, uneven: str | None, fresh: bool) -> None:
@@ -87,9 +89,10 @@ async def _singly(chunks: Chunks) -> AsyncGenerator[tuple[Any, Json], None]:
                 yield item, chunk.after(k)
 
 
-async def _filler_steps(open_lane: OpenLane, start: EpochPosition, dealer: Dealer) -> Steps:
-    """The first lane that has batches, over and over."""
-    ended = replace(start, at=dict.fromkeys(dealer.mine))
+async def _filler_steps(open_lane: OpenLane, last: Callable[[], EpochPosition], dealer: Dealer) -> Steps:
+    """The first lane that has batches, over and over. `last` gives the position after the rank's own."""
+    start = last()
+    ended = replace(start, at={lane: as_ended((start.at or {}).get(lane)) for lane in dealer.mine})
     lane, position = start.fillers.get(dealer.rank) or (0, None)
     while lane < dealer.lanes:
         empty = position is None
@@ -105,6 +108,7 @@ def handshake(state: State, uneven: str | None, steps_per_epoch: int | None, pre
     position = state.position
     apart = uneven == "allow" and position.global_batch  # Each rank may have come to a step of its own.
     whole = position.at if position.rank is None and not apart else None
+    whole = whole and {lane: each or None for lane, each in whole.items()}
     terms = {
         "seed": state.seed,
         "uneven": uneven,
