@@ -32,7 +32,7 @@ def counted(loader):
         pytest.param({"workers": 2, "lanes": 2}, marks=slow),
     ],
 )
-@pytest.mark.parametrize("until", ["forever", "first_exhausted"])
+@pytest.mark.parametrize("until", [pytest.param("forever", marks=slow), "first_exhausted"])
 def test_delivered_items_are_counted_across_epochs_and_resumes(until, options):
     pipeline, given, state = mixture(until, size=len) | ad.batch(4), Counter(), None
     for steps in (3, 2, 9, 9):
@@ -71,7 +71,8 @@ def test_a_counted_mixture_knows_the_tokens_of_records_and_seeks_far(tmp_path):
         assert counted(loader) == {"0": (10**10, 8 * 10**10, 10**9), "1": (2 * 10**9, None, 10**9)}
 
 
-@pytest.mark.parametrize("lanes", [2, 3])
+@pytest.mark.filterwarnings("ignore:asyncdata. With .* lanes")
+@pytest.mark.parametrize("lanes", [pytest.param(2, marks=slow), 3])
 @pytest.mark.parametrize("tail", [ad.prefetch(1), ad.take(46)])
 def test_merged_states_have_the_job_s_counts(tail, lanes):
     pipeline = mixture("each_once") | tail

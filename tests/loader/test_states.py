@@ -122,6 +122,8 @@ def test_an_edit_of_one_character_is_refused(midway, refused):
     for place, old in enumerate(text):
         new = rng.choice([each for each in '0123456789aeEn"{}[],:.-\\\0é\ud800' if each != old])
         for edit in ("", new, old + new):
+            if edit[1:] + text[place + 1 : place + 2] == "-0" and old in ",:[":  # That is the same number.
+                continue
             refused(text[:place] + edit + text[place + 1 :], command=place % 40 == 0)
 
 

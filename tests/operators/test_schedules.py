@@ -68,6 +68,7 @@ def test_amounts_count_on_through_rounds_and_restart_each_epoch(options):
         assert [letters(loader) for _ in range(2)] == ["aabbb"] * 2
 
 
+@slow
 def test_amounts_count_on_through_a_shuffle_and_a_concat():
     short = mixture({0: [1, 0, 0], 18: [0, 1, 0]}, "each_once", (9, 3, 1)) | ad.shuffle(3)
     pipeline = ad.concat(short, ad.items(["-"])) | ad.repeat(3) | ad.shuffle(2)
@@ -78,8 +79,9 @@ def test_all_exhausted_waits_for_a_source_that_comes_later():
     assert letters(mixture({0: [1, 0, 0], 7: [0, 1, 0]}, "all_exhausted", (2, 3, 1))) == "aaaaaaabbb"
 
 
-@pytest.mark.parametrize("size", [pytest.param(None, marks=slow), len])
-@pytest.mark.parametrize("until", [UNTIL[2], *(pytest.param(each, marks=slow) for each in UNTIL[:2])])
+@slow
+@pytest.mark.parametrize("size", [None, len])
+@pytest.mark.parametrize("until", UNTIL[:3])
 def test_every_state_resumes(until, size):
     assert len(check_every_save_point(mixture(PHASES, until, (25, 6, 9), size=size), lanes=2)) > 10
 
@@ -186,15 +188,16 @@ def test_a_lane_that_has_ended_still_counts():
     def pipeline(phases):
         return mixture(phases, "first_exhausted", (3, 90, 90))
 
-    given, state = run(pipeline([1, 9, 9]), 66, lanes=2)
+    given, state = run(pipeline([1, 9, 9]), 73, lanes=2)
     assert '"given"' in state["asyncdata"]
     with pytest.raises(ad.StateError, match="has reached"):
         run(pipeline({0: [1, 9, 9], 20: [1, 1, 9]}), 0, state)
-    edited = pipeline({0: [1, 9, 9], 80: [1, 1, 9]})
-    assert given + run(edited, 99, state)[0] == run(edited, 165, lanes=2)[0]
+    edited = pipeline({0: [1, 9, 9], 78: [1, 1, 9]})
+    assert given + run(edited, 99, state)[0] == run(edited, 172, lanes=2)[0]
 
 
-@pytest.mark.parametrize("lanes", [2, 3])
+@pytest.mark.filterwarnings("ignore:asyncdata. With .* lanes")
+@pytest.mark.parametrize("lanes", [pytest.param(2, marks=slow), 3])
 def test_local_and_merged_states_take_an_edit(lanes):
     before, edited = (mixture(each) | ad.shuffle(3) for each in ([1, 1, 1], {0: [1, 1, 1], 60: [0, 0, 1]}))
     unbroken = on_ranks(edited, 2, most=50, lanes=lanes)[0]
