@@ -110,8 +110,8 @@ def failing(item):
     return item
 
 
-def blocks(pipeline):
-    ids = pipeline | ad.map(lambda item: list(item.encode())) | ad.pack(7)
+def blocks(pipeline, **options):
+    ids = pipeline | ad.map(lambda item: list(item.encode())) | ad.pack(7, **options)
     return ids | ad.map(lambda block: bytes(block["input_ids"].tolist()))
 
 
@@ -120,6 +120,7 @@ LATER = {
     "shuffle": lambda p: p | ad.shuffle(8) | ad.batch(2),
     "bucket": lambda p: p | ad.bucket(9, buffer=10),
     "pack": lambda p: blocks(p | ad.shuffle(4)) | ad.shuffle(3),
+    "whole": lambda p: blocks(p, split=False, buffer=10),
     "take": lambda p: p | ad.take(500) | ad.shuffle(4),
     "repeat": lambda p: p | ad.shuffle(3) | ad.repeat() | ad.shuffle(5),
 }
