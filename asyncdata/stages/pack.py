@@ -3,7 +3,7 @@
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import aclosing
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
@@ -25,7 +25,14 @@ from asyncdata.stages.map import Measure, Prepare
 from asyncdata.stages.masks import IGNORED, labelled
 from asyncdata.stages.pack_whole import PackWhole, WholeDocuments
 from asyncdata.stages.row_fields import cut, joined
-from asyncdata.stages.separators import default_eos, gives_windows, is_chat, keeps_order, tokenizers_before
+from asyncdata.stages.separators import (
+    default_eos,
+    gives_windows,
+    is_chat,
+    keeps_order,
+    spares_chats,
+    tokenizers_before,
+)
 
 _CHUNK_TOKENS = 1 << 19
 
@@ -81,9 +88,15 @@ def pack(
 
 @operator
 class _Documents(Prepare):
+    spares_chats: bool = field(default=False, repr=False)
+
+    def following(self, source: Node) -> "_Documents":
+        assert isinstance(self.whole, _Pack)
+        return replace(self, spares_chats=spares_chats(source, self.whole.eos))
+
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         fn = partial(self.fn, keep_padding=True) if ctx.all_tokens else self.fn
-        if isinstance(self.whole, _Pack) and self.whole.eos == "auto":
+        if self.spares_chats:
             fn = partial(_unless_ended, fn)
         return replace(self.step_of(fn, ctx, seed), concurrency=None)
 
@@ -131,9 +144,11 @@ class _Pack(Operator):
     pad: int | None = None
     position_ids: bool = False
     mask: Hashable = None
+    spares_chats: bool = field(default=False, repr=False)
 
     def following(self, source: Node) -> "_Pack":
-        return replace(self, eos=default_eos(source)) if self.eos == "auto" else self
+        eos = default_eos(source) if self.eos == "auto" else self.eos
+        return replace(self, eos=eos, spares_chats=spares_chats(source, self.eos))
 
     async def run(self, ctx: RunContext, state: Json, source: Upstream) -> Chunks:
         torch = await ctx.resources.threads.run(require, "torch", "torch", "pack()")
@@ -190,7 +205,8 @@ class _Pack(Operator):
         return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
 
     def describe(self, replayed: bool) -> dict[str, Json]:
-        return {"length": self.length_, "eos": self.eos, "tail": self.tail}
+        described: dict[str, Json] = {"length": self.length_, "eos": self.eos, "tail": self.tail}
+        return described | ({"eos_after_chats": False} if self.spares_chats else {})
 
 
 def _ids(document: Ints | _Masked) -> Ints:

@@ -19,7 +19,7 @@ from asyncdata.runtime.executor import Step
 from asyncdata.runtime.seeds import Seed
 from asyncdata.stages.map import Prepare
 from asyncdata.stages.masks import IGNORED, labelled
-from asyncdata.stages.separators import default_eos, is_chat
+from asyncdata.stages.separators import any_windows, default_eos, is_chat, spares_chats
 
 _CHUNK_TOKENS = 1 << 19
 _INT64 = np.dtype(np.int64)
@@ -85,15 +85,22 @@ class PackWhole(Operator):
     buffer: int = 1000
     mask: Hashable = None
     overlong: str = "raise"
+    spares_chats: bool = field(default=False, repr=False)
 
     def following(self, source: Node) -> "PackWhole":
-        return replace(self, eos=default_eos(source)) if self.eos == "auto" else self
+        if self.eos is not None and self.eos != "auto" and any_windows(source):
+            raise ValueError(
+                "pack(split=False) needs whole documents, and the windows of token files are none. Leave out "
+                "split=False and pass position_ids=True, or read Megatron's files without a length."
+            )
+        eos = default_eos(source) if self.eos == "auto" else self.eos
+        return replace(self, eos=eos, spares_chats=spares_chats(source, self.eos))
 
-    def document(self, item: Any, chats_are_ended: bool = False) -> _Document | None:
+    def document(self, item: Any) -> _Document | None:
         """None if there is nothing to pack."""
         ids, labels = labelled(item, self.mask)
         size, end, end_label = len(ids), b"", b""
-        is_ended = (chats_are_ended and is_chat(item)) or (size and ids[-1] == self.eos)
+        is_ended = (self.spares_chats and is_chat(item)) or (size and ids[-1] == self.eos)
         if self.eos is not None and not is_ended:
             size, end = size + 1, np.int64(self.eos).tobytes()
             end_label = _IGNORED if len(ids) and labels[-1] == IGNORED else end
@@ -195,7 +202,7 @@ class PackWhole(Operator):
             "split": False,
             "buffer": self.buffer,
             "overlong": self.overlong,
-        }
+        } | ({"eos_after_chats": False} if self.spares_chats else {})
 
     def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
         """A run that raises for an overlong document has met none yet."""
@@ -212,8 +219,7 @@ class WholeDocuments(Prepare):
     whole: PackWhole = field(kw_only=True)
 
     def following(self, source: Node) -> "WholeDocuments":
-        fn = partial(self.fn, chats_are_ended=self.whole.eos == "auto")
-        return replace(self, fn=fn, whole=self.whole.following(source))
+        return replace(self, whole=self.whole.following(source))
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         return replace(self.step_of(partial(self.fn, self.whole), ctx, seed), concurrency=None)

@@ -35,7 +35,18 @@ def default_eos(source: Node) -> int | None:
             f"The tokenizers before pack disagree on the id that ends a document: {sorted(found, key=str)}. "
             "Pass pack the one to use as eos=, or eos=None for no separator."
         )
+    if any_windows(source):
+        raise ValueError(
+            "pack would put the tokenizer's EOS after each window of the token files too, in the middle of "
+            "their documents. Pack each branch before they are combined, or pass eos=None for no separator."
+        )
     return found.pop()
+
+
+def spares_chats(source: Node, eos: Any) -> bool:
+    """Whether chats may come, and get no default separator, as their template has ended them."""
+    has_template = any(stage.fn.template.digest for stage in tokenizers_before(source))
+    return eos == "auto" and has_template and default_eos(source) is not None
 
 
 def is_chat(item: Any) -> bool:
@@ -49,6 +60,14 @@ def gives_windows(node: Node) -> bool:
         format = _format_of(node.operator)
         return isinstance(format, Tokens) and format.length is not None
     return _is_among(node.operator, _UNCHANGED) and all(map(gives_windows, node.inputs))
+
+
+def any_windows(node: Node) -> bool:
+    """Whether some of its items may be such windows."""
+    if not node.inputs:
+        return gives_windows(node)
+    remakes = isinstance(node.operator, Tokenize) or node.operator.name == "pack"
+    return not remakes and any(map(any_windows, node.inputs))
 
 
 def keeps_order(node: Node) -> bool:

@@ -229,12 +229,11 @@ def test_none_means_no_separator():
     assert field(tokenized(["w5", "w6"]) | ad.pack(4, eos=None)) == [[BOS, 5, BOS, 6]]
 
 
-def test_a_conversation_gets_no_further_eos_by_default():
+def test_masked_rows_that_no_template_has_ended_get_the_eos_whether_or_not_it_is_named():
     rows = tokenized(["w5", "w6"]) | ad.map(
         lambda ids: {"input_ids": ids, "assistant_masks": [ids[1] - 5, 1]}
     )
-    assert field(rows | ad.pack(4), "labels") == [[-100, 5, BOS, 6]]
-    assert field(rows | ad.pack(6, eos=EOS)) == [[BOS, 5, EOS, BOS, 6, EOS]]
+    assert field(rows | ad.pack(6)) == field(rows | ad.pack(6, eos=EOS)) == [[BOS, 5, EOS, BOS, 6, EOS]]
 
 
 def test_a_doubtful_eos_is_refused():
@@ -268,4 +267,17 @@ def test_a_manifest_of_megatron_files(tmp_path):
 def test_whole_documents_end_with_one_eos_too():
     texts = tokenized(["w5", "w6</s>"])
     chat = tokenized(["w7"]) | ad.map(lambda ids: {"input_ids": ids, "assistant_masks": [0, 1]})
-    assert field(ad.concat(texts, chat) | ad.pack(8, split=False)) == [[BOS, 5, EOS, BOS, 6, EOS, BOS, 7]]
+    assert field(ad.concat(texts, chat) | ad.pack(9, split=False)) == [
+        [BOS, 5, EOS, BOS, 6, EOS, BOS, 7, EOS]
+    ]
+
+
+def test_windows_get_no_eos_that_would_cut_their_documents(tmp_path):
+    np.arange(8, dtype=np.uint16).tofile(path := tmp_path / "a.bin")
+    windows = ad.read(path, ad.Tokens("uint16", 4))
+    with pytest.raises(ValueError, match="needs whole documents"):
+        windows | ad.pack(10, split=False, eos=EOS)
+    with pytest.raises(ValueError, match="Pack each branch"):
+        ad.concat(windows, tokenized(["w5"])) | ad.pack(4)
+    packed = ad.concat(windows | ad.pack(4), tokenized(["w5 w6"]) | ad.pack(4))
+    assert field(packed) == [[0, 1, 2, 3], [4, 5, 6, 7], [BOS, 5, 6, EOS]]

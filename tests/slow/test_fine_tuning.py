@@ -112,6 +112,14 @@ def test_whole_texts_end_with_one_eos_and_chats_with_their_templates_end():
     assert words.decode(block["input_ids"][block["input_ids"] != 0]) == f"<s>ab</s><s>c</s>{chat}"
 
 
+@pytest.mark.parametrize("split", [True, False])
+def test_a_state_tells_the_default_eos_from_a_named_one_which_chats_get_too(split):
+    chats = ad.items([CHAT] * 3) | ad.tokenize(words := tokenizer())
+    default, named = (chats | ad.pack(99, split=split, eos=eos) for eos in ("auto", words.eos_token_id))
+    with pytest.raises(ad.StateError, match="eos_after_chats"):
+        ad.Loader(named).load_state_dict(ad.Loader(default).state_dict())
+
+
 def test_the_date_in_a_template_never_changes():
     words = tokenizer("{{ strftime_now('%Y-%m-%d') }}" + CHATML)
     [row] = ad.items([CHAT]) | ad.tokenize(words)
