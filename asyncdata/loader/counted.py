@@ -372,6 +372,8 @@ class _Mixed(Counted):
             clocks, length = self._clocks(ctx, phase, awaited(phases, index), given, before)
             self._stretches.append(_Stretch(first, before, max(phase.start, progress.since), given, clocks))
             if length < (most := end_of(phases, index, ctx.lanes) - progress.amount - first):
+                unread = (i for i in awaited(phases, index) if before[i] < self._inputs[i].first_length)
+                stage.check_end(ctx, phase, [i for i in unread if not self._entries[i][2]])
                 break
             first, before = first + int(most), list(map(add, before, clocks.counts(int(most))))
         self._firsts = [stretch.first for stretch in self._stretches]

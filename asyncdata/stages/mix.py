@@ -230,7 +230,18 @@ class Mix(Operator):
                 else:
                     await rounds[i].advance(run_ahead=True)
             if not turns:
+                self.check_end(ctx, phase, [i for i in needed if not cursors[i].ended])
                 return
+
+    def check_end(self, ctx: RunContext, phase: Phase, unfinished: list[int]) -> None:
+        """For a lane that ends. Others may come to a later phase, and give only their part of a source."""
+        waiting = [self.names[i] for i in unfinished if not phase.weights[i]]
+        if waiting and self.until == "each_once" and ctx.lanes > 1 and not ctx.rounds:
+            raise Error(
+                f"Lane {ctx.lane} has run out before the schedule gives {waiting[0]!r} a weight, so its "
+                "part of that source would be lost. Let that phase begin earlier, or give the source a small "
+                "weight before it."
+            )
 
     def split(self, state: Json) -> tuple[list[Json], Progress]:
         return split_state(state, len(self.names), bool(self.size))
@@ -294,11 +305,12 @@ class Mix(Operator):
         entries, (since, amount, lanes, sources, held) = self.split(state)
         phases = self.phases_with(held)
         weights, rows = phases[index_at(phases, since)].weights, []
-        begun = self.until == "each_once" and any(mine[3] is not None for mine in entries)
+        begun = self.until in ("each_once", "all_exhausted") and any(mine[3] is not None for mine in entries)
         for i, ((_, _, ended, round), (items, tokens, passes)) in enumerate(
             zip(entries, sources, strict=True)
         ):
-            passes += _round_number(round) + (ended and not self.repeats) + _repeats(inputs[i], positions[i])
+            done, times = _repeats(inputs[i], positions[i])
+            passes += _round_number(round) * times + (times if ended and not self.repeats else done)
             rows.append([items, tokens, passes, int(begun and bool(weights[i]) and not ended)])
         return [amount, lanes, rows, held]
 
@@ -368,14 +380,14 @@ def _round_number(state: Json) -> int:
     return int(state[0] if isinstance(state, list) else state or 0)
 
 
-def _repeats(node: Node, position: Position) -> int:
-    """The rounds that a source has completed in an endless `repeat` of its own."""
-    while position and len(node.inputs) == 1:
+def _repeats(node: Node, position: Position) -> tuple[int, int]:
+    """The rounds that a source has completed in a `repeat` of its own, and of how many."""
+    while len(node.inputs) == 1:
         state, position = node.parts(position)
-        if isinstance(node.operator, Repeat) and node.operator.times is None:
-            return _round_number(state)
+        if isinstance(node.operator, Repeat):
+            return _round_number(state), node.operator.times or 1
         [node] = node.inputs
-    return 0
+    return 0, 1
 
 
 def _reached(after: After, items: int, tokens: list[int], k: int) -> tuple[Json, Position, int, int]:

@@ -258,3 +258,20 @@ def test_held_weights_last_into_the_next_round():
 def test_bad_schedules_are_refused(phases, error, message):
     with pytest.raises(error, match=message):
         mixture(ad.Schedule(phases))
+
+
+@pytest.mark.parametrize("options", [{}, {"global_batch": 2}])
+def test_a_lane_that_ends_before_a_source_gets_its_weight_raises(options):
+    sources = {"web": ad.items(range(5)), "math": ad.items(range(6))}
+    pipeline = ad.mix(sources, ad.Schedule({0: [1, 0], 5: [1, 1]}), until="each_once")
+    assert len(list(pipeline)) == 11
+    with pytest.raises(ad.Error, match="Lane 1 has run out before the schedule gives 'math' a weight"):
+        list(ad.Loader(pipeline, lanes=2, **options))
+
+
+@pytest.mark.parametrize("until", ["each_once", "all_exhausted"])
+def test_passes_count_the_last_one_and_those_of_a_repeat(tmp_path, until):
+    (path := tmp_path / "a.txt").write_text("a\n" * 10)
+    with ad.Loader(ad.mix([ad.read(path) | ad.repeat(3)], until=until)) as loader:
+        list(loader), list(loader)
+    assert [(each.items, each.epochs) for each in loader.stats().sources] == [(60, 6)]
