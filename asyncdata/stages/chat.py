@@ -20,6 +20,8 @@ _Spans: TypeAlias = list[tuple[int, int]]
 
 _TAG = re.compile(r"\{%[-+]?\s*generation\s*[-+]?%\}")
 _MARKER = "\ue000reply\ue001"
+_TAIL = 64
+"""How many characters or tokens at the end of a turn are searched for the token that ends it."""
 _DATE = re.compile(r"""strftime_now\(\s*(["'])([^"']*)\1\s*\)""")
 _TODAY = datetime(2025, 1, 1)
 """For templates that write the date. The real one could change a document's length before a resume."""
@@ -59,7 +61,7 @@ class ChatTemplate:
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
     def encode(self, conversation: Any, row: Any) -> tuple[Ints, Ints]:
-        """The ids and the mask. The template writes all special tokens, so the tokenizer adds none."""
+        """The ids and the mask. The tokenizer adds only an EOS, to a chat that the template leaves open."""
         tokenizer = self._tokenizer
         if not getattr(tokenizer, "chat_template", None):
             raise TypeError(
@@ -75,21 +77,35 @@ class ChatTemplate:
             tagged = {"return_assistant_tokens_mask": True, "tokenizer_kwargs": {"verbose": False}}
             found = apply(messages, return_dict=True, **tagged)
             ids, mask = found["input_ids"], np.array(found["assistant_masks"], np.int64)
+            ended = self._is_ended(tokenizer.decode(ids[-_TAIL:]))
         else:
-            ids, mask = self._derived(messages, partial(apply, tokenize=False), template)
-        if not mask.any() or (mask.all() and any(each["role"] != "assistant" for each in messages)):
+            ids, mask, ended = self._derived(messages, partial(apply, tokenize=False), template)
+        ends_with_reply = messages[-1]["role"] == "assistant"
+        is_empty = not mask.any() and (ended or not ends_with_reply or messages[-1]["content"] != "")
+        if is_empty or (mask.all() and any(each["role"] != "assistant" for each in messages)):
             raise ValueError(
                 f"The chat template gives the assistant {'all' if mask.any() else 'none'} of this "
                 f"conversation's tokens. {_ADD_TAGS}, and round nothing else."
             )
+        if not ended:
+            if tokenizer.eos_token_id is None:
+                raise ValueError(
+                    "The chat template writes no special token at the end of a turn, and the tokenizer has "
+                    "no EOS, so the model would not learn to stop. Set tokenizer.eos_token."
+                )
+            ids, mask = [*ids, tokenizer.eos_token_id], np.append(mask, int(ends_with_reply))
         return np.array(ids, np.int64), mask
 
-    def _derived(self, messages: Messages, render: Callable[..., str], template: str) -> tuple[Any, Ints]:
-        """For a template without tags, for which transformers would give a mask of zeros."""
+    def _derived(
+        self, messages: Messages, render: Callable[..., str], template: str
+    ) -> tuple[Any, Ints, bool]:
+        """The ids, the mask and whether the chat is ended. Without tags, transformers' mask is all zeros."""
         text = render(messages)
         ways: list[Callable[..., _Spans | None]] = [_by_prefixes, partial(_by_markers, self._end_of_turn)]
         if "add_generation_prompt" not in template:  # Prefixes would take in the header of each turn.
             ways.reverse()
+        else:
+            ways.append(partial(_by_prompts, self._tokenizer.eos_token or ""))
         for way in ways:
             with suppress(Exception):  # A template may refuse a part of a conversation, in any way.
                 if spans := way(messages, render, text):
@@ -101,7 +117,20 @@ class ChatTemplate:
             )
         plain = {"truncation": False, "padding": False, "return_attention_mask": False, "verbose": False}
         found = self._tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, **plain)
-        return found["input_ids"], _overlapping(found["offset_mapping"], spans, text)
+        last = text[slice(*spans[-1])] if messages[-1]["role"] == "assistant" else text
+        mask = _overlapping(found["offset_mapping"], [self._with_stop(text, *span) for span in spans], text)
+        return found["input_ids"], mask, self._is_ended(last)
+
+    def _with_stop(self, text: str, start: int, stop: int) -> tuple[int, int]:
+        """A turn without a token of its own to end it is ended by the one that opens the next."""
+        following = None if self._is_ended(text[start:stop]) else self._end_of_turn.match(text, stop)
+        return start, following.end() if following else stop
+
+    def _is_ended(self, text: str) -> bool:
+        """Whether it has a special token after its last word."""
+        tail = text[-_TAIL:]
+        ends = [found.end() for found in self._end_of_turn.finditer(tail)]
+        return bool(ends) and not any(map(str.isalnum, tail[ends[-1] :]))
 
     @cached_property
     def _end_of_turn(self) -> re.Pattern[str]:
@@ -189,6 +218,29 @@ def _by_markers(
         spans.append((start, start + len(written) + len(ending)))
         start += len(written) + len(piece)
     return spans if start == len(text) else None
+
+
+def _by_prompts(eos: str, messages: Messages, render: Callable[..., str], text: str) -> _Spans | None:
+    """As `_by_prefixes`, for templates that put more round the last turn than round the others.
+
+    Only what holds nothing of the message may be missing from an earlier turn: what comes before any content,
+    such as an empty `<think></think>`, or the EOS that closes the whole chat.
+    """
+    spans = []
+    for turn in _turns(messages):
+        prompt = render(messages[:turn], add_generation_prompt=True)
+        answered = render(messages[: turn + 1])
+        marked = render([*messages[:turn], {"role": "assistant", "content": _MARKER}])
+        if not (_MARKER in marked and all(each.startswith(prompt) for each in (text, answered, marked))):
+            return None
+        start = len(prompt)
+        added, opening = answered[start:], marked[start:].partition(_MARKER)[0]
+        forms = added, added.removeprefix(opening), added.rstrip().removesuffix(eos)
+        written = next((form for form in forms if form and text.startswith(form, start)), None)
+        if written is None:
+            return None
+        spans.append((start, start + len(written)))
+    return spans
 
 
 def _overlapping(offsets: list[tuple[int, int]], spans: _Spans, text: str) -> Ints:

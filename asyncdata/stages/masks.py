@@ -28,6 +28,11 @@ _LABELS = frozenset({"label", "label_ids", "targets", "target_ids"})
 _UNRELATED = frozenset({"special_tokens_mask", "global_attention_mask"})
 
 
+def chat_mask_of(field: Hashable) -> str:
+    """The name of the assistant's mask for the ids in this field."""
+    return CHAT_MASK if field == "input_ids" else f"{str(field).removesuffix('_input_ids')}_{CHAT_MASK}"
+
+
 def is_sequence(value: Any) -> bool:
     return isinstance(value, list | tuple) or bool(getattr(value, "ndim", 0))
 
@@ -83,6 +88,14 @@ def labels_of(row: Mapping[Any, Any], ids: Ints, mask: Hashable = None) -> Ints:
 
 def _is_of_another_field(row: Mapping[Any, Any], name: str) -> bool:
     """As `chosen_attention_mask` is, which only by chance has the length of `input_ids`."""
+    if name.endswith(CHAT_MASK):  # Ids that were moved or copied to `input_ids` must not lose their mask.
+        return any(
+            chat_mask_of(key) == name
+            and is_sequence(ids)
+            and len(ids) == len(row[name])
+            and not np.array_equal(ids, token_ids(row))
+            for key, ids in row.items()
+        )
     stem = name.removesuffix("_attention_mask")
     return stem != name and any(key != name and str(key).startswith(stem) for key in row)
 

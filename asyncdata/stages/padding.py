@@ -14,6 +14,8 @@ _LABELS = ("labels", "label_ids")
 _TOKENS = ("ids", "tokens", "chosen", "rejected", "prompt", "completion", "response")
 _PER_TOKEN = ("position_ids", "token_type_ids")
 """Like the two above, these are the endings of fields' names."""
+_SIGNALS = ("int8", "uint8", "int16")
+"""The types of sound and pixels."""
 
 
 def pad_collate(samples: Sequence[Any], pad: int = 0, *, lengths: bool | Mapping[Any, int] = False) -> Any:
@@ -29,6 +31,8 @@ def pad_collate(samples: Sequence[Any], pad: int = 0, *, lengths: bool | Mapping
         pad: Fills token ids: whole numbers in a field whose name ends in `ids`, `tokens`, `chosen`,
             `rejected`, `prompt`, `completion` or `response`. Those in one that ends in `labels` are filled
             with -100. Both become int64. All others, such as masks and waveforms, get 0 and keep their type.
+            A tuple's parts count as its field does. Without a name, whole numbers are ids, unless their type
+            is that of sound or pixels: int16, int8 or uint8.
         lengths: True adds `<field>_lengths` for each padded field: each sample's length, or its shape if it
             has several axes. A dict such as `{"mel": -1}` names the fields, and the axis to measure. A
             tuple's lengths follow its fields.
@@ -41,6 +45,11 @@ def pad_collate(samples: Sequence[Any], pad: int = 0, *, lengths: bool | Mapping
         raise TypeError(f"lengths must be True, False or a dict of fields and axes, not {brief(lengths)}.")
     padder = _Padder(pad, lengths)
     if any(isinstance(sample, Mapping) for sample in samples) or all(map(_is_ids, samples)):
+        if any(_type_of(sample) in _SIGNALS and len(sample) and sample.min() < 0 for sample in samples):
+            raise ValueError(
+                "Bare arrays of whole numbers are token ids, but these have negative values. "
+                "If they are sound, put each in a dict, as in {'wave': samples}."
+            )
         batch: Any = padder.rows(
             [each if isinstance(each, Mapping) else {"input_ids": each} for each in samples]
         )
@@ -66,14 +75,14 @@ class _Padder:
         if "input_ids" in fields:
             fields = _with_labels(rows, fields)
         for name, values in fields.items():
-            batch[name], lengths = self._field(name, values, measure=name in own)
+            batch[name], lengths = self._field(name, values, name, measure=name in own)
             if lengths is not None:
                 if f"{name}_lengths" in fields:
                     raise ValueError(f"The rows have a field '{name}_lengths' already. Rename or remove it.")
                 batch[f"{name}_lengths"] = lengths
             mask = str(name).removesuffix("input_ids") + "attention_mask"
             if _ends(name, ("_input_ids",)) and mask not in fields and getattr(batch[name], "ndim", 0) == 2:
-                batch[mask] = self._padded(mask, [np.ones(len(each), np.int64) for each in values])
+                batch[mask] = self._padded(mask, [np.ones(len(each), np.int64) for each in values], mask)
         return batch
 
     def tuples(self, rows: Sequence[Any], name: Any = None) -> list[Any]:
@@ -84,18 +93,21 @@ class _Padder:
                 f"The {what} must be numbers, or have the same parts, unlike {brief(rows)}.{hint}"
             )
         names = getattr(rows[0], "_fields", range(len(rows[0])))
-        found = [self._field(*pair) for pair in zip(names, map(list, zip(*rows, strict=True)), strict=True)]
+        found = [
+            self._field(part, values, part if isinstance(part, str) else _unnamed(name, values))
+            for part, values in zip(names, map(list, zip(*rows, strict=True)), strict=True)
+        ]
         return [batch for batch, _ in found] + [lengths for _, lengths in found if lengths is not None]
 
-    def _field(self, name: Any, values: list[Any], measure: bool = True) -> tuple[Any, Any]:
-        """The batch of a field, and its lengths if they are wanted."""
+    def _field(self, name: Any, values: list[Any], kind: Any, measure: bool = True) -> tuple[Any, Any]:
+        """The batch of a field, and its lengths if wanted. The name `kind` picks its filler."""
         if all(isinstance(value, Mapping) for value in values):
             return self.rows(values), None
         # Lists that are all empty could be of anything, and tuples are mostly a sample's parts.
         unclear = all(type(value) is tuple or (type(value) is list and not value) for value in values)
         if all(map(_is_numeric, values)) and (not unclear or _is_known(name)):
-            arrays = [self._array(name, value) for value in values]
-            return self._padded(name, arrays), self._measure(name, arrays) if measure else None
+            arrays = [self._array(name, value, kind) for value in values]
+            return self._padded(name, arrays, kind), self._measure(name, arrays) if measure else None
         if all(isinstance(value, tuple | list) and any(map(_is_array, value)) for value in values):
             return self.tuples(values, name), None
         return default_collate([{name: value} for value in values])[name], None
@@ -115,16 +127,23 @@ class _Padder:
             raise ValueError(f"lengths names axis {axis} of the field {name!r}, which has {axes}.")
         return shapes[:, axis].contiguous()
 
-    def _array(self, name: Any, value: Any) -> Any:
+    def _array(self, name: Any, value: Any, kind: Any) -> Any:
         if _is_array(value):
             return value
         try:
-            return np.asarray(value)
+            array = np.asarray(value)
         except ValueError:  # Its own lists are ragged.
-            return self._padded(name, [self._array(name, part) for part in value]).numpy()
+            return self._padded(name, [self._array(name, part, kind) for part in value], kind).numpy()
+        if array.dtype.kind in "fO" and array.size and self._filler(kind) is not None:
+            numbers = np.asarray(value, object).ravel()
+            if all(type(number) is int for number in numbers):  # NumPy found no whole type for them.
+                raise ValueError(f"The token id {max(numbers, key=abs)} does not fit int64.")
+        return array
 
-    def _padded(self, name: Any, arrays: list[Any]) -> Any:
+    def _padded(self, name: Any, arrays: list[Any], kind: Any) -> Any:
         torch = self._torch
+        if self._filler(kind) is not None:
+            arrays = [_signed(array) if _type_of(array) == "uint64" else array for array in arrays]
         if not all(map(torch.is_tensor, arrays)):  # NumPy lacks some of torch's types, such as bfloat16.
             arrays = list(map(np.asarray, arrays))
         filled = [array for array in arrays if 0 not in array.shape]
@@ -139,11 +158,11 @@ class _Padder:
             for other in types:
                 dtype = torch.promote_types(dtype, other)
             whole = not (dtype.is_floating_point or dtype.is_complex or dtype is torch.bool)
-            filler = self._filler(name) if whole else None
+            filler = self._filler(kind) if whole else None
             table = arrays[0].new_full(shape, filler or 0, dtype=dtype if filler is None else torch.int64)
         else:
             dtype = np.result_type(*types)
-            filler = self._filler(name) if dtype.kind in "iu" or not filled else None
+            filler = self._filler(kind) if dtype.kind in "iu" or not filled else None
             table = np.full(shape, filler or 0, dtype if filler is None else np.int64)
         for line, array in zip(table, arrays, strict=True):
             if 0 not in array.shape:
@@ -174,6 +193,23 @@ def _with_labels(rows: Sequence[Any], fields: dict[Any, list[Any]]) -> dict[Any,
             for mask, each in zip(found[name], ids, strict=True)
         ]
     return found
+
+
+def _unnamed(field: Any, values: list[Any]) -> Any:
+    """The name that picks the filler for a part of a tuple."""
+    if isinstance(field, str):
+        return field
+    is_ids = _type_of(values[0]) not in _SIGNALS and all(map(_is_numeric, values))
+    return "ids" if is_ids and any(map(len, values)) else None
+
+
+def _type_of(value: Any) -> str | None:
+    """Named alike for NumPy and torch."""
+    return str(value.dtype).removeprefix("torch.") if _is_array(value) else None
+
+
+def _signed(ids: Any) -> Any:
+    return id_array(np.asarray(ids).ravel()).reshape(ids.shape)
 
 
 def _ends(name: Any, endings: tuple[str, ...]) -> bool:

@@ -27,7 +27,7 @@ from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.seeds import Seed
 from asyncdata.stages.chat import ChatTemplate, conversation_in
 from asyncdata.stages.map import Map
-from asyncdata.stages.masks import CHAT_MASK, LOSS_MASKS
+from asyncdata.stages.masks import CHAT_MASK, LOSS_MASKS, chat_mask_of
 from asyncdata.stages.row_fields import get_field, id_array, token_ids, with_field
 
 _ROWS = (dict, tuple, list, Mapping)
@@ -57,7 +57,8 @@ def tokenize(
         tokenizer: One from `tokenizers` or transformers, which is given many texts at once, or a function
             from one text to its ids. A state notices a change of the former, but not of a function.
         field: Where a row has its text. Plain strings need none. A row without `text` gives its `messages`.
-        into: Give a copy of each row with the ids in this field, instead of the ids alone.
+        into: Give a copy of each row with the ids in this field, instead of the ids alone. A chat's mask
+            is named after it: `chosen_input_ids` and `chosen` give `chosen_assistant_masks`.
         special_tokens: Whether the tokenizer adds its own, such as `[CLS]`. Those that a text already
             begins or ends with, as after a chat template, are not added again.
         concurrency: The most calls in flight. The default is 2 for `tokenizers`, and otherwise 1.
@@ -237,7 +238,8 @@ class Tokenize(Map):
             raise TypeError(
                 "A tuple has no place for the assistant's mask. Make it a dict, or leave out into=."
             )
-        return {**({"messages": item} if item is messages else item), self.into: ids, CHAT_MASK: mask}
+        row = {"messages": item} if item is messages else item
+        return {**row, self.into: ids, chat_mask_of(self.into): mask}
 
     def _texts(self, items: list[Any], keep_doubles: bool) -> list[Any]:
         found = self.fn([self._text(item) for item in items])

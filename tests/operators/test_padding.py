@@ -83,3 +83,32 @@ def test_tuples_arrays_and_nested_lists_are_padded():
 def test_what_cannot_be_padded_is_named(rows, lengths, message):
     with pytest.raises((KeyError, TypeError, ValueError), match=message):
         ad.pad_collate(rows, lengths=lengths)
+
+
+def test_ids_in_tuples_are_filled_with_pad_and_sound_is_not():
+    rows = [([1] * n, np.ones(3 - n, np.uint16), torch.ones(n, dtype=torch.int16)) for n in (2, 1)]
+    chosen, rejected, waves = ad.pad_collate(rows, pad=9)
+    assert (chosen.tolist(), rejected.tolist()) == ([[1, 1], [1, 9]], [[1, 9], [1, 1]])
+    assert (waves.tolist(), waves.dtype) == ([[1, 1], [1, 0]], torch.int16)
+    named = ad.pad_collate([{"masks": (np.ones(n, int),), "ids": (np.ones(n, int),)} for n in (2, 1)], pad=9)
+    assert (named["masks"][0][1].tolist(), named["ids"][0][1].tolist()) == ([1, 0], [1, 9])
+
+
+def test_bare_sound_is_not_taken_for_ids():
+    with pytest.raises(ValueError, match="wave"):
+        ad.pad_collate([np.array([1, -2], np.int16)])
+    assert ad.pad_collate([np.array([1, 2], np.int16)])["labels"].tolist() == [[1, 2]]
+
+
+@pytest.mark.parametrize("ids", [np.array([2**63], np.uint64), [2**63], [-1, 2**63]], ids=repr)
+def test_an_id_beyond_int64_raises(ids):
+    for rows in ([{"chosen_ids": ids}, {"chosen_ids": [1]}], [{"chosen_ids": ids}], [(ids, 1)], [ids]):
+        with pytest.raises(ValueError, match="does not fit int64"):
+            ad.pad_collate(rows)
+
+
+def test_another_chats_mask_changes_no_label_and_a_stray_one_is_refused():
+    row = {"input_ids": [1, 2], "chosen_assistant_masks": [0, 1]}
+    assert ad.pad_collate([row | {"chosen_input_ids": [3, 4]}])["labels"].tolist() == [[1, 2]]
+    with pytest.raises(ValueError, match="may mark"):
+        ad.pad_collate([row | {"chosen_input_ids": [1, 2]}])

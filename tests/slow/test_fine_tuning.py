@@ -27,7 +27,7 @@ TEMPLATES = {
         "{% else %}{{ m.content }}</s>{% endif %}{% endfor %}",
         "a</s>s é</s>",
     ),
-    "no prompt": ("<s>{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}", "a;s é;"),
+    "no prompt": ("<s>{% for m in messages %}{{ m.role }}: {{ m.content }};{% endfor %}", "a;s é;</s>"),
     "last turn apart": (
         "<s>{% for m in messages %}<go>{{ m.role }}\n"
         "{{ '<think></think>' if loop.last and m.role == 'assistant' }}{{ m.content }}</s>;{% endfor %}"
@@ -67,8 +67,74 @@ def test_only_the_assistants_tokens_are_learned(name, options, split, tmp_path):
     (tmp_path / "a.jsonl").write_text(json.dumps({"messages": CHAT}))
     [block] = ad.read(tmp_path / "a.jsonl") | ad.tokenize(words, **options) | ad.pack(200, split=split, pad=0)
     ids, labels = block["input_ids"], block["labels"]
-    assert words.decode(ids[ids != 0]) == words.apply_chat_template(CHAT, tokenize=False)
+    end = "</s>" if name == "no prompt" else ""  # It writes no token that ends a turn.
+    assert words.decode(ids[ids != 0]) == words.apply_chat_template(CHAT, tokenize=False) + end
     assert words.decode(labels[labels != -100]) == learned
+
+
+def marked(template, messages):
+    """The chat's text, with brackets round what is learned."""
+    words = tokenizer(template)
+    [row] = ad.items([messages]) | ad.tokenize(words)
+    runs = np.split(row["input_ids"], np.flatnonzero(np.diff(row["assistant_masks"], prepend=0)))
+    return "".join(f"[{text}]" if n % 2 else text for n, text in enumerate(map(words.decode, runs)))
+
+
+OPEN = "{% for m in messages %}<go>{{ m.role[0] }}:{{ m.content }}{% endfor %}"
+SHORT_PROMPT = "{% if add_generation_prompt %}<go>a:{% endif %}"
+
+
+@pytest.mark.parametrize(
+    ("template", "messages", "wanted"),
+    [
+        (OPEN + SHORT_PROMPT, CHAT[1:], "<go>u:say a<go>a:[a<go>]u:and?<go>a:[s é</s>]"),
+        (OPEN, CHAT[1:], "<go>u:say a<go>a:[a<go>]u:and?<go>a:[s é</s>]"),
+        (OPEN + SHORT_PROMPT, CHAT[1:4], "<go>u:say a<go>a:[a<go>]u:and?</s>"),
+        (OPEN + SHORT_PROMPT, [CHAT[1], CHAT[2] | {"content": ""}], "<go>u:say a<go>a:[</s>]"),
+        (
+            "Q:{{ messages[0].content }}{% generation %}{{ messages[1].content }}{% endgeneration %}",
+            CHAT[1:3],
+            "Q:say a[a</s>]",
+        ),
+    ],
+)
+def test_a_stop_is_learned_though_the_template_ends_no_turn(template, messages, wanted):
+    assert marked(template, messages) == wanted
+
+
+def test_a_chat_that_nothing_can_end_is_refused():
+    words = tokenizer(OPEN)
+    words.eos_token = None
+    with pytest.raises(ValueError, match="eos_token"):
+        list(ad.items([CHAT]) | ad.tokenize(words))
+
+
+def test_reasoning_and_calls_are_learned_where_the_last_turn_is_written_apart():
+    def template(thinks, end=""):
+        return (
+            "{% for m in messages %}<go>{{ m.role[0] }}:{% if m.role == 'assistant' and " + thinks + " %}"
+            "({{ m.reasoning_content }}){% endif %}{{ m.content or m.tool_calls[0] }}</s>{% endfor %}"
+            "{% if add_generation_prompt %}<go>a:{% else %}" + end + "{% endif %}"
+        )
+
+    thought = CHAT[2] | {"reasoning_content": "hm"}
+    call = [CHAT[1], {"role": "assistant", "tool_calls": ["f"]}, {"role": "tool", "content": "3"}, CHAT[2]]
+    last = template("loop.last")
+    assert marked(last, call) == "<go>u:say a</s><go>a:[f</s>]<go>t:3</s><go>a:[()a</s>]"
+    assert marked(last, [*CHAT[1:4], thought]).endswith("<go>a:[a</s>]<go>u:and?</s><go>a:[(hm)a</s>]")
+    assert marked(template("false", "</s>"), call).endswith("<go>a:[f</s>]<go>t:3</s><go>a:[a</s></s>]")
+    with pytest.raises(ValueError, match="rewrites"):
+        marked(last, [CHAT[1], thought, CHAT[3], thought])
+
+
+@pytest.mark.parametrize("ending", ["_input_ids", ""])
+def test_each_chat_of_a_pair_keeps_its_own_mask(ending):
+    words, rows = tokenizer(), ad.items([{"chosen": CHAT[:n], "rejected": CHAT[1:3]} for n in (5, 3)])
+    for side in ("chosen", "rejected"):
+        rows = rows | ad.tokenize(words, field=side, into=side + ending)
+    batch = ad.pad_collate(list(rows), pad=9)
+    for side, wanted in {"chosen": "a</s>;s é</s>;a</s>;", "rejected": "a</s>;a</s>;"}.items():
+        assert words.decode(batch[side + ending][batch[f"{side}_assistant_masks"] != 0]) == wanted
 
 
 def test_tool_calls_are_learned_and_their_results_are_not():
