@@ -19,6 +19,7 @@ from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Position
 from asyncdata.pipeline.context import Demand, Pace, RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.runtime.signals import stop
+from asyncdata.runtime.sizing import MOST_ITEMS
 
 OpenLane: TypeAlias = Callable[[int, Position, Hand | None], Chunks]
 """The batches of a lane from a position: those of a hand, or else all."""
@@ -164,6 +165,9 @@ async def _in_turn(dealer: Dealer, starts: LaneStates, open_lane: OpenLane, ahea
             if not drawn:
                 items.append(item)
                 steps.append(marks.copy())
+            if len(items) == MOST_ITEMS:  # The chunks of a dry run are far longer.
+                yield Chunk(items, partial(_states, steps))
+                items, steps = [], []
         if drawn > kept:
             yield Chunk([item], partial(_states, [marks]))
     finally:

@@ -166,6 +166,7 @@ def test_check_tells_of_both(tmp_path, capsys):
     assert (many["ranks"], round(many["read_factor"])) == (512, 64)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["tar", "parquet"])
 def test_the_figures_are_right_with_blocks(tmp_path, kind):
     size = next(write_eight(tmp_path, kind, group=4).iterdir()).stat().st_size

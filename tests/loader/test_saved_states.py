@@ -9,6 +9,7 @@ import shutil
 from itertools import islice
 
 import pytest
+import table_cases
 from samples import jsonl_of, tar_of
 from saved_cases import FILES, SAVED, cases, resume, saved_paths, through_cache
 
@@ -97,6 +98,7 @@ def operators(made):
 
 def test_every_operator_has_a_saved_state(tmp_path):
     used = operators([*pipelines(tmp_path).values(), *(pipeline for pipeline, _ in cases(FILES).values())])
+    used += operators(table_cases.cases().values())
     names = {each.name for each in descendants(Operator) if hasattr(each, "name")} - {"check_resume"}
     assert names == {operator.name for operator in used}
 

@@ -34,7 +34,7 @@ def test_until_says_when_it_ends(until, wanted):
     assert ad.mix([source("a", 2), source("b", 4)], until=until).peek(12) == wanted.split()
 
 
-@pytest.mark.parametrize("lanes", [1, 8])
+@pytest.mark.parametrize("lanes", [1, pytest.param(8, marks=pytest.mark.slow)])
 def test_shares_hold_over_100_000_draws_even_for_ten_rows(lanes):
     sources = {"a": source("a", 5000), "b": source("b", 700), "tiny": source("t", 10)}
     pipeline = ad.mix(sources, {"tiny": 1, "a": 14, "b": 5}, until="forever")

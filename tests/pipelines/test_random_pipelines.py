@@ -65,6 +65,7 @@ def test_unordered_output_is_the_same_multiset_from_any_save_point(seed):
             assert Counter(map(repr, items[:done] + rest[:more] + list(loader))) == wanted
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("seed", seeds(0, 8))
 def test_nested_mixtures_with_repeat_pack_and_two_shuffles(seed):
     rng = random.Random(seed)
