@@ -294,13 +294,17 @@ async def without_frames(step: Callable[[], Awaitable[T]]) -> T:
     except BaseException as error:
         module = step.__globals__
         del step
-        entry = error.__traceback__
-        while entry and (entry := entry.tb_next):
-            frame = entry.tb_frame
-            if frame.f_globals is not module:  # Those of other tasks may not have finished.
-                break
-            frame.clear()
+        _clear_frames(error, module)
         raise
+
+
+def _clear_frames(error: BaseException, module: dict[str, Any]) -> None:
+    """A function of its own: from Python 3.12, frames refer to their caller's, which must not refer back."""
+    entry = error.__traceback__
+    while entry and (entry := entry.tb_next):
+        if entry.tb_frame.f_globals is not module:  # Those of other tasks may not have finished.
+            break
+        entry.tb_frame.clear()
 
 
 @atexit.register
