@@ -240,7 +240,9 @@ class BackgroundLoop:
     async def _end_executor(self) -> None:
         """End the threads of `asyncio.to_thread`. After asyncio's own way, the loop would start no more."""
         used, self._executor = self._executor, self._new_executor()
-        (ending := threading.Thread(target=used.shutdown, name="asyncdata-closing", daemon=True)).start()
+        ending = threading.Thread(target=used.shutdown, name="asyncdata-closing", daemon=True)
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts none in its exit, and has ended those.
+            ending.start()
         deadline = time.monotonic() + CLOSE_SECONDS
         while ending.is_alive() and not self._users and time.monotonic() < deadline:
             await asyncio.sleep(0.001)
