@@ -106,6 +106,9 @@ def test_an_interrupt_loses_nothing(cell, loop):
     source = """
 gate, got = threading.Event(), []
 loader = ad.Loader(ad.items(range(6)) | ad.map(lambda n: (n == 3 and gate.wait(), n)[1]))
+def tick():  # ipykernel's handler of an interrupt does not wake an idle loop.
+    asyncio.get_running_loop().call_later(0.05, tick)
+tick()
 """
     assert not cell(source)
     body = f"{loop} n in loader:\n    got.append(n)\n"
