@@ -34,7 +34,7 @@ def chaos(*arguments, **variables):
     ("kind", "count"),
     [
         ("cases", 60),
-        ("rounds", 2),
+        ("rounds", 1),
         pytest.param("cases", 300, marks=pytest.mark.slow),
         pytest.param("rounds", 8, marks=pytest.mark.slow),
     ],

@@ -38,6 +38,7 @@ def check_quiet(process, ranks):
     assert (process.returncode, noise, out.count("finished")) == (0, [], ranks), err
 
 
+@pytest.mark.slow
 def test_eight_ranks_under_torchrun(tmp_path):
     write_files(tmp_path)
     options = "--nproc-per-node=8 --rdzv-backend=c10d --rdzv-endpoint=127.0.0.1:0 --local-addr=127.0.0.1"

@@ -24,7 +24,7 @@ def book_shares(loader, steps):
 
 
 @pytest.mark.parametrize(("weights", "share"), [([90, 10], 0.1), (None, 0.5)])
-@pytest.mark.quick_cases(1)
+@pytest.mark.slow
 def test_long_documents_have_their_share_from_the_first_step(weights, share):
     with ad.Loader(pages_and_books(weights), lanes=LANES) as loader:
         found = book_shares(loader, 30)

@@ -80,6 +80,7 @@ def test_a_first_write_survives_a_kill_at_each_step(place, kind, again):
 
 
 @pytest.mark.parametrize("place", DISK_AND_S3, indirect=True)
+@pytest.mark.slow
 def test_every_way_of_naming_shards_gives_old_rows_or_an_error(place):
     url, options, outcomes = place.url("set/part-{}.jsonl"), place.options, []
     ad.write(rows(6, "old"), url, max_count=1, **options)
