@@ -3,8 +3,7 @@
 import functools
 import importlib.util
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, fields
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
@@ -13,22 +12,15 @@ from asyncdata import checks
 from asyncdata.errors import FormatError, brief
 from asyncdata.media import crops
 from asyncdata.media.crops import TURNS, UPRIGHT, Box, Turn
+from asyncdata.media.decoder import Draw, MediaDecoder
 from asyncdata.media.jpeg import JPEG_MAGIC, Jpeg
-from asyncdata.media.pillow import Color, Pixels, is_image, library, read_pages
-
-__all__ = ["EXTENSIONS", "Image", "is_image"]
-
-EXTENSIONS = frozenset(
-    {"jpg", "jpeg", "jfif", "png", "webp", "avif", "bmp", "gif", "tif", "tiff", "ppm", "pgm", "pbm"}
-)
-
-Draw = Callable[[], float]
+from asyncdata.media.pillow import Color, Pixels, library, read_pages
 
 _CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
 
 
 @dataclass(frozen=True, repr=False)
-class Image:
+class Image(MediaDecoder):
     """Decodes an image file into an array of height by width by channels.
 
     Args:
@@ -79,14 +71,6 @@ class Image:
         if self.crop != "random" and (self.scale, self.ratio) != (Image.scale, Image.ratio):
             raise ValueError("Image's scale and ratio apply only with crop='random'.")
 
-    def __repr__(self) -> str:
-        arguments = [
-            repr(value) if field.name == "size" else f"{field.name}={value!r}"
-            for field in fields(self)
-            if (value := getattr(self, field.name)) != field.default
-        ]
-        return f"Image({', '.join(arguments)})"
-
     @property
     def random(self) -> bool:
         """Whether decoding needs random numbers."""
@@ -98,9 +82,6 @@ class Image:
         if self.size is None or self.mode == "raw":
             return None
         return (*self._target(0, 0), _CHANNELS[self.mode])
-
-    def __call__(self, data: bytes) -> Pixels:
-        return self.decode(data)
 
     def decode(self, data: bytes, draw: Draw | None = None, out: Pixels | None = None) -> Pixels:
         """The picture in `data`, as a new array or in `out`.
@@ -116,13 +97,7 @@ class Image:
         """
         if type(data) is not bytes:
             data = bytes(memoryview(data))
-        if draw is None:
-            if self.random:
-                raise ValueError(
-                    f"{self!r} needs random numbers. Give it to asyncdata.decode, "
-                    "or call its decode(data, draw) with a function such as random.random."
-                )
-            draw = float  # Never called.
+        draw = draw or self._no_draw()
         if self.mode == "raw":
             return self._decode_raw(data, draw)
 

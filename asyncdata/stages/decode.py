@@ -11,7 +11,7 @@ from typing import Any
 
 from asyncdata import checks
 from asyncdata.errors import Error, brief
-from asyncdata.media.images import Image
+from asyncdata.media.decoder import MediaDecoder
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
@@ -40,8 +40,9 @@ def decode(**by_extension: Any) -> Stage[Any, Any]:
     `path`, as the Hugging Face Hub stores files, counts as a file of that name.
 
     Args:
-        by_extension: An `Image` or a function of the bytes to use instead, or None to leave them. A key may
-            be a field's whole name, and `image` stands for every image. It takes the options of `map` too.
+        by_extension: A media decoder such as `Image` or a function of the bytes to use instead, or None to
+            leave them. A key may be a field's whole name, and `image`, `audio` and `video` stand for every
+            file of their kind. It takes the options of `map` too.
     """
     options: Any = {name: by_extension.pop(name) for name in Options.__annotations__ if name in by_extension}
     for extension, decoder in by_extension.items():
@@ -66,11 +67,11 @@ class _Decode(Map):
             return super().step(ctx, seed)
         decoders, concurrency = self.fn, self.concurrency
         own, seeded = decoders.own, self.seeds_items(ctx)
-        if self.elastic and (self._images or not own):
+        if self.elastic and (self._media or not own):
             concurrency = -(-ctx.resources.shared(rank_cores, rank_cores) // ctx.processes)
             lock = ctx.resources.shared((_Decode, id(self)), threading.Lock)
             own = {name: partial(_locked, lock, decoder) for name, decoder in own.items()}
-        if seeded:  # One by one, so that an `Image` takes no turn.
+        if seeded:  # One by one, so that a media decoder takes no turn.
             own = {name: partial(_seeded, id(self), decoder) for name, decoder in own.items()}
         decoders = Decoders(decoders.given | own)
         step = replace(self._step_with(decoders, ctx, seed), concurrency=concurrency, elastic=self.elastic)
@@ -107,15 +108,15 @@ class _Decode(Map):
 
     @property
     def random_argument(self) -> Callable[[Seed], Any] | None:
-        return tuple if any(image.random for image in self._images) else None
+        return tuple if any(each.random for each in self._media) else None
 
     @property
-    def _images(self) -> list[Image]:
-        return [decoder for decoder in self.fn.given.values() if isinstance(decoder, Image)]
+    def _media(self) -> list[MediaDecoder]:
+        return [decoder for decoder in self.fn.given.values() if isinstance(decoder, MediaDecoder)]
 
 
 def _locked(lock: threading.Lock, decoder: Any, data: bytes) -> Any:
-    """Only `Image` uses more than one core unasked."""
+    """Only media decoders use more than one core unasked."""
     with lock:
         return decoder(data)
 

@@ -9,8 +9,8 @@ from asyncdata.errors import FormatError, brief
 from asyncdata.formats.json import load_json
 from asyncdata.formats.npy import load_array
 from asyncdata.formats.placeholders import refuse_pointer
-from asyncdata.media.images import EXTENSIONS, Image
-from asyncdata.media.pillow import is_image
+from asyncdata.media.decoder import KINDS, MediaDecoder, kind_of
+from asyncdata.media.images import Image
 from asyncdata.order.randomness import uniforms
 from asyncdata.runtime.seeds import Seed
 from asyncdata.storage import Blob
@@ -50,7 +50,9 @@ class Decoders:
     @property
     def own(self) -> dict[str, Decoder]:
         """The user's functions."""
-        return {name: each for name, each in self.given.items() if each and not isinstance(each, Image)}
+        return {
+            name: each for name, each in self.given.items() if each and not isinstance(each, MediaDecoder)
+        }
 
     def __call__(self, item: Any, seed: Seed | None = None, row: _Row | None = None) -> Any:
         if isinstance(item, Blob):
@@ -82,8 +84,9 @@ class Decoders:
         """Among those given, or else among the defaults."""
         if name not in self._keys:
             extension = (whole := str(name).lower()).rpartition(".")[2]
-            kind = "image" if extension in EXTENSIONS else None
-            default = kind or (extension if extension in _DEFAULTS and extension != "image" else None)
+            kind = KINDS.get(extension)
+            default = kind or (extension if extension != "image" else None)
+            default = default if default in _DEFAULTS else None
             key = next((key for key in (whole, extension, kind) if key in self.given), default)
             if len(self._keys) >= _MOST_NAMES:
                 return key
@@ -93,9 +96,10 @@ class Decoders:
     def _cell_key(self, name: Any, cell: dict[str, Any]) -> str | None:
         if (whole := str(name).lower()) in self.given:
             return whole
-        return self._key(str(cell["path"]).rpartition(".")[2]) or (
-            "image" if is_image(cell["bytes"]) else None
-        )
+        if key := self._key(str(cell["path"]).rpartition(".")[2]):
+            return key
+        kind = kind_of(cell["bytes"])
+        return kind if kind in self.given or kind in _DEFAULTS else None
 
     def _cell(self, name: Any, cell: Any, seed: Seed | None, row: _Row | None) -> Any:
         key = self._cell_key(name, cell) if _is_cell(cell) else None
@@ -106,12 +110,12 @@ class Decoders:
     def _decode(self, name: Any, key: str | None, data: bytes, seed: Seed | None, row: _Row | None) -> Any:
         if key is None or (decoder := self.given[key] if key in self.given else _DEFAULTS[key]) is None:
             return data
-        if key in self.given and not isinstance(decoder, Image):
+        if key in self.given and not isinstance(decoder, MediaDecoder):
             return decoder(data)
         try:
-            if not isinstance(decoder, Image):
+            if not isinstance(decoder, MediaDecoder):
                 return decoder(data)
-            # Every image of a sample gets the same numbers, so that a photo and its mask stay aligned.
+            # Every file of a sample gets the same numbers, so that a photo and its mask stay aligned.
             draw, shape = seed and uniforms(*seed), decoder.shape
             return decoder.decode(data, draw, row(name, shape) if row and shape else None)
         except (ImportError, MemoryError):

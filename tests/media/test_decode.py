@@ -150,10 +150,22 @@ def test_a_plain_decode_turns_photos_upright_and_decodes_the_hubs_cells():
 
 @pytest.mark.parametrize("count", [1, 5000])
 def test_a_decoder_that_matches_nothing_is_refused_before_the_first_sample(count):
-    samples = ad.stream([{"wav": b"x", "cls": b"1"}] * count)
-    with pytest.raises(ad.Error, match=r"given \['audio'\].*stay bytes: 'wav'\."):
+    samples = ad.stream([{"pcm": b"x", "cls": b"1"}] * count)
+    with pytest.raises(ad.Error, match=r"given \['audio'\].*stay bytes: 'pcm'\."):
         (samples | ad.decode(audio=len)).peek(1)
-    assert len(list(samples | ad.decode(audio=len, wav=None))) == count
+    assert len(list(samples | ad.decode(audio=len, pcm=None))) == count
+
+
+def test_audio_and_video_stand_for_their_files_and_otherwise_leave_them():
+    row = {
+        "a.FLAC": b"x",
+        "mp4": b"x",
+        "speech": {"bytes": b"RIFF....WAVE", "path": None},
+        "film": {"bytes": b"....ftypisom", "path": None},
+    }
+    assert list(ad.items([row]) | ad.decode()) == [row]
+    [found] = ad.items([row]) | ad.decode(audio=len, video=bool)
+    assert found == {"a.FLAC": 1, "mp4": True, "speech": 12, "film": True}
 
 
 def test_a_spare_or_seldom_matching_decoder_is_fine():

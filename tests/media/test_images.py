@@ -19,6 +19,7 @@ from PIL import ImageFile, ImageOps, PngImagePlugin
 
 from asyncdata import FormatError, Image
 from asyncdata.media import crops, images, pillow
+from asyncdata.media.decoder import KINDS
 
 pytestmark = pytest.mark.filterwarnings("error::PIL.Image.DecompressionBombWarning")
 
@@ -182,15 +183,15 @@ def test_shape_and_random_say_what_decode_will_do():
 
 
 def test_images_are_told_by_their_bytes():
-    assert all(images.is_image(encode(photo(), format)) for format in FORMATS)
-    assert images.is_image(b"P2\n# a comment\n2 1\n255\n0 9")
+    assert all(pillow.is_image(encode(photo(), format)) for format in FORMATS)
+    assert pillow.is_image(b"P2\n# a comment\n2 1\n255\n0 9")
     others = [b"", b"BMW makes cars, and other things", b"P1 is a priority", b"RIFF\0\0\0\0WAVEfmt "]
     others += [b"\0\0\0\x18ftypmif1\0\0\0\0mif1heic", encode(photo(), "EPS"), encode(photo(), "PCX")]
     for data in others:
-        assert not images.is_image(data)
+        assert not pillow.is_image(data)
         with pytest.raises(FormatError, match="no JPEG, PNG"):
             Image()(data)
-    assert {"jpg", "jfif", "avif", "pbm"} <= images.EXTENSIONS
+    assert {KINDS[name] for name in ("jpg", "jfif", "avif", "pbm")} == {"image"}
 
 
 @pytest.mark.parametrize("format", ["JPEG", "PNG"])
