@@ -18,6 +18,6 @@ nav:
   - index.md
   - tutorial.md
   - Guides: [shuffling.md, images.md, language-models.md, distributed.md, steps.md, asyncio.md, trainers.md, speed.md, inspecting.md, migration.md]
-  - Data: [storage.md, formats.md, tables.md, records.md, writing.md]
+  - Data: [storage.md, datasets.md, formats.md, tables.md, records.md, writing.md]
   - Reference: [operators.md, states.md, limits.md, reference.md]
   - Development: [architecture.md, contributing.md]

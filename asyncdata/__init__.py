@@ -10,6 +10,7 @@ from asyncdata.media.images import Image
 from asyncdata.pipeline.context import Context
 from asyncdata.pipeline.pipeline import Pipeline, Stage
 from asyncdata.pipeline.skip import Skip
+from asyncdata.sources.dataset.source import dataset
 from asyncdata.sources.files import files
 from asyncdata.sources.items import items
 from asyncdata.sources.read import read
@@ -77,6 +78,7 @@ __all__ = [
     "cache",
     "collate",
     "concat",
+    "dataset",
     "decode",
     "enumerate",
     "fetch",

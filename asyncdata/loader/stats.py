@@ -224,7 +224,7 @@ def _advice(stage: Operator, workers: int) -> str:
     """What to do if this stage is the bottleneck."""
     more_workers = f"raise Loader(workers=) from {workers}"
     more_lanes = "spread it over Loader(workers=) with as many lanes for each rank"
-    if stage.name == "read":
+    if stage.name in ("read", "dataset"):
         store = "for a slow store raise Loader(memory=) or set Transfer(cache_dir=)"
         return f"{store}, and for slow parsing {more_lanes}"
     if stage.name == "fetch":

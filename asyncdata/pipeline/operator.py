@@ -212,6 +212,9 @@ class Lister(Operator):
         """Look at the data, once for all lanes and epochs. `run` finds it as `ctx.infos[self]`."""
         raise NotImplementedError
 
+    async def recall(self, resources: Resources, info: Any, summary: Json) -> None:
+        """Where the data keeps its history, let `info` find what a state's `summary` was made from."""
+
     async def sample(self, resources: Resources, info: Any) -> None:
         """Read a little of the data, so that `info`'s summary knows it by its content."""
 

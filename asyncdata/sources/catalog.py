@@ -28,7 +28,6 @@ from asyncdata.pipeline.context import differ
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.index_folder import IndexFolder, is_index_file
 from asyncdata.sources.indexing import IndexedFile, Indexer
-from asyncdata.sources.manifests import find_files
 from asyncdata.sources.partitions import partitioned
 from asyncdata.sources.read import Read
 from asyncdata.sources.token_files import format_in, unopened
@@ -67,8 +66,9 @@ class Catalog:
     async def open(cls, read: Read, index: str | None, expected: Any, resources: Resources) -> "Catalog":
         """`expected` is the `pin` of the catalog that this one must equal, if any."""
         storage, run = read.storage(resources), resources.threads.run
-        listing = await find_files(read, resources)
-        listing = await read.data_files(await run(_without_indexes, listing), resources)
+        listing = await read.find(resources, expected and expected[0].get("layout"))
+        if not listing.layout:
+            listing = await read.data_files(await run(_without_indexes, listing), resources)
         if expected:
             try:
                 # Without a place it leaves the versions alone, which are compared more strictly below.
@@ -77,11 +77,14 @@ class Catalog:
                 raise StorageError(
                     f"A copy of Records cannot find the files of its original: {error}"
                 ) from None
-        catalog = cls(read, listing, read.format is None and await run(_are_media, listing))
+        catalog = cls(
+            read, listing, read.format is None and not listing.layout and await run(_are_media, listing)
+        )
         catalog._real_versions, content = await run(_digest_versions, listing), ""
         if not catalog.loose:
-            await read.check_listing(listing, resources)
-            await run(partitioned, listing, read.urls, read.format)
+            if not listing.layout:
+                await read.check_listing(listing, resources)
+                await run(partitioned, listing, read.urls, read.format)
             origins = await run(lambda: {origin_of(file.url): file for file in listing})
             endpoints = {
                 origin: await storage.endpoint(file)
@@ -92,6 +95,8 @@ class Catalog:
             async with aclosing(Indexer(read, catalog.folder, resources)) as indexer:
                 content = str(await catalog._number(indexer, resources))
         described = f"{listing.summary()['hash']} {read.format and read.format.describe()} {content}"
+        if listing.layout:
+            described += f" {listing.layout.identity}"
         catalog.content = hashlib.blake2b(described.encode(), digest_size=6).hexdigest()
         catalog.sampled = await asyncio.gather(*map(storage.digest, listing.samples()))
         if expected and (differ(expected[1], catalog.sampled) or expected[2:] != catalog.pin[2:]):

@@ -18,8 +18,9 @@ import sys
 import time
 import weakref
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 from asyncdata.errors import Error
@@ -71,20 +72,22 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_note_fork)
 
 
-async def listed_once(storage: Storage, urls: Sequence[str], threads: Threads) -> Listing:
+async def listed_once(
+    storage: Storage, urls: Sequence[str], threads: Threads, literal: bool = False
+) -> Listing:
     """What `storage.list` gives, on this rank or on another."""
-    who = asker.get()
+    who, search = asker.get(), partial(storage.list, urls, literal)
     group = who.group() if who and not _forked else None
     if who is None or group is None or not (key := await _key(storage, urls)):
-        return await storage.list(urls)
-    slot = _Slot(group, f"{key}/{who.number}", threads)
+        return await search()
+    slot = _Slot(group, f"{key}{'-literal' * literal}/{who.number}", threads)
     try:
         found = await slot.take_or_claim(who.since)
     except Error:
         found = None
     if isinstance(found, _Offer):
-        return await slot.list_for_all(found, storage, urls, who)
-    return await storage.list(urls) if found is None else found
+        return await slot.list_for_all(found, search, who)
+    return await search() if found is None else found
 
 
 async def _key(storage: Storage, urls: Sequence[str]) -> str | None:
@@ -140,7 +143,9 @@ class _Slot:
                 expected = _ABSENT  # It matches nothing, so this only looks.
                 await asyncio.sleep(pause := min(1.5 * pause, 1.0))
 
-    async def list_for_all(self, offer: _Offer, storage: Storage, urls: Sequence[str], who: Asker) -> Listing:
+    async def list_for_all(
+        self, offer: _Offer, search: Callable[[], Awaitable[Listing]], who: Asker
+    ) -> Listing:
         async def beat() -> None:
             with suppress(Error):
                 while True:
@@ -150,7 +155,7 @@ class _Slot:
         pieces: list[None] = []
         heart = asyncio.create_task(beat())
         try:
-            listing = await storage.list(urls)
+            listing = await search()
             try:
                 await self._publish(offer.name, listing, pieces)
             except (Error, OSError):

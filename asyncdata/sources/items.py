@@ -27,7 +27,7 @@ from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
 from asyncdata.runtime.seeds import Seed
 from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, ChunkSizer, weigh
-from asyncdata.sources import datasets, tables
+from asyncdata.sources import map_style, tables
 from asyncdata.sources.copies import Copier, all_immutable
 from asyncdata.sources.dealing import deal
 from asyncdata.sources.digest import digest, digest_together
@@ -98,7 +98,7 @@ def items(
         concurrency: The most lookups in flight. A dataset's `__getitem__` runs in threads. `Records`
             needs none: it reads ahead as far as `memory` allows.
     """
-    datasets.check_map_style(data)
+    map_style.check_map_style(data)
     tables.check_columns(data)
     if bool(shuffle) + (sampler is not None) + (weights is not None) > 1:
         raise ValueError("items takes only one of shuffle, sampler and weights, as each sets the order.")
@@ -284,10 +284,10 @@ class _LookUp(Part, Mapper):
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         data = self.whole.data
-        bulk = datasets.looks_up_many(data)
-        fn = partial(datasets.look_up_many, data) if bulk else partial(datasets.look_up, data)
+        bulk = map_style.looks_up_many(data)
+        fn = partial(map_style.look_up_many, data) if bulk else partial(map_style.look_up, data)
         if is_async(data.__getitem__):
-            fn, bulk = partial(datasets.await_look_up, data), False
+            fn, bulk = partial(map_style.await_look_up, data), False
         return Step(id(self), self.name, fn, self.whole.concurrency, bulk=bulk)
 
 

@@ -78,37 +78,43 @@ def read(
         storage_options: Credentials and endpoints, spelled as in fsspec.
         transfer: How bytes are moved.
     """
-    if interleave is not None:
-        interleave = checks.whole("read's interleave", interleave)
-    if block_size is not None:
-        block_size = checks.byte_count("read's block_size", block_size)
-        if not shuffle:
-            raise ValueError("read's block_size is that of the blocks which it shuffles. Add shuffle=True.")
-    if shuffle and shuffle_files:
-        raise ValueError(
-            "read cannot have both shuffle and shuffle_files. Keep shuffle=True, which mixes blocks of all "
-            "files, or shuffle_files=True for whole files and for the states that were saved with it."
-        )
-    check_on_error("read", on_error)
+    order = check_order("read", shuffle, block_size, shuffle_files, interleave, on_error)
     options = check_access("read", storage_options, transfer, urls := check_urls(urls))
     if watch is not None:
-        seconds = check_watch(watch, urls, shuffle, shuffle_files, interleave)
-        return _pipeline(Watch(urls, options, transfer, check_format(format), seconds, on_error), False)
-    source = Read(
-        urls,
-        options,
-        transfer,
-        check_format(format),
-        bool(shuffle_files),
-        interleave,
-        on_error,
-        bool(shuffle),
-        block_size,
-    )
-    return _pipeline(source, source.shuffle)
+        seconds = check_watch(watch, urls, shuffle, shuffle_files, order["interleave"])
+        return pipeline_of(Watch(urls, options, transfer, check_format(format), seconds, on_error), False)
+    source = Read(urls, options, transfer, check_format(format), **order)
+    return pipeline_of(source, source.shuffle)
 
 
-def _pipeline(source: "Read | Watch", shuffle: bool) -> Pipeline[Any]:
+def check_order(
+    stage: str, shuffle: Any, block_size: Any, shuffle_files: Any, interleave: Any, on_error: OnError
+) -> dict[str, Any]:
+    """These arguments as the fields of a `Read`."""
+    if interleave is not None:
+        interleave = checks.whole(f"{stage}'s interleave", interleave)
+    if block_size is not None:
+        block_size = checks.byte_count(f"{stage}'s block_size", block_size)
+        if not shuffle:
+            raise ValueError(
+                f"{stage}'s block_size is that of the blocks which it shuffles. Add shuffle=True."
+            )
+    if shuffle and shuffle_files:
+        raise ValueError(
+            f"{stage} cannot have both shuffle and shuffle_files. Keep shuffle=True, which mixes blocks of "
+            "all files, or shuffle_files=True for whole files and for the states that were saved with it."
+        )
+    check_on_error(stage, on_error)
+    return {
+        "shuffle": bool(shuffle),
+        "block_size": block_size,
+        "shuffle_files": bool(shuffle_files),
+        "interleave": interleave,
+        "on_error": on_error,
+    }
+
+
+def pipeline_of(source: "Read | Watch", shuffle: bool) -> Pipeline[Any]:
     node, parquet = Node(source), parquet_in(source.format)
     if parquet and parquet.batch_rows:
         node = Node(RowBatches(parquet.batch_rows, shuffle), (node,))
@@ -126,7 +132,7 @@ class Read(FileSource, Downloader):
     block_size: int | None = None
 
     async def source_info(self, resources: Resources) -> Listing:
-        listing = await self.data_files(await super().source_info(resources), resources)
+        listing = await self.data_files(await self.find(resources), resources)
         await self.check_listing(listing, resources)
         if self.shuffle_files and len(listing) == 1:
             warn(
@@ -134,6 +140,10 @@ class Read(FileSource, Downloader):
                 "which shuffles the blocks of a file that is not compressed as a whole."
             )
         return await resources.threads.run(partitioned, listing, self.urls, self.format)
+
+    async def find(self, resources: Resources, pinned: Json = None) -> Listing:
+        """The files before any check. `pinned` is the "layout" of an earlier summary."""
+        return await super().source_info(resources)
 
     async def data_files(self, listing: Listing, resources: Resources) -> Listing:
         """Those that hold records, without those that only describe them."""

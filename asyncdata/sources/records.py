@@ -17,6 +17,7 @@ from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Meter
 from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, ChunkSizer, weigh
 from asyncdata.sources.catalog import Catalog
+from asyncdata.sources.dataset.source import Dataset, check_names
 from asyncdata.sources.files import Urls, check_access
 from asyncdata.sources.group_listing import default_group
 from asyncdata.sources.read import Read
@@ -38,6 +39,8 @@ class Records:
     Args:
         urls: A path, URL, folder, glob or brace range, a list of them, or a manifest.
         format: As for `read`.
+        config: As for `dataset`.
+        split: As for `dataset`.
         index: The folder or URL in which indexes are kept. The default is in the user's cache folder.
         storage_options: Credentials and endpoints, spelled as in fsspec.
         transfer: How bytes are moved.
@@ -48,15 +51,20 @@ class Records:
         urls: Urls,
         format: str | Format | Callable[..., Iterable[Any]] | None = None,
         *,
+        config: str | None = None,
+        split: str | None = None,
         index: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         transfer: Transfer | None = None,
     ) -> None:
         if not isinstance(index, str | os.PathLike | None) or index == "":
             raise TypeError(f"Records' index must be a folder or a URL, not {brief(index)}.")
+        if named := config is not None or split is not None:
+            check_names("Records", urls, config, split)
         urls, self._index = check_urls(urls), None if index is None else absolute(os.fspath(index))
         options = check_access("Records", storage_options, transfer, [*urls, *filter(None, [self._index])])
-        self._read = Read(urls, options, transfer, check_format(format))
+        source = partial(Dataset, config=config, split=split) if named else Read
+        self._read = source(urls, options, transfer, check_format(format))
         self._pin: Any = None
         self._local = _PerProcess()
 

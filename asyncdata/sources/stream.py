@@ -29,9 +29,9 @@ from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.runtime.functions import afinishing, finishing, pull
 from asyncdata.sources.copies import IMMUTABLE, Copier, as_given
-from asyncdata.sources.datasets import splits_itself
 from asyncdata.sources.digest import digest
 from asyncdata.sources.handover import Handover
+from asyncdata.sources.map_style import splits_itself
 from asyncdata.sources.samplers import is_fixed, is_sampler
 from asyncdata.sources.tables import is_a, is_frame
 

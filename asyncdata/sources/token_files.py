@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from asyncdata.errors import StorageError
 from asyncdata.formats import Format, Source, Tokens, format_for
@@ -57,7 +57,10 @@ def format_in(listing: Listing, url: str, format: Format | None, open: Callable[
     """The format of a listed file. `open` gives the bytes of its index, if it has one."""
     if (index := listing.token_files.indexes.get(url)) and url not in listing.gzipped:
         return Megatron(format if isinstance(format, Tokens) else Tokens(), open(index))
-    format = with_partitioning(format_for(url, format), listing.partitioning)
+    if listing.layout and listing.layout.format_of:
+        format = cast(Format, listing.layout.format_of(url))
+    else:
+        format = with_partitioning(format_for(url, format), listing.partitioning)
     return decoded(url, format) if url in listing.gzipped else format
 
 

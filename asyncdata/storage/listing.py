@@ -3,7 +3,7 @@
 import hashlib
 import heapq
 from array import array
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, islice
 from typing import Any, NamedTuple, Protocol, overload
@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol, overload
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncdata.errors import StateError, redact, warn
+from asyncdata.errors import StateError, brief, redact, warn
 from asyncdata.order.shares import spread
 from asyncdata.pipeline.context import differ
 from asyncdata.storage.backends.base import FileInfo
@@ -144,6 +144,16 @@ class TokenFiles(NamedTuple):
     """Whether those are taken for tokens too."""
 
 
+class Layout(NamedTuple):
+    """What a data set's own manifest says of its files."""
+
+    identity: dict[str, Any]
+    """What decides the samples, apart from the files. States keep it."""
+    format_of: Callable[[str], Any] | None
+    earlier: list["Listing"]
+    """The data set as it was when loaded states were saved."""
+
+
 class Listing(Sequence[File]):
     """Files in a fixed order. Their names are their URLs without `root`.
 
@@ -158,6 +168,7 @@ class Listing(Sequence[File]):
 
     token_files = TokenFiles()
     partitioning: Any = None
+    layout: Layout | None = None
 
     def __init__(
         self,
@@ -181,7 +192,7 @@ class Listing(Sequence[File]):
     def _with_rows(self, rows: Rows) -> "Listing":
         listing = Listing(self.table, rows, self.root)
         listing.gzipped, listing.token_files = self.gzipped, self.token_files
-        listing.partitioning = self.partitioning
+        listing.partitioning, listing.layout = self.partitioning, self.layout
         return listing
 
     def __len__(self) -> int:
@@ -236,6 +247,10 @@ class Listing(Sequence[File]):
         """When each file was last modified, or 0."""
         return self.table.times(self._rows)
 
+    def select(self, places: Sequence[int]) -> "Listing":
+        """The files at these places, in this order."""
+        return self._with_rows(self._rows[np.asarray(places, dtype=np.int64)])
+
     def without(self, urls: set[str]) -> "Listing":
         """The other files."""
         kept = np.fromiter((file.url not in urls for file in self), bool, len(self))
@@ -251,7 +266,8 @@ class Listing(Sequence[File]):
     def summary(self) -> dict[str, Any]:
         """What a state keeps of this listing. It holds no name and no credentials."""
         content = {"content": self.content} if any(self.content or ()) else {}
-        return self._summary | content | ({"raw": True} if self.token_files.raw else {})
+        layout = {"layout": self.layout.identity} if self.layout else {}
+        return self._summary | content | layout | ({"raw": True} if self.token_files.raw else {})
 
     def samples(self) -> list[list[tuple[File, int, int]]]:
         """The ranges by which a state knows these files elsewhere too. States depend on this choice.
@@ -278,6 +294,13 @@ class Listing(Sequence[File]):
         """The files that `summary` was made from: all of these, or these without the ones added since."""
         if not is_summary(summary):
             raise StateError("its record of the files is damaged.")
+        if self.layout and (then := self.as_of(summary.get("layout"))) is not self:
+            if then is None:
+                raise StateError(
+                    f"the data set's manifest has changed. It was {brief(summary.get('layout'))}, and it is "
+                    f"{brief(self.layout.identity)}."
+                )
+            return then.matching(summary)
         if self.token_files.has_headers and (raw := summary.get("raw", False)) != self.token_files.raw:
             if raw is None:
                 return self
@@ -305,6 +328,11 @@ class Listing(Sequence[File]):
             f"the files have changed. There were {_amount(summary)}, and there are {_amount(now)}"
             + (", with other names or sizes, or in another order." if same else ".")
         )
+
+    def as_of(self, identity: Any) -> "Listing | None":
+        """This data set when its layout had that identity, if it is known."""
+        known = [self, *self.layout.earlier] if self.layout else []
+        return next((each for each in known if each.layout and each.layout.identity == identity), None)
 
     def _candidates(self, count: int) -> Iterator["Listing"]:
         if count == len(self):

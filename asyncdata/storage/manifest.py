@@ -234,7 +234,7 @@ class MappedListing(Listing):
 
     def __reduce__(self) -> tuple[Any, ...]:
         found = {"content": self.content, "token_files": self.token_files, "partitioning": self.partitioning}
-        return MappedListing, (self.table,), found
+        return MappedListing, (self.table,), {**found, "layout": self.layout}
 
     def __len__(self) -> int:
         return int(self._summary["count"])

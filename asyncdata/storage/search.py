@@ -78,8 +78,8 @@ class Search:
         """The folders in which hidden files were seen."""
         self._manifests: list[int] = []
 
-    async def find(self, urls: Sequence[str]) -> None:
-        names = [name for url in urls for name in expand(url)]
+    async def find(self, urls: Sequence[str], literal: bool = False) -> None:
+        names = list(urls) if literal else [name for url in urls for name in expand(url)]
         folders: defaultdict[str, list[str]] = defaultdict(list)
         for url in (absolute(name) for name in names if not is_glob(name)):
             folders[folder_of(url)].append(url)
@@ -88,7 +88,7 @@ class Search:
         known = dict(zip(crowded, picked, strict=True))
 
         async def resolve(name: str) -> _Found | None:
-            if is_glob(name):
+            if not literal and is_glob(name):
                 return await self._glob(name)
             url = absolute(name)
             found: _Found | None = known.get(folder_of(url), {}).get(url)

@@ -5,7 +5,7 @@ import tempfile
 import threading
 from typing import IO, Any
 
-from asyncdata.storage.listing import STEP, Listing, TokenFiles
+from asyncdata.storage.listing import STEP, Listing
 from asyncdata.storage.manifest import ManifestTable, MappedListing, write_manifest
 
 
@@ -38,16 +38,17 @@ class SharedListing:
                 self._table = ManifestTable(file, getattr(listing.table, "url", None))
         assert self._table.file
         path = f"{folder}/{self._table.file.fileno()}"
-        return _mapped, (path, self._table.url, listing.content, listing.token_files, listing.partitioning)
+        found = {
+            name: getattr(listing, name) for name in ("content", "token_files", "partitioning", "layout")
+        }
+        return _mapped, (path, self._table.url, found)
 
 
 def _same(listing: Listing) -> Listing:
     return listing
 
 
-def _mapped(
-    path: str, url: str | None, content: list[str | None] | None, token_files: TokenFiles, partitioning: Any
-) -> Listing:
+def _mapped(path: str, url: str | None, found: dict[str, Any]) -> Listing:
     listing = MappedListing(ManifestTable(open(path, "rb"), url))  # noqa: SIM115
-    listing.content, listing.token_files, listing.partitioning = content, token_files, partitioning
+    vars(listing).update(found)
     return listing

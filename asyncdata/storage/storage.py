@@ -365,18 +365,23 @@ class Storage:
         detail = f" ({scrub(fault.detail, self._access.options)})" if fault.detail else ""
         return f"Cannot {verb} {place(file.url, at)}: {reason}{detail}."
 
-    async def list(self, urls: Sequence[str]) -> Listing:
-        """The files that paths, URLs, folders, globs and brace ranges stand for."""
-        return await finished_listing(self, partial(self._find, urls, False))
+    async def list(self, urls: Sequence[str], literal: bool = False) -> Listing:
+        """The files that paths, URLs, folders, globs and brace ranges stand for.
+
+        With `literal`, no character is special, and a name may stand for no file.
+        """
+        return await finished_listing(self, partial(self._find, urls, literal, literal=literal))
 
     async def list_so_far(self, url: str) -> tuple[Listing, Sequence[str]]:
         """Also of no files, or of an unfinished write's. With it come the URLs of the writes' records."""
         return await listing_with_records(self, partial(self._find, [url], True))
 
-    async def _find(self, urls: Sequence[str], optional: bool, through: "Storage") -> Listing:
+    async def _find(
+        self, urls: Sequence[str], optional: bool, through: "Storage", literal: bool = False
+    ) -> Listing:
         what = redact(urls[0]) + (f" and {len(urls) - 1:,} more" if len(urls) > 1 else "")
         search = Search(through, self._watchdog.listing_progress(what), optional)
-        await search.find(urls)
+        await search.find(urls, literal)
         await search.set_manifests_aside()
         listing = await self._access.threads.run(search.listing)
         listing.gzipped = frozenset(self._access.gzipped)
