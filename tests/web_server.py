@@ -7,6 +7,7 @@ import gzip
 import hashlib
 import json
 import re
+from functools import lru_cache
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import parse_qs, unquote, urlsplit
 
@@ -14,6 +15,7 @@ TOKEN = "hf_not_a_real_token"
 _PAGE = 5
 
 
+@lru_cache(maxsize=4)
 def _hashes(data):
     """git's hash of a file, and the one that large files go by."""
     return hashlib.sha1(b"blob %d\0%b" % (len(data), data)).hexdigest(), hashlib.sha256(data).hexdigest()

@@ -74,6 +74,11 @@ class Format(ABC):
         return cursor
 
     @property
+    def head_bytes(self) -> int:
+        """How much it reads first of a file of known size, if that is not all from `first_byte` on."""
+        return 0
+
+    @property
     def tail_bytes(self) -> int:
         """How much of the file's end it reads first, if it begins there."""
         return 0

@@ -12,16 +12,16 @@ import numpy as np
 
 from asyncdata import checks
 from asyncdata.errors import Error, FormatError, brief, redact
-from asyncdata.formats.allowance import step_bytes
+from asyncdata.formats.allowance import cache_bytes, step_bytes
 from asyncdata.formats.base import ChunkBuilder, Format, Parsed, Source, damage
-from asyncdata.formats.streams import ByteStream
+from asyncdata.formats.streams import ByteStream, close_pieces
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.sizing import MOST_BYTES, ChunkSizer
+from asyncdata.storage.seekable import CAPACITY, BlockCache, RawFile
 
 _REUSABLE = (np.ndarray, bytearray, memoryview, list, dict)
 _BUFFER = 64 << 10
-_NEAR = 1 << 20
-"""A seek forward by less than this reads on, instead of making a request."""
+_HEAD = 16 << 20
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,13 @@ class Parser(Format):
     def first_byte(self, cursor: int) -> int:
         return 0
 
+    @property
+    def head_bytes(self) -> int:
+        return _HEAD
+
     def records(self, source: Source, cursor: int = 0) -> Parsed:
         ready, pace, count = ChunkBuilder(), ChunkSizer(), 0
-        raw = _SourceFile(source)
+        raw = _open(source)
         with (
             closing(io.BufferedReader(raw, _BUFFER)) as file,
             finishing(items := self._run(source, raw, file)),
@@ -82,7 +86,7 @@ class Parser(Format):
             )
             raise Error(f"{redact(source.url)}: {problem} A parser must yield the same records every time.")
 
-    def _run(self, source: Source, raw: "_SourceFile", file: BinaryIO) -> Iterator[Any]:
+    def _run(self, source: Source, raw: RawFile, file: BinaryIO) -> Iterator[Any]:
         """A failure to get bytes stays what it is, whatever `fn` makes of it. Its own errors are damage."""
         count, last = 0, None
         try:
@@ -112,49 +116,48 @@ class Parser(Format):
             raise raw.failure
 
 
-class _SourceFile(io.RawIOBase):
-    """A read is short only at the end, so that no parser can tell how the bytes were cut."""
+def _open(source: Source) -> RawFile:
+    if source.size is None:
+        return RawFile(redact(source.url), None, _Forward(source))
+    cache = BlockCache(source.size, partial(_Expected, source), cache_bytes(CAPACITY), _HEAD)
+    return RawFile(redact(source.url), source.size, cache)
+
+
+class _Expected:
+    """A range that the source fetches ahead, if it can, as far as `memory` allows."""
+
+    def __init__(self, source: Source, start: int, stop: int) -> None:
+        self._source, self._edges = source, (start, stop)
+        self._pieces: Iterator[memoryview] | None = None
+        if expect := getattr(source, "expect", None):
+            expect([self._edges])
+
+    def __next__(self) -> memoryview:
+        self._pieces = self._pieces or self._source.pieces(*self._edges)
+        return next(self._pieces)
+
+    def close(self) -> None:
+        if self._pieces:
+            close_pieces(self._pieces)
+        elif forget := getattr(self._source, "forget", None):
+            forget(self._edges)
+
+
+class _Forward:
+    """A file of unknown size, which is read once."""
 
     def __init__(self, source: Source) -> None:
-        self.name = redact(source.url)
-        self.offset = 0
-        self.failure: Exception | None = None
-        self._source = source
         self._stream = ByteStream(source.pieces())
 
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return self._source.size is not None
-
-    def tell(self) -> int:
-        return self.offset
-
-    def seek(self, offset: int, whence: int = 0) -> int:
-        if (offset := offset + (0, self.offset, self._source.size or 0)[whence]) < 0:
-            raise OSError("cannot seek to before the start of the file")
-        self.offset = offset
-        return offset
-
-    def readinto(self, buffer: Any) -> int:
-        if self.failure:
-            raise self.failure
-        view, count = memoryview(buffer).cast("B"), 0
-        try:
-            if not 0 <= self.offset - self._stream.offset < _NEAR:
-                self._stream.close()
-                self._stream = ByteStream(self._source.pieces(self.offset), self.offset)
-            self._stream.skip_to(self.offset)
-            for part in self._stream.parts(len(view)):
-                view[count : count + len(part)] = part
-                count += len(part)
-        except Exception as error:
-            self.failure = error
-            raise
-        self.offset += count
+    def readinto(self, offset: int, view: memoryview) -> int:
+        if offset < self._stream.offset:
+            raise io.UnsupportedOperation("cannot go back in a file of unknown size")
+        self._stream.skip_to(offset)
+        count = 0
+        for part in self._stream.parts(len(view)):
+            view[count : count + len(part)] = part
+            count += len(part)
         return count
 
     def close(self) -> None:
         self._stream.close()
-        super().close()

@@ -38,7 +38,7 @@ from asyncdata.stages.mix import Mix
 from asyncdata.stages.repeat import Repeat, in_round
 from asyncdata.stages.take import SkipFirst, Take
 from asyncdata.stages.token_counts import tokens_of_each
-from asyncdata.storage import masked, public_url
+from asyncdata.storage import public_url
 
 _KEPT_ROUNDS = 4
 
@@ -160,7 +160,7 @@ class _Listed(_Dealt):
     async def _at(self, places: list[int]) -> Work:
         found = self._stage.listing(self._ctx).take(places)
         origins: list[Origin] = [((public_url(file.url), 0),) for file in found] if self._ctx.origins else []
-        return Work(list(map(masked, found)), origins or None)
+        return Work(self._stage.hand_out(found), origins or None)
 
 
 class _Mapped(Counted):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import os
 import socket
 import weakref
 from collections import Counter
@@ -25,7 +26,7 @@ from asyncdata.pipeline.segment import OpenStage, Segment, uses_helpers
 from asyncdata.runtime.connection import Connection, Unsendable, Wire
 from asyncdata.runtime.executor import NoResult
 from asyncdata.runtime.functions import is_awaitable
-from asyncdata.runtime.loop import Resources
+from asyncdata.runtime.loop import Host, Resources, serving
 from asyncdata.runtime.metrics import Meters, Reading
 from asyncdata.runtime.pickling import portable, unpack
 from asyncdata.runtime.pool import Dispatcher, Pool, Worker
@@ -248,6 +249,7 @@ class LaneServer:
     async def run(self, wire: Wire) -> None:
         resources, parent = self._resources, Connection(self, asyncio.get_running_loop())
         wire.buffers = resources.buffers
+        serving.set(Host(resources, asyncio.get_running_loop(), os.getpid()))
         try:
             await resources.threads.run(parent.serve, wire, resources.threads)
         finally:

@@ -109,7 +109,8 @@ class OpenStage:
         def seed(index: int) -> Seed:
             return key, (first + index) * ctx.lanes + ctx.lane if counters is None else counters[index]
 
-        step = stage.step(ctx, seed)  # A transparent one does a source's lookups.
+        step = replace(stage.step(ctx, seed), meter=ctx.meter)
+        # A transparent one does a source's lookups.
         return seeded_step(stage, step, ctx, seed) if self.node.transparent else step
 
     def name_input(self, index: int, sample: str) -> str:

@@ -7,7 +7,7 @@ import threading
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from queue import SimpleQueue
 from time import perf_counter, thread_time
@@ -16,7 +16,7 @@ from typing import Any
 from asyncdata.errors import name_sample
 from asyncdata.runtime.functions import is_async, is_awaitable
 from asyncdata.runtime.loop import Resources
-from asyncdata.runtime.metrics import profiled
+from asyncdata.runtime.metrics import Meter, profiled, retrying
 from asyncdata.runtime.signals import Signal, stop
 
 _SAMPLE = 8
@@ -41,6 +41,8 @@ class Step:
     """`fn` takes and gives a list."""
     elastic: bool = False
     """Nobody has asked for this concurrency, so it is used only for items that are worth it."""
+    meter: Meter | None = field(default=None, compare=False)
+    """Counts what the threads of a task that begins with this step download."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +222,7 @@ class Executor:
             return None
 
     def _perform(self, job: Job, task: Task, items: list[Any]) -> None:
+        retrying.set(job.steps[0].meter)
         for permits in self._for_task:
             permits.get()
         try:

@@ -11,7 +11,7 @@ import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from concurrent.futures import Future, wait
 from contextvars import ContextVar, copy_context
-from typing import Any, TypeAlias, TypeVar, cast
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from asyncdata.runtime.background import (
     BackgroundLoop,
@@ -77,6 +77,13 @@ class Resources:
 
     def wait_for(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> T:
         """For one of its threads: the result of `work`, which runs on its loop, and never after it closes."""
+        future, done = self.submit(loop, work), Signal()
+        future.add_done_callback(lambda _: done.notify())
+        done.block_until(future.done)
+        return future.result()
+
+    def submit(self, loop: asyncio.AbstractEventLoop, work: Callable[[], Awaitable[T]]) -> Future[T]:
+        """The same without waiting. Closing cancels it."""
 
         async def owned() -> T:
             if self.closing or not (task := asyncio.current_task()):
@@ -85,10 +92,7 @@ class Resources:
             task.add_done_callback(self._for_threads.discard)
             return await work()
 
-        future, done = asyncio.run_coroutine_threadsafe(owned(), loop), Signal()
-        future.add_done_callback(lambda _: done.notify())
-        done.block_until(future.done)
-        return future.result()
+        return asyncio.run_coroutine_threadsafe(owned(), loop)
 
     async def aclose(self) -> None:
         self.closing = True
@@ -105,6 +109,16 @@ class Resources:
         await self.threads.aclose(patience=1.0)
         self.buffers.close()
         self.closed = True
+
+
+class Host(NamedTuple):
+    resources: Resources
+    loop: asyncio.AbstractEventLoop
+    pid: int
+
+
+serving: ContextVar[Host | None] = ContextVar("serving", default=None)
+"""The pipeline that has called this code, on its loop or in a thread."""
 
 
 class LoopThread:
@@ -140,6 +154,10 @@ class LoopThread:
             _threaded.add(self)
             self._background.enter()
             self._soon(self._begin)
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        return self._loop
 
     @property
     def is_local(self) -> bool:
@@ -241,6 +259,7 @@ class LoopThread:
 
     def _describe_loop(self) -> None:
         """The other context variables stay as the caller has them."""
+        serving.set(Host(self.resources, self._loop, self._pid))
         callers_objects.set(self._callers_objects)
         beside_callers_loop.set(self._beside_callers_loop)
         holds_up_shared.set(self._holds_up_shared)

@@ -7,6 +7,7 @@ import os
 import pickle
 import pkgutil
 import sys
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from types import CodeType
 from typing import Any, TypeAlias
@@ -32,6 +33,14 @@ _tagged: WeakValueDictionary[_Tag, type] = WeakValueDictionary()
 _from_parent: WeakKeyDictionary[type, _Tag] = WeakKeyDictionary()
 _top_level: set[type] = set()
 """These must outlive a notebook's next definition of their name. Closures keep the others."""
+
+
+class Confidential(ABC):
+    """Its ordinary pickle, which may be saved anywhere, leaves out secrets that a child needs."""
+
+    @abstractmethod
+    def in_full(self) -> tuple[Any, ...]:
+        """Like `__reduce__`, with the secrets."""
 
 
 def pack(
@@ -150,6 +159,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return self._reduce_class(value)
         if isinstance(value, CodeType):  # cloudpickle may drop the file's name, which tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if Confidential in type(value).__mro__:
+            return value.in_full()
         if name := global_name(value):  # `from random import random` is a method of it.
             return pkgutil.resolve_name, (name,)
         if self.between_stages:

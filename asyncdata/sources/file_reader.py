@@ -141,6 +141,11 @@ class FileReader:
             self.needed += sum(stop - start for start, stop in ranges)
         self._ahead.announce(streams)
 
+    def forget(self, edges: tuple[int, int]) -> None:
+        """Give up an expected range."""
+        if stream := self._expected.pop(edges, None):
+            self._ahead.dismiss(stream)
+
     def _fetch(self, start: int, stop: int | None) -> Iterator[memoryview]:
         stream = RangeStream(self._file, start, stop)
         early = self._expected.pop((stream.start, stream.end), None)
@@ -188,6 +193,8 @@ class FileReader:
         """The bytes that the format is going to ask for, so that they can be fetched before it starts."""
         if (tail := self._format.tail_bytes) and self.size is not None:
             return RangeStream(self._file, max(0, self.size - tail), None)
+        if (head := self._format.head_bytes) and self.size is not None:
+            return RangeStream(self._file, 0, head)
         if self._part and self._format.splittable:
             edges = self._format.first_range(*self._part, self._start)
             return edges and RangeStream(self._file, *edges)

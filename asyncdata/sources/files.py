@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
-from asyncdata.errors import brief, redact
+from asyncdata.errors import redact
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
@@ -23,27 +23,17 @@ from asyncdata.storage import (
     Storage,
     Transfer,
     absolute,
-    check_options,
     check_urls,
-    masked,
     origin_of,
     public_url,
 )
-from asyncdata.storage.file import SavedVersion
+from asyncdata.storage.file import SavedVersion, handed_out
+from asyncdata.storage.options import check_access as check_access
+from asyncdata.storage.route import Route
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
 _STEP = 512
-
-
-def check_access(stage: str, options: Any, transfer: Any, urls: Iterable[str] = ()) -> dict[str, Any] | None:
-    """Check `storage_options` and `transfer` for the stores of `urls`, and return a copy of the former."""
-    if not isinstance(options, Mapping | None):
-        raise TypeError(f"{stage}'s storage_options must be a dict, not a {type(options).__name__}.")
-    if not isinstance(transfer, Transfer | None):
-        raise TypeError(f"{stage}'s transfer must be an asyncdata.Transfer, not {brief(transfer)}.")
-    check_options(stage, options or {}, urls)
-    return None if options is None else dict(options)
 
 
 @operator
@@ -61,6 +51,10 @@ class FileSource(Lister):
 
     def storage(self, resources: Resources) -> Storage:
         return Storage.of(resources, self.storage_options, self.transfer)
+
+    def hand_out(self, files: Iterable[File]) -> list[File]:
+        """Files for samples: they show no secret, and `open` with this source's options."""
+        return handed_out(files, Route.of(self.storage_options, self.transfer))
 
     def listing(self, ctx: RunContext) -> Listing:
         listing: Listing = info_in_round(ctx, self)
@@ -132,7 +126,7 @@ class Files(FileSource):
             origins: list[Origin] | None = None
             if ctx.origins:
                 origins = [((public_url(file.url), 0),) for file in found]
-            yield Chunk(list(map(masked, found)), after, origins)
+            yield Chunk(self.hand_out(found), after, origins)
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {"shuffle": self.shuffle}

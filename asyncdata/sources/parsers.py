@@ -55,6 +55,7 @@ class Parsers:
         # The next file is begun before one ends.
         self._file_bytes = self._memory // (files + 1)
         self._chunk_bytes = max(_LEAST_CHUNK, self._file_bytes // _CHUNKS_HELD)
+        self.cache_bytes = self._file_bytes // 2
         self.step = min(self._chunk_bytes // 4, _MOST_STEP)
         # The records that a `Skip` loses to damage are part of the order, which must not depend on `memory`.
         self.decoder_bytes = self._chunk_bytes if on_error == "raise" else None

@@ -1,13 +1,18 @@
 """Files and their URLs. A local file's URL is its path."""
 
 import hashlib
+import io
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from asyncdata.errors import QUERY, brief, is_web, redact, without_password
+
+if TYPE_CHECKING:
+    from asyncdata.storage.route import Route
+    from asyncdata.storage.transfer import Transfer
 
 _SIGNING = re.compile(
     r"x-(?:amz|goog|oss)-.*|.*(?:signature|token|secret|passw(?:or)?d|credential|accesskeyid|accessid)s?"
@@ -19,8 +24,15 @@ _SIGNING = re.compile(
 _HIDDEN_QUERY = re.compile(r"\.\.\.[0-9a-f]{16}")
 
 
+class _Routed:
+    """The route is no field, so that nothing which compares, prints or stores fields sees credentials."""
+
+    __slots__ = ("_route",)
+    _route: "Route"
+
+
 @dataclass(slots=True, unsafe_hash=True, repr=False)  # Not frozen, which would triple the cost of making one.
-class File:
+class File(_Routed):
     """A file as it was when it was listed.
 
     Attributes:
@@ -37,6 +49,19 @@ class File:
 
     def __repr__(self) -> str:
         return f"File({redact(self.url)!r}, size={self.size})"
+
+    def open(
+        self, *, storage_options: Mapping[str, Any] | None = None, transfer: "Transfer | None" = None
+    ) -> io.BufferedReader:
+        """A seekable binary file that downloads only the ranges that are read, all of one version. It blocks.
+
+        Args:
+            storage_options: As in fsspec. By default, those that it was listed with.
+            transfer: How bytes are moved, with the same default.
+        """
+        from asyncdata.storage.opening import open_file  # It builds on this module.
+
+        return open_file(self, getattr(self, "_route", None), storage_options, transfer)
 
 
 @dataclass(slots=True, unsafe_hash=True, repr=False)
@@ -99,6 +124,15 @@ def masked(file: File) -> File:
     )
     url.whole, name.whole = file.url, file.name
     return replace(file, url=url, name=name)
+
+
+def handed_out(files: Iterable[File], route: "Route") -> list[File]:
+    """Files that nothing else holds, made fit for samples: `masked`, and opened by `route`."""
+    given = list(map(masked, files))
+    if route.options or route.transfer:
+        for file in given:
+            file._route = route  # type: ignore[misc]  # The slot is its base's.
+    return given
 
 
 def unmasked(value: Any) -> Any:

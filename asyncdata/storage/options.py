@@ -5,8 +5,9 @@ import inspect
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from asyncdata.errors import StorageError
+from asyncdata.errors import StorageError, brief
 from asyncdata.storage.file import is_local, scheme_of
+from asyncdata.storage.transfer import Transfer
 
 _STORES = {
     "s3a": "s3",
@@ -73,6 +74,16 @@ def store_of(url: str) -> str:
 
 def is_built_in(store: str) -> bool:
     return store in _TAKEN
+
+
+def check_access(stage: str, options: Any, transfer: Any, urls: Iterable[str] = ()) -> dict[str, Any] | None:
+    """Check `storage_options` and `transfer` for the stores of `urls`, and return a copy of the former."""
+    if not isinstance(options, Mapping | None):
+        raise TypeError(f"{stage}'s storage_options must be a dict, not a {type(options).__name__}.")
+    if not isinstance(transfer, Transfer | None):
+        raise TypeError(f"{stage}'s transfer must be an asyncdata.Transfer, not {brief(transfer)}.")
+    check_options(stage, options or {}, urls)
+    return None if options is None else dict(options)
 
 
 def check_options(stage: str, options: Mapping[str, Any], urls: Iterable[str], others: bool = False) -> None:

@@ -84,6 +84,10 @@ class ReadAhead:
             self._tell(self.add, stream)
         self._tell(self.top_up)
 
+    def dismiss(self, stream: RangeStream) -> None:
+        """Drop a stream from a parser's thread."""
+        self._tell(self.drop, stream)
+
     def top_up(self) -> None:
         while self._unrequested and self._held + self._range_size() <= self._window():
             url = min(islice(self._unrequested, self._width), key=self._held_for.__getitem__)

@@ -1,0 +1,104 @@
+"""`File.open`: a seekable file for a thread that may block, whose ranges are fetched on an event loop."""
+
+import io
+import tempfile
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import aclosing
+from dataclasses import replace
+from functools import partial
+from typing import Any, TypeVar
+
+from asyncdata.errors import StorageError, redact
+from asyncdata.runtime.errands import Errand
+from asyncdata.runtime.loop import Resources
+from asyncdata.runtime.metrics import Meter, retrying
+from asyncdata.storage.file import File, absolute, public_url, unmasked
+from asyncdata.storage.options import check_access
+from asyncdata.storage.route import Route
+from asyncdata.storage.seekable import BLOCK, BlockCache, RawFile
+from asyncdata.storage.storage import Storage
+from asyncdata.storage.transfer import Transfer
+
+T = TypeVar("T")
+
+
+def open_file(
+    file: File, listed: Route | None, options: Mapping[str, Any] | None, transfer: Transfer | None
+) -> io.BufferedReader:
+    file = replace(file, url=absolute(unmasked(file.url)))
+    name = redact(public_url(file.url))
+    options = check_access("open", options, transfer, [file.url])
+    if listed:
+        options, transfer = listed.options if options is None else options, transfer or listed.transfer
+    if listed and options is None:
+        raise StorageError(
+            f"Cannot read {name}: this File was pickled without its storage_options, which may hold secrets. "
+            "Pass them to open()."
+        )
+
+    def begin(work: Callable[[Storage, Resources], Awaitable[T]]) -> Errand[T]:
+        return Errand("File.open()", lambda held: work(Storage.of(held, options, transfer), held))
+
+    if file.size is None or file.version is None:
+        file = begin(partial(_pinned, file)).result()
+    else:
+        Errand.check("File.open()")
+    # Without both, only the bytes of one reply are sure to belong together.
+    if file.size is None or file.version is None:
+        copy = _Copy()
+        raw = RawFile(name, begin(partial(copy.fill, file)).result(), copy)
+    else:
+        cache = BlockCache(file.size, lambda *edges: _Range(begin(partial(_get, file, *edges))))
+        raw = RawFile(name, file.size, cache)
+    return io.BufferedReader(raw, BLOCK)
+
+
+async def _pinned(file: File, storage: Storage, _: Resources) -> File:
+    if (found := await storage.stat(file.url)) is None:
+        raise StorageError(f"Cannot read {redact(file.url)}: there is no such file.")
+    size = found.size if file.size is None else file.size
+    return replace(file, size=size, version=file.version or found.version)
+
+
+async def _get(file: File, start: int, stop: int, storage: Storage, _: Resources) -> memoryview:
+    data = await storage.get_range(file, start, stop)
+    (retrying.get() or Meter()).bytes += len(data)
+    return data
+
+
+class _Range:
+    def __init__(self, errand: Errand[memoryview]) -> None:
+        self._errand, self._is_given = errand, False
+
+    def __next__(self) -> memoryview:
+        if self._is_given:
+            raise StopIteration
+        self._is_given = True
+        return self._errand.result()
+
+    def close(self) -> None:
+        self._errand.cancel()
+
+
+class _Copy:
+    """A whole file, in a temporary one that has no name."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.TemporaryFile()  # noqa: SIM115
+
+    async def fill(self, file: File, storage: Storage, resources: Resources) -> int:
+        self._file.seek(size := 0)
+        async with aclosing(storage.read(file)) as pieces:
+            async for piece in pieces:
+                size += await resources.threads.run(self._file.write, piece)
+                (retrying.get() or Meter()).bytes += len(piece)
+        return self._file.truncate(size)
+
+    def readinto(self, offset: int, view: memoryview) -> int:
+        self._file.seek(offset)
+        return self._file.readinto(view)
+
+    def close(self) -> None:
+        self._file.close()
+
+    __del__ = close
