@@ -6,6 +6,7 @@ from asyncdata.integrations import as_dataset
 from asyncdata.loader import Loader, Stats, merge_states
 from asyncdata.loader.journal_pruning import prune_journal
 from asyncdata.loader.progress_bar import progress
+from asyncdata.media.audio import Audio
 from asyncdata.media.images import Image
 from asyncdata.pipeline.context import Context
 from asyncdata.pipeline.pipeline import Pipeline, Stage
@@ -43,6 +44,7 @@ from asyncdata.writing import write
 
 __all__ = [
     "Arrow",
+    "Audio",
     "Blob",
     "Context",
     "Csv",

@@ -4,6 +4,7 @@ import argparse
 
 from benchmarks import (
     accuracy,
+    audio,
     blocks,
     calls,
     decoding,
@@ -22,6 +23,7 @@ from benchmarks import (
 
 BENCHMARKS = {
     "decoding": decoding.rate,
+    "audio": audio.rate,
     "shuffled": random_access.shuffled,
     "blocks": blocks.blocks,
     "tables": tables.tables,

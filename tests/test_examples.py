@@ -93,6 +93,20 @@ def test_async_loop_learns_from_every_image_in_every_epoch(tmp_path):
 
 
 @pytest.mark.slow
+def test_speech_learns_and_resumes_to_the_same_weights(tmp_path):
+    done = run("speech.py", cwd=tmp_path)
+    assert (done.returncode, done.stderr) == (0, "")
+
+    _, *parts = re.split(r"^(?:Training|Resuming).*$", done.stdout, flags=re.MULTILINE)
+    whole, before, after = (re.findall(r"epoch (\d+) +step +(\d+) +loss (\S+)", part) for part in parts)
+    assert before and after and before + after == whole
+    assert before[-1][0] == after[0][0] != whole[0][0], "the break falls in the middle of a later epoch"
+    assert float(whole[-1][2]) < 0.5, "guessing among five vowels has a loss of 1.6"
+    assert "identical" in done.stdout
+    assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.slow
 def test_every_sample_gets_its_answer_in_order_and_within_the_limit(example, tmp_path):
     done = run("rate_limited.py", cwd=tmp_path)
     assert done.returncode == 0, done.stderr

@@ -67,6 +67,10 @@ class MediaDecoder(ABC):
         ]
         return f"{type(self).__name__}({', '.join(arguments)})"
 
+    def _other_cell(self, cell: dict[str, Any], draw: Draw | None) -> Any:
+        """What becomes of a cell of the Hub's that is not just a file's bytes and path."""
+        return cell
+
     def _no_draw(self) -> Draw:
         """What stands in for a `draw` that was not given."""
         if self.random:

@@ -1,8 +1,9 @@
-"""Batches of items of similar length, within a budget of tokens."""
+"""Batches of items of similar length, within a budget of tokens or seconds."""
 
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from numbers import Integral, Real
 from operator import itemgetter
 from typing import Any
 
@@ -19,9 +20,9 @@ from asyncdata.stages.row_fields import token_count
 
 
 def bucket(
-    max_tokens: int,
+    max_tokens: float,
     *,
-    length: Callable[..., int] = len,
+    length: Callable[..., float] = len,
     buffer: int = 1000,
     padded: bool = True,
     resource: Resource | None = None,
@@ -29,7 +30,8 @@ def bucket(
     """Sort each `buffer` items of a lane by length, and cut them into lists of at most `max_tokens`.
 
     Args:
-        max_tokens: The budget of a list. A longer item raises.
+        max_tokens: The budget of a list, in the unit of `length`, such as float seconds.
+            A longer item raises.
         length: Measures an item. For a dict, `len` means the length of its `input_ids`.
         buffer: How many items are sorted together. Their lists come shortest first.
         padded: Count every item as long as the longest in its list.
@@ -38,14 +40,24 @@ def bucket(
     if check_resource("bucket's resource", resource) and length is len:
         raise TypeError("bucket's resource is for a length= of your own, and it has been given none.")
     checks.function("bucket's length", length)
-    max_tokens = checks.whole("bucket's max_tokens", max_tokens)
+    max_tokens = (checks.positive if _is_float(max_tokens) else checks.whole)(
+        "bucket's max_tokens", max_tokens
+    )
     whole = _Bucket(max_tokens, length, checks.whole("bucket's buffer", buffer), bool(padded))
     measure = around(token_count if length is len else length, None, partial(_fitting, max_tokens))
     return Gathering(Measure(measure, resource=resource, whole=whole), whole)
 
 
-def _fitting(max_tokens: int, item: Any, length: Any) -> int:
-    if (count := checks.whole("An item's length", length, least=0)) > max_tokens:
+def _is_float(value: Any) -> bool:
+    """Whole numbers stay so, as states have them, and as floats would round large ones."""
+    return type(value) is not int and isinstance(value, Real) and not isinstance(value, Integral)
+
+
+def _fitting(max_tokens: float, item: Any, length: Any) -> float:
+    count = float(length) if _is_float(length) else checks.whole("An item's length", length, least=0)
+    if not count >= 0:
+        raise ValueError(f"An item's length must be at least 0, not {count}.")
+    if count > max_tokens:
         raise ValueError(
             f"An item of length {count} cannot fit max_tokens={max_tokens}. Cut or filter it first."
         )
@@ -61,8 +73,8 @@ class _Bucket(Operator):
 
     name = "bucket"
     kind = Kind.BUFFERING
-    max_tokens: int
-    length_: Callable[[Any], int] = len
+    max_tokens: float
+    length_: Callable[[Any], float] = len
     buffer: int = 1000
     padded: bool = True
 
@@ -70,7 +82,7 @@ class _Bucket(Operator):
         [delivered] = state if isinstance(state, list) else [state or 0]
         if all_tokens := isinstance(state, list) and (ctx.replayed or delivered > 0):
             source.ctx = replace(source.ctx, all_tokens=True)
-        held: list[tuple[int, Any]] = []
+        held: list[tuple[float, Any]] = []
 
         def release() -> Chunk:
             nonlocal delivered
@@ -95,9 +107,9 @@ class _Bucket(Operator):
         if held:
             yield release()
 
-    def _cut(self, window: list[tuple[int, Any]]) -> list[list[Any]]:
+    def _cut(self, window: list[tuple[float, Any]]) -> list[list[Any]]:
         lists: list[list[Any]] = [[]]
-        total = 0
+        total: float = 0
         for length, item in sorted(window, key=itemgetter(0)):
             total = length * (len(lists[-1]) + 1) if self.padded else total + length
             if total > self.max_tokens:

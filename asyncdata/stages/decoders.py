@@ -66,7 +66,7 @@ class Decoders:
                 decoded[name] = self._decode(name, self._key(name), value, seed, row)
             elif type(value) is dict:
                 decoded[name] = self._cell(name, value, seed, row)
-            elif type(value) is list and value and _is_cell(value[0]):
+            elif type(value) is list and value and (_is_cell(value[0]) or self._other_key(name, value[0])):
                 decoded[name] = [self._cell(name, cell, seed, None) for cell in value]
         return decoded
 
@@ -79,6 +79,8 @@ class Decoders:
                 yield name, self._key(name)
             elif _is_cell(cell := value[0] if type(value) is list and value else value):
                 yield name, self._cell_key(name, cell)
+            elif key := self._other_key(name, cell):
+                yield name, key
 
     def _key(self, name: Any) -> str | None:
         """Among those given, or else among the defaults."""
@@ -101,13 +103,26 @@ class Decoders:
         kind = kind_of(cell["bytes"])
         return kind if kind in self.given or kind in _DEFAULTS else None
 
+    def _other_key(self, name: Any, cell: Any) -> str | None:
+        """Of the media decoder that was given for a cell with only a path, or with decoded samples."""
+        if type(cell) is not dict or _is_cell(cell):
+            return None
+        is_sound = "sampling_rate" in cell and ("array" in cell or "bytes" in cell)
+        if not (is_sound or ("path" in cell and cell.keys() <= _CELL)):
+            return None
+        keys = str(name).lower(), self._key(str(cell.get("path")).rpartition(".")[2]), is_sound and "audio"
+        key = next((key for key in keys if key and key in self.given), None)
+        return key if key and isinstance(self.given[key], MediaDecoder) else None
+
     def _cell(self, name: Any, cell: Any, seed: Seed | None, row: _Row | None) -> Any:
+        if key := self._other_key(name, cell):
+            return self._decode(name, key, cell, seed, None)
         key = self._cell_key(name, cell) if _is_cell(cell) else None
         if key is None or (key in self.given and self.given[key] is None):
             return cell
         return self._decode(name, key, cell["bytes"], seed, row)
 
-    def _decode(self, name: Any, key: str | None, data: bytes, seed: Seed | None, row: _Row | None) -> Any:
+    def _decode(self, name: Any, key: str | None, data: Any, seed: Seed | None, row: _Row | None) -> Any:
         if key is None or (decoder := self.given[key] if key in self.given else _DEFAULTS[key]) is None:
             return data
         if key in self.given and not isinstance(decoder, MediaDecoder):
@@ -117,6 +132,8 @@ class Decoders:
                 return decoder(data)
             # Every file of a sample gets the same numbers, so that a photo and its mask stay aligned.
             draw, shape = seed and uniforms(*seed), decoder.shape
+            if type(data) is dict:
+                return decoder._other_cell(data, draw)
             return decoder.decode(data, draw, row(name, shape) if row and shape else None)
         except (ImportError, MemoryError):
             raise

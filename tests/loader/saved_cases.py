@@ -4,10 +4,12 @@ Never change a case. Add one, and `python tests/loader/saved_cases.py` writes th
 """
 
 import asyncio
+import io
 import json
 import shutil
 import sys
 import tempfile
+import wave
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -64,6 +66,14 @@ def words(file):
     yield from file.read().decode().split()
 
 
+def ramp(n):
+    """A WAV whose samples count up from 100 times `n`."""
+    with wave.open(file := io.BytesIO(), "wb") as writer:
+        writer.setparams((1, 2, 1000, 0, "NONE", ""))
+        writer.writeframes(np.arange(100 * n, 100 * n + 20 + n, dtype="<i2").tobytes())
+    return {"wav": file.getvalue()}
+
+
 def overtaken():
     """While the state is recorded, the calls for 1 and 3 are late, so that it has gaps."""
     passed = asyncio.Event()
@@ -82,6 +92,7 @@ def cases(folder):
     """By name: a pipeline, and the options of its loader besides two lanes."""
     numbers, small = ad.items(range(1000), shuffle=True), ad.items(range(2000, 2007), shuffle=True)
     medium = ad.items(range(3000, 3016), shuffle=True)
+    sounds = ad.items(range(40), shuffle=True) | ad.map(ramp)
 
     def read(extension, format=None):
         """Two lanes share the second of the three files."""
@@ -110,6 +121,8 @@ def cases(folder):
         "interleaved": ad.read([folder / "?.parquet", folder / "?.zip"], shuffle_files=True, interleave=2),
         "fetch": ad.files(folder / "?.jsonl*", shuffle=True) | ad.fetch() | ad.map(lambda b: len(b.data)),
         "random_map": numbers | ad.random_map(lambda n, rng: [n, rng.bit_generator.random_raw()]),
+        "audio-clip": sounds | ad.decode(audio=ad.Audio(1000, seconds=0.003)) | ad.shuffle(3),
+        "bucket-seconds": numbers | ad.bucket(2.5, length=lambda n: n % 13 / 10, buffer=9),
         "cache": ad.items(range(7)) | ad.cache() | ad.repeat(9) | ad.shuffle(3) | ad.prefetch(2),
         "collate": numbers | ad.batch(3) | ad.collate(sum),
         "stream-stateful": ad.stream(Counter, split="deal", stateful=True) | ad.shuffle(2),
