@@ -183,7 +183,8 @@ def test_a_missing_ogg_page_is_refused():
 @each_codec
 def test_joined_files_are_read_whole_or_refused(codec, capfd):
     if codec == "mp3":
-        assert 96000 <= len(WHOLE(sound(codec) + ID3 + sound(codec))) < 99000
+        # Each has 86 frames. The second's header counts as one more, and the decoder drops its own delay.
+        assert len(WHOLE(sound(codec) + ID3 + sound(codec))) == (2 * 86 + 1) * 576 - 529
         with pytest.raises(ad.FormatError):
             WHOLE(sound(codec) + encoded(sine(440, 44100), 44100, *CODECS[codec]))
     else:
