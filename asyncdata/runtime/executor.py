@@ -42,7 +42,7 @@ class Step:
     elastic: bool = False
     """Nobody has asked for this concurrency, so it is used only for items that are worth it."""
     meter: Meter | None = field(default=None, compare=False)
-    """Counts what the threads of a task that begins with this step download."""
+    """Counts what the functions of a task that begins with this step download."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -189,6 +189,7 @@ class Executor:
             job, task, items = self._queue.popleft()
             self._coroutines[runner] = job
             [step] = job.steps
+            retrying.set(step.meter)
             for index, item in enumerate([items] if step.bulk else items, task.first):
                 if not job.open:
                     break

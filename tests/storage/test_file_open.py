@@ -3,11 +3,14 @@
 import asyncio
 import dataclasses
 import gc
+import gzip
 import io
 import multiprocessing
 import os
 import pickle
 import random
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -48,7 +51,7 @@ def listed(store, data=DATA, **options):
     return file
 
 
-@pytest.mark.quick_cases(3)
+@pytest.mark.quick_cases(1)
 def test_a_kept_file_reads_like_one_on_disk(store_or_site):
     rng, model = random.Random(1), io.BytesIO(DATA)
     with listed(store_or_site).open() as file:
@@ -63,16 +66,56 @@ def test_a_kept_file_reads_like_one_on_disk(store_or_site):
         assert (file.read(), file.seek(0, os.SEEK_END)) == (b"", 0)
 
 
-@pytest.mark.quick_cases(2)
-def test_a_replaced_file_is_an_error(store_or_site):
-    with listed(store_or_site).open() as file:
+@pytest.mark.quick_cases(1)
+def test_a_replaced_file_is_an_error(store):
+    with listed(store).open() as file:
         assert file.read(10) == DATA[:10]
-        store_or_site.put("a.bin", DATA[::-1])
+        store.put("a.bin", DATA[::-1])
         file.seek(400_000)
-        try:
-            assert file.read(10) == DATA[400_000:400_010]  # From a copy, or a bucket that keeps versions.
-        except ad.StorageError as error:
-            assert "a.bin" in str(error)
+        with pytest.raises(ad.StorageError, match=r"a\.bin"):
+            file.read(10)
+
+
+@pytest.mark.quick_cases(2)
+@pytest.mark.parametrize("habits", ["unranged+unsized", "unversioned", "unranged", "gzip", "flaky"])
+def test_a_server_with_bad_habits_gives_the_stored_bytes(web_server, habits):
+    data = gzip.compress(DATA) if habits == "gzip" else DATA
+    url = servers.Site(web_server, habits).put("a.bin", data)
+    for file in ad.File(url), *ad.files(url):
+        with file.open() as opened:
+            assert (opened.seek(-9, os.SEEK_END), opened.read()) == (len(data) - 9, data[-9:])
+            assert (opened.seek(0), opened.read()) == (0, data)
+
+
+def test_a_file_without_a_version_is_read_in_one_reply(web_server):
+    site = servers.Site(web_server, "unversioned")
+    with listed(site).open() as file:
+        site.put("a.bin", DATA[::-1])
+        assert file.read() == DATA
+
+
+INTERRUPTED = """
+import os, signal, sys, threading, asyncdata as ad
+[file] = ad.files(sys.argv[1])
+opened = file.open()
+assert len(opened.read(100_000)) == 100_000
+if not (child := os.fork()):
+    os._exit(len(opened.read(100_000)) != 100_000)
+assert os.waitpid(child, 0)[1] == 0
+print(flush=True), input()
+threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGINT]).start()
+opened.read()
+"""
+
+
+@pytest.mark.slow
+def test_an_open_file_survives_a_fork_and_ctrl_c_ends_its_wait(faulty_s3):
+    command = [sys.executable, "-c", INTERRUPTED, faulty_s3.put("a.bin", DATA)]
+    pipes = dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+    with subprocess.Popen(command, env=os.environ | faulty_s3.env, text=True, **pipes) as child:
+        child.stdout.readline()
+        faulty_s3.fail("stall", None)
+        assert child.communicate("\n", timeout=20)[1].endswith("KeyboardInterrupt\n")
 
 
 def test_a_file_made_by_hand_is_pinned_when_it_is_opened(s3, tmp_path, monkeypatch):
@@ -170,6 +213,7 @@ def test_an_async_function_is_told_to_use_a_thread(tmp_path):
     assert list(files | ad.map(polite)) == asyncio.run(as_in_a_notebook()) == [MIDDLE]
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("in_own_thread", [False, True])
 def test_closing_the_loader_ends_a_wait(faulty_s3, in_own_thread):
     file, began, ended = listed(faulty_s3), threading.Event(), threading.Event()
@@ -195,6 +239,7 @@ def test_closing_the_loader_ends_a_wait(faulty_s3, in_own_thread):
     del batches
 
 
+@pytest.mark.slow
 def test_an_open_file_outlives_its_loader_and_need_not_be_closed(s3):
     def begun(file):
         (opened := file.open()).read(100_000)
@@ -231,17 +276,17 @@ def sums_of(file):
         return list(sums(opened))
 
 
-@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize(
     ("rows", "names", "options"),
     [
-        (4096, "abc", {}),
-        (4096, "a", {}),
-        (4096, "a", {"chunks": (1, 1024)}),
-        (4096, "ab", {"chunks": True}),
-        (4096, "ab", {"chunks": (16, 1024), "compression": "gzip"}),
-        (40_000, "abc", {}),
-        (40_000, "ab", {"chunks": (4, 1024)}),
+        (1024, "abc", {}),
+        pytest.param(4096, "abc", {}, marks=pytest.mark.slow),
+        pytest.param(4096, "a", {}, marks=pytest.mark.slow),
+        pytest.param(4096, "a", {"chunks": (1, 1024)}, marks=pytest.mark.slow),
+        pytest.param(4096, "ab", {"chunks": True}, marks=pytest.mark.slow),
+        pytest.param(4096, "ab", {"chunks": (16, 1024), "compression": "gzip"}, marks=pytest.mark.slow),
+        pytest.param(40_000, "abc", {}, marks=pytest.mark.slow),
+        pytest.param(40_000, "ab", {"chunks": (4, 1024)}, marks=pytest.mark.slow),
     ],
 )
 def test_hdf5_row_by_row_costs_little_more_than_its_bytes(site, rows, names, options):
@@ -251,7 +296,6 @@ def test_hdf5_row_by_row_costs_little_more_than_its_bytes(site, rows, names, opt
         site.requests()
         assert list(pipeline) == expected
         asked = asked_of(site)
-        print(len(data), sum(asked) / len(data), len(asked))
         assert sum(asked) <= 1.5 * len(data)
         assert len(asked) < 250
 
@@ -303,6 +347,30 @@ def test_a_clip_costs_a_small_part_of_its_video(site, tmp_path, size, moov_first
             frames = clip(opened, start)
         assert len(frames) == 50
         assert frames == clip(io.BytesIO(data), start)
-        asked = asked_of(site)
-        print(len(data), start, sum(asked) / len(data), len(asked))
-        assert sum(asked) <= 0.15 * len(data)
+        assert sum(asked_of(site)) <= 0.15 * len(data)
+
+
+def four_frames(binary):
+    import av
+
+    with av.open(binary) as container:
+        for second in 0, 16, 30, 46:
+            container.seek(second * av.time_base)
+            yield next(container.decode(video=0)).to_ndarray().tobytes()
+
+
+@pytest.mark.slow
+def test_four_frames_cost_about_what_the_decoder_asks_for(site, tmp_path):
+    class Counting(io.BytesIO):
+        count = 0
+
+        def read(self, size):
+            self.count += len(data := super().read(size))
+            return data
+
+    file = listed(site, data := mp4(tmp_path / "a.mp4", 37_000_000, False))
+    expected = list(four_frames(bare := Counting(data)))
+    site.requests()
+    with file.open() as opened:
+        assert list(four_frames(opened)) == expected
+    assert sum(asked_of(site)) <= min(1.1 * bare.count, 350_000)
