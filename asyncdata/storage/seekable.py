@@ -116,9 +116,11 @@ class BlockCache:
     def _plan(self, run: _Run, at: int, stop: int) -> None:
         """Request what is missing of a read, and of the window after it."""
         holder = self._holder(at)
-        is_deep = holder is not None and holder in self._downloads and at - holder > self._capacity // 2
-        if holder is not None and is_deep and not self._is_straight:  # What lies on the way would not fit.
-            self._withdraw(holder).close()
+        if self._is_straight:  # What it has skipped would take up the source's memory.
+            for start in [start for start, (end, _) in self._downloads.items() if end <= at]:
+                self._withdraw(start).close()
+        elif holder is not None and holder in self._downloads and at - holder > self._capacity // 2:
+            self._withdraw(holder).close()  # What lies on the way there would not fit.
             holder = None
         needed = min(stop, at + max(self._capacity // 2, BLOCK))
         if holder is not None and needed <= run.due:
@@ -132,7 +134,7 @@ class BlockCache:
         run.due = at + max(window // 4, BLOCK)
         wanted = self._request(first, last, least=window // 8, needed=needed)
         for start in [start for start in self._downloads if start not in wanted]:
-            if self._end_of(start) <= at if self._is_straight else self._awaited > self._room:
+            if self._awaited > self._room and not self._is_straight:
                 self._withdraw(start).close()
 
     def _request(self, at: int, last: int, least: int, needed: int) -> set[int]:
