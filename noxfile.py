@@ -151,6 +151,15 @@ def beside(session: nox.Session) -> None:
         session.install("--dry-run", wheel, f"datasets=={version}")
 
 
+@nox.session(venv_backend="uv|venv")
+def layouts(session: nox.Session) -> None:
+    """Compare `dataset` with the loaders of each layout's own makers. Arguments go to pytest."""
+    session.install("-e", ".[dev-layouts]")
+    session.run(
+        "python", "-m", "pytest", *sorted(ROOT.glob("tests/slow/test_layouts_*.py")), *session.posargs
+    )
+
+
 @nox.session(venv_backend="venv")
 def package(session: nox.Session) -> None:
     """Run the demo outside the checkout, installed from the wheel and then from a git URL."""

@@ -11,6 +11,7 @@ usage: python run.py TASK [ARGUMENTS]
   jupyter       test in a real Jupyter kernel
   package       run the demo from the wheel and from a git URL
   beside        run the wheel beside older datasets, transformers, NumPy and torch
+  layouts       compare dataset with the loaders of each layout's own makers
   pythons       run the tests, with Azure's and the trainers', on Python 3.12 and 3.13; needs npm
   lowest        run the same on the lowest declared versions of the dependencies; needs npm
   docs          build the docs site in site/

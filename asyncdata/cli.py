@@ -22,6 +22,7 @@ from asyncdata.loader.stats import findings
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import Skip
+from asyncdata.sources.dataset.source import dataset
 from asyncdata.sources.files import check_access, files
 from asyncdata.sources.read import Read, read
 from asyncdata.sources.records import Records, catalog_of
@@ -69,6 +70,10 @@ def _parser() -> argparse.ArgumentParser:
             )
         if urls and command is not ls:
             one.add_argument("--format", help="a name such as jsonl, where the extension does not tell")
+            one.add_argument("--config", help="read URL as a published data set, with this config")
+            one.add_argument("--split", help="read URL as a published data set, with this split")
+        if urls and command not in (ls, index):
+            one.add_argument("--dataset", action="store_true", help="read URL as a published data set")
         return one
 
     add(ls, "list the files")
@@ -192,8 +197,10 @@ def _try_on(ranks: int, records: int, given: Namespace, output: Output) -> None:
 
 
 def index(given: Namespace, output: Output) -> int:
-    urls = given.urls
+    urls, part = given.urls, {"config": given.config, "split": given.split}
     if given.manifest is not None:
+        if any(part.values()):
+            raise Error("--manifest saves a listing of files, so it takes no --config or --split.")
         [url] = check_urls(given.manifest)
         options = check_access("index", given.options, None, [*urls, url])
         count = len(save_manifest(Read(check_urls(urls), options), url))
@@ -201,7 +208,9 @@ def index(given: Namespace, output: Output) -> int:
         if given.index is None:
             return 0
         urls = [url]
-    catalog = catalog_of(Records(urls, given.format, index=given.index, storage_options=given.options))
+    catalog = catalog_of(
+        Records(_one(urls), given.format, index=given.index, storage_options=given.options, **part)
+    )
     records, count = len(catalog), len(catalog.listing)
     if catalog.is_temporary:
         raise Error("The store tells no versions of these files, so their indexes cannot be kept.")
@@ -251,7 +260,15 @@ def state(given: Namespace, output: Output) -> int:
     return 0
 
 
+def _one(urls: list[str]) -> Any:
+    """Several stay a list, which a data set refuses."""
+    return urls[0] if len(urls) == 1 else urls
+
+
 def _read(given: Namespace, **options: Any) -> Pipeline[Any]:
+    if given.dataset or given.config or given.split:
+        options |= {"config": given.config, "split": given.split, "storage_options": given.options}
+        return dataset(_one(given.urls), format=given.format, **options)
     return read(given.urls, given.format, storage_options=given.options, **options)
 
 

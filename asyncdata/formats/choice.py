@@ -1,10 +1,12 @@
 """Choosing a format, by name or by a file's extension."""
 
 import copy
+import mimetypes
 import re
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import lru_cache
 from itertools import combinations
 from typing import Any, cast
 
@@ -50,6 +52,7 @@ EXTENSIONS = {
     "tfrec": "tfrecord",
 }
 _CONTRACTIONS = {"tgz": "tar.gz", "tzst": "tar.zst", "tbz2": "tar.bz2", "txz": "tar.xz"}
+_NEWER_MEDIA = ("avif", "flac", "jxl", "m4a", "mkv", "ogg", "webp")
 _CHOICES = ", ".join(map(repr, _NAMES))
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+$")
 
@@ -154,3 +157,10 @@ def split_extension(name: str) -> tuple[str, type[Compressed] | None]:
     extensions = _SHARD_NUMBER.sub("", name.lower()).split(".")[1:] or [""]
     *others, last = ["", *extensions[:-1], *_CONTRACTIONS.get(extensions[-1], extensions[-1]).split(".")]
     return (others[-1], CODECS[last]) if last in CODECS else (last, None)
+
+
+@lru_cache(maxsize=256)
+def is_medium(extension: str) -> bool:
+    """By Python's own table, which unlike the system's is the same on every machine."""
+    kind = mimetypes.MimeTypes().guess_type(f"file.{extension}")[0] or ""
+    return kind.startswith(("image/", "audio/", "video/")) or extension.lower() in _NEWER_MEDIA

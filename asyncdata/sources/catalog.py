@@ -6,14 +6,12 @@ one index, however many files there are.
 
 import asyncio
 import hashlib
-import mimetypes
 import os
 import tempfile
 import zlib
 from array import array
 from contextlib import aclosing, suppress
 from dataclasses import replace
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -22,6 +20,7 @@ from asyncdata.errors import StateError, StorageError, redact
 from asyncdata.formats import Format
 from asyncdata.formats.access import access_for, is_users_code, lookup_cost
 from asyncdata.formats.base import without_query
+from asyncdata.formats.choice import is_medium
 from asyncdata.formats.index import KEY_BYTES, BadIndex
 from asyncdata.formats.megatron import Megatron
 from asyncdata.pipeline.context import differ
@@ -32,8 +31,6 @@ from asyncdata.sources.partitions import partitioned
 from asyncdata.sources.read import Read
 from asyncdata.sources.token_files import format_in, unopened
 from asyncdata.storage import File, Listing, is_local, origin_of, public_url
-
-_NEWER_MEDIA = ("avif", "flac", "jxl", "m4a", "mkv", "ogg", "webp")
 
 
 class Catalog:
@@ -249,13 +246,4 @@ def _change_time(path: str) -> int:
 def _are_media(listing: Listing) -> bool:
     if "media" in listing.facts:
         return bool(listing.facts["media"])
-    return len(listing) > 0 and all(
-        _is_medium(without_query(file.url).rpartition(".")[2]) for file in listing
-    )
-
-
-@lru_cache(maxsize=256)
-def _is_medium(extension: str) -> bool:
-    """By Python's own table, which unlike the system's is the same on every machine."""
-    kind = mimetypes.MimeTypes().guess_type(f"file.{extension}")[0] or ""
-    return kind.startswith(("image/", "audio/", "video/")) or extension.lower() in _NEWER_MEDIA
+    return len(listing) > 0 and all(is_medium(without_query(file.url).rpartition(".")[2]) for file in listing)

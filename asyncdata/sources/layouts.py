@@ -15,6 +15,7 @@ from asyncdata.formats.choice import EXTENSIONS, split_extension
 from asyncdata.order.shares import spread
 from asyncdata.runtime.signals import gather
 from asyncdata.runtime.threads import Threads
+from asyncdata.sources.dataset.splits import split_words
 from asyncdata.sources.partitions import PARTITIONS
 from asyncdata.storage import Listing, Storage, absolute, folder_of, origin_of, scheme_of
 from asyncdata.storage.backends.base import Query
@@ -31,13 +32,9 @@ _DESCRIPTION = re.compile(
 )
 _LABELS = re.compile(r"(?:class(?:es|_?names)|labels|vocab|filelist)\.(?:txt|csv|tsv|json)", re.IGNORECASE)
 _MAPPED_COPY = re.compile(r"cache-.*\.arrow")
+_MDS = re.compile(r"\.mds(?:\.[\w*]+)?$")
 _BINARY = {"tar", "zip", "parquet", "arrow", "tfrecord", "npy", "bin"}
 
-_SPLIT = re.compile(
-    r"(?<![^-._ /*])(?:(?P<train>train(?:ing)?)|(?P<validation>val(?:id(?:ation)?)?|dev)"
-    r"|(?P<test>test(?:ing)?|eval(?:uation)?))(?![^-._ /*\d])",
-    re.IGNORECASE,
-)
 _HUB_SPLIT = re.compile(r"(?:^|/)(\w+)-\*-of-\*[^/]*$")
 
 _PLAIN_GLOB = re.compile(r"(?:\*\*/)?\*+[^*?\[/]*")
@@ -70,13 +67,16 @@ _LOGS = [
 ]
 
 
-async def check_layouts(listing: Listing, format: Format | None, storage: Storage, threads: Threads) -> None:
+async def check_layouts(
+    listing: Listing, format: Format | None, storage: Storage, threads: Threads, one_split: bool = False
+) -> None:
+    """`one_split` says that the files are known to belong to one."""
     if listing.expansions:
-        folders = await threads.run(_check_names, listing, format)
+        folders = await threads.run(_check_names, listing, format, one_split)
         await gather(_check_log(storage, folder, log) for folder in folders for log in _LOGS)
 
 
-def _check_names(listing: Listing, format: Format | None) -> list[str]:
+def _check_names(listing: Listing, format: Format | None, one_split: bool) -> list[str]:
     """Raises, or gives the folders that may be a table's."""
     outer: set[str] = set()
     inner: set[str] = set()
@@ -90,23 +90,35 @@ def _check_names(listing: Listing, format: Format | None) -> list[str]:
                 inner.update(folder_of(url) for url in urls if url.endswith(".parquet"))
         side = _side_files(shapes, format)
         data = Counter({shape: count for shape, count in shapes.items() if shape not in side})
-        if splits := _splits(data):
+        if format is None and any(_MDS.search(shape) for shape in shapes):
+            raise FormatError(
+                f"{redact(expansion.pattern)} has Mosaic's MDS shards. {_by_manifest(expansion)}"
+            )
+        if not one_split and (splits := _splits(data)):
             choices = "; ".join(
                 f"{name}: {_advice(listing, expansion, some)}" for name, some in splits.items()
             )
             raise FormatError(
                 f"{redact(expansion.pattern)} has the files of several splits, which would be mixed. "
-                f"Name those of one ({choices}), or pass a list if you mean several."
+                f"Name those of one ({choices}), or pass a list if you mean several. "
+                f"{_by_manifest(expansion, ', split=...')}"
             )
         if side and data:
+            published = not one_split and any(_MANIFEST.fullmatch(_last(shape)) for shape in side)
             raise FormatError(
                 f"{redact(expansion.pattern)} has side files, which would become samples: {_some(side)}. "
                 f"Name only the data's files: {_advice(listing, expansion, data)}."
+                + f" {_by_manifest(expansion)}"
+                * published
             )
         if len({split_extension(_last(shape)) for shape in shapes}) > 1:
             _check_copies(expansion, listing)
     sampled = [folder for each in _spread(inner, _MOST_TABLES // 4) for folder in _with_parents(each)]
     return [*dict.fromkeys([*_spread(outer, _MOST_TABLES), *sampled])][:_MOST_TABLES]
+
+
+def _by_manifest(expansion: Expansion, arguments: str = "") -> str:
+    return f"dataset({redact(expansion.root)!r}{arguments}) reads a published data set by its own rules."
 
 
 def _side_files(shapes: Collection[str], format: Format | None) -> set[str]:
@@ -127,10 +139,10 @@ def _side_files(shapes: Collection[str], format: Format | None) -> set[str]:
 
 def _splits(shapes: Counter[str]) -> dict[str, list[str]]:
     """The shapes of each split, if most of the files belong to several."""
-    named = {shape: _split_words(shape) for shape in shapes}
+    named = {shape: split_words(shape) for shape in shapes}
     if not any(named.values()):
         return {}
-    own = {_split_words(_last(shape)) for shape in shapes}
+    own = {split_words(_last(shape)) for shape in shapes}
     if len(own) == 1 and all(own):  # As in "unit-test/train.csv" and "chat/train.csv".
         return {}
     common = frozenset.intersection(*named.values())  # As in "eval-set-train.csv" and "eval-set-test.csv".
@@ -140,10 +152,6 @@ def _splits(shapes: Counter[str]) -> dict[str, list[str]]:
             splits["/".join(sorted(found))].append(shape)
     count = sum(shapes[shape] for some in splits.values() for shape in some)
     return splits if len(splits) > 1 and 2 * count > shapes.total() else {}
-
-
-def _split_words(name: str) -> frozenset[str]:
-    return frozenset(str(match.lastgroup) for match in _SPLIT.finditer(name))
 
 
 def _check_copies(expansion: Expansion, listing: Listing) -> None:
@@ -166,10 +174,11 @@ async def _check_log(storage: Storage, folder: str, log: _Log) -> None:
         async with aclosing(storage.scan(Query(table + log.folder, depth=1))) as pages:
             async for page in pages:
                 if any(re.match(log.entry, entry.url.removeprefix(table + log.folder)) for entry in page):
+                    instead = f" Or use dataset({redact(table)!r})." * (log is _LOGS[0])
                     raise FormatError(
                         f"{redact(table)} is {log.table}: it keeps the files of deleted and replaced rows, "
                         f"and only {log.folder} tells which count. Name the files of one version, which "
-                        f"{log.live_files}."
+                        f"{log.live_files}.{instead}"
                     )
 
 

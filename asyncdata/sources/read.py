@@ -11,7 +11,7 @@ from asyncdata import checks
 from asyncdata.errors import FormatError, is_web, printable, warn
 from asyncdata.formats import Format, Source, check_format, format_for
 from asyncdata.formats.base import Blanks
-from asyncdata.formats.choice import parquet_in, settles
+from asyncdata.formats.choice import is_medium, parquet_in, settles
 from asyncdata.formats.placeholders import accepts_html
 from asyncdata.order.blocks import Block, BlockTable, LaneBlocks
 from asyncdata.pipeline.chunks import After, Chunks, Json, Position
@@ -289,4 +289,8 @@ def _check_formats(listing: Listing) -> None:
     urls = (file.url for file in listing if file.url not in listing.token_files.indexes)
     endings = {url.rpartition("/")[2].partition(".")[2]: url for url in urls}
     for url in endings.values():
-        format_for(url, None)
+        try:
+            format_for(url, None)
+        except FormatError as error:
+            hint = " For a folder of pictures or sounds, use dataset." * is_medium(url.rpartition(".")[2])
+            raise FormatError(f"{error}{hint}") from None

@@ -12,17 +12,20 @@ from typing import Any, SupportsIndex, TypeVar
 
 from asyncdata.errors import brief, redact
 from asyncdata.formats import Format, check_format
+from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.source_info import Asker, asker
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Meter
 from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, ChunkSizer, weigh
 from asyncdata.sources.catalog import Catalog
+from asyncdata.sources.dataset.detection import DatasetOrFiles
 from asyncdata.sources.dataset.source import Dataset, check_names
 from asyncdata.sources.files import Urls, check_access
 from asyncdata.sources.group_listing import default_group
 from asyncdata.sources.read import Read
 from asyncdata.sources.record_reader import MOST_REQUESTS, Locator, RecordReader
 from asyncdata.storage import Transfer, absolute, check_urls, public_url
+from asyncdata.storage.patterns import is_glob
 
 T = TypeVar("T")
 
@@ -35,6 +38,8 @@ class Records:
 
     The first use lists the files, and scans those that have no index yet. Pictures, sounds and videos are
     one record each, a `Blob`. Any thread or process may use it, and `items` reads it concurrently.
+
+    It gives those of `dataset` instead with `config` or `split`, or for a folder with a data set's manifest.
 
     Args:
         urls: A path, URL, folder, glob or brace range, a list of them, or a manifest.
@@ -59,11 +64,13 @@ class Records:
     ) -> None:
         if not isinstance(index, str | os.PathLike | None) or index == "":
             raise TypeError(f"Records' index must be a folder or a URL, not {brief(index)}.")
-        if named := config is not None or split is not None:
+        named = config is not None or split is not None
+        if named or isinstance(urls, Pipeline):
             check_names("Records", urls, config, split)
         urls, self._index = check_urls(urls), None if index is None else absolute(os.fspath(index))
         options = check_access("Records", storage_options, transfer, [*urls, *filter(None, [self._index])])
-        source = partial(Dataset, config=config, split=split) if named else Read
+        maybe = format is None and len(urls) == 1 and not is_glob(urls[0])
+        source = partial(Dataset, config=config, split=split) if named else DatasetOrFiles if maybe else Read
         self._read = source(urls, options, transfer, check_format(format))
         self._pin: Any = None
         self._local = _PerProcess()

@@ -384,8 +384,13 @@ class Storage:
         await search.find(urls, literal)
         await search.set_manifests_aside()
         listing = await self._access.threads.run(search.listing)
-        listing.gzipped = frozenset(self._access.gzipped)
+        listing.gzipped = self.gzipped
         return listing
+
+    @property
+    def gzipped(self) -> frozenset[str]:
+        """The URLs that have been seen to have `Content-Encoding: gzip`."""
+        return frozenset(self._access.gzipped)
 
 
 async def _one_piece(data: memoryview) -> AsyncGenerator[memoryview, None]:

@@ -112,6 +112,7 @@ def cases(folder):
             for extension in ("tar", "jsonl.gz", "parquet")
         },
         **{f"mix-{u}": mix(u) for u in ("each_once", "first_exhausted", "all_exhausted", "forever")},
+        **{f"dataset-{c}": ad.dataset(folder / "published", config=c) for c in ("text", "field")},
         "tar-ungrouped": read("tar", ad.Tar(group=False)),
         "zip-ungrouped": read("zip", ad.Zip(group=False)),
         "zipped": ad.read(folder / "rows-?.zip", "jsonl"),

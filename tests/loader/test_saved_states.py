@@ -16,8 +16,11 @@ from saved_cases import FILES, SAVED, cases, resume, saved_paths, through_cache
 import asyncdata as ad
 from asyncdata.formats import Format, format_for
 from asyncdata.formats.megatron import Megatron
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator
 from asyncdata.pipeline.pipeline import node_of
+from asyncdata.pipeline.source_info import SourceInfos
+from asyncdata.sources.token_files import format_in, unopened
 
 
 @ad.stage
@@ -109,6 +112,10 @@ def test_every_format_has_a_saved_state():
         if operator.name == "read":
             for file in ad.files(operator.urls):
                 used.add(type(format_for(file.url, operator.format)))
+        if operator.name == "dataset":
+            (infos := SourceInfos(Node(operator))).make_now()
+            listing = infos.whole[operator]
+            used |= {type(format_in(listing, file.url, operator.format, unopened)) for file in listing}
     public = {getattr(ad.formats, name) for name in ad.formats.__all__}
     assert {each for each in descendants(Format) if each in public or not descendants(each)} == used
 

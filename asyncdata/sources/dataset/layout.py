@@ -22,7 +22,7 @@ from asyncdata.storage.listing import FileTable
 from asyncdata.storage.search import Unlistable
 
 MOST_MANIFEST_BYTES = 64 << 20
-_LOOKUPS_AT_ONCE = 32
+_FEW, _LOOKUPS_AT_ONCE = 8, 32
 
 
 class Root:
@@ -49,10 +49,18 @@ class Root:
     async def info(self, name: str) -> FileInfo | None:
         """The file of this name, if there is one."""
         if name not in self._infos:
-            self._infos[name] = None
-            with suppress(Unlistable):  # Some policies deny what does not exist.
+            try:
                 self._infos[name] = await self.storage.stat(self.url + self.inside(name))
+            except Unlistable:  # Some policies deny what does not exist.
+                self._infos[name] = None
         return self._infos[name]
+
+    def has_seen(self, name: str) -> bool:
+        return self._infos.get(name) is not None
+
+    def note_files(self, listing: Listing) -> None:
+        """The whole folder's, if it has been listed already."""
+        self._listings[""] = listing
 
     async def has_folder(self, name: str) -> bool:
         """Whether files lie directly in this folder, which may be a hidden one."""
@@ -100,10 +108,10 @@ class Root:
         if len(set(names)) < len(names):
             raise FormatError(f"{self.shown} names a file twice, which would repeat its samples.")
         found: dict[str, FileInfo | None] = {}
-        if len(names) > 1:
+        if len(names) > _FEW:
             with suppress(Unlistable):  # The web has no listings.
                 listing = await self.files(posixpath.commonpath(names))
-                found |= await self.threads.run(self._by_name, listing)
+                found |= await self.threads.run(self.infos, listing)
         waiting = (name for name in names if name not in found)
 
         async def look() -> None:
@@ -122,7 +130,8 @@ class Root:
             table.add(page)
         return Listing(table, np.arange(len(table)), self.url)
 
-    def _by_name(self, listing: Listing) -> dict[str, FileInfo]:
+    def infos(self, listing: Listing) -> dict[str, FileInfo]:
+        """A listing's files by name. For many, call it in a thread."""
         timed = zip(listing, listing.times().tolist(), strict=True)
         return {f.url[len(self.url) :]: FileInfo(f.url, f.size, f.version, time) for f, time in timed}
 

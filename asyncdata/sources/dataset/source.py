@@ -2,24 +2,27 @@
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from asyncdata.errors import FormatError, StateError, StorageError, brief
+from asyncdata.errors import FormatError, StateError, StorageError, brief, redact
 from asyncdata.formats import Format, check_format
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import OnError
 from asyncdata.runtime.loop import Resources
-from asyncdata.sources.dataset import hub
+from asyncdata.sources.dataset import hub, saved
 from asyncdata.sources.dataset.layout import Data, Request, Root
 from asyncdata.sources.files import check_access
+from asyncdata.sources.partitions import partitioned
 from asyncdata.sources.read import Read, check_order, pipeline_of
-from asyncdata.storage import Listing, Transfer, check_urls
+from asyncdata.storage import Listing, Transfer, absolute, check_urls
 from asyncdata.storage.listing import Layout
+from asyncdata.storage.patterns import is_glob
 
 LAYOUTS: list[Callable[[Request], Awaitable[Data | None]]] = [
-    # A Delta table, MDS, save_to_disk; the Hub's takes whatever is left.
+    saved.find,
 ]
 
 
@@ -60,6 +63,8 @@ def dataset(
 
 
 def check_names(stage: str, url: Any, config: Any, split: Any) -> tuple[str, ...]:
+    if isinstance(url, Pipeline):
+        raise TypeError(f"{stage} needs a URL, not a pipeline. Write {stage}(url, config=..., split=...).")
     if not isinstance(url, str | os.PathLike):
         raise TypeError(f"{stage} needs the one folder of a data set, not {brief(url)}. For files, use read.")
     for name, value in ("config", config), ("split", split):
@@ -78,22 +83,47 @@ class Dataset(Read):
         return await self.find(resources)
 
     async def find(self, resources: Resources, pinned: Json = None) -> Listing:
-        root = Root(self.urls[0], self.storage(resources), resources.threads)
+        try:
+            return await self.ask_layouts(self.root(resources), pinned)
+        except StorageError:
+            await self._refuse_files(resources)
+            raise
+
+    def root(self, resources: Resources) -> Root:
+        return Root(self.urls[0], self.storage(resources), resources.threads)
+
+    async def ask_layouts(self, root: Root, pinned: Json = None) -> Listing:
         request = Request(root, self.config, self.split, self.format, self.storage_options, pinned)
         for layout in LAYOUTS:
             if data := await layout(request):
                 break
         else:
             data = await hub.find(request)
-        listing = await resources.threads.run(data.files.select, range(len(data.files)))
-        listing.layout = Layout(data.identity, data.format_of, [])
+        listing = await root.threads.run(data.files.select, range(len(data.files)))
+        if data.format_of is None:
+            listing = await root.threads.run(partitioned, listing, [root.url], self.format)
+        listing.layout, listing.gzipped = Layout(data.identity, data.format_of, []), root.storage.gzipped
         return listing
 
+    async def _refuse_files(self, resources: Resources) -> None:
+        """Raises if the URL stands for files, and so is no folder."""
+        url = self.urls[0]
+        with suppress(StorageError):
+            if is_glob(url) or "{" in url:
+                found = not await self.root(resources).files()
+            else:
+                found = not url.endswith("/") and bool(await self.storage(resources).stat(absolute(url)))
+            if found:
+                raise FormatError(
+                    f"dataset needs a data set's folder, and {redact(url)} is none. For a file or a glob, "
+                    "use read."
+                )
+
     async def recall(self, resources: Resources, info: Listing, summary: Json) -> None:
-        saved = summary.get("layout") if isinstance(summary, dict) else None
-        if info.layout and isinstance(saved, dict) and not info.as_of(saved):
+        identity = summary.get("layout") if isinstance(summary, dict) else None
+        if info.layout and isinstance(identity, dict) and not info.as_of(identity):
             try:
-                then = await self.find(resources, saved)
+                then = await self.find(resources, identity)
             except (FormatError, StorageError) as error:
                 raise StateError(
                     f"The state does not fit {self!r}, whose data has changed: {error}"
