@@ -76,7 +76,7 @@ async def listed_once(
     storage: Storage, urls: Sequence[str], threads: Threads, literal: bool = False
 ) -> Listing:
     """What `storage.list` gives, on this rank or on another."""
-    who, search = asker.get(), partial(storage.list, urls, literal)
+    who, search = asker.get(), partial(storage.list_literally if literal else storage.list, urls)
     group = who.group() if who and not _forked else None
     if who is None or group is None or not (key := await _key(storage, urls)):
         return await search()

@@ -105,11 +105,10 @@ def _check_names(listing: Listing, format: Format | None, one_split: bool) -> li
             )
         if side and data:
             published = not one_split and any(_MANIFEST.fullmatch(_last(shape)) for shape in side)
+            instead = f"{_by_manifest(expansion)} " * published
             raise FormatError(
                 f"{redact(expansion.pattern)} has side files, which would become samples: {_some(side)}. "
-                f"Name only the data's files: {_advice(listing, expansion, data)}."
-                + f" {_by_manifest(expansion)}"
-                * published
+                f"{instead}Name only the data's files: {_advice(listing, expansion, data)}."
             )
         if len({split_extension(_last(shape)) for shape in shapes}) > 1:
             _check_copies(expansion, listing)

@@ -365,12 +365,13 @@ class Storage:
         detail = f" ({scrub(fault.detail, self._access.options)})" if fault.detail else ""
         return f"Cannot {verb} {place(file.url, at)}: {reason}{detail}."
 
-    async def list(self, urls: Sequence[str], literal: bool = False) -> Listing:
-        """The files that paths, URLs, folders, globs and brace ranges stand for.
+    async def list(self, urls: Sequence[str]) -> Listing:
+        """The files that paths, URLs, folders, globs and brace ranges stand for."""
+        return await finished_listing(self, partial(self._find, urls, False))
 
-        With `literal`, no character is special, and a name may stand for no file.
-        """
-        return await finished_listing(self, partial(self._find, urls, literal, literal=literal))
+    async def list_literally(self, urls: Sequence[str]) -> Listing:
+        """No character is special, and a name may stand for no file."""
+        return await finished_listing(self, partial(self._find, urls, True, literal=True))
 
     async def list_so_far(self, url: str) -> tuple[Listing, Sequence[str]]:
         """Also of no files, or of an unfinished write's. With it come the URLs of the writes' records."""

@@ -77,7 +77,7 @@ REPOSITORY = {
 }
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_a_card_tells_the_files_on_any_store(store):
     for name, data in REPOSITORY.items():
         store.put(name, data)
@@ -211,6 +211,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.quick_cases(12)
 @pytest.mark.parametrize("message", REFUSED)
 def test_what_cannot_be_honoured_is_refused(made, message):
     pipeline = ad.dataset(made(REFUSED[message]))
@@ -218,6 +219,7 @@ def test_what_cannot_be_honoured_is_refused(made, message):
         list(pipeline)
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", ["no", "2020", "1.10"])
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_card_is_read_as_people_save_it(made, name, encoding):
@@ -249,7 +251,7 @@ SAVED = {
 }
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_a_saved_folder_gives_the_files_of_its_state(store_or_site):
     for name, data in SAVED.items():
         store_or_site.put(name, data)
@@ -281,6 +283,7 @@ def test_reads_refusals_name_dataset(made, files, part):
         list(ad.read(made(files) / part))
 
 
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("options", [{}, {"shuffle": True, "block_size": 9}, {"shuffle_files": True}])
 def test_it_resumes_and_splits_like_read(made, options):
     pipeline = ad.dataset(made(REPOSITORY), split="train", **options)

@@ -111,6 +111,7 @@ def sources(path: Path, paths: list[Path], rows: list[Row]) -> list[ad.Pipeline[
         ad.items({"x": [1], "y": np.ones(1)}),
         ad.items(ad.Records(path), shuffle=True) | ad.decode(image=ad.Image(8)),
         ad.read(paths, ad.Parquet(columns=["a"]), on_error=ad.Skip()),
+        ad.dataset(path, config="en", split="train", shuffle=True),
         ad.read("a.txt", lambda file: file.read().split()),
         ad.stream(lambda: iter(rows)),
         ad.stream(lambda context: range(context.lane), split="self"),
