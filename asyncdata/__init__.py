@@ -8,6 +8,7 @@ from asyncdata.loader.journal_pruning import prune_journal
 from asyncdata.loader.progress_bar import progress
 from asyncdata.media.audio import Audio
 from asyncdata.media.images import Image
+from asyncdata.media.video import Video
 from asyncdata.pipeline.context import Context
 from asyncdata.pipeline.pipeline import Pipeline, Stage
 from asyncdata.pipeline.skip import Skip
@@ -72,6 +73,7 @@ __all__ = [
     "Tar",
     "Tokens",
     "Transfer",
+    "Video",
     "WorkerError",
     "Zip",
     "as_dataset",

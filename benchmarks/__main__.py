@@ -18,12 +18,14 @@ from benchmarks import (
     small_source,
     steps,
     tables,
+    video,
     workers,
 )
 
 BENCHMARKS = {
     "decoding": decoding.rate,
     "audio": audio.rate,
+    "video": video.rate,
     "shuffled": random_access.shuffled,
     "blocks": blocks.blocks,
     "tables": tables.tables,

@@ -4,7 +4,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import fields
-from typing import Any
+from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
@@ -17,7 +17,7 @@ _EXTENSIONS = {
     "image": "jpg jpeg jfif png webp avif bmp gif tif tiff ppm pgm pbm",
     # With some that `Audio` cannot read, so that it says so and they do not just stay bytes.
     "audio": "wav wave flac mp3 ogg oga opus m4a aac wma aif aiff",
-    "video": "mp4 m4v mov mkv webm avi mpg mpeg ogv",
+    "video": "mp4 m4v mov mkv webm avi 3gp ts mts m2ts mpg mpeg ogv flv wmv",
 }
 KINDS = {extension: kind for kind, names in _EXTENSIONS.items() for extension in names.split()}
 """The key of `decode` that stands for each extension."""
@@ -41,6 +41,9 @@ def kind_of(data: bytes) -> str | None:
 
 class MediaDecoder(ABC):
     """A frozen dataclass that `decode` calls in several threads unasked, and whose errors name the field."""
+
+    _reads_ranges: ClassVar[bool] = False
+    """Whether `decode` also takes an open file, of which it reads only parts."""
 
     @property
     @abstractmethod

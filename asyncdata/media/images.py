@@ -55,7 +55,7 @@ class Image(MediaDecoder):
             if not isinstance(value, bool):
                 raise TypeError(f"Image's {name} must be True or False, not {brief(value)}.")
         checked = {
-            "size": _checked_size(self.size),
+            "size": checked_size("Image", self.size),
             "background": self.background if isinstance(self.background, str) else _color(self.background),
             "max_pixels": checks.whole("Image's max_pixels", self.max_pixels),
             "scale": _checked_range("Image's scale", self.scale),
@@ -132,7 +132,7 @@ class Image(MediaDecoder):
             pixels = _resized(pixels, box, target_width, target_height, self.crop == "center")
         if as_bgr:
             return _mirror_bgr(pixels, out)
-        return _deliver(pixels, (transpose, mirror, reverse_rows), out)
+        return deliver(pixels, (transpose, mirror, reverse_rows), out)
 
     def _decode_raw(self, data: bytes, draw: Draw) -> Pixels:
         if data.startswith(JPEG_MAGIC):
@@ -155,7 +155,7 @@ class Image(MediaDecoder):
             pages = [page[rows].take(columns, axis=1) for page in pages]
         result = np.empty((len(pages), *pages[0].shape), pages[0].dtype)
         for page, out in zip(pages, result, strict=True):
-            _deliver(page, (False, flip, False), out)
+            deliver(page, (False, flip, False), out)
         return result if len(pages) > 1 else result[0]
 
     def _target(self, height: int, width: int) -> tuple[int, int]:
@@ -176,14 +176,14 @@ class Image(MediaDecoder):
         return flip, (0, 0, width, height)
 
 
-def _checked_size(size: Any) -> int | tuple[int, int] | None:
+def checked_size(decoder: str, size: Any) -> int | tuple[int, int] | None:
     if size is None:
         return None
     if not isinstance(size, tuple | list):
-        return checks.whole("Image's size", size)
+        return checks.whole(f"{decoder}'s size", size)
     if len(size) != 2:
-        raise ValueError(f"Image's size must be a number, or a height and a width, not {brief(size)}.")
-    return checks.whole("Image's height", size[0]), checks.whole("Image's width", size[1])
+        raise ValueError(f"{decoder}'s size must be a number, or a height and a width, not {brief(size)}.")
+    return checks.whole(f"{decoder}'s height", size[0]), checks.whole(f"{decoder}'s width", size[1])
 
 
 def _checked_range(what: str, pair: Any) -> tuple[float, float]:
@@ -268,7 +268,7 @@ def _turned(pixels: Pixels, turn: Turn) -> Pixels:
     return pixels[:: -1 if reverse_rows else 1, :: -1 if mirror else 1]
 
 
-def _deliver(pixels: Pixels, turn: Turn, out: Pixels | None) -> Pixels:
+def deliver(pixels: Pixels, turn: Turn, out: Pixels | None) -> Pixels:
     """The pixels, turned, in `out` or in an array that the caller may keep."""
     if turn != UPRIGHT:
         pixels = _turned(pixels, turn)

@@ -27,6 +27,8 @@ from asyncdata.stages.map import Map, Options
 from asyncdata.stages.row_fields import get_field
 
 MOST_UNMATCHED = 100
+_CALLS_A_CORE = 8
+"""For a decoder that reads ranges: a clip takes about ten requests in a row, which outlast its decoding."""
 
 _thread = threading.local()
 """Its `seeds` are for the fields of the sample that this thread is decoding."""
@@ -37,7 +39,8 @@ def decode(**by_extension: Any) -> Stage[Any, Any]:
 
     Images go through `Image()`, on this rank's share of the cores. `json`, `txt`, `cls` and `npy` become a
     value, text, a number and an array. Anything else stays bytes, pickles included. A cell of `bytes` and
-    `path`, as the Hugging Face Hub stores files, counts as a file of that name.
+    `path`, as the Hugging Face Hub stores files, counts as a file of that name. `Video` also takes a
+    `File`, and reads only the ranges that it needs.
 
     Args:
         by_extension: A media decoder such as `Image` or a function of the bytes to use instead, or None to
@@ -66,14 +69,17 @@ class _Decode(Map):
         if self.has_call_options or self.resource or self.seed_globals:
             return super().step(ctx, seed)
         decoders, concurrency = self.fn, self.concurrency
-        own, seeded = decoders.own, self.seeds_items(ctx)
+        own, seeded, cores = decoders.own, self.seeds_items(ctx), None
         if self.elastic and (self._media or not own):
             concurrency = -(-ctx.resources.shared(rank_cores, rank_cores) // ctx.processes)
+            if decoders.reads_ranges:
+                cores = ctx.resources.shared((_Decode, "cores"), partial(threading.Semaphore, concurrency))
+                concurrency *= _CALLS_A_CORE
             lock = ctx.resources.shared((_Decode, id(self)), threading.Lock)
             own = {name: partial(_locked, lock, decoder) for name, decoder in own.items()}
         if seeded:  # One by one, so that a media decoder takes no turn.
             own = {name: partial(_seeded, id(self), decoder) for name, decoder in own.items()}
-        decoders = Decoders(decoders.given | own)
+        decoders = Decoders(decoders.given | own, cores)
         step = replace(self._step_with(decoders, ctx, seed), concurrency=concurrency, elastic=self.elastic)
         return _with_item_seeds(step, seed) if seeded else step
 
@@ -96,7 +102,7 @@ class _Decode(Map):
 
     @property
     def fails_alike(self) -> bool:
-        return super().fails_alike or not (self.fn.own or self.timeout)
+        return super().fails_alike or not (self.fn.own or self.timeout or self.fn.reads_ranges)
 
     @property
     def users_code(self) -> object:

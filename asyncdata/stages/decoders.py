@@ -1,11 +1,13 @@
 """Which decoder each field of a sample gets, by its name, and the default ones."""
 
 import dataclasses
+import threading
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import IO, Any, TypeAlias
 
-from asyncdata.errors import FormatError, brief
+from asyncdata.errors import Fatal, FormatError, StorageError, brief
 from asyncdata.formats.json import load_json
 from asyncdata.formats.npy import load_array
 from asyncdata.formats.placeholders import refuse_pointer
@@ -13,7 +15,7 @@ from asyncdata.media.decoder import KINDS, MediaDecoder, kind_of
 from asyncdata.media.images import Image
 from asyncdata.order.randomness import uniforms
 from asyncdata.runtime.seeds import Seed
-from asyncdata.storage import Blob
+from asyncdata.storage import Blob, File
 from asyncdata.storage.file import unsigned
 
 Decoder: TypeAlias = Callable[[bytes], Any]
@@ -45,6 +47,8 @@ _DEFAULTS: dict[str, Decoder] = {
 @dataclass(frozen=True)
 class Decoders:
     given: dict[str, Decoder | None]
+    cores: threading.Semaphore | None = dataclasses.field(default=None, compare=False)
+    """Bounds the media decoders at work, where more calls are in flight to wait for a store."""
     _keys: dict[Any, str | None] = dataclasses.field(default_factory=dict, compare=False)
 
     @property
@@ -54,11 +58,20 @@ class Decoders:
             name: each for name, each in self.given.items() if each and not isinstance(each, MediaDecoder)
         }
 
+    @property
+    def reads_ranges(self) -> bool:
+        """Whether any decoder takes a `File`."""
+        return any(map(_reads_ranges, self.given.values()))
+
     def __call__(self, item: Any, seed: Seed | None = None, row: _Row | None = None) -> Any:
         if isinstance(item, Blob):
             refuse_pointer(item.url, item.data)
             return self._decode(name := _file_name(item), self._key(name), item.data, seed, row)
         if type(item) is not dict and not isinstance(item, Mapping):
+            if isinstance(item, File):
+                if key := self._file_key(name := _file_name(item), item):
+                    return self._decode(name, key, item, seed, row)
+                raise TypeError(f"decode has no Video for {brief(item)}. For other files, put fetch first.")
             raise TypeError(f"decode needs a dict or a Blob, not {brief(item)}.")
         decoded = dict(item)
         for name, value in item.items():
@@ -68,6 +81,8 @@ class Decoders:
                 decoded[name] = self._cell(name, value, seed, row)
             elif type(value) is list and value and (_is_cell(value[0]) or self._other_key(name, value[0])):
                 decoded[name] = [self._cell(name, cell, seed, None) for cell in value]
+            elif type(value) is File and (key := self._file_key(name, value)):
+                decoded[name] = self._decode(name, key, value, seed, row)
         return decoded
 
     def files(self, item: Any) -> Iterator[tuple[Any, str | None]]:
@@ -81,6 +96,8 @@ class Decoders:
                 yield name, self._cell_key(name, cell)
             elif key := self._other_key(name, cell):
                 yield name, key
+            elif type(value) is File and self.reads_ranges:
+                yield name, self._file_key(name, value)
 
     def _key(self, name: Any) -> str | None:
         """Among those given, or else among the defaults."""
@@ -94,6 +111,11 @@ class Decoders:
                 return key
             self._keys[name] = key
         return self._keys[name]
+
+    def _file_key(self, name: Any, file: File) -> str | None:
+        """By its field, or else by its own name. Only a decoder that reads ranges is given a `File`."""
+        key = self._key(name) or self._key(_file_name(file).rpartition(".")[2])
+        return key if key and _reads_ranges(self.given.get(key)) else None
 
     def _cell_key(self, name: Any, cell: dict[str, Any]) -> str | None:
         if (whole := str(name).lower()) in self.given:
@@ -134,15 +156,39 @@ class Decoders:
             draw, shape = seed and uniforms(*seed), decoder.shape
             if type(data) is dict:
                 return decoder._other_cell(data, draw)
-            return decoder.decode(data, draw, row(name, shape) if row and shape else None)
-        except (ImportError, MemoryError):
+            out = row(name, shape) if row and shape else None
+            if type(data) is File:
+                with data.open() as file, self.cores or nullcontext():
+                    given: Any = _Yielding(file, self.cores) if self.cores else file
+                    return decoder.decode(given, draw, out)
+            with self.cores or nullcontext():
+                return decoder.decode(data, draw, out)
+        except (ImportError, MemoryError, StorageError, Fatal):
             raise
         except Exception as error:
             raise FormatError(f"{name!r} cannot be decoded: {error}") from error
 
 
-def _file_name(blob: Blob) -> str:
-    return unsigned(blob.url).removesuffix("?...").rpartition("/")[2]
+class _Yielding:
+    """A file whose reader leaves its core to another call while it waits."""
+
+    def __init__(self, file: IO[bytes], cores: threading.Semaphore) -> None:
+        self._file, self._cores, self.seek = file, cores, file.seek
+
+    def read(self, count: int) -> bytes:
+        self._cores.release()
+        try:
+            return self._file.read(count)
+        finally:
+            self._cores.acquire()
+
+
+def _reads_ranges(decoder: Any) -> bool:
+    return isinstance(decoder, MediaDecoder) and decoder._reads_ranges
+
+
+def _file_name(file: Blob | File) -> str:
+    return unsigned(file.url).removesuffix("?...").rpartition("/")[2]
 
 
 def _is_cell(value: Any) -> bool:
