@@ -25,6 +25,7 @@ from asyncdata.formats.index import KEY_BYTES, BadIndex
 from asyncdata.formats.megatron import Megatron
 from asyncdata.pipeline.context import differ
 from asyncdata.runtime.loop import Resources
+from asyncdata.sources.dataset.folder_samples import samples_of
 from asyncdata.sources.index_folder import IndexFolder, is_index_file
 from asyncdata.sources.indexing import IndexedFile, Indexer
 from asyncdata.sources.partitions import partitioned
@@ -37,7 +38,7 @@ class Catalog:
     """It does not change once it is made, and belongs to no loop or process.
 
     Attributes:
-        loose: Whether each file is one record, which needs no index.
+        loose: Whether records are whole files, which need no index.
         starts: The number of each file's first record, and then the count of all. Loose files need none.
         content: A digest of the files' names and sizes and of their indexes. It survives a move.
         sampled: A digest for each of the listing's `samples`, or None where this store gives none.
@@ -46,6 +47,7 @@ class Catalog:
 
     def __init__(self, read: Read, listing: Listing, loose: bool) -> None:
         self.read, self.listing, self.loose = read, listing, loose
+        self.samples = samples_of(listing)
         self.starts = np.zeros(1, np.int64)
         self.content = ""
         self.sampled: list[str | None] = []
@@ -74,9 +76,8 @@ class Catalog:
                 raise StorageError(
                     f"A copy of Records cannot find the files of its original: {error}"
                 ) from None
-        catalog = cls(
-            read, listing, read.format is None and not listing.layout and await run(_are_media, listing)
-        )
+        media = read.format is None and not listing.layout and await run(_are_media, listing)
+        catalog = cls(read, listing, media or samples_of(listing) is not None)
         catalog._real_versions, content = await run(_digest_versions, listing), ""
         if not catalog.loose:
             if not listing.layout:
@@ -104,6 +105,8 @@ class Catalog:
         return catalog
 
     def __len__(self) -> int:
+        if self.samples:
+            return self.samples.count(self.listing)
         return len(self.listing) if self.loose else int(self.starts[-1])
 
     @property

@@ -176,7 +176,9 @@ class RecordReader:
             return []
         retrying.set(meter)
         runs: list[_Run] = []
-        if self._catalog.loose:
+        if samples := self._catalog.samples:
+            work = [self._read_sample(each, meter) for each in samples.take(self._catalog.listing, distinct)]
+        elif self._catalog.loose:
             work = [self._read_file(file, meter) for file in self._catalog.listing.take(distinct)]
         else:
             runs = await self.runs(distinct)
@@ -235,6 +237,11 @@ class RecordReader:
             await self._resources.threads.run(catalog.folder.discard, catalog.key(number))
         async with aclosing(Indexer(catalog.read, catalog.folder, self._resources)) as indexer:
             await indexer.make(list(map(catalog.indexed, numbers)))
+
+    async def _read_sample(self, sample: Any, meter: Meter) -> list[Any]:
+        samples, hand_out = self._catalog.samples, self._catalog.read.hand_out
+        assert samples
+        return [await samples.fetched(sample, self._storage, hand_out, self._requests, meter)]
 
     async def _read_file(self, file: File, meter: Meter) -> list[Any]:
         async with self._requests:

@@ -95,9 +95,17 @@ class Records:
         for start in range(0, len(self), _STEP):
             yield from self.__getitems__(range(start, min(start + _STEP, len(self))))
 
+    @property
+    def classes(self) -> list[str]:
+        """For a folder of media with `split`: the name of each label. It is empty if folders give none."""
+        samples = catalog_of(self).samples
+        return list(samples.labels) if samples else []
+
     def origin(self, index: SupportsIndex) -> tuple[str, int]:
         """The URL of a record's file, and its place there as `loader.origins` gives it. No data is read."""
         [index] = checked_indexes(catalog := catalog_of(self), [index])
+        if catalog.samples:
+            return catalog.samples.origin(*catalog.samples.take(catalog.listing, [index]))
         if catalog.loose:
             return public_url(catalog.listing[index].url), 0
         runs, _ = self._local.locator(catalog).runs([index])

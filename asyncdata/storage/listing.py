@@ -152,6 +152,8 @@ class Layout(NamedTuple):
     format_of: Callable[[str], Any] | None
     earlier: list["Listing"]
     """The data set as it was when loaded states were saved."""
+    samples: Any = None
+    """How whole files make samples, where they are not parsed."""
 
 
 class Listing(Sequence[File]):

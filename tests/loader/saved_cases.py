@@ -121,6 +121,8 @@ def cases(folder):
         "parser": read("txt", ad.Parser(words)),
         "interleaved": ad.read([folder / "?.parquet", folder / "?.zip"], shuffle_files=True, interleave=2),
         "fetch": ad.files(folder / "?.jsonl*", shuffle=True) | ad.fetch() | ad.map(lambda b: len(b.data)),
+        "dataset-classes": ad.dataset(folder / "classes", split="train", shuffle=True) | ad.repeat(8),
+        "dataset-metadata": ad.dataset(folder / "captions", shuffle=True),
         "random_map": numbers | ad.random_map(lambda n, rng: [n, rng.bit_generator.random_raw()]),
         "audio-clip": sounds | ad.decode(audio=ad.Audio(1000, seconds=0.003)) | ad.shuffle(3),
         "bucket-seconds": numbers | ad.bucket(2.5, length=lambda n: n % 13 / 10, buffer=9),

@@ -1,25 +1,201 @@
-"""Folders of pictures or sounds."""
+"""Folders of pictures, sounds or videos, with labels from their subfolders or rows from `metadata` files."""
 
-from collections.abc import Mapping
+import re
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
-from asyncdata.errors import FormatError
-from asyncdata.sources.dataset.layout import Data, Request
-from asyncdata.storage import Listing
+import numpy as np
 
-EXTENSIONS = {
-    **dict.fromkeys(("jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff", "avif"), "image"),
-    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "opus"), "audio"),
-}
-"""The column for the files of each extension."""
+from asyncdata.errors import FormatError, brief, warn
+from asyncdata.formats.choice import EXTENSIONS as TABLES
+from asyncdata.formats.choice import split_extension
+from asyncdata.runtime.signals import gather
+from asyncdata.sources.dataset import folder_metadata
+from asyncdata.sources.dataset.folder_samples import KINDS, Samples, kind_of
+from asyncdata.sources.dataset.folder_tree import Tree, classes_of, last_name, split_word
+from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
+from asyncdata.storage import Listing
+from asyncdata.storage.file import folder_of
+
+EXTENSIONS = KINDS
+
+_LEFT_OUT = re.compile(r"(?:^|/)(?:__[^/]*|@eaDir)/")
+"""What macOS, Python and Synology put beside data."""
+_FILES_PER_TABLE = 100
+"""With so many, a table describes them, however large it is."""
+_READS_AT_ONCE = 32
+
+
+class _Contents:
+    """The places in a listing of its files, by what they are."""
+
+    def __init__(self, root: Root, listing: Listing) -> None:
+        self.listing, self._cut = listing, len(root.url)
+        self.metadata: dict[int, str] = {}
+        self.tables: dict[int, str] = {}
+        codes, numbers = bytearray(len(listing)), {"image": 1, "audio": 2, "video": 3}
+        for place, name in enumerate(self.names()):
+            if _LEFT_OUT.search(name):
+                continue
+            if kind := kind_of(name):
+                codes[place] = numbers[kind]
+            elif (base := name.rpartition("/")[2].lower()) in folder_metadata.NAMES:
+                self.metadata[place] = name
+            elif split_extension(base)[0] in TABLES:
+                self.tables[place] = base
+        self.kinds = {
+            kind: np.flatnonzero(np.frombuffer(codes, np.uint8) == n) for kind, n in numbers.items()
+        }
+        self.field = max(
+            self.kinds, key=lambda kind: (len(self.kinds[kind]), listing.sizes[self.kinds[kind]].sum())
+        )
+        self.media = self.kinds[self.field]
+
+    def names(self, places: Any = None) -> Iterator[str]:
+        """A few at a time, so that they never all exist at once."""
+        places = range(len(self.listing)) if places is None else places
+        for start in range(0, len(places), 4096):
+            yield from (file.url[self._cut :] for file in self.listing.take(places[start : start + 4096]))
+
+    def finder(self) -> Callable[[str], int | None]:
+        """What gives the place of a name."""
+        hashes = np.fromiter(map(hash, self.names()), np.int64, len(self.listing))
+        order = hashes.argsort()
+        hashes = hashes[order]
+
+        def place_of(name: str) -> int | None:
+            at = int(hashes.searchsorted(key := hash(name)))
+            while at < len(hashes) and hashes[at] == key:
+                if self.listing[place := int(order[at])].url[self._cut :] == name:
+                    return place
+                at += 1
+            return None
+
+        return place_of
+
+
+async def find(
+    request: Request, folder: str, options: Mapping[str, Any], surely: bool = False
+) -> Data | None:
+    """For a folder without a card that names its files. None if the media only illustrate other data."""
+    root, run = request.root, request.root.threads.run
+    found = await run(_Contents, root, await root.files(folder))
+    if options.get("drop_metadata"):
+        found.metadata.clear()
+    if not len(found.media) or (request.format and not (surely or found.metadata)):
+        return None
+    folders = await run(lambda: set(map(folder_of, found.names(found.media))))
+    tree = await run(Tree, folders, found.names(found.media), request.split != "all")
+    if not (surely or found.metadata or _outweigh_tables(found, tree)):
+        return None
+    split = tree.choose(root.shown, None if request.split == "all" else request.split)
+    holds = partial(tree.holds, split)
+    places = await run(lambda: found.media[np.fromiter(map(holds, found.names(found.media)), bool)])
+    if above := sorted(folder for folder in folders if tree.level is not None and not tree.split_of(folder)):
+        warn(f"The {found.field} files in {root.shown}{above[0]} belong to no split, and are left out.")
+    if tree.level is None:
+        metadata = list(found.metadata)
+    else:  # One above the splits has rows for all of them.
+        metadata = [at for at, name in found.metadata.items() if holds(name) or not tree.split_of(name)]
+    if found.metadata:
+        return await _described(request, found, places, metadata, holds)
+    classes, doubt = ([], None) if options.get("drop_labels") else classes_of(*tree.class_folders(split))
+    if classes and not tree.has_splits and split_word(last_name(root.url)):
+        doubt = (
+            "are numbered by its own classes, so another split that lacks one would get other numbers. Name "
+            "the folder above it, with split=."
+        )
+    return await run(_labelled, request, found, places, classes, doubt)
 
 
 async def from_files(
     request: Request, column: str, splits: Mapping[str, Listing], split: str, options: Mapping[str, Any]
 ) -> Data:
-    """The samples of one split.
+    """The samples of a split whose files a card names. `options` are its config's, such as `drop_labels`."""
+    root, run = request.root, request.root.threads.run
+    found = await run(_Contents, root, await root.files())
+    found.field, place_of = column, await run(found.finder)
 
-    Each listing has all the files that belong to a split, of any kind, so also its `metadata.*`. `options`
-    are those of the card's config, such as `drop_labels`.
-    """
-    raise FormatError(f"{request.root.shown} is a folder of {column} files. Use files, fetch and decode.")
+    def own(listing: Listing, wanted: Any) -> Any:
+        places = (place_of(name) for name in root.names(listing))
+        return np.intersect1d([place for place in places if place is not None], wanted).astype(np.int64)
+
+    media = {name: await run(own, listing, found.kinds[column]) for name, listing in splits.items()}
+    metadata = {name: await run(own, listing, list(found.metadata)) for name, listing in splits.items()}
+    if any(map(len, metadata.values())) and not options.get("drop_metadata"):
+        # A metadata file of several splits gives each the rows of its own files.
+        shared = any(np.isin(metadata[split], metadata[name]).any() for name in splits if name != split)
+        mine = set(media[split].tolist()) if shared else None
+        holds = (
+            (lambda name: True)
+            if mine is None
+            else (lambda name: place_of(name) in mine or place_of(name) is None)
+        )
+        return await _described(request, found, media[split], metadata[split].tolist(), holds)
+
+    def class_folders(name: str) -> set[str]:
+        folders = set(map(folder_of, found.names(media[name])))
+        is_own = (
+            len(folders) == 1 and (last := last_name(min(folders))) and (last == name or split_word(last))
+        )
+        return {""} if is_own else folders
+
+    folders = await run(lambda: {name: class_folders(name) for name in splits})
+    classes, doubt = ([], None) if options.get("drop_labels") else classes_of(folders, folders[split])
+    return await run(_labelled, request, found, media[split], classes, doubt)
+
+
+def _outweigh_tables(found: _Contents, tree: Tree) -> bool:
+    if not tree.has_splits and any(map(split_word, found.tables.values())):
+        return False
+    sizes = found.listing.sizes
+    many = len(found.media) >= _FILES_PER_TABLE * len(found.tables)
+    return many or bool(sizes[found.media].sum() >= sizes[list(found.tables)].sum())
+
+
+def _labelled(request: Request, found: _Contents, places: Any, classes: list[str], doubt: str | None) -> Data:
+    if request.format:
+        raise FormatError(f"{request.root.shown} has media and no metadata file, so leave out format=.")
+    root, files = request.root, found.listing.select(places)
+    if doubt:
+        warn(f"The samples from {root.shown} {doubt}")
+    if others := Counter(
+        {kind: len(each) for kind, each in found.kinds.items() if kind != found.field}
+    ).total():
+        warn(f"{root.shown} is read as {found.field} files, which leaves out {others:,} of other media.")
+    # A listing is known by the names below its common folder, which may be a class's.
+    own = sorted({last_name(folder_of(name)) for name in found.names(places)}) if classes else []
+    samples = Samples(root.url, found.field, {name: label for label, name in enumerate(classes)})
+    return Data(files, {"layout": "folder", "classes": fingerprint([classes, own])}, samples=samples)
+
+
+async def _described(
+    request: Request, found: _Contents, places: Any, metadata: Sequence[int], holds: Callable[[str], bool]
+) -> Data:
+    root, run = request.root, request.root.threads.run
+    if not metadata:  # Folders' numbers could contradict the labels in the other splits' metadata.
+        return await run(_labelled, request, found, places, [], None)
+    names = [found.metadata[place] for place in metadata]
+    for folder, count in Counter(map(folder_of, names)).most_common(1):
+        if count > 1:
+            raise FormatError(f"{root.shown}{folder} has several metadata files. Keep one.")
+    rows, place_of = (
+        folder_metadata.Rows(len(found.listing), found.field, request.format, request.skips),
+        await run(found.finder),
+    )
+    for start in range(0, len(names), _READS_AT_ONCE):
+        files = found.listing.take(metadata[start : start + _READS_AT_ONCE])
+        for file, data in zip(files, await gather(map(root.storage.get, files)), strict=True):
+            await run(rows.add, file.url, file.url[len(root.url) :], data, place_of, holds)
+    if not len(rows):
+        raise FormatError(f"{root.shown}{names[0]} has no rows for this split.")
+    if len(unnamed := places[~rows.used[places]]):
+        first = brief(next(found.names(unnamed)))
+        warn(
+            f"No row in {root.shown} names {len(unnamed):,} of its files, such as {first}. They are left out."
+        )
+    listing = await run(found.listing.select, rows.finish())
+    samples = Samples(root.url, found.field, {}, rows)
+    return Data(listing, {"layout": "folder", "rows": rows.digest}, samples=samples)

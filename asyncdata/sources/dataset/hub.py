@@ -23,7 +23,7 @@ _CONVERTED = "@refs/convert/parquet/"
 _REPOSITORY = re.compile(r"([^/@]+)(?:@(?:refs/(?:convert|pr)/)?[^/]+)?/\Z")
 _METADATA = re.compile(r"(?:^|/)metadata\.(?:csv|jsonl|parquet)\Z")
 _UNREAD = {"zip", "xml", "h5", "hdf5", "conll", "conllu", "eval", "lance", "vortex", "pdf", "nii", "mds"}
-_UNREAD |= {"mp4", "mkv", "avi", "mov", "webm", "fasta", "fastq", "geoparquet", "gpq"}
+_UNREAD |= {"fasta", "fastq", "geoparquet", "gpq"}
 """Data that only the user's own format can read."""
 _NEVER_DATA = {"md", "py", "ipynb", "sh", "yaml", "yml", "cff"}
 _PREFERRED = ("csv", "json", "arrow", "parquet")
@@ -39,6 +39,10 @@ async def find(request: Request) -> Data:
     place = f"The config {brief(name)} of {root.shown}" if entries else root.shown
 
     if config.patterns is None:
+        if CARD in await run(root.names, await root.files(config.folder)) and not root.has_seen(CARD):
+            raise StorageError(f"Cannot read {root.shown}{CARD}, which may say which files count.")
+        if data := await folders.find(request, config.folder, config.options):
+            return data
         splits = await run(_by_names, request, config.folder, await root.files(config.folder))
         split = choose(place, "split", request.split, splits)
     else:
@@ -49,6 +53,10 @@ async def find(request: Request) -> Data:
 
     kind, files = await run(_of_one_kind, request, splits[split])
     if kind in folders.EXTENSIONS.values():
+        if config.patterns is None and (
+            data := await folders.find(request, config.folder, config.options, True)
+        ):
+            return data
         for other, globs in (config.patterns or {}).items():  # Labels are numbered over all splits.
             splits[other] = splits.get(other) or await matching(root, globs)
         return await folders.from_files(request, kind, splits, split, config.options)
@@ -90,8 +98,6 @@ async def _converted(root: Root) -> dict[str, dict[str, object]]:
 def _by_names(request: Request, folder: str, listing: Listing) -> dict[str, Listing]:
     root, cut = request.root, len(folder) + bool(folder)
     names = root.names(listing)
-    if CARD in names and not root.has_seen(CARD):
-        raise StorageError(f"Cannot read {root.shown}{CARD}, which may say which files count.")
     places = [at for at, name in enumerate(names) if _is_data(request, name) and not is_ignored(name[cut:])]
     splits = by_split([names[at][cut:] for at in places])
     if not splits:

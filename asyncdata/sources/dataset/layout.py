@@ -14,6 +14,7 @@ from asyncdata.formats import Format
 from asyncdata.pipeline.chunks import Json
 from asyncdata.runtime.signals import gather
 from asyncdata.runtime.threads import Threads
+from asyncdata.sources.dataset.folder_samples import Samples
 from asyncdata.sources.group_listing import listed_once
 from asyncdata.storage import File, Listing, Storage, absolute
 from asyncdata.storage.backends.base import FileInfo, Query
@@ -145,6 +146,8 @@ class Request(NamedTuple):
     storage_options: Mapping[str, Any] | None = None
     pinned: Json = None
     """The `identity` in a loaded state, where it is not today's. It is unchecked, like all of a state."""
+    skips: bool = False
+    """Whether the reader passes over damaged samples."""
 
 
 class Data(NamedTuple):
@@ -153,6 +156,8 @@ class Data(NamedTuple):
     """With the layout's name under "layout"."""
     format_of: Callable[[str], Format] | None = None
     """By a file's URL. Without it, the user's format or else each extension tells, as for `read`."""
+    samples: Samples | None = None
+    """For files that are not parsed, but are parts of samples."""
 
 
 def fingerprint(value: Any) -> str:

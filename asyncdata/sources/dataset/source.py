@@ -7,14 +7,18 @@ from typing import Any
 
 from asyncdata.errors import FormatError, StateError, StorageError, brief, redact
 from asyncdata.formats import Format, check_format
-from asyncdata.pipeline.chunks import Json
+from asyncdata.pipeline.chunks import Chunks, Json
+from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import operator
 from asyncdata.pipeline.pipeline import Pipeline
-from asyncdata.pipeline.skip import OnError
+from asyncdata.pipeline.skip import ErrorBudget, OnError, skips
+from asyncdata.pipeline.supply import FirstLanes, Supply
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.dataset import hub, saved
+from asyncdata.sources.dataset.folder_samples import lane_samples, samples_of
 from asyncdata.sources.dataset.layout import Data, Request, Root
-from asyncdata.sources.files import check_access
+from asyncdata.sources.files import ListedBuckets, check_access
+from asyncdata.sources.kept_files import keep_bytes
 from asyncdata.sources.partitions import partitioned
 from asyncdata.sources.read import Read, check_order, pipeline_of
 from asyncdata.storage import Listing, Transfer, absolute, check_urls
@@ -93,16 +97,19 @@ class Dataset(Read):
         return Root(self.urls[0], self.storage(resources), resources.threads)
 
     async def ask_layouts(self, root: Root, pinned: Json = None) -> Listing:
-        request = Request(root, self.config, self.split, self.format, self.storage_options, pinned)
+        request = Request(
+            root, self.config, self.split, self.format, self.storage_options, pinned, skips(self)
+        )
         for layout in LAYOUTS:
             if data := await layout(request):
                 break
         else:
             data = await hub.find(request)
         listing = await root.threads.run(data.files.select, range(len(data.files)))
-        if data.format_of is None:
+        if data.format_of is None and data.samples is None:
             listing = await root.threads.run(partitioned, listing, [root.url], self.format)
-        listing.layout, listing.gzipped = Layout(data.identity, data.format_of, []), root.storage.gzipped
+        listing.layout = Layout(data.identity, data.format_of, [], data.samples)
+        listing.gzipped = root.storage.gzipped
         return listing
 
     async def _refuse_files(self, resources: Resources) -> None:
@@ -130,6 +137,29 @@ class Dataset(Read):
                 ) from None
             then.layout = then.layout and then.layout._replace(earlier=info.layout.earlier)
             info.layout.earlier.append(then)
+
+    def run(self, ctx: RunContext, state: Json) -> Chunks:
+        if not (samples := samples_of(listing := self.listing(ctx))):
+            return super().run(ctx, state)
+        if self.storage_options or self.transfer:  # A later `fetch` may download the videos.
+            ListedBuckets.of(ctx.resources).add(self.urls, self.storage(ctx.resources))
+        return lane_samples(ctx, state, listing, samples, self, ErrorBudget(ctx, self, self.on_error))
+
+    def length(self, ctx: RunContext) -> int | None:
+        samples = None if skips(self) else samples_of(self.listing(ctx))
+        return len(range(ctx.lane, samples.count(self.listing(ctx)), ctx.lanes)) if samples else None
+
+    async def supply(self, ctx: RunContext) -> Supply | None:
+        if not (samples := samples_of(listing := self.listing(ctx))):
+            return await super().supply(ctx)
+        await keep_bytes(ctx, listing, self.storage(ctx.resources))
+        return FirstLanes(samples.count(listing))
+
+    def extent(self, ctx: RunContext, state: Json) -> tuple[int, int]:
+        if not (samples := samples_of(listing := self.listing(ctx))):
+            return super().extent(ctx, state)
+        total = listing.summary()["bytes"]
+        return total * (state or 0) // samples.count(listing), total // ctx.lanes
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         return {**super().describe(replayed), "config": self.config, "split": self.split}

@@ -1,0 +1,342 @@
+"""Folders of pictures, sounds and videos."""
+
+import asyncio
+import io
+import json
+import pickle
+import warnings
+
+import PIL.Image
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import asyncdata as ad
+from asyncdata.storage import Storage
+from asyncdata.testing import check_resume
+
+pytestmark = pytest.mark.filterwarnings("error:asyncdata")
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """Makes files that hold their own names, unless contents are given."""
+
+    def make(names="", contents=None):
+        for name, data in ({name: name for name in names.split()} | (contents or {})).items():
+            (path := tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_bytes(data if isinstance(data, bytes) else data.encode())
+        return tmp_path / "data"
+
+    return make
+
+
+def plain(value):
+    if isinstance(value, dict) and "bytes" in value:
+        assert value["bytes"].decode() == value["path"]
+        return value["path"]
+    if isinstance(value, dict):
+        return {name: plain(part) for name, part in value.items()}
+    return list(map(plain, value)) if isinstance(value, list) else value
+
+
+def labels(url, split=None):
+    return {plain(sample["image"]): sample.get("label") for sample in ad.dataset(url, split=split)}
+
+
+def png(shade):
+    PIL.Image.new("RGB", (9, 7), (shade,) * 3).save(data := io.BytesIO(), "PNG")
+    return data.getvalue()
+
+
+def jsonl(*rows):
+    return "".join(json.dumps(row) + "\n" for row in rows)
+
+
+@pytest.mark.quick_cases(1)
+def test_one_line_gives_batches_of_images_and_labels(store):
+    for number in range(12):
+        store.put(f"pets/train/{'abc'[number % 3]}/{number}.PNG", png(number % 3))
+    store.put("pets/val/c/0.png", png(2))
+    source = ad.dataset(store.url("pets"), split="train", shuffle=True, **store.options)
+    [batch] = source | ad.decode(image=ad.Image(4, crop="random")) | ad.batch(12) | ad.collate()
+    assert list(batch) == ["image", "label"] and len(batch["image"]) == 12
+    assert (
+        batch["image"].reshape(12, -1)[:, 0].tolist()
+        == batch["label"].tolist()
+        != [0] * 4 + [1] * 4 + [2] * 4
+    )
+    [sample] = ad.dataset(store.url("pets"), split="validation", **store.options) | ad.decode()
+    assert sample["image"].max() == sample["label"] == 2
+
+
+def test_splits_share_their_numbers_and_strays_are_no_samples(folder):
+    url = folder(
+        "train/b/1.JPG train/c/1.jpg train/c/Thumbs.db train/c/.2.jpg train/c/notes.txt val/a/1.png "
+        "val/c/1.png test/1.jpg __MACOSX/train/0/1.jpg "
+        "train/__MACOSX/1.jpg train/.ipynb_checkpoints/1.jpg assets/0/1.png"
+    )
+    assert labels(url, "train") == {"train/b/1.JPG": 1, "train/c/1.jpg": 2}
+    assert labels(url, "val") == labels(url, "validation") == {"val/a/1.png": 0, "val/c/1.png": 2}
+    assert labels(url, "test") == {"test/1.jpg": None}
+    assert ad.Records(url, split="train").classes == ["a", "b", "c"]
+    with pytest.raises(ad.FormatError, match="'test', 'train', 'validation'"):
+        labels(url)
+
+
+@pytest.mark.parametrize(
+    "names", ["car train", "bus car dev test train zebra zoo", "bullet_train freight_train"]
+)
+def test_a_class_may_have_the_name_of_a_split(folder, names):
+    expected = {f"{name}/1.jpg": label for label, name in enumerate(names.split())}
+    url = folder(" ".join(expected))
+    assert labels(url) == labels(url, "all") == expected
+    with pytest.raises(ad.FormatError, match="may be a class or a split"):
+        labels(url, "train")
+
+
+@pytest.mark.parametrize(
+    ("names", "expected"),
+    [
+        (
+            "train/car/1.jpg train/test/1.jpg test/train/1.jpg test/car/1.jpg",
+            {"test/car/1.jpg": 0, "test/train/1.jpg": 2},
+        ),
+        ("x/seg_train/a/1.jpg x/Test2/b/1.jpg", {"x/Test2/b/1.jpg": 1}),
+        ("train/1.jpg test/1.jpg", {"test/1.jpg": None}),
+        ("train/a/1.jpg test/a/1.jpg", {"test/a/1.jpg": None}),
+        ("a/train_1.jpg b/test_1.jpg", {"b/test_1.jpg": 1}),
+    ],
+)
+def test_where_splits_are_found(folder, names, expected):
+    assert labels(folder(names), "test") == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "below", "split", "message", "expected"),
+    [
+        ("a/1.jpg b/c/1.jpg", "", None, "several depths", [None, None]),
+        ("train/a/1.jpg train/b/1.jpg", "train", None, "folder above", [0, 1]),
+        ("train/a/1.jpg train/b/1.jpg val/images/1.jpg", "", "val", "no other split", [2]),
+        ("train/a/1.jpg train/b/1.jpg 1.jpg", "", None, "no split", [0, 1]),
+        ("a/1.jpg b/1.jpg b/1.wav", "", None, "other media", [0, 1]),
+    ],
+)
+def test_doubts_are_told(folder, names, below, split, message, expected):
+    with pytest.warns(UserWarning, match=message):
+        assert [sample.get("label") for sample in ad.dataset(folder(names) / below, split=split)] == expected
+
+
+@pytest.mark.parametrize("names", ["car/1.jpg car/old/1.jpg train/1.jpg", "a/1.jpg b/1.jpg b/train/1.jpg"])
+def test_a_stray_subfolder_makes_no_split(folder, names):
+    with pytest.raises(ad.FormatError, match="may be a class or a split"):
+        labels(folder(names), "train")
+
+
+def test_a_file_that_cannot_be_fetched_is_not_skipped(folder):
+    url, seen = folder("1.jpg 2.jpg 3.jpg"), []
+    pipeline = ad.dataset(url, on_error=ad.Skip())
+    with ad.Loader(pipeline) as loader:
+        assert len(list(loader)) == 3
+        (url / "2.jpg").unlink()
+        with pytest.raises(ad.StorageError, match=r"2\.jpg"):
+            seen.extend(loader)
+    assert plain(seen) == [{"image": "1.jpg"}]
+
+
+def test_sounds_are_fetched_and_videos_are_not(folder):
+    url = folder("sounds/a/1.wav films/a/1.mp4 films/b/1.mkv", {"sounds/b/1.FLAC": "b/1.FLAC"})
+    assert plain(list(ad.dataset(url / "sounds"))[1]) == {"audio": "b/1.FLAC", "label": 1}
+    last = list(ad.dataset(url / "films"))[1]
+    assert (last["video"].url, last["video"].size, last["label"]) == (str(url / "films/b/1.mkv"), 13, 1)
+
+
+@pytest.mark.quick_cases(1)
+def test_a_video_opens_with_the_options_of_its_source(store):
+    store.put("films/1.mp4", b"film")
+    for source in ad.dataset, ad.Records:
+        [sample] = source(store.url("films"), split="train", **store.options)
+        with sample["video"].open() as file:
+            assert file.read() == b"film"
+
+
+def test_a_card_names_the_splits(folder):
+    card = "---\nconfigs:\n- config_name: default\n  data_files:\n"
+    card += "  - {split: fit, path: p/**}\n  - {split: check, path: q/**}\n---\n"
+    url = folder("p/a/1.jpg p/b/1.jpg q/b/1.jpg r/0/1.jpg", {"README.md": card})
+    assert labels(url, "check") == {"q/b/1.jpg": 1}
+    folder("", {"q/metadata.csv": "file_name,label\nb/1.jpg,7\n"})
+    assert labels(url, "check") == {"q/b/1.jpg": 7}
+
+
+def test_pictures_beside_tables_are_not_the_data(folder):
+    assert list(ad.dataset(folder("assets/1.png assets/2.png", {"train.jsonl": "1\n"}))) == [1]
+
+
+@pytest.mark.parametrize(("start", "gap", "end"), [("", ",", "\n"), ("\ufeff", ";", "\r\n")])
+def test_csv_columns_get_types(folder, start, gap, end):
+    lines = [
+        "file_name,n,x,ok,id,text",
+        "./b.jpg,1,2,True,007,NA",
+        "sub\\a.jpg,,.5,false,12,cat",
+        "b.jpg,-3,1e3,TRUE,1,",
+    ]
+    url = folder("sub/a.jpg b.jpg", {"metadata.csv": start + end.join(lines).replace(",", gap)})
+    assert repr(plain(list(ad.dataset(url)))) == repr(
+        [
+            {"image": "b.jpg", "n": 1, "x": 2.0, "ok": True, "id": "007", "text": "NA"},
+            {"image": "sub/a.jpg", "n": None, "x": 0.5, "ok": False, "id": "12", "text": "cat"},
+            {"image": "b.jpg", "n": -3, "x": 1000.0, "ok": True, "id": "1", "text": None},
+        ]
+    )
+
+
+def test_a_format_is_for_the_metadata(folder):
+    url = folder("1.jpg", {"metadata.csv": "file_name,n,id\n1.jpg,007,1\n"})
+    samples = list(ad.dataset(url, format=ad.Csv(types={"n": int})))
+    assert plain(samples) == [{"image": "1.jpg", "n": 7, "id": "1"}]
+
+
+def test_rows_name_several_files_from_several_folders(folder):
+    row = {
+        "file_name": "1.jpg",
+        "mask_file_name": None,
+        "file_names": ["2.jpg", "1.jpg"],
+        "v_file_names": ["2.jpg"],
+    }
+    url = folder(
+        "train/a/1.jpg train/a/2.jpg train/b/1.jpg train/b/2.jpg test/1.jpg",
+        {"train/a/metadata.jsonl": jsonl(row)},
+    )
+    pq.write_table(pa.Table.from_pylist([row]), url / "train/b/metadata.parquet")
+    expected = [
+        {"image": f"{at}1.jpg", "mask": None, "images": [f"{at}2.jpg", f"{at}1.jpg"], "v": [f"{at}2.jpg"]}
+        for at in ("train/a/", "train/b/")
+    ]
+    records = pickle.loads(pickle.dumps(ad.Records(url, split="train")))
+    assert plain(list(ad.dataset(url, split="train"))) == plain(list(records)) == expected
+    assert records.origin(1) == (str(url / "train/b/1.jpg"), 0)
+    assert labels(url, "test") == {"test/1.jpg": None}
+
+
+def test_metadata_above_the_splits_is_divided_and_files_without_a_row_are_told(folder):
+    url = folder(
+        "train/1.jpg test/1.jpg test/2.jpg",
+        {"metadata.csv": "file_name,label\ntest/2.jpg,5\ntrain/1.jpg,6\n"},
+    )
+    assert labels(url, "train") == {"train/1.jpg": 6}
+    with pytest.warns(UserWarning, match="1 of its files, such as 'test/1.jpg'"):
+        assert labels(url, "test") == {"test/2.jpg": 5}
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        *(
+            ({"file_name": name}, "within")
+            for name in ("/1.jpg", "a/../../1.jpg", "..\\1.jpg", "C:\\1.jpg", "file://1.jpg")
+        ),
+        ({"file_name": "2.jpg"}, "no file '2.jpg'"),
+        ({"file_name": 1}, "must hold a path"),
+        ({"file_name": None}, "names no file"),
+        ({"file_names": "1.jpg"}, "must be a list"),
+        ({"file_name": "1.jpg", "image": 1}, "has already"),
+        ({"path": "1.jpg"}, "no column"),
+    ],
+)
+def test_a_bad_row_stops_the_start_or_is_skipped(folder, row, message):
+    sound = {"file_name": "1.jpg"}
+    url, errors = folder("1.jpg", {"metadata.jsonl": jsonl(sound, row, sound)}), []
+    with pytest.raises(ad.FormatError, match=f"metadata.jsonl, row 2: .*{message}"):
+        next(iter(ad.dataset(url)))
+    assert len(list(ad.dataset(url, on_error=ad.Skip(callback=errors.append)))) == 2
+    assert len(errors) == 1
+
+
+def many(folder, count=24):
+    return folder(" ".join(f"train/{'abc'[n % 3]}/{n}.jpg" for n in range(count)) + " val/b/0.jpg")
+
+
+@pytest.mark.slow
+def test_resumes_are_exact(folder):
+    check_resume(ad.dataset(many(folder, 7), split="train", shuffle=True))
+    rows = jsonl(*({"file_name": f"{'abc'[n % 3]}/{n}.jpg"} for n in (0, 9, 1, 2, 10, 11, 3, 4, 5, 6, 12)))
+    url = folder("", {"train/metadata.jsonl": rows})
+    check_resume(ad.dataset(url, split="train", shuffle=True, on_error=ad.Skip()))
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 4])
+def test_ranks_get_each_sample_once_and_fetch_only_their_own(folder, monkeypatch, lanes):
+    url, fetched, get, seen = many(folder), [], Storage.get, []
+    warnings.filterwarnings("ignore", ".*lanes on 2 ranks")
+    monkeypatch.setattr(Storage, "get", lambda self, file: fetched.append(file) or get(self, file))
+    for rank in range(2):
+        pipeline = ad.dataset(url, split="train", shuffle=True) | ad.batch(2)
+        with ad.Loader(pipeline, lanes=lanes, rank=rank, world_size=2, origins=True) as loader:
+            assert len(loader) == 6
+            for batch in loader:
+                seen += (paths := [plain(sample["image"]) for sample in batch])
+                assert all(str(url / path) in repr(loader.origins) for path in paths)
+    assert len(fetched) == 24
+    assert sorted(seen) == list(labels(url, "train"))
+
+
+@pytest.mark.parametrize(("memory", "least", "most"), [("64MiB", 256, 256), ("1MiB", 20, 128)])
+def test_many_files_are_in_flight_within_memory(folder, monkeypatch, memory, least, most):
+    url, counts = folder("", {f"{n}.jpg": bytes(4096) for n in range(700)}), [0]
+
+    async def get(self, file):
+        counts.append(counts[-1] + 1)
+        await asyncio.sleep(0.02)
+        counts.append(counts[-1] - 1)
+        return bytes(4096)
+
+    monkeypatch.setattr(Storage, "get", get)
+    with ad.Loader(ad.dataset(url, shuffle=True) | ad.batch(100), memory=memory, lanes=1) as loader:
+        assert sum(map(len, loader)) == 700
+        assert "weak" not in str(loader.stats())
+    assert least <= max(counts) <= most
+
+
+@pytest.mark.parametrize(
+    ("before", "change"),
+    [
+        ({}, lambda url: (url / "val/b").rename(url / "val/c")),
+        ({}, lambda url: (url / "train/a").rename(url / "train/d")),
+        (
+            {"val/metadata.csv": "file_name,n\nb/0.jpg,1\nb/1.jpg,2\n"},
+            lambda url: (url / "val/metadata.csv").write_text("file_name,n\nb/0.jpg,1\nb/1.jpg,3\n"),
+        ),
+    ],
+)
+@pytest.mark.parametrize("source", [ad.dataset, lambda url, split: ad.items(ad.Records(url, split=split))])
+def test_other_labels_do_not_fit_a_state(folder, before, change, source):
+    url = many(folder, 3)
+    folder("val/b/1.jpg", before)
+    with ad.Loader(source(url, split="val")) as loader:
+        next(batches := iter(loader))
+        state = loader.state_dict()
+        del batches
+    change(url)
+    with ad.Loader(source(url, split="val")) as loader, pytest.raises(ad.StateError):
+        loader.load_state_dict(state)
+        list(loader)
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_records_and_the_stream_serve_loaders(folder, workers):
+    url = many(folder)
+    expected = sorted(map(repr, ad.dataset(url, split="train")))
+    for source, options in (
+        (ad.items(ad.Records(url, split="train"), shuffle=True), {"global_batch": 8}),
+        (ad.dataset(url, split="train", shuffle=True), {"lanes": 2}),
+        (ad.dataset(url, split="train", shuffle=True), {"lanes": 2, "global_batch": 8}),
+    ):
+        with ad.Loader(source | ad.batch(4), workers=workers, **options) as loader:
+            assert sorted(repr(sample) for batch in loader for sample in batch) == expected
+
+
+def test_a_short_folder_repeats_in_more_lanes_than_it_has_files(folder):
+    pipeline = ad.dataset(folder("a/1.jpg b/1.jpg"), shuffle=True) | ad.repeat(6)
+    with ad.Loader(pipeline, lanes=4) as loader:
+        assert sorted(sample["label"] for sample in loader) == [0] * 6 + [1] * 6
