@@ -115,7 +115,8 @@ def test_every_format_has_a_saved_state():
         if operator.name == "dataset":
             (infos := SourceInfos(Node(operator))).make_now()
             listing = infos.whole[operator]
-            used |= {type(format_in(listing, file.url, operator.format, unopened)) for file in listing}
+            parsed = [] if listing.layout.samples else listing
+            used |= {type(format_in(listing, file.url, operator.format, unopened)) for file in parsed}
     public = {getattr(ad.formats, name) for name in ad.formats.__all__}
     assert {each for each in descendants(Format) if each in public or not descendants(each)} == used
 

@@ -106,7 +106,7 @@ def _files(sample: dict[str, Any] | FormatError) -> Iterator[File]:
 
 
 class _Ahead(NamedTuple):
-    task: "asyncio.Future[Any]"
+    outcome: "asyncio.Future[Any]"
     size: int
     origin: Origin
     is_sound: bool
@@ -132,10 +132,10 @@ async def lane_samples(
     async with aclosing(_in_order(ctx, given, listing, samples, shuffle, fetched)) as runs:
         async for run in runs:
             while run:  # The samples before a failure are given first.
-                sound = next((k for k, each in enumerate(run) if each.task.exception()), len(run))
+                sound = next((k for k, each in enumerate(run) if each.outcome.exception()), len(run))
                 budget.counts.seen += sound or 1
                 if not sound:
-                    error = run[0].task.exception()
+                    error = run[0].outcome.exception()
                     assert error
                     if run[0].is_sound:  # Only a damaged row fails for every reader.
                         raise error
@@ -147,7 +147,9 @@ async def lane_samples(
                         meter.records += sound
                         meter.widths += sound
                     origins = [each.origin for each in run[:sound]] if ctx.origins else None
-                    yield Chunk([each.task.result() for each in run[:sound]], partial(_after, done), origins)
+                    yield Chunk(
+                        [each.outcome.result() for each in run[:sound]], partial(_after, done), origins
+                    )
                 done, run = done + (sound or 1), run[sound or 1 :]
     budget.finish(whole=given is None)
 
@@ -166,13 +168,31 @@ async def _in_order(
 ) -> AsyncGenerator[list[_Ahead], None]:
     """Runs of finished downloads. Half of the memory is left for what the bytes turn into."""
     ahead: deque[_Ahead] = deque()
+    waiting: deque[tuple[Any, asyncio.Future[Any]]] = deque()
+    runners: set[asyncio.Task[Any] | None] = set()
     held = begun = finished = 0
+    loop = asyncio.get_running_loop()
+
+    async def fetch_waiting() -> None:
+        """It costs much less than a task for each sample, which would queue for a request."""
+        try:
+            while waiting:
+                sample, outcome = waiting.popleft()
+                try:
+                    outcome.set_result(await fetched(sample))
+                except Exception as error:
+                    outcome.set_exception(error)
+                finally:
+                    outcome.cancel()
+        finally:
+            runners.discard(asyncio.current_task())
 
     async def next_run() -> list[_Ahead]:
         nonlocal held, finished
-        await asyncio.wait([ahead[0].task])
+        if not ahead[0].outcome.done():
+            await asyncio.wait([ahead[0].outcome])
         run = []
-        while ahead and ahead[0].task.done():
+        while ahead and ahead[0].outcome.done():
             run.append(ahead.popleft())
         held, finished = held - sum(each.size for each in run), finished + len(run)
         return run
@@ -189,10 +209,16 @@ async def _in_order(
                 ):
                     yield await next_run()
                 origin = (samples.origin(sample),) if ctx.origins else ()
-                task = asyncio.ensure_future(fetched(sample) if wanted else asyncio.sleep(0))
-                ahead.append(_Ahead(task, size, origin, is_sound))
+                ahead.append(_Ahead(outcome := loop.create_future(), size, origin, is_sound))
+                if wanted:
+                    waiting.append((sample, outcome))
+                    if len(runners) < _MOST_REQUESTS:
+                        runners.add(asyncio.create_task(fetch_waiting()))
+                else:
+                    outcome.set_result(None)
                 held, begun = held + size, begun + is_sound
         while ahead:
             yield await next_run()
     finally:
-        await stop(each.task for each in ahead)
+        waiting.clear()
+        await stop([*filter(None, runners), *(each.outcome for each in ahead)])
