@@ -20,6 +20,7 @@ from asyncdata.formats.hive import Partitioning
 from asyncdata.formats.json import Json, Jsonl
 from asyncdata.formats.npy import Npy
 from asyncdata.formats.parquet import Parquet
+from asyncdata.formats.table_schema import TableSchema
 from asyncdata.formats.tar import Tar
 from asyncdata.formats.text import Lines
 from asyncdata.formats.tfrecord import TFRecord
@@ -116,7 +117,7 @@ def parquet_in(format: Format | None) -> Parquet | None:
     return format if isinstance(format, Parquet) else None
 
 
-def with_partitioning(format: Format, partitioning: Partitioning | None) -> Format:
+def with_partitioning(format: Format, partitioning: Partitioning | TableSchema | None) -> Format:
     """A copy that makes columns of its files' folders, if it is one that can."""
     if not (partitioning and parquet_in(format)):
         return format

@@ -33,6 +33,7 @@ from asyncdata.formats.parquet_filters import RowFilter
 from asyncdata.formats.parquet_groups import RowGroup, SparseFile, joined, owned, room, row_at, row_groups
 from asyncdata.formats.parquet_pages import ColumnChunk, OverLimit, rows_at_once
 from asyncdata.formats.streams import RandomAccess
+from asyncdata.formats.table_schema import Fit, TableSchema
 from asyncdata.order.randomness import derive
 
 _MAGIC = b"PAR1"
@@ -67,6 +68,8 @@ class _Footer(NamedTuple):
     """The columns that only the file's folders have."""
     groups: list[RowGroup]
     """Those that the filter rules out have no rows."""
+    fit: Fit | None
+    """Set if the file is one of a table's."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -92,7 +95,7 @@ class Parquet(IndexedFormat[_Footer]):
     max_group_bytes: int = 4 << 30
     max_footer_bytes: int = 256 << 20
     max_decoded_bytes: int = 256 << 20
-    _partitioning: ClassVar[Partitioning | None] = None
+    _partitioning: ClassVar[Partitioning | TableSchema | None] = None
     """Whoever has listed the files sets it on a copy."""
 
     def __post_init__(self) -> None:
@@ -220,14 +223,21 @@ class Parquet(IndexedFormat[_Footer]):
             if getattr(source, "is_local", False):
                 options["buffer_size"], held.whole = _BUFFER, file
         reader = parquet.ParquetFile(held, **options)
-        schema, paths = reader.schema_arrow, reader.reader.column_paths
-        folders = self._partitioning.values(source.url) if self._partitioning else {}
+        schema, paths, columns = reader.schema_arrow, reader.reader.column_paths, self.columns
+        fit = None
+        if isinstance(self._partitioning, TableSchema):
+            fit = self._partitioning.fit(source, file.size - length, schema, self.columns)
+            folders, columns = fit.constants, fit.columns
+        else:
+            folders = self._partitioning.values(source.url) if self._partitioning else {}
         partition = {name: value for name, value in folders.items() if name not in schema.names}
         for name, value in partition.items():
             schema = schema.append(pyarrow().field(name, value.type))
-        names, chosen = choose_leaves(source, file.size - length, schema.names, paths, self.columns)
+        names, chosen = choose_leaves(source, file.size - length, schema.names, paths, columns)
         check_maps(source, file.size - length, metadata, names)
         needed = self.filters.paths if self.filters else ()
+        if fit:
+            names, needed = fit.names, [path[:1] if path[0] in fit.changed else path for path in needed]
         filtered = [i for i, path in enumerate(paths) if any(tuple(path[: len(p)]) == p for p in needed)]
         fetched = {i: reader.schema.column(i) for i in sorted({*chosen, *filtered})}
         second = None
@@ -239,14 +249,16 @@ class Parquet(IndexedFormat[_Footer]):
             groups = row_groups(footer, list(fetched), {i: fetched[i] for i in filtered}, file.size)
             if not self.filters:
                 return groups
-            with _filtering(source, schema):
-                self.filters.check(schema)
-            kept = self.filters.kept_groups(_MAGIC + footer, schema, partition)
+            with _filtering(source, whole := fit.schema if fit else schema):
+                self.filters.check(whole)
+            kept = self.filters.kept_groups(_MAGIC + footer, whole, partition)
             return [each if each.number in kept else each._replace(rows=each.rows[:0]) for each in groups]
 
         groups = learn(source, "groups", find_groups, lambda _: 2 * length)
-        maker = RowMaker(source, schema, names)
-        return _Footer(file, held, reader, second, maker, names, fetched, chosen, filtered, partition, groups)
+        maker = RowMaker(source, fit.chosen if fit else schema, names)
+        return _Footer(
+            file, held, reader, second, maker, names, fetched, chosen, filtered, partition, groups, fit
+        )
 
     def _read(self, source: Source, index: _Footer, group: RowGroup, wanted: range) -> Parsed:
         file, held = index.file, index.held
@@ -291,6 +303,8 @@ class Parquet(IndexedFormat[_Footer]):
                 if again and not number % _RELEASE_EVERY:  # Pages still use pyarrow's own allocator.
                     pyarrow().default_memory_pool().release_unused()
                 batch, first, row = _with_partition(batch, index.partition), row, row + len(batch)
+                if index.fit:
+                    batch = index.fit.cast(batch, index.fit.chosen)
                 if kept is None and not runs:
                     yield from index.maker.rows(batch, first, rows, offset, limit)
                 else:
@@ -317,8 +331,11 @@ class Parquet(IndexedFormat[_Footer]):
             step, [group.number], index.filtered, use_threads=False
         ):
             batch.validate(full=True)
+            batch = _with_partition(batch, index.partition)
+            if index.fit:
+                batch = index.fit.cast(batch, index.fit.schema)
             with _filtering(source, index.reader.schema_arrow):
-                masks.append(self.filters.kept_rows(_with_partition(batch, index.partition)))
+                masks.append(self.filters.kept_rows(batch))
         _check_count(len(kept := np.concatenate(masks)), group)
         return kept
 

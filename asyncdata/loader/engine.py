@@ -67,7 +67,7 @@ class _PendingLoad:
 
         def make() -> None:
             try:
-                infos.make_now(sampled=True)
+                infos.make_to_adapt(self.state.position.data)
                 listing.set_result(None)
             except BaseException as error:
                 listing.set_exception(error)
@@ -186,7 +186,7 @@ class Engine:
             self._pending = _PendingLoad(loaded)
             return
         if not strict:
-            self.infos.make_now(sampled=True)
+            self.infos.make_to_adapt(loaded.position.data)
         self._restore(loaded, strict)
         self._pending = None
 

@@ -77,7 +77,7 @@ class _OnDemand(dict[Operator, SourceInfo]):
         return self[operator]
 
     def _made(self) -> Mapping[Operator, SourceInfo]:
-        self._infos.make_now()
+        self._infos.make_now(summaries=self._state.position.data)
         infos = self._infos.matching(self._state.position.data)
         if all(info is self._infos.whole[source] for source, info in infos.items()):
             return infos

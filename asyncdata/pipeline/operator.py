@@ -212,6 +212,10 @@ class Lister(Operator):
         """Look at the data, once for all lanes and epochs. `run` finds it as `ctx.infos[self]`."""
         raise NotImplementedError
 
+    async def source_info_at(self, resources: Resources, snapshot: Json) -> SourceInfo:
+        """The same for the version of a table that a state names. See `snapshot_in`."""
+        return await self.source_info(resources)
+
     async def recall(self, resources: Resources, info: Any, summary: Json) -> None:
         """Where the data keeps its history, let `info` find what a state's `summary` was made from."""
 

@@ -70,15 +70,35 @@ class SourceInfos:
     def whole(self) -> Mapping[Operator, SourceInfo]:
         return self._made
 
-    async def make(self, resources: Resources) -> None:
-        missing = dict.fromkeys(operator for operator in self._operators if operator not in self._made)
-        await gather(self._make(operator, resources) for operator in missing)
+    async def make(self, resources: Resources, summaries: Sequence[Json] | None = None) -> None:
+        """A table that keeps its versions is from then on read at the one that a state's `summaries` name."""
+        await gather(self._make(*each, resources) for each in self._missing(summaries).items())
 
-    def make_now(self, sampled: bool = False) -> None:
-        """Like `make`, or `confirmed` for all of the data, blocking, on a loop of its own."""
-        if not self.complete or (sampled and self._operators):
+    def make_now(self, sampled: bool = False, summaries: Sequence[Json] | None = None) -> None:
+        """Like `make`, and with `sampled` then `confirmed` for all of the data. It blocks."""
+        if self._missing(summaries) or (sampled and self._operators):
             with closing(LoopThread()) as loop:
-                loop.call(partial(self.confirmed if sampled else self.make, loop.resources))
+                loop.call(partial(self.make, loop.resources, summaries))
+                if sampled:
+                    loop.call(partial(self.confirmed, loop.resources))
+
+    def make_to_adapt(self, summaries: Sequence[Json] | None) -> None:
+        """For a state of a pipeline that may have had other sources, or another order of them. It blocks."""
+        self.make_now(sampled=True)
+        tables = {found["table"]: each for each in summaries or () if (found := snapshot_in(each))}
+        now = map(snapshot_in, self.summaries(self._made))
+        if any(saved := [found and tables.get(found["table"]) for found in now]):
+            self.make_now(sampled=True, summaries=saved)
+
+    def _missing(self, summaries: Sequence[Json] | None) -> dict[Lister, Json]:
+        """The sources that have yet to look, each with the snapshot to look at, if any."""
+        saved = dict(zip(self._operators, map(snapshot_in, summaries or ()), strict=False))
+        return {
+            source: saved.get(source)
+            for source in self._operators
+            if source not in self._made
+            or (saved.get(source) and snapshot_in(self._made[source].summary()) not in (None, saved[source]))
+        }
 
     async def confirmed(
         self, resources: Resources, summaries: Sequence[Json] | None = None, meters: Meters | None = None
@@ -89,7 +109,7 @@ class SourceInfos:
             retrying.set(meters.of(self._nodes[operator]) if meters else None)
             await operator.sample(resources, self._made[operator])
 
-        await self.make(resources)
+        await self.make(resources, summaries)
         await self.recall(resources, summaries)
         await gather(map(sample, dict.fromkeys(self._operators)))
         infos = self.matching(summaries)
@@ -123,13 +143,21 @@ class SourceInfos:
     def summaries(self, infos: Mapping[Operator, SourceInfo]) -> list[Json]:
         return [infos[operator].summary() for operator in self._operators]
 
-    async def _make(self, operator: Lister, resources: Resources) -> None:
+    async def _make(self, operator: Lister, snapshot: Json, resources: Resources) -> None:
         asker.set(self.asker)
         try:
-            self._made[operator] = await operator.source_info(resources)
+            self._made[operator] = await (
+                operator.source_info_at(resources, snapshot) if snapshot else operator.source_info(resources)
+            )
         except Exception as error:
             blame(error, repr(operator))
             raise
+
+
+def snapshot_in(summary: Json) -> Json:
+    """The layout of a listing's summary, if it names a "table" and a "version" of it."""
+    layout = summary and summary.get("layout")
+    return layout if isinstance(layout, dict) and isinstance(layout.get("table"), str) else None
 
 
 def _with_summaries(info: Any, summary: Json) -> list[tuple[Any, Json]]:

@@ -19,7 +19,7 @@ from asyncdata.runtime.metrics import Meter
 from asyncdata.runtime.sizing import MOST_BYTES, MOST_ITEMS, ChunkSizer, weigh
 from asyncdata.sources.catalog import Catalog
 from asyncdata.sources.dataset.detection import DatasetOrFiles
-from asyncdata.sources.dataset.source import Dataset, check_names
+from asyncdata.sources.dataset.source import Dataset, check_names, check_version
 from asyncdata.sources.files import Urls, check_access
 from asyncdata.sources.group_listing import default_group
 from asyncdata.sources.read import Read
@@ -46,6 +46,7 @@ class Records:
         format: As for `read`.
         config: As for `dataset`.
         split: As for `dataset`.
+        version: Of a Delta table. The default is the latest at the first use.
         index: The folder or URL in which indexes are kept. The default is in the user's cache folder.
         storage_options: Credentials and endpoints, spelled as in fsspec.
         transfer: How bytes are moved.
@@ -58,19 +59,22 @@ class Records:
         *,
         config: str | None = None,
         split: str | None = None,
+        version: int | None = None,
         index: str | os.PathLike[str] | None = None,
         storage_options: Mapping[str, Any] | None = None,
         transfer: Transfer | None = None,
     ) -> None:
         if not isinstance(index, str | os.PathLike | None) or index == "":
             raise TypeError(f"Records' index must be a folder or a URL, not {brief(index)}.")
-        named = config is not None or split is not None
+        version = check_version("Records", version)
+        named = (config, split, version) != (None, None, None)
         if named or isinstance(urls, Pipeline):
             check_names("Records", urls, config, split)
         urls, self._index = check_urls(urls), None if index is None else absolute(os.fspath(index))
         options = check_access("Records", storage_options, transfer, [*urls, *filter(None, [self._index])])
         maybe = format is None and len(urls) == 1 and not is_glob(urls[0])
-        source = partial(Dataset, config=config, split=split) if named else DatasetOrFiles if maybe else Read
+        chosen = partial(Dataset, config=config, split=split, version=version)
+        source = chosen if named else DatasetOrFiles if maybe else Read
         self._read = source(urls, options, transfer, check_format(format))
         self._pin: Any = None
         self._local = _PerProcess()

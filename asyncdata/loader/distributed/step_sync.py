@@ -17,6 +17,7 @@ from asyncdata.loader.state_merging import join_lanes
 from asyncdata.order.dealer import Dealer, as_ended
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import differ
+from asyncdata.pipeline.source_info import snapshot_in
 
 UNEVEN = (
     "The ranks may run out of batches at different steps, so Loader needs uneven=. 'repeat' gives earlier "
@@ -27,6 +28,7 @@ UNEVEN = (
 log = logging.getLogger("asyncdata")
 
 _ADVICE = {
+    "tables' versions": "A commit may have come between their starts. Start again, or pass version=.",
     "seed": "Give every rank the same seed. Each still gets its own samples.",
     "epoch": "Load the state, and call set_epoch, on every rank. Join local states with merge_states first.",
     "step": "Load the same state on every rank.",
@@ -120,6 +122,7 @@ def handshake(state: State, uneven: str | None, steps_per_epoch: int | None, pre
         "steps to skip": state.skip,
         "lanes": position.lanes,
         "position": whole and hashlib.blake2b(json.dumps(sorted(whole.items())).encode()).hexdigest()[:12],
+        "tables' versions": [each.get("version") for each in map(snapshot_in, position.data) if each],
         # Ranks may each have a copy of the files, made at another time or in another place.
         "files": [{name: data[name] for name in ("count", "bytes", "hash")} for data in position.data],
         "rounds in which added files join": [[at for at, _ in d.get("earlier", ())] for d in position.data],

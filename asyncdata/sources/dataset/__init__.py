@@ -13,7 +13,8 @@ or the `config`, `split` or `format` that was asked for, raises a `FormatError`.
 - `Data.identity` is a little JSON that a state keeps: whatever decides the samples, apart from the files'
   names, sizes and versions. Use `fingerprint` for anything long. A state with another identity makes the
   layouts be asked again, with that one as `request.pinned`. A layout that keeps its history then answers
-  with the data of that time. Otherwise it ignores `pinned`, and the state is refused.
+  with the data of that time. Otherwise it ignores `pinned`, and the state is refused. An identity with a
+  "table" and a "version" is a snapshot: a loader that loads it stays with it in later epochs too.
 - `splits.choose` picks a config or split, or lists them. `splits.by_split` has the rules for files' names.
 
 The Hub's layout comes last and takes any folder. It hands pictures and sounds on to `folders`.

@@ -148,6 +148,8 @@ class Request(NamedTuple):
     """The `identity` in a loaded state, where it is not today's. It is unchecked, like all of a state."""
     skips: bool = False
     """Whether the reader passes over damaged samples."""
+    version: int | None = None
+    """The user's. It goes before `pinned`."""
 
 
 class Data(NamedTuple):

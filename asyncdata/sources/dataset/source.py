@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from asyncdata import checks
 from asyncdata.errors import FormatError, StateError, StorageError, brief, redact
 from asyncdata.formats import Format, check_format
 from asyncdata.pipeline.chunks import Chunks, Json
@@ -14,7 +15,7 @@ from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import ErrorBudget, OnError, skips
 from asyncdata.pipeline.supply import FirstLanes, Supply
 from asyncdata.runtime.loop import Resources
-from asyncdata.sources.dataset import hub, saved
+from asyncdata.sources.dataset import delta, hub, saved
 from asyncdata.sources.dataset.folder_samples import lane_samples, samples_of
 from asyncdata.sources.dataset.layout import Data, Request, Root
 from asyncdata.sources.files import ListedBuckets, check_access
@@ -26,6 +27,7 @@ from asyncdata.storage.listing import Layout
 from asyncdata.storage.patterns import is_glob
 
 LAYOUTS: list[Callable[[Request], Awaitable[Data | None]]] = [
+    delta.find,
     saved.find,
 ]
 
@@ -35,6 +37,7 @@ def dataset(
     *,
     config: str | None = None,
     split: str | None = None,
+    version: int | None = None,
     format: str | Format | Callable[..., Iterable[Any]] | None = None,
     shuffle: bool = False,
     block_size: int | str | None = None,
@@ -50,6 +53,7 @@ def dataset(
         url: Its folder on any store, or a repository such as "hf://datasets/owner/name@revision".
         config: One of a repository's configs. The default is the card's default, or the only one.
         split: One of its splits. The default is the only one.
+        version: Of a Delta table. The default is a loaded state's, or else the latest at the start.
         format: In place of the one that the data set implies, as in `Parquet(columns=["text"])`.
         shuffle: As for `read`.
         block_size: As for `read`.
@@ -62,7 +66,16 @@ def dataset(
     order = check_order("dataset", shuffle, block_size, shuffle_files, interleave, on_error)
     urls = check_names("dataset", url, config, split)
     options = check_access("dataset", storage_options, transfer, urls)
-    source = Dataset(urls, options, transfer, check_format(format), config=config, split=split, **order)
+    source = Dataset(
+        urls,
+        options,
+        transfer,
+        check_format(format),
+        config=config,
+        split=split,
+        version=check_version("dataset", version),
+        **order,
+    )
     return pipeline_of(source, source.shuffle)
 
 
@@ -77,14 +90,28 @@ def check_names(stage: str, url: Any, config: Any, split: Any) -> tuple[str, ...
     return check_urls(url)
 
 
+def check_version(stage: str, version: Any) -> int | None:
+    return None if version is None else checks.whole(f"{stage}'s version", version, 0)
+
+
 @operator
 class Dataset(Read):
     name = "dataset"
     config: str | None = None
     split: str | None = None
+    version: int | None = None
 
     async def source_info(self, resources: Resources) -> Listing:
         return await self.find(resources)
+
+    async def source_info_at(self, resources: Resources, snapshot: Json) -> Listing:
+        try:
+            return await self.find(resources, snapshot)
+        except (FormatError, StorageError) as error:
+            raise StateError(
+                f"The state was saved with version {snapshot.get('version')} of {self!r}: {error} To begin "
+                "again on another version, name it with version=, and load with strict=False."
+            ) from None
 
     async def find(self, resources: Resources, pinned: Json = None) -> Listing:
         try:
@@ -98,13 +125,15 @@ class Dataset(Read):
 
     async def ask_layouts(self, root: Root, pinned: Json = None) -> Listing:
         request = Request(
-            root, self.config, self.split, self.format, self.storage_options, pinned, skips(self)
+            root, self.config, self.split, self.format, self.storage_options, pinned, skips(self), self.version
         )
         for layout in LAYOUTS:
             if data := await layout(request):
                 break
         else:
             data = await hub.find(request)
+        if self.version is not None and "table" not in data.identity:
+            raise FormatError(f"{root.shown} is not a Delta table, so it has no version={self.version}.")
         listing = await root.threads.run(data.files.select, range(len(data.files)))
         if data.format_of is None and data.samples is None:
             listing = await root.threads.run(partitioned, listing, [root.url], self.format)
