@@ -82,7 +82,7 @@ def _cast(array: Any, kind: Any) -> Any:
         return pa.StructArray.from_arrays(fields, fields=list(kind), mask=array.is_null())
     if isinstance(stored, pa.LargeListType | pa.FixedSizeListType):
         return _cast(array.cast(pa.list_(stored.value_field)), kind)
-    if isinstance(kind, pa.ListType) and isinstance(stored, pa.ListType):  # Maps are lists too.
+    if isinstance(kind, pa.ListType | pa.MapType) and type(stored) is type(kind):
         children = [_cast(array.values, kind.field(0).type)]
         return pa.Array.from_buffers(kind, len(array), array.buffers()[:2], -1, array.offset, children)
     return array.cast(kind)

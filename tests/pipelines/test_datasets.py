@@ -98,6 +98,7 @@ def test_the_hub_is_asked_only_about_the_chosen_split(web_server):
     url = hub.url().rstrip("/") + "@main"
     assert ids(ad.dataset(url, split="train", **hub.options)) == list(range(8))
     listed = [each["path"] for each in hub.requests() if "/tree/" in each["path"]]
+    assert "/_delta_log?" in listed.pop(0)  # One look tells that it is no Delta table.
     assert 0 < len(listed) <= 2
     assert all("/tree/main/en" in path for path in listed)
 
