@@ -79,7 +79,8 @@ def _cast(array: Any, kind: Any) -> Any:
             _cast(array.field(f.name), f.type) if f.name in _names(stored) else pa.nulls(len(array), f.type)
             for f in kind
         ]
-        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=array.is_null())
+        mask = array.is_null() if array.null_count else None  # pyarrow 18 aborts if a map's entries have one.
+        return pa.StructArray.from_arrays(fields, fields=list(kind), mask=mask)
     if isinstance(stored, pa.LargeListType | pa.FixedSizeListType):
         return _cast(array.cast(pa.list_(stored.value_field)), kind)
     if isinstance(kind, pa.ListType | pa.MapType) and type(stored) is type(kind):
