@@ -86,7 +86,7 @@ def edited(tmp_path_factory):
     return path
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 def test_only_the_live_rows_come_on_every_store(store, edited):
     for file in edited.rglob("*.*"):
         if file.is_file() and file.name != f"{1:020}.json":  # The checkpoint makes that one needless.
@@ -110,6 +110,7 @@ def test_a_folders_name_is_no_glob(table):
     assert by_id(ad.dataset(table.rename(table.with_name("a [b]* {c,d} %41#?")))) == rows
 
 
+@slow
 def test_partitions_have_the_types_of_the_schema(tmp_path):
     moment = dt.datetime(2020, 1, 2, 3, 4, 5, 678)
     columns = {
@@ -315,6 +316,7 @@ def _compare(pickled, rows):
     sys.exit(by_id(pickle.loads(pickled)) != rows)
 
 
+@slow
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 def test_a_copy_of_records_keeps_the_version_even_in_a_fork(table):
     records, rows = ad.Records(table), expected(table)
@@ -346,7 +348,7 @@ def removal(add):
     return {"remove": {"path": add["path"], "dataChange": True, "deletionVector": add.get("deletionVector")}}
 
 
-@pytest.mark.quick_cases(1)
+@slow
 @pytest.mark.parametrize("checkpoint", [False, True])
 def test_deletion_vectors_are_refused_where_they_are_in_use(table, checkpoint):
     rows, add = expected(table), first(table, "add")
