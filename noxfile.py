@@ -72,6 +72,19 @@ def trainers(session: nox.Session) -> None:
     session.run("python", "-m", "pytest", *tests, *session.posargs)
 
 
+@nox.session(venv_backend="uv|venv", reuse_venv=True)
+def mds(session: nox.Session) -> None:
+    """Test MDS against Mosaic Streaming, which holds NumPy below 2.2. `benchmark` compares their speed."""
+    session.install("--editable", ".[dev-mds]")
+    session.install("--no-deps", "mosaicml-streaming==0.13.0")  # It asks for every cloud's SDK.
+    if session.posargs[:1] == ["benchmark"]:
+        session.run("python", "-m", "benchmarks", "mds", *session.posargs[1:])
+    else:
+        session.run(
+            "python", "-m", "pytest", "--noconftest", "tests/slow/test_layouts_mds.py", *session.posargs
+        )
+
+
 @nox.session(venv_backend="uv|venv", python=["3.12", "3.13"])
 def pythons(session: nox.Session) -> None:
     """Run the tests, with Azure's and the trainers', on later versions of Python."""

@@ -9,6 +9,7 @@ usage: python run.py TASK [ARGUMENTS]
   ray           install Ray in .nox/, and test the Ray Train example
   trainers      test with Lightning, transformers and accelerate
   jupyter       test in a real Jupyter kernel
+  mds           test beside Mosaic Streaming; with the argument benchmark, compare their speed
   package       run the demo from the wheel and from a git URL
   beside        run the wheel beside older datasets, transformers, NumPy and torch
   layouts       compare dataset with the loaders of each layout's own makers

@@ -7,6 +7,7 @@ from asyncdata.formats.compression import Bz2, Gzipped, Lz4, Xz, Zstd
 from asyncdata.formats.csv import Csv
 from asyncdata.formats.custom import Parser
 from asyncdata.formats.json import Json, Jsonl
+from asyncdata.formats.mds import Mds
 from asyncdata.formats.npy import Npy
 from asyncdata.formats.parquet import Parquet
 from asyncdata.formats.tar import Tar
@@ -26,6 +27,7 @@ __all__ = [
     "Jsonl",
     "Lines",
     "Lz4",
+    "Mds",
     "Npy",
     "Parquet",
     "Parser",

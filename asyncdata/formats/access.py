@@ -25,6 +25,8 @@ from asyncdata.formats.csv import Columns, Csv, Table, find_table
 from asyncdata.formats.csv_rows import Dialect, Row, split_rows
 from asyncdata.formats.custom import Parser
 from asyncdata.formats.json import HEAD, Json, ValueReader, find_opening
+from asyncdata.formats.mds import Columns as MdsColumns
+from asyncdata.formats.mds import Mds, wrong_end
 from asyncdata.formats.megatron import Megatron, cut_documents
 from asyncdata.formats.npy import ArrayFormat
 from asyncdata.formats.parquet import Parquet
@@ -293,6 +295,38 @@ class _MegatronDocumentAccess(RecordAccess):
         return cut_documents(source, self._dtype, list(borders), data)
 
 
+class _MdsAccess(RecordAccess):
+    """The borders are the shard's own offsets, and the notes its settings.
+
+    No scan has seen the samples. So it is not `by_offset`, which would blame the index for their damage.
+    """
+
+    def __init__(self, format: Mds, source: HeldSource, notes: bytes) -> None:
+        self._columns = MdsColumns(source, json.loads(notes))
+
+    @classmethod
+    def scan(cls, format: Mds, source: Source, add: AddBorders) -> tuple[int, bytes]:
+        header = format.header(source)
+        borders: Any = header.offsets(source, 0, header.count)
+        if borders[-1] != source.size:
+            raise wrong_end(source, borders, source.size or 0)
+        if header.count:
+            longest = int(np.diff(borders).argmax())
+            if error := format.too_large(source, longest, *borders[longest : longest + 2].tolist()):
+                raise error
+        add(borders)
+        return header.count, header.settings
+
+    def span(self, number: int, before: int, after: int) -> tuple[int, int]:
+        return before, after
+
+    def place(self, number: int, before: int, after: int) -> int:
+        return before
+
+    def parse(self, source: Source, borders: Sequence[int], start: int, data: bytes | memoryview) -> Parsed:
+        return self._columns.cut(source, list(borders), data, None)
+
+
 class _ZipAccess(RecordAccess):
     """Borders count members. The notes are the end of the file, from the directory on."""
 
@@ -404,6 +438,7 @@ _ACCESSES: dict[type, type[RecordAccess]] = {
     Csv: _CsvAccess,
     TFRecord: _TFRecordAccess,
     ArrayFormat: _ArrayAccess,
+    Mds: _MdsAccess,
     Zip: _ZipAccess,
     Parquet: _ParquetAccess,
     Arrow: _ArrowAccess,

@@ -18,6 +18,8 @@ from asyncdata.formats.csv import Csv, Tsv
 from asyncdata.formats.custom import Parser
 from asyncdata.formats.hive import Partitioning
 from asyncdata.formats.json import Json, Jsonl
+from asyncdata.formats.mds import Mds
+from asyncdata.formats.mds_codecs import MDS_CODECS
 from asyncdata.formats.npy import Npy
 from asyncdata.formats.parquet import Parquet
 from asyncdata.formats.table_schema import TableSchema
@@ -39,6 +41,7 @@ _NAMES: dict[str, Format] = {
     "tfrecord": TFRecord(),
     "zip": Zip(),
     "npy": Npy(),
+    "mds": Mds(),
 }
 EXTENSIONS = {
     **{name: name for name in _NAMES if name != "lines"},
@@ -157,7 +160,8 @@ def split_extension(name: str) -> tuple[str, type[Compressed] | None]:
     """The extension that tells the content, and the codec named after it."""
     extensions = _SHARD_NUMBER.sub("", name.lower()).split(".")[1:] or [""]
     *others, last = ["", *extensions[:-1], *_CONTRACTIONS.get(extensions[-1], extensions[-1]).split(".")]
-    return (others[-1], CODECS[last]) if last in CODECS else (last, None)
+    codecs = MDS_CODECS if others[-1] == "mds" else CODECS
+    return (others[-1], codecs[last]) if last in codecs else (last, None)
 
 
 @lru_cache(maxsize=256)

@@ -24,7 +24,7 @@ from asyncdata.formats.tokens import MEGATRON_MAGIC, Tokens, id_records
 
 _HEADER = struct.Struct("<9sQBQQ")
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
-_PAGE = 8192
+PAGE = 8192
 _GUESSES = 4
 """Entries rise about evenly, so a search guesses so often before it halves."""
 _STEP_BYTES = 1 << 20
@@ -73,17 +73,17 @@ def _read_header(index: Source) -> _IndexHeader | None:
     return _IndexHeader(dtype, sequences, bounds, end)
 
 
-class _Column:
+class PagedColumn:
     """Numbers that never fall, from 0 to `last`. A page also has the next one's first, as `load` gives it."""
 
     def __init__(self, size: int, last: int, load: Callable[[int], Offsets]) -> None:
-        self.pages, self._last = max(1, -(-(size - 1) // _PAGE)), last
+        self.pages, self._last = max(1, -(-(size - 1) // PAGE)), last
         self.page = lru_cache(4)(load)
 
     def at(self, places: Offsets) -> Offsets:
         """Those at rising places."""
-        pages = np.minimum(places // _PAGE, self.pages - 1)
-        found = [self.page(n)[places[pages == n] - n * _PAGE] for n in np.unique(pages).tolist()]
+        pages = np.minimum(places // PAGE, self.pages - 1)
+        found = [self.page(n)[places[pages == n] - n * PAGE] for n in np.unique(pages).tolist()]
         return np.concatenate(found)
 
     def search(self, value: int) -> int:
@@ -99,7 +99,7 @@ class _Column:
                 high, above = max(low, number - 1), int(page[0])
             else:
                 low, below = min(high, number + 1), int(page[-1])
-        return number * _PAGE + int(page.searchsorted(value))
+        return number * PAGE + int(page.searchsorted(value))
 
 
 class _Documents:
@@ -111,15 +111,15 @@ class _Documents:
         def shared(name: str, load: Callable[[int], Offsets]) -> Callable[[int], Offsets]:
             return lambda n: learn(source, f"{name} {n}", lambda: load(n), lambda page: page.nbytes)
 
-        self._starts = _Column(header.sequences + 1, header.end, shared("starts", self._load_starts))
-        self._bounds = _Column(header.bounds, header.sequences, shared("bounds", self._load_bounds))
+        self._starts = PagedColumn(header.sequences + 1, header.end, shared("starts", self._load_starts))
+        self._bounds = PagedColumn(header.bounds, header.sequences, shared("bounds", self._load_bounds))
 
     def _load_starts(self, number: int) -> Offsets:
         """The sequences' offsets, and after those the end."""
-        header, first = self._header, number * _PAGE
+        header, first = self._header, number * PAGE
         at, left = _HEADER.size + 4 * header.sequences + 8 * first, header.sequences - first
-        lengths = _values(self._index, "<i4", _HEADER.size + 4 * first, min(_PAGE, left))
-        page = np.append(_values(self._index, "<i8", at, min(_PAGE + 1, left)), header.end)[: _PAGE + 1]
+        lengths = _values(self._index, "<i4", _HEADER.size + 4 * first, min(PAGE, left))
+        page = np.append(_values(self._index, "<i8", at, min(PAGE + 1, left)), header.end)[: PAGE + 1]
         if (
             (lengths < 0).any()
             or (np.diff(page) != lengths * header.dtype.itemsize).any()
@@ -131,9 +131,9 @@ class _Documents:
 
     def _load_bounds(self, number: int) -> Offsets:
         """The numbers of the sequences that begin documents, and after those the count of all."""
-        header, first = self._header, number * _PAGE
+        header, first = self._header, number * PAGE
         at = _HEADER.size + 12 * header.sequences + 8 * first
-        page = _values(self._index, "<i8", at, min(_PAGE + 1, header.bounds - first))
+        page = _values(self._index, "<i8", at, min(PAGE + 1, header.bounds - first))
         if (
             not len(page)
             or (np.diff(page, prepend=0, append=header.sequences) < 0).any()
@@ -153,7 +153,7 @@ class _Documents:
 
     def borders(self, start: int, stop: int) -> Iterator[Offsets]:
         """From one border to another, in runs that share their ends. Empty documents leave no trace."""
-        for number in range(self._first(start) // _PAGE, self._bounds.pages):
+        for number in range(self._first(start) // PAGE, self._bounds.pages):
             found = np.unique(self._starts.at(self._bounds.page(number)))
             if len(some := found[(found >= start) & (found <= stop)]) > 1:
                 yield some

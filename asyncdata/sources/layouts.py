@@ -33,7 +33,7 @@ _DESCRIPTION = re.compile(
 _LABELS = re.compile(r"(?:class(?:es|_?names)|labels|vocab|filelist)\.(?:txt|csv|tsv|json)", re.IGNORECASE)
 _MAPPED_COPY = re.compile(r"cache-.*\.arrow")
 _MDS = re.compile(r"\.mds(?:\.[\w*]+)?$")
-_BINARY = {"tar", "zip", "parquet", "arrow", "tfrecord", "npy", "bin"}
+_BINARY = {"tar", "zip", "parquet", "arrow", "tfrecord", "npy", "bin", "mds"}
 
 _HUB_SPLIT = re.compile(r"(?:^|/)(\w+)-\*-of-\*[^/]*$")
 
@@ -90,7 +90,7 @@ def _check_names(listing: Listing, format: Format | None, one_split: bool) -> li
                 inner.update(folder_of(url) for url in urls if url.endswith(".parquet"))
         side = _side_files(shapes, format)
         data = Counter({shape: count for shape, count in shapes.items() if shape not in side})
-        if format is None and any(_MDS.search(shape) for shape in shapes):
+        if "index.json" in map(_last, shapes) and any(map(_MDS.search, shapes)):
             raise FormatError(
                 f"{redact(expansion.pattern)} has Mosaic's MDS shards. {_by_manifest(expansion)}"
             )

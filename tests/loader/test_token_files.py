@@ -113,7 +113,7 @@ def test_a_wrong_llmc_header_raises(header, dtype, message, tmp_path):
     ],
 )
 def test_megatron(name, format, tmp_path, monkeypatch):
-    monkeypatch.setattr(megatron, "_PAGE", 3)
+    monkeypatch.setattr(megatron, "PAGE", 3)
     (data := tmp_path / "data").mkdir()
     wanted = []
     for n, (dtype, count) in enumerate([("uint16", 25), ("int32", 0), ("int32", 25)]):

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from mds_shards import numbered
 
 import asyncdata as ad
 from asyncdata.formats import format_for
@@ -35,6 +36,8 @@ def write(path, numbers):
         path.write_bytes(b"\xef\xbb\xbf" + lines(numbers).replace(b"[]}\n", b"[]}\r\n\n\n"))
     elif kind == "txt":
         path.write_bytes(("\n" + lines(numbers).decode().replace("[]}\n", "\n\n")).encode("utf-16"))
+    elif kind == "mds":
+        path.write_bytes(numbered(numbers))
     elif kind == "npy":
         np.save(path, np.array([[n] * 9 for n in numbers]))
     elif kind == "zip":
@@ -111,7 +114,11 @@ def counts(monkeypatch):
 @pytest.mark.parametrize("shuffle_files", [pytest.param(False, marks=slow), True])
 @pytest.mark.parametrize(
     "kind",
-    ["jsonl.gz", "jsonl", *(pytest.param(k, marks=slow) for k in ["txt", "npy", "zip", "tar", "parquet"])],
+    [
+        "jsonl.gz",
+        "jsonl",
+        *(pytest.param(k, marks=slow) for k in ["txt", "npy", "mds", "zip", "tar", "parquet"]),
+    ],
 )
 def test_files_keep_their_order_and_states(tmp_path, kind, shuffle_files, world):
     check_unchanged(ad.read(shards(tmp_path, kind), shuffle_files=shuffle_files) | ad.repeat(), world)
@@ -123,7 +130,10 @@ def test_files_keep_their_order_and_states(tmp_path, kind, shuffle_files, world)
     "kind",
     [
         "tar",
-        *(pytest.param(k, marks=slow) for k in ["jsonl.gz", "jsonl", "npy", "zip", "parquet", "jsonl+gz"]),
+        *(
+            pytest.param(k, marks=slow)
+            for k in ["jsonl.gz", "jsonl", "npy", "mds", "zip", "parquet", "jsonl+gz"]
+        ),
     ],
 )
 def test_shuffled_blocks_keep_their_order_and_states(tmp_path, counts, kind, block_size, world):
@@ -154,7 +164,7 @@ def test_a_share_of_several_files_is_interleaved_as_before(tmp_path, interleave)
     check_unchanged(ad.read(tmp_path, shuffle_files=True, interleave=interleave) | ad.repeat(), 2, 40)
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "txt", "npy", "zip", pytest.param("parquet", marks=slow)])
+@pytest.mark.parametrize("kind", ["jsonl", "txt", "npy", "zip", "mds", pytest.param("parquet", marks=slow)])
 def test_a_records_home_is_the_byte_whose_range_gives_it(tmp_path, kind):
     write(path := tmp_path / f"a.{kind}", range(12))
     source, format = BytesSource(str(path), path.read_bytes()), format_for(str(path), None)

@@ -15,7 +15,7 @@ from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import ErrorBudget, OnError, skips
 from asyncdata.pipeline.supply import FirstLanes, Supply
 from asyncdata.runtime.loop import Resources
-from asyncdata.sources.dataset import delta, hub, saved
+from asyncdata.sources.dataset import delta, hub, mds, saved
 from asyncdata.sources.dataset.folder_samples import lane_samples, samples_of
 from asyncdata.sources.dataset.layout import Data, Request, Root
 from asyncdata.sources.files import ListedBuckets, check_access
@@ -29,6 +29,7 @@ from asyncdata.storage.patterns import is_glob
 LAYOUTS: list[Callable[[Request], Awaitable[Data | None]]] = [
     delta.find,
     saved.find,
+    mds.find,  # Last, since it lists the folder to find splits.
 ]
 
 
