@@ -216,9 +216,6 @@ class Lister(Operator):
         """The same for the version of a table that a state names. See `snapshot_in`."""
         return await self.source_info(resources)
 
-    async def recall(self, resources: Resources, info: Any, summary: Json) -> None:
-        """Where the data keeps its history, let `info` find what a state's `summary` was made from."""
-
     async def sample(self, resources: Resources, info: Any) -> None:
         """Read a little of the data, so that `info`'s summary knows it by its content."""
 

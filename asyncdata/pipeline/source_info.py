@@ -110,7 +110,6 @@ class SourceInfos:
             await operator.sample(resources, self._made[operator])
 
         await self.make(resources, summaries)
-        await self.recall(resources, summaries)
         await gather(map(sample, dict.fromkeys(self._operators)))
         infos = self.matching(summaries)
         for operator, summary in zip(self._operators, summaries or (), strict=False):
@@ -119,12 +118,6 @@ class SourceInfos:
                     await operator.sample(resources, info)
                     _matching(operator, info, saved)
         return infos
-
-    async def recall(self, resources: Resources, summaries: Sequence[Json] | None) -> None:
-        """Before `matching`: look up earlier versions of the data."""
-        for operator, summary in zip(self._operators, summaries or (), strict=False):
-            for saved in [summary, *(older for _, older in summary.get("earlier", ()))] if summary else ():
-                await operator.recall(resources, self._made[operator], saved)
 
     def matching(self, summaries: Sequence[Json] | None) -> Mapping[Operator, SourceInfo]:
         """The data as it was when a state was saved."""

@@ -150,8 +150,6 @@ class Layout(NamedTuple):
     identity: dict[str, Any]
     """What decides the samples, apart from the files. States keep it."""
     format_of: Callable[[str], Any] | None
-    earlier: list["Listing"]
-    """The data set as it was when loaded states were saved."""
     samples: Any = None
     """How whole files make samples, where they are not parsed."""
 
@@ -296,13 +294,11 @@ class Listing(Sequence[File]):
         """The files that `summary` was made from: all of these, or these without the ones added since."""
         if not is_summary(summary):
             raise StateError("its record of the files is damaged.")
-        if self.layout and (then := self.as_of(summary.get("layout"))) is not self:
-            if then is None:
-                raise StateError(
-                    f"the data set's manifest has changed. It was {brief(summary.get('layout'))}, and it is "
-                    f"{brief(self.layout.identity)}."
-                )
-            return then.matching(summary)
+        if self.layout and summary.get("layout") != self.layout.identity:
+            raise StateError(
+                f"the data set's manifest has changed. It was {brief(summary.get('layout'))}, and it is "
+                f"{brief(self.layout.identity)}."
+            )
         if self.token_files.has_headers and (raw := summary.get("raw", False)) != self.token_files.raw:
             if raw is None:
                 return self
@@ -330,11 +326,6 @@ class Listing(Sequence[File]):
             f"the files have changed. There were {_amount(summary)}, and there are {_amount(now)}"
             + (", with other names or sizes, or in another order." if same else ".")
         )
-
-    def as_of(self, identity: Any) -> "Listing | None":
-        """This data set when its layout had that identity, if it is known."""
-        known = [self, *self.layout.earlier] if self.layout else []
-        return next((each for each in known if each.layout and each.layout.identity == identity), None)
 
     def _candidates(self, count: int) -> Iterator["Listing"]:
         if count == len(self):

@@ -126,7 +126,14 @@ class Dataset(Read):
 
     async def ask_layouts(self, root: Root, pinned: Json = None) -> Listing:
         request = Request(
-            root, self.config, self.split, self.format, self.storage_options, pinned, skips(self), self.version
+            root,
+            self.config,
+            self.split,
+            self.format,
+            self.storage_options,
+            pinned,
+            skips(self),
+            self.version,
         )
         for layout in LAYOUTS:
             if data := await layout(request):
@@ -138,7 +145,7 @@ class Dataset(Read):
         listing = await root.threads.run(data.files.select, range(len(data.files)))
         if data.format_of is None and data.samples is None:
             listing = await root.threads.run(partitioned, listing, [root.url], self.format)
-        listing.layout = Layout(data.identity, data.format_of, [], data.samples)
+        listing.layout = Layout(data.identity, data.format_of, data.samples)
         listing.gzipped = root.storage.gzipped
         return listing
 
@@ -155,18 +162,6 @@ class Dataset(Read):
                     f"dataset needs a data set's folder, and {redact(url)} is none. For a file or a glob, "
                     "use read."
                 )
-
-    async def recall(self, resources: Resources, info: Listing, summary: Json) -> None:
-        identity = summary.get("layout") if isinstance(summary, dict) else None
-        if info.layout and isinstance(identity, dict) and not info.as_of(identity):
-            try:
-                then = await self.find(resources, identity)
-            except (FormatError, StorageError) as error:
-                raise StateError(
-                    f"The state does not fit {self!r}, whose data has changed: {error}"
-                ) from None
-            then.layout = then.layout and then.layout._replace(earlier=info.layout.earlier)
-            info.layout.earlier.append(then)
 
     def run(self, ctx: RunContext, state: Json) -> Chunks:
         if not (samples := samples_of(listing := self.listing(ctx))):
