@@ -27,10 +27,20 @@ def rate(scale: float) -> Iterator[str]:
         sounds = make_sounds(8, extension) * (PER_SHARD // 8)
         with tempfile.TemporaryDirectory() as folder:
             write_alike(Path(folder), "train", shards, extension, sounds)
+            sources = ad.read("s3://sounds/*.tar"), ad.items([{extension: each} for each in sounds * shards])
             with serving(Path(folder)):
-                runs = [[_speed(_ours(extension)), _speed(_bare(sounds * shards))] for _ in range(RUNS)]
-        ours, bare = map(statistics.median, zip(*runs, strict=True))
-        yield f"{extension}: {ours:,.0f} s of sound a second, {ours / bare:.0%} of the bare {bare:,.0f}"
+                runs = [
+                    [
+                        *(_speed(_ours(source, extension)) for source in sources),
+                        _speed(_bare(sounds * shards)),
+                    ]
+                    for _ in range(RUNS)
+                ]
+        bucket, memory, bare = map(statistics.median, zip(*runs, strict=True))
+        yield (
+            f"{extension}: {bucket / bare:.0%} from the bucket and {memory / bare:.0%} from memory, "
+            f"of the bare {bare:,.0f} s of sound a second"
+        )
 
 
 def make_sounds(count: int, extension: str) -> list[bytes]:
@@ -50,9 +60,8 @@ def _speed(sounds: Iterable[np.ndarray]) -> float:
     return (len(times) - 1) * SECONDS / (times[-1] - times[0])
 
 
-def _ours(extension: str) -> Iterator[np.ndarray]:
-    samples = ad.read("s3://sounds/*.tar") | ad.decode(audio=ad.Audio(RATE))
-    for batch in samples | ad.batch(BATCH):
+def _ours(source: ad.Pipeline, extension: str) -> Iterator[np.ndarray]:
+    for batch in source | ad.decode(audio=ad.Audio(RATE)) | ad.batch(BATCH):
         yield from (sample[extension] for sample in batch)
 
 

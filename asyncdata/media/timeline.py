@@ -15,6 +15,10 @@ MOST_FRAMES, MOST_WORK = 10_000, 20_000_000_000
 
 _FAR = 10
 """Seconds. Without an index a seek is a search, which pays only over a longer way."""
+_REORDERED = 4
+"""How many packets after its own a frame usually takes to come out."""
+_BUFFER = 40 << 10
+"""FFmpeg and the file's buffer read so far beyond a packet."""
 _HIDE_FRAMES = ("mpeg4", "vp8")
 """Codecs in which a sound packet may give no frame."""
 
@@ -65,6 +69,16 @@ class Timeline:
         self._shown: Any = None
         self._ahead: deque[Any] = deque()
         self._delay = 0
+
+    def ranges(self, times: list[int]) -> list[tuple[int, int]]:
+        """About the bytes that the frames at these times need, if an index has every frame."""
+        entries, ranges = self._stream.index_entries, list[tuple[int, int]]()
+        for time in times if self._demuxer == "mov" and len(entries) else ():
+            key = entries[max(0, entries.search_timestamp(time))]
+            last = entries[min(entries.search_timestamp(time, any_frame=True) + _REORDERED, len(entries) - 1)]
+            start = ranges.pop()[0] if ranges and ranges[-1][0] <= key.pos <= ranges[-1][1] else key.pos
+            ranges.append((start, last.pos + last.size + _BUFFER))
+        return ranges
 
     def frame_at(self, time: int) -> Any:
         """The frame on screen at `time`, which must not be before that of the last call."""

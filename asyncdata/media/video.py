@@ -16,6 +16,7 @@ from asyncdata.media.crops import UPRIGHT, Turn
 from asyncdata.media.decoder import Draw, MediaDecoder
 from asyncdata.media.images import checked_size, deliver
 from asyncdata.media.timeline import Timeline
+from asyncdata.storage.seekable import RawFile
 
 MOST_BYTES = 4_000_000_000
 """Of a result whose size the file decides."""
@@ -73,7 +74,10 @@ class Video(MediaDecoder):
         with opened(io.BytesIO(data) if isinstance(data, bytes | bytearray | memoryview) else data) as video:
             timeline = Timeline(video)
             reformatter = library("av.video.reformatter").VideoReformatter()
-            for number, time in enumerate(self._times(timeline, draw)):
+            times = self._times(timeline, draw)
+            if isinstance(raw := getattr(data, "raw", None), RawFile):
+                raw.expect(timeline.ranges(times))
+            for number, time in enumerate(times):
                 frame = timeline.frame_at(time)
                 turn = _turn(frame)
                 if out is None:

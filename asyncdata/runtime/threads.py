@@ -159,7 +159,7 @@ class BoundedThreads:
 
 
 class _HeldTurn(threading.local):
-    lock: "threading.Lock | None" = None
+    lock: "threading.Lock | threading.Semaphore | None" = None
 
 
 _held = _HeldTurn()
@@ -175,18 +175,22 @@ class Turns:
     def __init__(self) -> None:
         self._lock = threading.Lock() if getattr(sys, "_is_gil_enabled", lambda: True)() else None
 
-    @contextmanager
-    def taken(self) -> Iterator[None]:
-        """Hold the turn. The code within must wait for anything `without_turn`."""
-        if self._lock is None:
+    def taken(self) -> contextlib.AbstractContextManager[None]:
+        return with_turn(self._lock)
+
+
+@contextmanager
+def with_turn(lock: "threading.Lock | threading.Semaphore | None") -> Iterator[None]:
+    """Hold `lock`, if there is one. The code within must wait for anything `without_turn`."""
+    if lock is None:
+        yield
+        return
+    with lock:
+        _held.lock = lock
+        try:
             yield
-            return
-        with self._lock:
-            _held.lock = self._lock
-            try:
-                yield
-            finally:
-                _held.lock = None
+        finally:
+            _held.lock = None
 
 
 @contextmanager

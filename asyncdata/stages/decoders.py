@@ -5,7 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass
-from typing import IO, Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 from asyncdata.errors import Fatal, FormatError, StorageError, brief
 from asyncdata.formats.json import load_json
@@ -15,6 +15,7 @@ from asyncdata.media.decoder import KINDS, MediaDecoder, kind_of
 from asyncdata.media.images import Image
 from asyncdata.order.randomness import uniforms
 from asyncdata.runtime.seeds import Seed
+from asyncdata.runtime.threads import with_turn
 from asyncdata.storage import Blob, File
 from asyncdata.storage.file import unsigned
 
@@ -158,29 +159,14 @@ class Decoders:
                 return decoder._other_cell(data, draw)
             out = row(name, shape) if row and shape else None
             if type(data) is File:
-                with data.open() as file, self.cores or nullcontext():
-                    given: Any = _Yielding(file, self.cores) if self.cores else file
-                    return decoder.decode(given, draw, out)
+                with data.open() as file, with_turn(self.cores):  # It gives that up to wait for a range.
+                    return decoder.decode(cast(Any, file), draw, out)
             with self.cores or nullcontext():
                 return decoder.decode(data, draw, out)
         except (ImportError, MemoryError, StorageError, Fatal):
             raise
         except Exception as error:
             raise FormatError(f"{name!r} cannot be decoded: {error}") from error
-
-
-class _Yielding:
-    """A file whose reader leaves its core to another call while it waits."""
-
-    def __init__(self, file: IO[bytes], cores: threading.Semaphore) -> None:
-        self._file, self._cores, self.seek = file, cores, file.seek
-
-    def read(self, count: int) -> bytes:
-        self._cores.release()
-        try:
-            return self._file.read(count)
-        finally:
-            self._cores.acquire()
 
 
 def _reads_ranges(decoder: Any) -> bool:

@@ -59,6 +59,7 @@ class BlockCache:
         self._downloads: OrderedDict[int, tuple[int, Download]] = OrderedDict()
         """By the next byte of each, its end. Like the blocks, they are in the order of their last use."""
         self._runs = [_Run(0, 0)]
+        self._expected: list[tuple[int, int]] = []
         self._held = self._awaited = self._requested = 0
         self._room, self._has_sought = max(capacity, head), False
 
@@ -81,6 +82,15 @@ class BlockCache:
             at += len(part)
         run.end = max(run.end, stop)
         return stop - offset
+
+    def expect(self, ranges: list[tuple[int, int]]) -> None:
+        """Request the ranges that will be read next, as far as they fit, instead of guessing at them."""
+        self._expected, room = [], self._capacity // 2
+        for start, stop in ranges:
+            if (stop := min(stop, self._size, start + room)) > start >= 0:
+                self._request(start, stop, least=0, needed=stop)
+                self._expected.append((start, stop))
+                room -= stop - start
 
     def close(self) -> None:
         while self._downloads:
@@ -106,6 +116,8 @@ class BlockCache:
         return run
 
     def _window(self, run: _Run) -> int:
+        if any(start <= run.end <= stop for start, stop in self._expected):
+            return 0
         length = run.end - run.start
         if self._is_straight:
             return min(self._head + 2 * length, MOST_WINDOW)
@@ -242,6 +254,10 @@ class RawFile(io.RawIOBase):
             raise OSError("cannot seek to before the start of the file")
         self.offset = offset
         return offset
+
+    def expect(self, ranges: list[tuple[int, int]]) -> None:
+        if isinstance(self._content, BlockCache):
+            self._content.expect(ranges)
 
     def readall(self) -> bytes:
         if self.size is None:

@@ -1,5 +1,6 @@
 """`Video` in `decode`: where its files come from, what it reads of them, and how its clips resume."""
 
+import asyncio
 import functools
 import io
 import pickle
@@ -15,6 +16,7 @@ from videos import copied, make, numbers, picture
 import asyncdata as ad
 from asyncdata.media.timeline import Timeline
 from asyncdata.stages import decode as decoding
+from asyncdata.storage import Storage, opening
 from asyncdata.testing import check_resume
 
 FOUR, CLIP = ad.Video(4), ad.Video(2, size=(16, 48), seconds=0.08)
@@ -156,13 +158,14 @@ def test_a_stores_failure_is_no_damage(faulty_s3, tmp_path):
 
 def test_many_calls_wait_for_the_store_while_few_decode(folder, monkeypatch):
     monkeypatch.setattr(decoding, "rank_cores", lambda: 1)
-    together, alone, frame_at = threading.Barrier(8, timeout=30), threading.Lock(), Timeline.frame_at
+    together, alone = asyncio.Barrier(8), threading.Lock()
+    get_range, frame_at = Storage.get_range, Timeline.frame_at
 
-    class Slow(io.BytesIO):
-        def read(self, count):
-            if count > 1000 and not self.tell():
-                together.wait()
-            return super().read(count)
+    async def slow(self, file, start, stop):
+        if not start and stop == file.size:
+            await asyncio.wait_for(together.wait(), 30)
+            waited.append(file)
+        return await get_range(self, file, start, stop)
 
     def decode_alone(self, at):
         assert alone.acquire(blocking=False)
@@ -170,9 +173,13 @@ def test_many_calls_wait_for_the_store_while_few_decode(folder, monkeypatch):
         alone.release()
         return frame_at(self, at)
 
-    monkeypatch.setattr(ad.File, "open", lambda _: Slow(short()))
+    waited = []
+    monkeypatch.setattr(
+        opening, "_get", lambda file, start, stop, storage, _: slow(storage, file, start, stop)
+    )
     monkeypatch.setattr(Timeline, "frame_at", decode_alone)
     assert list(map(numbers, ad.files(folder) | ad.decode(video=FOUR))) == [SPACED] * 8
+    assert len(waited) == 8
 
 
 def test_it_pickles_and_shows_its_arguments():

@@ -125,3 +125,18 @@ def test_scattered_reads_of_a_large_file_stay_small_and_old_ones_are_dropped():
     for offset in [*range(0, 10_000 * MB, 20 * MB), 0]:
         store.read(offset, 4096)
     assert store.fetched == 501 * BLOCK
+
+
+def test_expected_ranges_take_one_request_each():
+    data, requests = bytes(range(256)) * 8192, []
+
+    def fetch(start, stop):
+        requests.append((start, stop))
+        return (piece for piece in [memoryview(data)[start:stop]])
+
+    cache, view = BlockCache(len(data), fetch), memoryview(bytearray(32768))
+    cache.expect(ranges := [(1 << 17, 1 << 19), (1 << 20, 3 << 19)])
+    for start, stop in ranges:
+        for at in range(start, stop, len(view)):
+            assert data[at : at + cache.readinto(at, view)] == view
+    assert requests == ranges
