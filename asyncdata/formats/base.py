@@ -75,7 +75,7 @@ class Format(ABC):
 
     @property
     def head_bytes(self) -> int:
-        """How much it reads first of a file of known size, if that is not all from `first_byte` on."""
+        """The most that it reads first of a file of known size, if that is not all from `first_byte` on."""
         return 0
 
     @property

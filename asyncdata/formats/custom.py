@@ -119,7 +119,8 @@ class Parser(Format):
 def _open(source: Source) -> RawFile:
     if source.size is None:
         return RawFile(redact(source.url), None, _Forward(source))
-    cache = BlockCache(source.size, partial(_Expected, source), cache_bytes(CAPACITY), _HEAD)
+    head = getattr(source, "head_bytes", _HEAD)
+    cache = BlockCache(source.size, partial(_Expected, source), cache_bytes(CAPACITY), head)
     return RawFile(redact(source.url), source.size, cache)
 
 

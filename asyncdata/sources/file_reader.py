@@ -29,6 +29,7 @@ from asyncdata.storage.read_ahead import RangeStream, ReadAhead
 Found: TypeAlias = tuple[list[Any], Sequence[Json], list[Origin]]
 """Records, their marks, and their origins if those are asked for."""
 
+_LEAST_HEAD = 64 << 10
 _AT_ONCE = 2
 """A small block is parsed on for so many chunks, since that mostly finds its end and saves a hand-over."""
 
@@ -73,6 +74,8 @@ class FileReader:
         self._started = self._closed = self._is_parsing = self._has_thread = self._at_once = False
         self._lock = threading.Lock()
         self._head: bytes | None = None
+        self.head_bytes = min(format.head_bytes, max(_LEAST_HEAD, ahead.file_share // 4))
+        """Requested at once. A parser that seeks must have room to keep them, or it fetches them again."""
         self._expected: dict[tuple[int, int | None], RangeStream] = {}
         if first := self._first_stream():
             self._expected[first.start, first.end] = first
@@ -193,8 +196,8 @@ class FileReader:
         """The bytes that the format is going to ask for, so that they can be fetched before it starts."""
         if (tail := self._format.tail_bytes) and self.size is not None:
             return RangeStream(self._file, max(0, self.size - tail), None)
-        if (head := self._format.head_bytes) and self.size is not None:
-            return RangeStream(self._file, 0, head)
+        if self.head_bytes and self.size is not None:
+            return RangeStream(self._file, 0, self.head_bytes)
         if self._part and self._format.splittable:
             edges = self._format.first_range(*self._part, self._start)
             return edges and RangeStream(self._file, *edges)

@@ -45,8 +45,11 @@ def open_file(
         Errand.check("File.open()")
     # Without both, only the bytes of one reply are sure to belong together.
     if file.size is None or file.version is None:
-        copy = _Copy()
-        raw = RawFile(name, begin(partial(copy.fill, file)).result(), copy)
+        try:
+            copy = _Copy()
+            raw = RawFile(name, begin(partial(copy.fill, file)).result(), copy)
+        except OSError as error:
+            raise StorageError(f"Cannot copy {name} to a temporary file: {error.strerror}.") from error
     else:
         cache = BlockCache(file.size, lambda *edges: _Range(begin(partial(_get, file, *edges))))
         raw = RawFile(name, file.size, cache)
@@ -101,4 +104,6 @@ class _Copy:
     def close(self) -> None:
         self._file.close()
 
-    __del__ = close
+    def __del__(self) -> None:
+        if hasattr(self, "_file"):
+            self.close()

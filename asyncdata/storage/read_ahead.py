@@ -67,6 +67,11 @@ class ReadAhead:
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._closed = self._is_woken = False
 
+    @property
+    def file_share(self) -> int:
+        """The memory for each open file, and for the one that is begun before another ends."""
+        return self._memory // (self._width + 1)
+
     def add(self, stream: RangeStream, urgent: bool = False) -> None:
         if self._closed or stream.closed:
             self.drop(stream)

@@ -94,6 +94,13 @@ def test_a_file_without_a_version_is_read_in_one_reply(web_server):
         assert file.read() == DATA
 
 
+def test_a_copy_that_cannot_be_written_is_a_storage_error(web_server, monkeypatch, tmp_path):
+    file = listed(servers.Site(web_server, "unversioned"))
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "gone"))
+    with pytest.raises(ad.StorageError, match=r"a\.bin.*temporary file"):
+        file.open()
+
+
 INTERRUPTED = """
 import os, signal, sys, threading, asyncdata as ad
 [file] = ad.files(sys.argv[1])
@@ -298,6 +305,15 @@ def test_hdf5_row_by_row_costs_little_more_than_its_bytes(site, rows, names, opt
         asked = asked_of(site)
         assert sum(asked) <= 1.5 * len(data)
         assert len(asked) < 250
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("megabytes", [64, 16, 32, 128])
+def test_hdf5_costs_little_more_with_little_memory_too(site, megabytes):
+    url = site.put("a.h5", data := hdf5(4096, "abc"))
+    with ad.Loader(ad.read(url, sums), memory=megabytes << 20) as loader:
+        assert list(loader) == list(sums(io.BytesIO(data)))
+    assert sum(asked_of(site)) <= 1.5 * len(data)
 
 
 def asked_of(site):
