@@ -70,6 +70,11 @@ class Operator:
     def kind(self) -> Kind:
         raise NotImplementedError(f"{type(self).__name__} must declare its kind.")
 
+    @property
+    def reads_for_samples(self) -> bool:
+        """Whether it reads from a store on the side, so that a plain `Skip` is not meant for that."""
+        return False
+
     def run(self, ctx: RunContext, state: Json, *inputs: Any, **never: Any) -> Chunks:
         """The output of one lane, from the stage's `state` in a position (None at the start).
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 from asyncdata import checks
-from asyncdata.errors import Fatal, SkippedBefore, WorkerError, brief, redact
+from asyncdata.errors import Fatal, SkippedBefore, StorageError, WorkerError, brief, redact
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator
@@ -82,13 +82,20 @@ class ErrorBudget:
 
     def covers(self, error: BaseException) -> bool:
         general = isinstance(error, Fatal | WorkerError | ImportError)  # Every sample would meet these.
+        general = general or self._is_outage(error)
         return (
             self._skip is not None and isinstance(error, (self._skip.errors, SkippedBefore)) and not general
         )
 
+    def _is_outage(self, error: BaseException) -> bool:
+        is_plain = self._skip is not None and self._skip.errors is Exception
+        return is_plain and isinstance(error, StorageError) and self._stage.reads_for_samples
+
     async def skip(self, error: BaseException, what: str, index: int | None = None) -> None:
         """Count a skip, or raise `error` if it may not be skipped."""
         if not (self._skip and self.covers(error)):
+            if self._is_outage(error):
+                error.add_note("Not skipped: the file may be sound. Skip(errors=) must name StorageError.")
             raise error
         counts = self.counts
         counts.skipped += 1

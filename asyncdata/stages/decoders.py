@@ -82,8 +82,10 @@ class Decoders:
                 decoded[name] = self._cell(name, value, seed, row)
             elif type(value) is list and value and (_is_cell(value[0]) or self._other_key(name, value[0])):
                 decoded[name] = [self._cell(name, cell, seed, None) for cell in value]
-            elif type(value) is File and (key := self._file_key(name, value)):
-                decoded[name] = self._decode(name, key, value, seed, row)
+            elif type(value) is File:
+                decoded[name] = self._file(name, value, seed, row)
+            elif type(value) is list and value and type(value[0]) is File:
+                decoded[name] = [self._file(name, file, seed, None) for file in value]
         return decoded
 
     def files(self, item: Any) -> Iterator[tuple[Any, str | None]]:
@@ -97,8 +99,8 @@ class Decoders:
                 yield name, self._cell_key(name, cell)
             elif key := self._other_key(name, cell):
                 yield name, key
-            elif type(value) is File and self.reads_ranges:
-                yield name, self._file_key(name, value)
+            elif type(cell) is File and self.reads_ranges:
+                yield name, self._file_key(name, cell)
 
     def _key(self, name: Any) -> str | None:
         """Among those given, or else among the defaults."""
@@ -117,6 +119,15 @@ class Decoders:
         """By its field, or else by its own name. Only a decoder that reads ranges is given a `File`."""
         key = self._key(name) or self._key(_file_name(file).rpartition(".")[2])
         return key if key and _reads_ranges(self.given.get(key)) else None
+
+    def _file(self, name: Any, file: Any, seed: Seed | None, row: _Row | None) -> Any:
+        if type(file) is not File:
+            return file
+        if key := self._file_key(name, file):
+            return self._decode(name, key, file, seed, row)
+        if (key := self._key(name)) and isinstance(decoder := self.given.get(key), MediaDecoder):
+            raise Fatal(f"{name!r} is a File, and {decoder!r} takes only bytes. Put fetch first.")
+        return file
 
     def _cell_key(self, name: Any, cell: dict[str, Any]) -> str | None:
         if (whole := str(name).lower()) in self.given:

@@ -156,6 +156,34 @@ def test_a_stores_failure_is_no_damage(faulty_s3, tmp_path):
         list(files | ad.decode(video=FOUR, on_error=ad.Skip(errors=ad.FormatError)))
 
 
+@pytest.mark.parametrize(
+    "options", [{}, {"global_batch": 2}, pytest.param({"workers": 2}, marks=pytest.mark.slow)]
+)
+def test_skip_passes_over_a_stores_failure_only_when_told_to(folder, options):
+    files = ad.items(list(ad.files(folder)))
+    (folder / "3.mp4").unlink()
+
+    def count(skip):
+        with ad.Loader(files | ad.decode(video=FOUR, on_error=skip) | ad.batch(2), **options) as loader:
+            return sum(map(len, loader))
+
+    with pytest.raises(ad.StorageError, match=r"(?s)3\.mp4.*Not skipped"):
+        count(ad.Skip())
+    assert count(ad.Skip(errors=(ad.FormatError, ad.StorageError))) == 7
+
+
+def test_a_list_of_files_is_decoded(folder):
+    views = ad.files(folder / "0.mp4") | ad.map(lambda file: {"views": [file, file], "notes": b""})
+    [sample] = views | ad.decode(video=FOUR)
+    assert list(map(numbers, sample["views"])) == [SPACED] * 2
+
+
+def test_a_file_is_not_left_as_it_is_by_the_decoder_of_its_field(folder):
+    rows = ad.files(folder / "0.mp4") | ad.map(lambda file: {"video": file, "audio": file})
+    with pytest.raises(ad.Error, match=r"'audio'.*fetch"):
+        list(rows | ad.decode(video=FOUR, audio=ad.Audio(8000), on_error=ad.Skip()))
+
+
 def test_many_calls_wait_for_the_store_while_few_decode(folder, monkeypatch):
     monkeypatch.setattr(decoding, "rank_cores", lambda: 1)
     together, alone = asyncio.Barrier(8), threading.Lock()
