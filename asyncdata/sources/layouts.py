@@ -31,6 +31,7 @@ _DESCRIPTION = re.compile(
     re.IGNORECASE,
 )
 _LABELS = re.compile(r"(?:class(?:es|_?names)|labels|vocab|filelist)\.(?:txt|csv|tsv|json)", re.IGNORECASE)
+_NOTES = re.compile(r"(?:requirements|citation|notice|changelog)\.txt", re.IGNORECASE)
 _MAPPED_COPY = re.compile(r"cache-.*\.arrow")
 _MDS = re.compile(r"\.mds(?:\.[\w*]+)?$")
 _BINARY = {"tar", "zip", "parquet", "arrow", "tfrecord", "npy", "bin", "mds"}
@@ -118,6 +119,11 @@ def _check_names(listing: Listing, format: Format | None, one_split: bool) -> li
 
 def _by_manifest(expansion: Expansion, arguments: str = "") -> str:
     return f"dataset({redact(expansion.root)!r}{arguments}) reads a published data set by its own rules."
+
+
+def is_side_file(name: str) -> bool:
+    """Whether its name is that of a file that describes data."""
+    return any(kind.fullmatch(_last(name)) for kind in (_MANIFEST, _DESCRIPTION, _LABELS, _NOTES))
 
 
 def _side_files(shapes: Collection[str], format: Format | None) -> set[str]:

@@ -116,8 +116,7 @@ def test_where_splits_are_found(folder, names, expected):
     ("names", "below", "split", "message", "expected"),
     [
         ("a/1.jpg b/c/1.jpg", "", None, "several depths", [None, None]),
-        ("train/a/1.jpg train/b/1.jpg", "train", None, "folder above", [0, 1]),
-        ("train/a/1.jpg train/b/1.jpg val/images/1.jpg", "", "val", "no other split", [2]),
+        ("train/a/1.jpg train/b/1.jpg val/images/1.jpg", "", "val", "no class 'images'", [None]),
         ("train/a/1.jpg train/b/1.jpg 1.jpg", "", None, "no split", [0, 1]),
         ("a/1.jpg b/1.jpg b/1.wav", "", None, "other media", [0, 1]),
     ],
@@ -127,7 +126,58 @@ def test_doubts_are_told(folder, names, below, split, message, expected):
         assert [sample.get("label") for sample in ad.dataset(folder(names) / below, split=split)] == expected
 
 
-@pytest.mark.parametrize("names", ["car/1.jpg car/old/1.jpg train/1.jpg", "a/1.jpg b/1.jpg b/train/1.jpg"])
+def test_splits_never_disagree_about_a_number(folder):
+    url = folder("train/a/1.jpg train/z/1.jpg val/a/1.jpg val/z/1.jpg")
+    assert labels(url, "train") == {"train/a/1.jpg": 0, "train/z/1.jpg": 1}
+    with pytest.raises(ad.FormatError, match="folder above"):
+        list(ad.dataset(url / "val"))
+    assert [sample["label"] for sample in ad.dataset(url / "val", split="all")] == [0, 1]
+
+
+def test_a_column_tells_the_splits(folder):
+    url = folder(
+        "1.jpg 2.jpg 3.jpg", {"metadata.csv": "file_name,split\n1.jpg,val\n2.jpg,train\n3.jpg,val\n"}
+    )
+    assert list(labels(url, "train")) == ["2.jpg"]
+    assert list(labels(url, "validation")) == ["1.jpg", "3.jpg"]
+    assert [plain(each["image"]) for each in ad.Records(url, split="val")] == ["1.jpg", "3.jpg"]
+    assert len(labels(url, "all")) == 3
+    with pytest.raises(ad.FormatError, match="one of 'train', 'val'"):
+        labels(url)
+    folder("", {"metadata.csv": "file_name,split\n1.jpg,val\n2.jpg,train\n3.jpg,\n"})
+    with pytest.raises(ad.FormatError, match="without a split"):
+        labels(url, "train")
+
+
+def test_a_column_may_not_contradict_the_folder(folder):
+    url = folder("train/1.jpg test/1.jpg", {"train/metadata.csv": "file_name,split\n1.jpg,val\n"})
+    with pytest.raises(ad.FormatError, match="rows whose split is 'val'"):
+        labels(url, "train")
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {
+            "train/metadata.csv": "file_name,label\n1.jpg,7\n",
+            "test/metadata.csv": "file_name,label\n1.jpg,7b\n",
+        },
+        {"metadata.csv": "file_name,label\ntrain/1.jpg,7\ntest/1.jpg,7b\n"},
+    ],
+)
+def test_a_column_has_one_type_in_all_splits(folder, files):
+    assert labels(folder("train/1.jpg test/1.jpg", files), "train") == {"train/1.jpg": "7"}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "car/1.jpg car/old/1.jpg train/1.jpg",
+        "a/1.jpg b/1.jpg b/train/1.jpg",
+        "car/1.jpg train/1.jpg train/old/1.jpg",
+        "car/a/1.jpg train/a/1.jpg train/b/1.jpg",
+    ],
+)
 def test_a_stray_subfolder_makes_no_split(folder, names):
     with pytest.raises(ad.FormatError, match="may be a class or a split"):
         labels(folder(names), "train")

@@ -128,14 +128,45 @@ def test_names_tell_the_splits(made, names, splits):
     assert [ids(ad.dataset(folder, split=split)) for split in splits] == [[n] for n in range(len(names))]
 
 
-def test_what_is_left_out_is_told(made):
-    folder = made({"a.jsonl": rows(0), "b.json.gz": gzip.compress(rows(1)), "c.jsonl": rows(2), "d.csv": b""})
-    with pytest.warns(match="leaves out 'd.csv'"):
-        assert ids(ad.dataset(folder)) == [0, 1, 2]
-    with pytest.warns(match="'more.jsonl' in no split"):
-        assert ids(ad.dataset(made({"train.jsonl": rows(0), "more.jsonl": rows(1)}, "other"))) == [0]
-    with pytest.warns(match="'eval-train.jsonl' in several splits"):
-        assert ids(ad.dataset(made({"eval-train.jsonl": rows(0)}, "third"), split="test")) == [0]
+def test_only_side_files_are_left_out(made):
+    folder = made({"a.jsonl": rows(0), "b.json.gz": gzip.compress(rows(1)), "LICENSE.txt": b""})
+    with pytest.warns(match="leaves out 'LICENSE.txt'"):
+        assert ids(ad.dataset(folder)) == [0, 1]
+    assert ids(ad.dataset(made({"train.jsonl": rows(0), "stats.json": b"{}"}, "other"))) == [0]
+
+
+@pytest.mark.parametrize(
+    ("names", "glob", "message"),
+    [
+        ("a.jsonl b.jsonl d.csv", None, "'d.csv' among its json"),
+        ("train.jsonl more.jsonl", None, "'more.jsonl' in no split"),
+        ("train.jsonl more.csv", None, "'more.csv' in no split"),
+        ("eval-train.jsonl", None, "in several splits"),
+        ("a-0-of-3.jsonl a-2-of-3.jsonl", None, "2 of 3 shards, and none like 'a-1-of-3"),
+        ("x/a-0-of-2.jsonl x/a-1-of-2.jsonl y/a-0-of-2.jsonl", None, "'y/a-1-of-2"),
+        ("data/train-00001-of-00002-ab.jsonl", "data/train-*", "train-00000-of-00002"),
+        ("a-0-of-1.jsonl a-0-of-2.jsonl a-1-of-2.jsonl", None, "earlier upload"),
+        ("a-1-of-2.jsonl a-2-of-2.jsonl", None, None),
+        ("x/a-0-of-2.jsonl y/a-1-of-2.jsonl", None, None),
+        ("a-0-of-9.jsonl a-1-of-9.jsonl", "a-[01]-*", None),
+    ],
+)
+def test_no_file_is_lost_or_repeated(made, names, glob, message):
+    files = {name: rows(n) for n, name in enumerate(names.split())}
+    folder = made(files | ({"README.md": card({"config_name": "x", "data_files": glob})} if glob else {}))
+    if message is None:
+        assert ids(ad.dataset(folder)) == [0, 1]
+    else:
+        with pytest.raises(ad.FormatError, match=message):
+            list(ad.dataset(folder, split="train"))
+
+
+def test_features_leave_values_as_they_are(made):
+    features = [{"name": "n", "dtype": {"class_label": {"names": {"0": "neg", "1": "pos"}}}}]
+    info = {"features": features, "splits": [{"name": "train", "num_examples": 1}]}
+    text = with_config(features=features)["README.md"].decode()
+    text = text.replace("license: mit", f"dataset_info: {json.dumps(info)}")
+    assert list(ad.dataset(made({"README.md": text.encode(), "a.csv": b"n\npos\n"}))) == [{"n": "pos"}]
 
 
 def test_zipped_rows_and_partitions_are_read_as_rows(made):

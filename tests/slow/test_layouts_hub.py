@@ -45,13 +45,10 @@ def compare(folder, config=None):
     "names",
     [
         "data/train-00000-of-00002.parquet data/train-00001-of-00002.parquet data/x_y-00000-of-00001.parquet",
-        "a/train/test.jsonl a/train/b/c.jsonl dev-set/a.jsonl eval2/a.jsonl other/a.jsonl",
-        "x_train.csv 2test.csv sub/valid-1.csv contest.csv",
+        "a/train/test.jsonl a/train/b/c.jsonl dev-set/a.jsonl eval2/a.jsonl",
+        "x_train.csv 2test.csv sub/valid-1.csv",
         "Train.jsonl Test.jsonl __skip/a.jsonl .hidden/a.jsonl _a/b.jsonl",
-        "train_test.jsonl val.jsonl",
         "a.txt b.txt",
-        "a.csv b.csv c.parquet",
-        "a.csv c.parquet",
     ],
 )
 def test_by_names(tmp_path, names):

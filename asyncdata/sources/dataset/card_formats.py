@@ -14,7 +14,7 @@ from asyncdata.formats.streams import ByteStream
 _MOST_JSON_BYTES, _CHUNK = 256 << 20, 256
 
 _ENCODINGS = ("utf-8", "utf8", "utf-8-sig", "ascii", "utf-16")
-_ANY = {"features": None, "encoding_errors": "strict", "on_bad_files": "error"}
+_ANY = {"encoding_errors": "strict", "on_bad_files": "error"}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     "csv": {
         **dict.fromkeys(("sep", "delimiter", "names", "column_names", "index_col", "usecols", "prefix")),

@@ -6,6 +6,7 @@ import posixpath
 import re
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -47,9 +48,17 @@ class Rows:
         """Whether a row names each file of the listing."""
         self._places = np.zeros(0, np.int64)
         self.digest = ""
+        self.splits: dict[str | None, int] = {}
+        """A number for each value of the column `split`. None is for rows without one."""
+        self._split_of = array("i")
+        self._kept: Any = None
 
     def __len__(self) -> int:
-        return len(self._ends) - 1
+        return len(self._split_of if self._kept is None else self._kept)
+
+    def keep_splits(self, values: list[str]) -> None:
+        """Damaged rows stay too, as their split is not known."""
+        self._kept = np.flatnonzero(np.isin(self._split_of, [-1, *map(self.splits.__getitem__, values)]))
 
     def finish(self) -> list[int]:
         """The places of the files that are used. `row` takes the listing of only those."""
@@ -57,6 +66,7 @@ class Rows:
         return list(np.flatnonzero(self.used).tolist())
 
     def row(self, index: int, listing: Listing) -> dict[str, Any] | FormatError:
+        index = index if self._kept is None else int(self._kept[index])
         # These bytes were made by `add`, and are never stored.
         is_csv, fields, row = pickle.loads(self._data[self._ends[index] : self._ends[index + 1]])
         if isinstance(row, str):
@@ -79,6 +89,22 @@ class Rows:
             return text or None
         return None if (text := text.strip().lower()) in MISSING else _PARSERS[fitting[0]](text)
 
+    def infers_types(self, name: str) -> bool:
+        return name.lower().endswith(".csv") and not getattr(self._format, "types", None)
+
+    def add_types(self, url: str, data: bytes) -> None:
+        """Of another split's CSV file, so that a column has one type in all. Its damage is not this one's."""
+        with suppress(FormatError):
+            for row in _parsed(url, data, self._format):
+                if isinstance(row, dict):
+                    self._narrow_types(row)
+
+    def _narrow_types(self, row: dict[str, str]) -> None:
+        for column, text in row.items():
+            fitting = self._types.get(column, range(len(_PARSERS)))
+            if fitting and (text := text.strip().lower()) not in MISSING:
+                self._types[column] = [n for n in fitting if _TYPES[_PARSERS[n]].fullmatch(text)]
+
     def add(
         self,
         url: str,
@@ -91,10 +117,7 @@ class Rows:
         self.digest = hashlib.blake2b(
             f"{self.digest} {name} ".encode(errors="surrogatepass") + data, digest_size=6
         ).hexdigest()
-        folder, is_csv = (
-            folder_of(name),
-            name.lower().endswith(".csv") and not getattr(self._format, "types", None),
-        )
+        folder, is_csv = folder_of(name), self.infers_types(name)
         for number, found in enumerate(_parsed(url, data, self._format), 1):
             row: tuple[list[str], dict[str, Any] | str] | None = None
             if not isinstance(found, FormatError):
@@ -109,6 +132,12 @@ class Rows:
             if row is not None:
                 self._data += pickle.dumps((is_csv, *row))
                 self._ends.append(len(self._data))
+                self._split_of.append(-1 if isinstance(row[1], str) else self._split_number(row[1]))
+
+    def _split_number(self, row: dict[str, Any]) -> int:
+        value = row.get("split", row.get("Split"))
+        name = (value.strip() or None) if isinstance(value, str) else None
+        return self.splits.setdefault(name, len(self.splits))
 
     def _resolved(
         self,
@@ -136,6 +165,8 @@ class Rows:
             raise ValueError(f"it has no column 'file_name' or '*_file_name', but {brief(list(row))}.")
         if not (first := next((name for _, names in files.values() for name in names if name), None)):
             raise ValueError("it names no file.")
+        if is_csv:
+            self._narrow_types(row)
         if not wanted(first):
             return None
         for field, (many, names) in files.items():
@@ -146,10 +177,6 @@ class Rows:
                 elif name:
                     raise ValueError(f"there is no file {brief(name.removeprefix(folder))} in its folder.")
             sample[field] = places if many else places[0]
-        for column, text in sample.items() if is_csv else ():
-            if column not in files and (text := text.strip().lower()) not in MISSING:
-                fitting = self._types.get(column, range(len(_PARSERS)))
-                self._types[column] = [n for n in fitting if _TYPES[_PARSERS[n]].fullmatch(text)]
         return list(files), sample
 
 

@@ -13,16 +13,24 @@ def split_word(name: str) -> str | None:
     return min(found) if len(found := split_words(name)) == 1 else None
 
 
+def class_or_split(place: str, folder: str) -> FormatError:
+    return FormatError(
+        f"In {place}, the folder {brief(folder)} may be a class or a split. If it is a class, pass "
+        'split="all". If it is a split, name that folder instead, also with split="all".'
+    )
+
+
 class Tree:
     """The splits of the files `names`, which lie in `folders`. A folder's path is "" or ends in a slash.
 
     Attributes:
         level: How many folders lie above those of the splits, if splits have folders.
+        lone: The only split's folder, if those beside it have other names, and so all may be classes.
     """
 
     def __init__(self, folders: Collection[str], names: Iterable[str], has_splits: bool = True) -> None:
         self.level: int | None = None
-        self._folders, self._doubtful = folders, ""
+        self._folders, self._doubtful, self.lone = folders, "", ""
         paths = [folder.split("/")[:-1] for folder in folders]
         depth = max(map(len, paths), default=0)
         for level in range(depth if has_splits else 0):
@@ -34,7 +42,7 @@ class Tree:
             few_others = len(found) <= len(worded) * (2 if flat else 3)
             few_above = 2 * sum(len(path) <= level for path in paths) <= len(paths)
             if few_others and few_above and not (flat and one_split):
-                self.level = level
+                self.level, self.lone = level, worded[0] if one_split and len(worded) < len(found) else ""
                 break
             self._doubtful = self._doubtful or worded[0]
         by_files = has_splits and self.level is None and not self._doubtful
@@ -47,10 +55,7 @@ class Tree:
     def choose(self, place: str, named: str | None) -> str:
         """A split, or the name of one of its folders."""
         if named is not None and self._doubtful and self.level is None:
-            raise FormatError(
-                f"In {place}, the folder {brief(self._doubtful)} may be a class or a split. If it is a "
-                'class, pass split="all". If it is a split, name that folder instead.'
-            )
+            raise class_or_split(place, self._doubtful)
         if named is not None and named in map(self._split_folder, self._folders):
             return named
         splits = self._named or set(filter(None, map(self.split_of, self._folders)))
@@ -102,8 +107,8 @@ def classes_of(splits: Mapping[str, set[str]], own: set[str]) -> tuple[list[str]
         return [], None
     if unknown := mine - classes:
         return [], f"have no labels, as the other splits have no class {brief(min(unknown))}."
-    if len(mine) == 1 == sum(mine <= each for each in labelled) and len(classes) > 2:
-        return sorted(classes), f"all have the class {brief(min(mine))}, which no other split has."
+    if len(mine) == 1 == sum(mine <= each for each in labelled) and len(classes) > 2:  # As in "test/images".
+        return [], f"have no labels, as the other splits have no class {brief(min(mine))}."
     return sorted(classes), None
 
 

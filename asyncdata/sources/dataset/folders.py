@@ -14,8 +14,9 @@ from asyncdata.formats.choice import split_extension
 from asyncdata.runtime.signals import gather
 from asyncdata.sources.dataset import folder_metadata
 from asyncdata.sources.dataset.folder_samples import KINDS, Samples, kind_of
-from asyncdata.sources.dataset.folder_tree import Tree, classes_of, last_name, split_word
+from asyncdata.sources.dataset.folder_tree import Tree, class_or_split, classes_of, last_name, split_word
 from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
+from asyncdata.sources.dataset.splits import choose
 from asyncdata.storage import Listing
 from asyncdata.storage.file import folder_of
 
@@ -90,7 +91,10 @@ async def find(
     tree = await run(Tree, folders, found.names(found.media), request.split != "all")
     if not (surely or found.metadata or _outweigh_tables(found, tree)):
         return None
-    split = tree.choose(root.shown, None if request.split == "all" else request.split)
+    if tree.lone and not (found.metadata or options.get("drop_labels")):
+        raise class_or_split(root.shown, tree.lone)
+    by_column = bool(found.metadata) and not tree.has_splits
+    split = tree.choose(root.shown, None if by_column or request.split == "all" else request.split)
     holds = partial(tree.holds, split)
     places = await run(lambda: found.media[np.fromiter(map(holds, found.names(found.media)), bool)])
     if above := sorted(folder for folder in folders if tree.level is not None and not tree.split_of(folder)):
@@ -100,12 +104,12 @@ async def find(
     else:  # One above the splits has rows for all of them.
         metadata = [at for at, name in found.metadata.items() if holds(name) or not tree.split_of(name)]
     if found.metadata:
-        return await _described(request, found, places, metadata, holds)
+        return await _described(request, found, places, metadata, list(found.metadata), holds, by_column)
     classes, doubt = ([], None) if options.get("drop_labels") else classes_of(*tree.class_folders(split))
-    if classes and not tree.has_splits and split_word(last_name(root.url)):
-        doubt = (
-            "are numbered by its own classes, so another split that lacks one would get other numbers. Name "
-            "the folder above it, with split=."
+    if classes and not tree.has_splits and request.split != "all" and split_word(last_name(root.url)):
+        raise FormatError(
+            f"{root.shown} seems to be one split, and another with other classes would get other labels. "
+            'Name the folder above it, with split=. To number only these classes, pass split="all".'
         )
     return await run(_labelled, request, found, places, classes, doubt)
 
@@ -133,7 +137,8 @@ async def from_files(
             if mine is None
             else (lambda name: place_of(name) in mine or place_of(name) is None)
         )
-        return await _described(request, found, media[split], metadata[split].tolist(), holds)
+        every = sorted({place for each in metadata.values() for place in each.tolist()})
+        return await _described(request, found, media[split], metadata[split].tolist(), every, holds, False)
 
     def class_folders(name: str) -> set[str]:
         folders = set(map(folder_of, found.names(media[name])))
@@ -172,8 +177,15 @@ def _labelled(request: Request, found: _Contents, places: Any, classes: list[str
 
 
 async def _described(
-    request: Request, found: _Contents, places: Any, metadata: Sequence[int], holds: Callable[[str], bool]
+    request: Request,
+    found: _Contents,
+    places: Any,
+    metadata: Sequence[int],
+    of_all_splits: Sequence[int],
+    holds: Callable[[str], bool],
+    by_column: bool,
 ) -> Data:
+    """With `by_column`, only a column can tell splits."""
     root, run = request.root, request.root.threads.run
     if not metadata:  # Folders' numbers could contradict the labels in the other splits' metadata.
         return await run(_labelled, request, found, places, [], None)
@@ -185,10 +197,22 @@ async def _described(
         folder_metadata.Rows(len(found.listing), found.field, request.format, request.skips),
         await run(found.finder),
     )
-    for start in range(0, len(names), _READS_AT_ONCE):
-        files = found.listing.take(metadata[start : start + _READS_AT_ONCE])
-        for file, data in zip(files, await gather(map(root.storage.get, files)), strict=True):
-            await run(rows.add, file.url, file.url[len(root.url) :], data, place_of, holds)
+    wanted = list(metadata)
+    if any(map(rows.infers_types, names)):
+        wanted += [
+            at for at in sorted({*of_all_splits} - {*metadata}) if rows.infers_types(found.metadata[at])
+        ]
+    for start in range(0, len(wanted), _READS_AT_ONCE):
+        files = found.listing.take(wanted[start : start + _READS_AT_ONCE])
+        contents = await gather(map(root.storage.get, files))
+        for at, (file, data) in enumerate(zip(files, contents, strict=True), start):
+            if at < len(metadata):
+                await run(rows.add, file.url, names[at], data, place_of, holds)
+            else:
+                await run(rows.add_types, file.url, data)
+    chosen = await run(_split_values, request, root.shown + names[0], list(rows.splits), by_column)
+    if chosen:
+        await run(rows.keep_splits, chosen)
     if not len(rows):
         raise FormatError(f"{root.shown}{names[0]} has no rows for this split.")
     if len(unnamed := places[~rows.used[places]]):
@@ -198,4 +222,27 @@ async def _described(
         )
     listing = await run(found.listing.select, rows.finish())
     samples = Samples(root.url, found.field, {}, rows)
-    return Data(listing, {"layout": "folder", "rows": rows.digest}, samples=samples)
+    digest = fingerprint([rows.digest, chosen]) if chosen else rows.digest
+    return Data(listing, {"layout": "folder", "rows": digest}, samples=samples)
+
+
+def _split_values(request: Request, place: str, values: list[str | None], by_column: bool) -> list[str]:
+    """Those of the column `split` whose rows are wanted. With none, all rows are."""
+    named, given = request.split, sorted(filter(None, values))
+    if named == "all":
+        return []
+    usual = named and split_word(named)
+    if not by_column:
+        if other := [value for value in given if usual and split_word(value) not in (None, usual)]:
+            raise FormatError(
+                f"{place} has rows whose split is {brief(other[0])} among the files of {brief(named)}. To go "
+                'by that column, name a folder without splits or a card. There, split="all" gives every row.'
+            )
+        return []
+    if named not in given and not any(map(split_word, given)):  # The column means something else.
+        choose(request.root.shown, "split", named, ["train"])
+        return []
+    if None in values:
+        raise FormatError(f'{place} has rows with and without a split. Fill them in, or pass split="all".')
+    alike = [value for value in given if named not in given and usual and split_word(value) == usual]
+    return alike or [choose(place, "split", named, given)]

@@ -12,10 +12,11 @@ from asyncdata.runtime.signals import gather
 from asyncdata.sources.dataset import folders
 from asyncdata.sources.dataset.card import CARD, Config, config_of, default_config, read_configs
 from asyncdata.sources.dataset.card_formats import card_format
-from asyncdata.sources.dataset.globs import is_ignored, matching
+from asyncdata.sources.dataset.globs import any_of, is_ignored, matching
 from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
+from asyncdata.sources.dataset.shards import check_shards
 from asyncdata.sources.dataset.splits import by_split, choose
-from asyncdata.sources.layouts import check_layouts
+from asyncdata.sources.layouts import check_layouts, is_side_file
 from asyncdata.storage import Listing, scheme_of
 from asyncdata.storage.listing import Expansion
 
@@ -27,6 +28,8 @@ _UNREAD |= {"fasta", "fastq", "geoparquet", "gpq"}
 """Data that only the user's own format can read."""
 _NEVER_DATA = {"md", "py", "ipynb", "sh", "yaml", "yml", "cff"}
 _PREFERRED = ("csv", "json", "arrow", "parquet")
+_ROWS = {*_PREFERRED, "tsv"}
+_CHOOSE = "Name the files with read, or as data_files in a card."
 
 
 async def find(request: Request) -> Data:
@@ -65,6 +68,8 @@ async def find(request: Request) -> Data:
             f"{place} consists of .{kind} files, such as {brief(files[0].name)}, and does not say how to "
             "read them. Pass format=, or use files."
         )
+    is_asked = await run(any_of, config.patterns[split]) if config.patterns else None
+    await run(check_shards, place, await run(root.names, files), is_asked)
     if config.patterns is None:
         await _check_as_read(request, files)
     format = card_format(place, kind, config.options, request.format)
@@ -105,11 +110,11 @@ def _by_names(request: Request, folder: str, listing: Listing) -> dict[str, List
         raise StorageError(f"{root.shown}{folder} has {found}.")
     counts = Counter(at for some in splits.values() for at in some)
     if shared := [names[places[at]] for at, count in counts.items() if count > 1]:
-        warn(f"{root.shown} has {_some(shared)} in several splits, by the names. To choose files, use read.")
-    left = [at for at in range(len(places)) if at not in counts]
-    kinds = {_kind(names[places[some[0]]]) for some in splits.values()}
-    if lost := [names[places[at]] for at in left if _kind(names[places[at]]) in kinds]:
-        warn(f"{root.shown} has {_some(lost)} in no split, by the names. To have those too, use read.")
+        raise FormatError(f"{root.shown} has {_some(shared)} in several splits, by the names. {_CHOOSE}")
+    kinds = {_kind(names[places[at]]) for at in counts} | _ROWS
+    left = (names[place] for at, place in enumerate(places) if at not in counts)
+    if lost := [name for name in left if _kind(name) in kinds and not is_side_file(name)]:
+        raise FormatError(f"{root.shown} has {_some(lost)} in no split, by the names. {_CHOOSE}")
     return {split: listing.select([places[at] for at in some]) for split, some in splits.items()}
 
 
@@ -134,6 +139,8 @@ def _of_one_kind(request: Request, listing: Listing) -> tuple[str, Listing]:
     others = [name for name in names if _kind(name) not in alike and _kind(name) not in _NEVER_DATA]
     if kind in folders.EXTENSIONS.values():
         others = [name for name in others if not _METADATA.search(name)]
+    elif lost := [name for name in others if _extension(name) in EXTENSIONS and not is_side_file(name)]:
+        raise FormatError(f"{request.root.shown} has {_some(lost)} among its {kind} files. {_CHOOSE}")
     if 2 * len(others) <= len(names):  # A few pictures for the card are no news.
         others = [name for name in others if _extension(name) in EXTENSIONS]
     if others:
