@@ -1,60 +1,40 @@
 """Run the benchmarks and print their figures. README.md says what each measures."""
 
 import argparse
-
-from benchmarks import (
-    accuracy,
-    audio,
-    blocks,
-    calls,
-    decoding,
-    exchange,
-    lag,
-    manifest,
-    mds,
-    memory,
-    packing,
-    random_access,
-    resuming,
-    small_source,
-    steps,
-    tables,
-    video,
-    workers,
-)
+from pkgutil import resolve_name
 
 BENCHMARKS = {
-    "decoding": decoding.rate,
-    "audio": audio.rate,
-    "video": video.rate,
-    "shuffled": random_access.shuffled,
-    "blocks": blocks.blocks,
-    "tables": tables.tables,
-    "mds": mds.rates,
-    "lookups": random_access.lookups,
-    "resize": random_access.resize,
-    "accuracy": accuracy.accuracy,
-    "seek": random_access.seek,
-    "large": random_access.large,
-    "small_source": small_source.rates,
-    "packing": packing.whole,
-    "cost": steps.cost,
-    "latency": steps.latency,
-    "lag": lag.lag,
-    "threads": steps.threads,
-    "slow_calls": calls.slow_calls,
-    "journal": calls.journal,
-    "boundary": workers.boundary,
-    "seeding": workers.seeding,
-    "exchange": exchange.exchange,
-    "state": resuming.state,
-    "resume": resuming.resume,
-    "memory": memory.stalled,
-    "open_files": memory.open_files,
-    "listing": memory.listing,
-    "manifest": manifest.start,
+    "decoding": "decoding:rate",
+    "audio": "audio:rate",
+    "video": "video:rate",
+    "shuffled": "random_access:shuffled",
+    "blocks": "blocks:blocks",
+    "tables": "tables:tables",
+    "mds": "mds:rates",
+    "lookups": "random_access:lookups",
+    "resize": "random_access:resize",
+    "accuracy": "accuracy:accuracy",
+    "seek": "random_access:seek",
+    "large": "random_access:large",
+    "small_source": "small_source:rates",
+    "packing": "packing:whole",
+    "cost": "steps:cost",
+    "latency": "steps:latency",
+    "lag": "lag:lag",
+    "threads": "steps:threads",
+    "slow_calls": "calls:slow_calls",
+    "journal": "calls:journal",
+    "boundary": "workers:boundary",
+    "seeding": "workers:seeding",
+    "exchange": "exchange:exchange",
+    "state": "resuming:state",
+    "resume": "resuming:resume",
+    "memory": "memory:stalled",
+    "open_files": "memory:open_files",
+    "listing": "memory:listing",
+    "manifest": "manifest:start",
 }
-"""Each takes the scale, and yields lines to print."""
+"""Each takes the scale, and yields lines to print. It is imported when it runs, as some need extras."""
 
 
 def main() -> None:
@@ -67,7 +47,7 @@ def main() -> None:
     if options.scale <= 0:
         parser.error("--scale must be above 0")
     for name in options.names or BENCHMARKS:
-        for line in BENCHMARKS[name](options.scale):
+        for line in resolve_name(f"benchmarks.{BENCHMARKS[name]}")(options.scale):
             print(f"{name}: {line}", flush=True)
 
 
