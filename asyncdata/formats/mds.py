@@ -5,7 +5,7 @@ A cursor is an offset. The offsets of small samples outweigh a block, so a range
 
 import json
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from itertools import pairwise
@@ -184,9 +184,13 @@ class Mds(Format):
 
         return learn(source, "header", read, lambda header: _HEAD + 8 * len(header.settings))
 
+    def whole(self, source: Source) -> Iterator[Any]:
+        """The pieces of a shard that is read from end to end."""
+        return source.pieces()
+
     def records(self, source: Source, cursor: int = 0) -> Parsed:
         begin = 0 if source.size is None else cursor
-        with closing(ByteStream(source.pieces(begin), begin)) as stream:
+        with closing(ByteStream(source.pieces(begin) if begin else self.whole(source), begin)) as stream:
             head = None
             if not begin:
                 head = stream.take(_header_size(source, bytes(stream.peek(MAGIC_BYTES, MAGIC_BYTES))))

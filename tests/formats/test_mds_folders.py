@@ -1,3 +1,4 @@
+import hashlib
 import json
 
 import pytest
@@ -99,6 +100,20 @@ def test_a_shard_that_differs_from_its_entry(folder, compression, change, messag
     for shuffle in {}, {"shuffle": True, "block_size": 50}:
         with pytest.raises(ad.FormatError, match=f"0.mds.*{message}"):
             list(ad.dataset(folder.url(), on_error=ad.Skip(1), **shuffle))
+
+
+@pytest.mark.parametrize("compression", [None, "snappy"])
+def test_a_whole_shard_is_checked_against_its_hash(folder, compression):
+    def read(hashed, **options):
+        entry = put_shard(folder.put, "0.mds", [0, 1], compression)
+        entry["raw_data"]["hashes"] = {"xxh64": "0", "sha1": hashlib.sha1(numbered(hashed)).hexdigest()}
+        put_index(folder.put, [entry])
+        return ids(ad.dataset(folder.url(), **options))
+
+    assert read([0, 1]) == [0, 1]
+    with pytest.raises(ad.FormatError, match=r"0\.mds.*sha1 is not that in index\.json"):
+        read([7, 1])
+    assert read([7, 1], on_error=ad.Skip(1)) == [0, 1]
 
 
 @pytest.mark.parametrize(("version", "message"), [(2, "names no shards"), (3, "not version 2")])

@@ -1,8 +1,10 @@
 """Mosaic Streaming's folders: `index.json` names the shards, and a subfolder with its own is a split."""
 
+import hashlib
 import json
 import posixpath
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,10 +12,11 @@ from typing import Any, NamedTuple
 from asyncdata.errors import FormatError, brief, redact
 from asyncdata.formats import Format, Mds, Source
 from asyncdata.formats.access import HeldSource
-from asyncdata.formats.base import unreadable
+from asyncdata.formats.base import damage, unreadable
 from asyncdata.formats.choice import EXTENSIONS, split_extension
 from asyncdata.formats.mds import Columns, Header
 from asyncdata.formats.mds_codecs import MDS_CODECS
+from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.signals import gather
 from asyncdata.sources.dataset.card import read_configs
 from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
@@ -24,6 +27,8 @@ from asyncdata.storage.search import Unlistable
 _INDEX = "index.json"
 _MOST_INDEX_BYTES = 512 << 20
 _LOOKUPS_AT_ONCE = 32
+_HASHES = ("sha1", "sha256", "sha224", "blake2b", "md5", "sha512", "sha384", "blake2s")
+"""Those of Mosaic's that are fast and in the standard library, about the fastest first."""
 _SHARD = re.compile(r"(?:^|/)shard\.\d+\.[^/]+$|\.mds(?:\.\w+)?$")
 
 
@@ -33,6 +38,22 @@ class _ListedMds(Mds):
 
     samples: int
     columns: str
+    hash: tuple[str, str] | None
+    """An algorithm, and its digest of the plain shard."""
+
+    def whole(self, source: Source) -> Iterator[Any]:
+        return self._hashed(source, *self.hash) if self.hash else super().whole(source)
+
+    def _hashed(self, source: Source, name: str, expected: str) -> Iterator[Any]:
+        digest, size = hashlib.new(name, usedforsecurity=False), 0
+        with finishing(pieces := super().whole(source)):
+            for piece in pieces:
+                digest.update(piece)
+                size += len(piece)
+                yield piece
+        if digest.hexdigest() != expected.lower():
+            problem = f"the shard's {name} is not that in {_INDEX}, so samples that it gave may be corrupt."
+            raise damage(source, size, problem)
 
     def header(self, source: Source, head: bytes | None = None) -> Header:
         header = super().header(source, head)
@@ -114,6 +135,13 @@ def _columns_of(settings: dict[str, Any]) -> str:
     return fingerprint([settings.get(f"column_{each}") for each in ("names", "encodings", "sizes")])
 
 
+def _hash_of(entry: dict[str, Any]) -> tuple[str, str] | None:
+    match entry:
+        case {"raw_data": {"hashes": dict(hashes)}}:
+            return next(((name, str(hashes[name])) for name in _HASHES if name in hashes), None)
+    return None
+
+
 def _shards(root: Root, folder: str, place: str, entries: list[Any], user: Mds) -> list[list[_Copy]]:
     """Each one's plain copy, and then its compressed one if it has one."""
     shards: list[list[_Copy]] = []
@@ -130,7 +158,9 @@ def _shards(root: Root, folder: str, place: str, entries: list[Any], user: Mds) 
         if columns not in checked:  # A pickled column must not stop the job hours later.
             Columns(HeldSource(place, 0), entry)
             checked.add(columns)
-        plain = _ListedMds(max_record_bytes=user.max_record_bytes, samples=samples, columns=columns)
+        plain = _ListedMds(
+            max_record_bytes=user.max_record_bytes, samples=samples, columns=columns, hash=_hash_of(entry)
+        )
         formats: dict[str, Format] = {"raw_data": plain}
         if compression:
             if (codec := MDS_CODECS.get(compression.partition(":")[0])) is None:
