@@ -30,6 +30,7 @@ from asyncdata.loader.state import (
     check_rank,
     difference,
     fingerprint_of,
+    reopened,
     restated,
 )
 from asyncdata.loader.state_conversion import check_within, converted
@@ -211,6 +212,10 @@ class Engine:
                     self.set_epoch(epoch)
 
     def _restore(self, loaded: State, strict: bool) -> None:
+        with reopened(loaded, self.node):
+            self.load(self._fitted(loaded, strict), "a state was loaded")
+
+    def _fitted(self, loaded: State, strict: bool) -> State:
         fingerprint, loaded = fingerprint_of(self.node), restated(loaded, self.node)
         before = loaded.pipeline
         edited, edits = edits_of(loaded, self.node)
@@ -247,7 +252,7 @@ class Engine:
             check_within(loaded, ranks)
         resized = loaded.global_step is None and loaded.position.world_size != ranks.world_size
         strayed = loaded.strayed or (loaded.step > 0 and (resized or before != fingerprint))
-        self.load(replace(loaded, batch_sizes=sizes, strayed=strayed), "a state was loaded")
+        return replace(loaded, batch_sizes=sizes, strayed=strayed)
 
     def load(self, state: State, reason: str) -> None:
         self._stop(reason)

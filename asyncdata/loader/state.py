@@ -1,7 +1,8 @@
 """What a saved state says, and how the pipelines of two states differ."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
@@ -146,6 +147,20 @@ def restated(state: State, node: Node) -> State:
 
     alone = state.position.at is None or state.position.lanes == 1
     return replace(state, pipeline=walk(state.pipeline, node, alone))
+
+
+@contextmanager
+def reopened(state: State, node: Node) -> Iterator[None]:
+    """With the sources at the state's versions of their tables. See `Operator.reopened`."""
+
+    def sources(saved: Json) -> list[Json]:
+        return [source for each in saved[2:] for source in sources(each)] or [saved[1]]
+
+    saved = sources(state.pipeline)
+    with ExitStack() as stack:
+        for place, source in enumerate(node.sources()):
+            stack.enter_context(source.reopened([*saved[place : place + 1], *saved]))
+        yield
 
 
 def batch_sizes(node: Node) -> list[int]:

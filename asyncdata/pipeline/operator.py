@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, dataclass_transform
@@ -123,6 +124,13 @@ class Operator:
     def counting_on(self, state: Json, counts: Json) -> Json:
         """For a mixture: its state at the start of a round, with the counts of the rounds before."""
         raise NotImplementedError
+
+    def reopened(self, saved: Sequence[Json]) -> AbstractContextManager[None]:
+        """For a source that is no `Lister`: go to the version of its table that a state names.
+
+        `saved` are the arguments of the state's sources, the likeliest first. An error inside undoes it.
+        """
+        return nullcontext()
 
     def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
         """A state's arguments, with those added that only settle a doubt and leave positions valid.

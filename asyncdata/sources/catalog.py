@@ -24,6 +24,7 @@ from asyncdata.formats.choice import is_medium
 from asyncdata.formats.index import KEY_BYTES, BadIndex
 from asyncdata.formats.megatron import Megatron
 from asyncdata.pipeline.context import differ
+from asyncdata.pipeline.source_info import snapshot_in
 from asyncdata.runtime.loop import Resources
 from asyncdata.sources.dataset.folder_samples import samples_of
 from asyncdata.sources.index_folder import IndexFolder, is_index_file
@@ -62,10 +63,14 @@ class Catalog:
         self._temporary: tempfile.TemporaryDirectory[str] | None = None
 
     @classmethod
-    async def open(cls, read: Read, index: str | None, expected: Any, resources: Resources) -> "Catalog":
-        """`expected` is the `pin` of the catalog that this one must equal, if any."""
+    async def open(
+        cls, read: Read, index: str | None, expected: Any, resources: Resources, snapshot: Any = None
+    ) -> "Catalog":
+        """`expected` is the `pin` of a catalog that this one must equal, and `snapshot` a table's version."""
         storage, run = read.storage(resources), resources.threads.run
-        listing = await read.find(resources, expected and expected[0].get("layout"))
+        listing = await read.find(resources, expected[0].get("layout") if expected else snapshot)
+        if snapshot and snapshot != snapshot_in(listing.summary()):
+            raise StorageError(f"{redact(read.urls[0])} has been replaced by another table.")
         if not listing.layout:
             listing = await read.data_files(await run(_without_indexes, listing), resources)
         if expected:
@@ -113,6 +118,11 @@ class Catalog:
     def pin(self) -> tuple[Any, ...]:
         """What a copy in another process needs to find the same files."""
         return self.listing.summary(), self.sampled, self._real_versions, len(self), self.content
+
+    @property
+    def snapshot(self) -> Any:
+        """For a table that keeps its versions: which one this is."""
+        return self.listing.layout and snapshot_in(self.listing.summary())
 
     @property
     def has_local_files(self) -> bool:

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from concurrent.futures import Future
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
@@ -22,6 +23,7 @@ from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.source_info import snapshot_in
 from asyncdata.pipeline.supply import FirstLanes, Supply, WholeRounds
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.functions import is_async
@@ -32,7 +34,15 @@ from asyncdata.sources.copies import Copier, all_immutable
 from asyncdata.sources.dealing import deal
 from asyncdata.sources.digest import digest, digest_together
 from asyncdata.sources.kept_files import keep_bytes
-from asyncdata.sources.records import Records, RecordWindow, catalog_of, is_records, read_records
+from asyncdata.sources.records import (
+    Records,
+    RecordWindow,
+    at_snapshot,
+    catalog_of,
+    is_records,
+    read_records,
+    settled_catalog,
+)
 from asyncdata.sources.samplers import Indexes, SeededSampler, is_fixed
 
 T = TypeVar("T")
@@ -162,7 +172,7 @@ class Items(Operator):
                 yield Chunk(rows, after, origins)
 
     def _open_records(self) -> None:
-        catalog = catalog_of(self.data)
+        catalog = settled_catalog(self.data)
         if (cost := catalog.costly) and self.random and len(catalog) > len(catalog.listing):
             warn(
                 f"Each lookup in {self.data!r} reads a whole {cost}, so a random order is slow. Use "
@@ -192,7 +202,16 @@ class Items(Operator):
             described["versions"] = versions
         if isinstance(self.data, Records):
             described["sampled_bytes"] = [*catalog_of(self.data).sampled]
+            if snapshot := catalog_of(self.data).snapshot:
+                described["layout"] = snapshot
         return described
+
+    def reopened(self, saved: Sequence[Json]) -> AbstractContextManager[None]:
+        if isinstance(self.data, Records) and (now := catalog_of(self.data).snapshot):
+            for then in filter(None, map(snapshot_in, saved)):
+                if then["table"] == now["table"]:  # A sampler or weights were made for the open version.
+                    return at_snapshot(self.data, then, not self.sampler and self.weights is None)
+        return super().reopened(saved)
 
     def restate(self, saved: dict[str, Json], may_renumber: bool) -> dict[str, Json]:
         """Files' versions say something only while the files lie in the same place."""

@@ -1,17 +1,21 @@
 """Random access to the records of files."""
 
+import json
 import operator
 import os
+import secrets
+import tempfile
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar
 
-from asyncdata.errors import brief, redact
-from asyncdata.formats import Format, check_format
+from asyncdata.errors import FormatError, StateError, StorageError, brief, redact
+from asyncdata.formats import Format, Parquet, check_format
 from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.source_info import Asker, asker
 from asyncdata.runtime.loop import LoopThread, Resources
@@ -46,7 +50,7 @@ class Records:
         format: As for `read`.
         config: As for `dataset`.
         split: As for `dataset`.
-        version: Of a Delta table. The default is the latest at the first use.
+        version: Of a Delta table. The default is a loaded state's, or else the latest at the first use.
         index: The folder or URL in which indexes are kept. The default is in the user's cache folder.
         storage_options: Credentials and endpoints, spelled as in fsspec.
         transfer: How bytes are moved.
@@ -72,12 +76,16 @@ class Records:
             check_names("Records", urls, config, split)
         urls, self._index = check_urls(urls), None if index is None else absolute(os.fspath(index))
         options = check_access("Records", storage_options, transfer, [*urls, *filter(None, [self._index])])
-        maybe = format is None and len(urls) == 1 and not is_glob(urls[0])
+        format = check_format(format)
+        maybe = isinstance(format, Parquet | None) and len(urls) == 1 and not is_glob(urls[0])
         chosen = partial(Dataset, config=config, split=split, version=version)
         source = chosen if named else DatasetOrFiles if maybe else Read
-        self._read = source(urls, options, transfer, check_format(format))
+        self._read = source(urls, options, transfer, format)
         self._pin: Any = None
         self._local = _PerProcess()
+        self._first = _FirstSnapshot()
+        self._is_settled = version is not None
+        """Whether something rests on a table's version, so that a state may not change it."""
 
     def __len__(self) -> int:
         return len(catalog_of(self))
@@ -92,7 +100,7 @@ class Records:
         return self._look_up(indexes)
 
     def _look_up(self, indexes: Iterable[SupportsIndex]) -> list[Any]:
-        checked = checked_indexes(catalog_of(self), indexes)
+        checked = checked_indexes(settled_catalog(self), indexes)
         return self._call(lambda reader: reader.read(checked, Meter()))
 
     def __iter__(self) -> Iterator[Any]:
@@ -107,7 +115,7 @@ class Records:
 
     def origin(self, index: SupportsIndex) -> tuple[str, int]:
         """The URL of a record's file, and its place there as `loader.origins` gives it. No data is read."""
-        [index] = checked_indexes(catalog := catalog_of(self), [index])
+        [index] = checked_indexes(catalog := settled_catalog(self), [index])
         if catalog.samples:
             return catalog.samples.origin(*catalog.samples.take(catalog.listing, [index]))
         if catalog.loose:
@@ -121,6 +129,7 @@ class Records:
         return f"Records({redact(first)!r}{f' and {len(others):,} more' if others else ''})"
 
     def __getstate__(self) -> dict[str, Any]:
+        self._is_settled = True
         return {name: value for name, value in vars(self).items() if name != "_local"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -134,9 +143,9 @@ class Records:
 class _PerProcess:
     """What is not pickled. A forked child keeps the catalog, and makes its own of the rest."""
 
-    def __init__(self) -> None:
-        self.catalog: Catalog | None = None
-        self.asker = Asker(default_group)
+    def __init__(self, asker: Asker | None = None, catalog: Catalog | None = None) -> None:
+        self.catalog = catalog
+        self.asker = asker or Asker(default_group)
         self._locks: dict[int, threading.Lock] = {}
         self._loops: dict[int, LoopThread] = {}
         self._locators: dict[int, Locator] = {}
@@ -155,21 +164,90 @@ class _PerProcess:
         return self._locators.get(pid := os.getpid()) or self._locators.setdefault(pid, Locator(catalog))
 
 
+class _FirstSnapshot:
+    """The version of a table that a `Records` or any copy of it on this machine has opened first.
+
+    Workers may be forked or given a pickle before the first use, so they meet in a file. Only tables make it.
+    """
+
+    def __init__(self) -> None:
+        self._name = f"asyncdata-version-{secrets.token_hex(16)}"
+        weakref.finalize(self, self._remove, self._name, os.getpid())
+
+    def get(self) -> Any:
+        try:
+            first, is_whole, _ = Path(tempfile.gettempdir(), self._name).read_text().partition("\n")
+        except OSError:
+            return None
+        return json.loads(first) if is_whole else None
+
+    def propose(self, snapshot: Any) -> Any:
+        """Gives the one that holds."""
+        with Path(tempfile.gettempdir(), self._name).open("a") as file:
+            file.write(json.dumps(snapshot) + "\n")
+        return self.get() or snapshot
+
+    @staticmethod
+    def _remove(name: str, pid: int) -> None:
+        if pid == os.getpid():
+            with suppress(OSError):
+                Path(tempfile.gettempdir(), name).unlink()
+
+
 def catalog_of(records: Records) -> Catalog:
     """The first call lists and indexes the files, and blocks."""
     local = records._local
     if local.catalog is None:
         with local.lock():
             if local.catalog is None:
-                with closing(LoopThread()) as loop:
-                    catalog = loop.call(partial(_open, records, loop.resources))
+                pin = records._pin
+                catalog = _open(records, pin, None if pin else records._first.get())
+                if (own := catalog.snapshot) and not pin and (first := records._first.propose(own)) != own:
+                    catalog = _open(records, None, first)
                 records._pin, local.catalog = records._pin or catalog.pin, catalog
     return local.catalog
 
 
-async def _open(records: Records, resources: Resources) -> Catalog:
-    asker.set(records._local.asker)
-    return await Catalog.open(records._read, records._index, records._pin, resources)
+def settled_catalog(records: Records) -> Catalog:
+    """For whoever takes records from it."""
+    records._is_settled = True
+    return catalog_of(records)
+
+
+def _open(records: Records, pin: Any, snapshot: Any) -> Catalog:
+    async def open() -> Catalog:
+        asker.set(records._local.asker)
+        return await Catalog.open(records._read, records._index, pin, loop.resources, snapshot)
+
+    with closing(LoopThread()) as loop:
+        return loop.call(open)
+
+
+@contextmanager
+def at_snapshot(records: Records, snapshot: Any, may_move: bool) -> Iterator[None]:
+    """Open the version of its table that a state names, and keep that unless the block raises."""
+    before = records._pin, records._local, records._is_settled
+    if snapshot != (now := catalog_of(records).snapshot) and getattr(records._read, "version", None) is None:
+        saved = f"The state was saved with version {brief(snapshot.get('version'))} of {records!r}"
+        if records._is_settled or not may_move:
+            raise StateError(
+                f"{saved}, and version {now['version']} has already been read, copied, or given a sampler or "
+                "weights. Name the state's with Records(..., version=)."
+            )
+        try:
+            catalog = _open(records, None, snapshot)
+        except (FormatError, StorageError) as error:
+            raise StateError(
+                f"{saved}: {error} To begin again on another version, name it with version=, and load with "
+                "strict=False."
+            ) from None
+        records._pin, records._local = catalog.pin, _PerProcess(records._local.asker, catalog)
+    records._is_settled = True
+    try:
+        yield
+    except BaseException:
+        records._pin, records._local, records._is_settled = before
+        raise
 
 
 def checked_indexes(catalog: Catalog, indexes: Iterable[SupportsIndex]) -> list[int]:

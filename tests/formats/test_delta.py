@@ -1,6 +1,7 @@
 """Delta tables from deltalake's own writer, which is also the judge of their rows."""
 
 import datetime as dt
+import gc
 import json
 import multiprocessing
 import pickle
@@ -20,7 +21,9 @@ from asyncdata.loader.distributed.step_sync import compare_terms, handshake
 from asyncdata.loader.state_format import decode
 from asyncdata.testing import check_resume
 
-pytestmark = pytest.mark.filterwarnings("ignore:The pyarrow engine:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:The pyarrow engine:DeprecationWarning", "ignore:.*whole row group"
+)
 slow = pytest.mark.slow
 
 
@@ -328,17 +331,78 @@ def test_a_copy_of_records_keeps_the_version_even_in_a_fork(table):
     assert child.exitcode == 0
 
 
+def _send(records, pipe):
+    pipe.recv()
+    pipe.send(by_id(records))
+
+
 @slow
-def test_a_state_over_records_needs_its_version_named(table):
-    with ad.Loader(ad.items(ad.Records(table), shuffle=True)) as loader:
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_copies_from_before_the_first_use_share_one_version(table, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    records, (here, there) = ad.Records(table), multiprocessing.Pipe()
+    early, late = (pickle.loads(pickle.dumps(records)) for _ in range(2))
+    child = multiprocessing.get_context("fork").Process(target=_send, args=(records, there), daemon=True)
+    child.start()
+    there.close()
+    assert len(early) == 24
+    append(table, range(100, 130), mode="overwrite")
+    here.send(None)
+    assert here.recv() == by_id(late) == by_id(records) == expected(table, 0)
+    child.join()
+    assert len(ad.Records(table)) == 30
+    del records
+    gc.collect()
+    assert not list(tmp_path.glob("asyncdata-version-*"))
+
+
+@slow
+def test_records_choose_columns_without_a_version(edited):
+    rows = ad.Records(edited, format=ad.Parquet(columns=["id", "part"]))
+    assert by_id(rows) == expected(edited, columns=["id", "part"])
+
+
+def saved_over_records(table, **options):
+    with ad.Loader(ad.items(ad.Records(table), shuffle=True) | ad.batch(2), **options) as loader:
         next(rest := iter(loader))
-        state, following = loader.state_dict(), list(rest)
-    append(table, range(100, 124), mode="overwrite")
-    with ad.Loader(ad.items(ad.Records(table), shuffle=True)) as loader, pytest.raises(ad.StateError):
+        state, following = loader.state_dict(), [list(rest), list(loader)]
+    append(table, range(100, 130), mode="overwrite")
+    return state, following
+
+
+@slow
+@pytest.mark.parametrize(
+    ("options", "strict"), [({}, True), ({}, False), ({"workers": 1}, True), ({"global_batch": 4}, True)]
+)
+def test_a_state_over_records_reopens_its_version(table, options, strict):
+    state, following = saved_over_records(table, **options)
+    with ad.Loader(ad.items(records := ad.Records(table), shuffle=True) | ad.batch(2), **options) as loader:
+        assert len(loader) == 15
+        loader.load_state_dict(state, strict=strict)
+        assert len(loader) == 12
+        assert [list(loader), list(loader)] == following
+    assert by_id(pickle.loads(pickle.dumps(records))) == expected(table, 0)
+
+
+@slow
+@pytest.mark.parametrize("how", ["read", "iterated", "copied", "weights", "other", "named", "vacuumed"])
+def test_records_stay_where_a_state_may_not_move_them(table, how):
+    state, _ = saved_over_records(table)
+    records = ad.Records(table, version=1 if how == "named" else None)
+    order = {"weights": [1] * 30} if how == "weights" else {"shuffle": how != "other"}
+    {
+        "read": lambda: records[0],
+        "iterated": lambda: list(ad.items(records)),
+        "copied": lambda: pickle.dumps(records),
+        "vacuumed": lambda: DeltaTable(table).vacuum(0, dry_run=False, enforce_retention_duration=False),
+    }.get(how, list)()
+    problem = "another pipeline" if how in ("other", "named") else "saved with version 0"
+    with (
+        ad.Loader(ad.items(records, **order) | ad.batch(2)) as loader,
+        pytest.raises(ad.StateError, match=problem),
+    ):
         loader.load_state_dict(state)
-    with ad.Loader(ad.items(ad.Records(table, version=0), shuffle=True)) as loader:
-        loader.load_state_dict(state)
-        assert list(loader) == following
+    assert by_id(records) == expected(table, 1)
 
 
 VECTOR = {"storageType": "u", "pathOrInlineDv": "0" * 20, "offset": 1, "sizeInBytes": 34, "cardinality": 1}

@@ -121,6 +121,9 @@ def cases(folder):
         "mds": read("mds"),
         **{f"mds.{codec}": read(f"mds.{codec}") for codec in ("br", "snappy")},
         "dataset-mds": ad.dataset(folder / "mosaic"),
+        # The table has had a commit since these two were saved.
+        "dataset-delta": ad.dataset(folder / "delta", shuffle=True),
+        "records-delta": ad.items(ad.Records(folder / "delta"), shuffle=True),
         "mds-blocks": ad.read(folder / "?.mds", shuffle=True, block_size=150),
         "parser": read("txt", ad.Parser(words)),
         "interleaved": ad.read([folder / "?.parquet", folder / "?.zip"], shuffle_files=True, interleave=2),

@@ -33,16 +33,20 @@ class DatasetOrFiles(Dataset):
         if listing.facts or [each.root for each in listing.expansions] != [root.url]:
             return listing
         root.note_files(listing)
-        return await self.ask_layouts(root) if await _has_manifest(root, listing) else listing
+        return (
+            await self.ask_layouts(root) if await _has_manifest(root, listing, bool(self.format)) else listing
+        )
 
 
-async def _has_manifest(root: Root, listing: Listing) -> bool:
+async def _has_manifest(root: Root, listing: Listing, has_format: bool) -> bool:
+    """A format asks for plain files, which those of a Delta table never are."""
+
     def look() -> set[str | None]:
         return {found.lastgroup for name in root.names(listing) if (found := _TELLING.search(name))}
 
     seen = await root.threads.run(look)
-    return (
-        any(needed <= seen for needed in _MANIFESTS)
-        or ("card" in seen and bool(await read_configs(root)))
-        or ("parquet" in seen and await root.has_folder("_delta_log"))
-    )
+    if not has_format and (
+        any(needed <= seen for needed in _MANIFESTS) or ("card" in seen and await read_configs(root))
+    ):
+        return True
+    return "parquet" in seen and await root.has_folder("_delta_log")
