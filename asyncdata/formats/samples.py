@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from typing import Any
 
 from asyncdata.errors import FormatError
 from asyncdata.formats.base import Source, Unreadable, damage, without_query
@@ -32,12 +33,26 @@ _WHOLE_NAME = re.compile(
     """,
     re.VERBOSE,
 )
+_ORDINARY = bytes(set(range(256)) - set(b"./\0"))
+_ODD_START = re.compile(rb"[/\0](?:\.|__)")
 
 
 def split_names(names: list[bytes]) -> tuple[list[str | None], list[str | None]]:
     """The key and the extension of each name. Both are None for a hidden file or metadata."""
-    parts = _NAME.split(decode_name(b"\0".join([*names, b""])))
+    joined = b"\0".join([*names, b""])
+    if _are_plain(joined, len(names)):
+        halves: list[Any] = decode_name(joined.replace(b".", b"\0")).split("\0")
+        return halves[:-1:2], halves[1::2]
+    parts = _NAME.split(decode_name(joined))
     return parts[1::3], parts[2::3]
+
+
+def _are_plain(joined: bytes, count: int) -> bool:
+    """Whether each name has one dot, within its base name, and none could be metadata."""
+    marks = joined.translate(None, _ORDINARY)
+    if b"./" in marks or marks.replace(b"/", b"") != b".\0" * count:
+        return False
+    return not (joined.startswith((b".", b"__")) or _ODD_START.search(joined))
 
 
 def whole_names(names: list[bytes]) -> tuple[list[str | None], list[str | None]]:

@@ -1,10 +1,13 @@
 """WebDataset shards: tar archives in which neighbouring files with one key form a sample."""
 
 from bisect import bisect_left
-from collections.abc import Mapping
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import compress, count, islice, repeat
+from operator import ne, setitem
 from typing import Any, Literal
 
 from asyncdata.formats.base import (
@@ -29,10 +32,19 @@ from asyncdata.formats.samples import (
 from asyncdata.formats.streams import ByteStream
 from asyncdata.formats.tar_blocks import BlockMembers, TarBlock
 from asyncdata.formats.tar_links import LinkTargets
-from asyncdata.formats.tar_members import BLOCK, MemberReader, NoContent, SplitNames, TarLink
+from asyncdata.formats.tar_members import (
+    BLOCK,
+    Member,
+    MemberColumns,
+    MemberReader,
+    NoContent,
+    SplitNames,
+    TarLink,
+)
 from asyncdata.storage import Blob
 
 _NOT_FIELDS = frozenset(("__key__", "__url__"))
+_LEAST_SERIES = 8
 _KEYS_KEPT = 1 << 16
 """How many of an archive's first keys are remembered. If it is not sorted, some of these come again."""
 
@@ -126,7 +138,19 @@ class Tar(Format):
         sample: dict[str, Any] | None = None  # None under a key: it is spoilt, and that was reported
         place = first = limit = last_end = end = 0
         strays, passed = False, cursor
-        for run in reader.members():
+        for run in _with_series(reader.members()):
+            if type(run) is _Series:
+                # All that the loop below would check for each member holds for them all.
+                fits = run.members.ends[-1] - run.members.starts[0] <= self.max_record_bytes
+                if fits and sample and (not strict or halves.are_whole(current, sample, run)):
+                    ends = run.members.ends[run.width - 1 :: run.width].tolist()
+                    ready.items += [sample, *run.samples(url)]
+                    ready.cursors += [last_end, *ends[:-1]]
+                    ready.starts += [place, passed, *ends[:-2]]
+                    sample, current, place = ready.items.pop(), run.keys[-1], ends[-2]
+                    passed = last_end = end = ends[-1]
+                    limit = (first := int(run.members.starts[-run.width])) + self.max_record_bytes
+                    continue
             if run is None:
                 cleared = reader.past_marker and not (
                     strict and sample and halves.is_half(current, sample, first)
@@ -230,6 +254,60 @@ def _has_data(content: bytes | TarLink | NoContent) -> bool:
     return not content.symbolic if isinstance(content, TarLink) else content != b""
 
 
+@dataclass(slots=True)
+class _Series:
+    """The members of several samples that all have the same extensions, in the same order."""
+
+    members: MemberColumns
+    keys: list[Any]
+    fields: list[str]
+
+    @property
+    def width(self) -> int:
+        return len(self.fields)
+
+    def __iter__(self) -> Iterator[Member]:
+        return iter(self.members)
+
+    def samples(self, url: str) -> list[dict[str, Any]]:
+        samples = [{"__key__": key, "__url__": url} for key in self.keys]
+        for turn, field in enumerate(self.fields):
+            deque(map(setitem, samples, repeat(field), self.members.contents[turn :: self.width]), 0)
+        return samples
+
+
+def _with_series(runs: Iterator[Iterable[Member] | None]) -> Iterator[Iterable[Member] | None]:
+    """The same members, with the middle of a regular run as a `_Series`. Its first key is a new one."""
+    for run in runs:
+        if type(run) is MemberColumns and (found := _series_in(run)):
+            start, series = found
+            yield from (run[:start], series, run[start + len(series.members.keys) :])
+            del found, series
+        else:
+            yield run
+
+
+def _series_in(run: MemberColumns) -> tuple[int, _Series] | None:
+    """It begins after two whole samples, by which a change of fields has been noticed."""
+    edges = list(islice(compress(count(1), map(ne, run.keys, islice(run.keys, 1, None))), 4))
+    if len(edges) < 4:
+        return None
+    start, width = edges[2], edges[3] - edges[2]
+    size = (len(run.keys) - start) // width
+    members = run[start : start + size * width]
+    keys, extensions = members.keys[::width], members.extensions[:width]
+    if size < _LEAST_SERIES or None in extensions or None in (run.keys[start - 1], run.extensions[start - 1]):
+        return None
+    fields = [str(extension).lower() for extension in extensions]
+    is_regular = (
+        len({*fields} - _NOT_FIELDS) == width
+        and members.extensions == extensions * size
+        and all(members.keys[turn::width] == keys for turn in range(1, width))
+        and all(map(ne, keys, keys[1:]))
+    )
+    return (start, _Series(members, keys, fields)) if is_regular else None
+
+
 class _Halves:
     """Notices a key that comes again with none of the fields it had. With any of them it is a new sample."""
 
@@ -249,6 +327,19 @@ class _Halves:
         seen, fields, name = self._seen, self._fields, hash(key) ^ self._salt
         earlier = seen.setdefault(name, fields) if len(seen) < _KEYS_KEPT else seen.get(name, fields)
         return earlier is not fields and earlier.isdisjoint(fields)
+
+    def are_whole(self, current: str, sample: dict[str, Any], series: _Series) -> bool:
+        """Note `current` and all but the last key of a series, unless `is_half` must look at each."""
+        if not sample.keys() == self._names == {*_NOT_FIELDS, *series.fields}:
+            return False
+        seen, fields, salt = self._seen, self._fields, self._salt
+        names = [hash(key) ^ salt for key in [current, *series.keys[:-1]]]
+        if any(earlier and earlier.isdisjoint(fields) for earlier in set(map(seen.get, names))):
+            return False
+        while names and (room := _KEYS_KEPT - len(seen)) > 0:
+            deque(map(seen.setdefault, names[:room], repeat(fields)), 0)
+            del names[:room]
+        return True
 
     def _change(self, names: frozenset[str], start: int) -> None:
         fields = frozenset(map(hash, names - _NOT_FIELDS))

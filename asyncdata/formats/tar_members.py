@@ -9,7 +9,8 @@ import io
 import re
 import struct
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from enum import Enum, auto
 from itertools import compress
 from typing import Any, NamedTuple
@@ -85,6 +86,26 @@ Member = tuple[str | None, str | None, bytes | TarLink | NoContent, int, int]
 
 SplitNames = Callable[[list[bytes]], tuple[list[str | None], list[str | None]]]
 """Gives the keys and the extensions of some names."""
+
+
+@dataclass(slots=True)
+class MemberColumns:
+    """Ordinary files that follow one another, with a column for each part of a `Member`."""
+
+    keys: list[str | None]
+    extensions: list[str | None]
+    contents: Sequence[bytes]
+    starts: Numbers
+    ends: Numbers
+
+    def __iter__(self) -> Iterator[Member]:
+        places = self.starts.tolist(), self.ends.tolist()
+        return zip(self.keys, self.extensions, self.contents, *places, strict=True)
+
+    def __getitem__(self, part: slice) -> "MemberColumns":
+        return MemberColumns(
+            self.keys[part], self.extensions[part], self.contents[part], self.starts[part], self.ends[part]
+        )
 
 
 class _TarHeader(NamedTuple):
@@ -364,12 +385,14 @@ def _ordinary_run(
     names = _names(headers, files)
     if len(whole) < len(rows) and not _apply_extensions(names, kinds, contents):
         return (), 0
-    keys, extensions = split(names)
+    (keys, extensions), length = split(names), int(ends[-1])
     if len(keys) != len(names):  # some name has leftovers behind its NUL
         return (), 0
-    is_file = kinds == FILE
-    places = (starts[is_file] + base).tolist(), (ends[is_file] + base).tolist()
-    return zip(keys, extensions, compress(contents, is_file.tolist()), *places, strict=True), int(ends[-1])
+    if len(files) < len(rows):
+        is_file = kinds == FILE
+        contents = tuple(compress(contents, is_file.tolist()))
+        return MemberColumns(keys, extensions, contents, starts[is_file] + base, ends[is_file] + base), length
+    return MemberColumns(keys, extensions, contents, starts + base, ends + base), length
 
 
 def _decode(headers: Blocks) -> tuple[Numbers, NDArray[np.bool_]]:
@@ -384,7 +407,10 @@ def _decode(headers: Blocks) -> tuple[Numbers, NDArray[np.bool_]]:
     valid &= has_seventh | (headers[:, CHECKSUM + 6] == 0)
     stated = checksum @ _EIGHTS[-6:]
     headers[:, CHECKSUM:TYPE] = _SPACE
-    valid &= headers.sum(axis=1, dtype=np.uint32) == np.where(has_seventh, stated * 8 + seventh, stated)
+    # Half a block's sum fits in 16 bits, which are added twice as fast.
+    halves = np.add.reduceat(headers.ravel(), np.arange(0, headers.size, BLOCK // 2), dtype=np.uint16)
+    total = halves[::2].astype(np.int64) + halves[1::2]
+    valid &= total == np.where(has_seventh, stated * 8 + seventh, stated)
     return size @ _EIGHTS, valid
 
 
