@@ -53,7 +53,8 @@ class RangeStream:
 class ReadAhead:
     """Keeps a window of bytes requested for one reader, spread evenly over its next `width` files.
 
-    The window grows with the bytes used, so that a short look or a resume fetches little.
+    The window grows with the bytes used, so that a short look or a resume fetches little. It grows fast only
+    while they come late, as each new byte of it costs page faults.
     """
 
     def __init__(self, storage: Storage, memory: int, width: int, meter: Meter) -> None:
@@ -63,7 +64,7 @@ class ReadAhead:
         self._unrequested: dict[str, deque[RangeStream]] = {}  # By file, in the order of need.
         self._held_for: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._held = self._used = 0
+        self._held = self._growth = 0
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._closed = self._is_woken = False
 
@@ -121,13 +122,14 @@ class ReadAhead:
         try:
             offset: float = stream.start
             while offset < (math.inf if stream.end is None else stream.end):
+                is_late = not (stream.ranges and stream.ranges[0].ended)
                 if not stream.ranges:
                     self._tell(self._hurry, stream)
                 self._block(stream, lambda: stream.ranges)
                 part = stream.ranges[0]
                 yield from self._drain(stream, part)
                 offset += math.inf if stream.file.size is None else part.size
-                self._tell(self._release, stream, stream.ranges.popleft().size)
+                self._tell(self._release, stream, stream.ranges.popleft().size, is_late)
         finally:
             self._tell(self.drop, stream)
 
@@ -166,7 +168,7 @@ class ReadAhead:
             fn(*args)
 
     def _window(self) -> int:
-        return min(_FIRST_WINDOW + 2 * self._used, MOST_WINDOW, self._memory)
+        return min(_FIRST_WINDOW + self._growth, MOST_WINDOW, self._memory)
 
     def _range_size(self) -> int:
         ranges = max(_RANGES_PER_WINDOW, self._width)  # Each open file gets one, whatever the window holds.
@@ -178,10 +180,10 @@ class ReadAhead:
             self._request(stream)
         self.top_up()
 
-    def _release(self, stream: RangeStream, size: int) -> None:
+    def _release(self, stream: RangeStream, size: int, was_late: bool) -> None:
         if not stream.closed:
             self._hold(stream, -size)
-            self._used += size
+            self._growth += 2 * size if was_late else size // 16
             self.top_up()
 
     def _hold(self, stream: RangeStream, size: int) -> None:

@@ -6,9 +6,11 @@ import logging
 import os
 import sys
 import time
+from contextlib import nullcontext
 from dataclasses import replace
 
 from asyncdata.errors import redact
+from asyncdata.runtime.garbage import long_lived
 from asyncdata.storage.backends.base import NO_CREDENTIALS, Access, Backend, Fault, FaultKind
 from asyncdata.storage.file import is_local, origin_of, scheme_of
 from asyncdata.storage.options import options_for
@@ -110,8 +112,10 @@ class BackendPool:
         if _forked_from_obstore and name in (_OBSTORE, _LOCATED):
             raise Fault(FaultKind.UNSUPPORTED, "this process was forked from one that had loaded obstore")
         module, _, attribute = name.partition(".")
-        kind: type[Backend] = getattr(importlib.import_module(f"{__package__}.{module}"), attribute)
-        return kind(origin, replace(self._access, options=options_for(origin, self._access.options)))
+        path = f"{__package__}.{module}"
+        with nullcontext() if path in sys.modules else long_lived():
+            kind: type[Backend] = getattr(importlib.import_module(path), attribute)
+            return kind(origin, replace(self._access, options=options_for(origin, self._access.options)))
 
 
 def _served_as(url: str) -> str:

@@ -4,15 +4,16 @@ import contextlib
 import errno
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from botocore import UNSIGNED, exceptions
 from botocore.config import Config
 from botocore.credentials import Credentials
-from botocore.loaders import create_loader
+from botocore.loaders import JSONFileLoader, Loader, create_loader
 from botocore.session import Session
 
 from asyncdata.storage.backends.base import (
@@ -57,8 +58,29 @@ _WITHOUT_EFFECT = {
 _BUSY_CODES = ("Throttling", "ThrottlingException", "IDPCommunicationError")
 """The services that issue credentials send these with the status 400."""
 
-_loader = cache(create_loader)
-"""Most of a client's cost is parsing botocore's data files, which a loader does once."""
+
+class _PlainFiles(JSONFileLoader):  # type: ignore[misc]
+    """Plain dicts are parsed twice as fast as ordered ones, and the garbage collector ignores most."""
+
+    def _load_file(self, full_path: str, open_method: Callable[..., Any]) -> Any:
+        if not os.path.isfile(full_path):
+            return None
+        with open_method(full_path, "rb") as file:
+            return msgspec.json.decode(file.read())
+
+
+class _Models(Loader):  # type: ignore[misc]
+    FILE_LOADER_CLASS = _PlainFiles
+
+    def list_available_services(self, type_name: str) -> list[str]:
+        """Without a look into each of their 400 folders. A missing model still fails when it is loaded."""
+        return [name for folder in filter(os.path.isdir, self.search_paths) for name in os.listdir(folder)]
+
+
+@cache
+def _loader(data_path: str | None) -> Loader:
+    """Most of a client's cost is parsing botocore's data files, which a loader does once."""
+    return _Models(create_loader(data_path).search_paths, include_default_search_paths=False)
 
 
 class S3Settings:
