@@ -16,9 +16,10 @@ from asyncdata.errors import Error
 from asyncdata.loader import Loader
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
+from asyncdata.pipeline.upstream import Upstream, at
 from asyncdata.sources.stream import Stream
 
 __all__ = ["ResumeError", "check_resume"]

@@ -20,10 +20,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from asyncdata.errors import Error, StateError, blame
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext
-from asyncdata.pipeline.node import Locate, Upstream
 from asyncdata.pipeline.operator import Kind, operator
 from asyncdata.pipeline.segment import Segment, Stateless
 from asyncdata.pipeline.skip import ErrorBudget, OnError, Skip
+from asyncdata.pipeline.upstream import Locate, Upstream
 from asyncdata.runtime.executor import DROPPED, NoResult
 from asyncdata.runtime.loop import Resources
 

@@ -17,9 +17,10 @@ from asyncdata.errors import Fatal, WorkerError
 from asyncdata.pipeline.chunks import After, Chunk, Json, Origin, Position
 from asyncdata.pipeline.context import Pace, RunContext
 from asyncdata.pipeline.counts import record
-from asyncdata.pipeline.node import Locate, Node, Upstream
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import listed
+from asyncdata.pipeline.upstream import Locate, Upstream
 from asyncdata.runtime.calls import Known, OrderedCalls, call_all
 from asyncdata.runtime.executor import NoResult, Step, width
 from asyncdata.runtime.functions import is_async

@@ -19,8 +19,8 @@ from asyncdata.order.randomness import Ints, draw
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.upstream import Upstream
 
 _WINDOW_BYTES = 32 << 20
 """States depend on it, so it cannot follow `memory`."""

@@ -14,11 +14,12 @@ from asyncdata import checks
 from asyncdata.errors import name_sample, warn
 from asyncdata.pipeline.chunks import Chunks, Json, Origin
 from asyncdata.pipeline.context import Demand, RunContext
-from asyncdata.pipeline.node import Node, Upstream, at, within_next
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import listed, records_of
 from asyncdata.pipeline.pipeline import Pipeline, Stage
 from asyncdata.pipeline.segment import Batcher
+from asyncdata.pipeline.upstream import Upstream, at, within_next
 from asyncdata.runtime.functions import pull
 from asyncdata.sources.copies import as_given
 

@@ -10,9 +10,9 @@ from typing import Any
 from asyncdata import checks
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream, at
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import listed
+from asyncdata.pipeline.upstream import Upstream, at
 from asyncdata.runtime.functions import around
 from asyncdata.stages.batch import Gathering
 from asyncdata.stages.map import Measure, Resource, check_resource

@@ -6,9 +6,10 @@ from typing import Any
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, StartPosition
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.growth import info_in_round
-from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.pipeline.upstream import Upstream
 from asyncdata.sources.copies import Copier
 
 

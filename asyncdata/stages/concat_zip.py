@@ -13,11 +13,12 @@ from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Origin, Position
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.counts import counting_on
-from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import records_of
 from asyncdata.pipeline.pipeline import Pipeline, node_of
 from asyncdata.pipeline.skip import skips
+from asyncdata.pipeline.upstream import Upstream
 from asyncdata.sources.read import Read
 from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Filter, Measure

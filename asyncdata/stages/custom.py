@@ -17,10 +17,11 @@ from asyncdata.order.randomness import derive
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Mark, Origin, Position
 from asyncdata.pipeline.context import Context, RunContext
-from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.upstream import Upstream
 from asyncdata.runtime.functions import pull
 from asyncdata.runtime.signals import Signal
 from asyncdata.runtime.sizing import MOST_BYTES, weigh

@@ -15,9 +15,9 @@ from asyncdata.media.decoder import MediaDecoder
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Part, operator
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.upstream import Upstream
 from asyncdata.runtime.buffers import Rows
 from asyncdata.runtime.cores import rank_cores
 from asyncdata.runtime.executor import Step

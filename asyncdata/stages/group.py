@@ -9,11 +9,11 @@ from typing import Any, overload
 from asyncdata import checks
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.type_variables import In, Out
+from asyncdata.pipeline.upstream import Upstream
 from asyncdata.runtime.functions import around
 from asyncdata.stages.map import Measure, Resource, check_resource
 

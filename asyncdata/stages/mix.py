@@ -26,9 +26,10 @@ from asyncdata.order.randomness import derive, uniform
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Origin, Position
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Pipeline, node_of
+from asyncdata.pipeline.upstream import Upstream
 from asyncdata.runtime.functions import around
 from asyncdata.stages.map import Measure, Resource, check_resource
 from asyncdata.stages.repeat import Repeat, Rounds, in_round, last_round

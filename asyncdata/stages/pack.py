@@ -14,10 +14,11 @@ from asyncdata.errors import require
 from asyncdata.order.randomness import Ints
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Node, Upstream, at, within_next
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.upstream import Upstream, at, within_next
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.seeds import Seed
 from asyncdata.sources.stream import Stream

@@ -12,9 +12,10 @@ from asyncdata.order.best_fit import best_fit
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json, Origin
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import flattened
+from asyncdata.pipeline.upstream import Upstream, at
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.seeds import Seed
 from asyncdata.stages.map import Prepare

@@ -3,9 +3,9 @@
 from asyncdata import checks
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Upstream
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.pipeline.upstream import Upstream
 
 
 def prefetch(count: int) -> Keeping:

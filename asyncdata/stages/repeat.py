@@ -20,10 +20,11 @@ from asyncdata.pipeline.chunks import After, Chunk, Chunks, Json, Mark, Position
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.counts import counting_on
 from asyncdata.pipeline.growth import steady_from, steady_until
-from asyncdata.pipeline.node import Node, Upstream
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
 from asyncdata.pipeline.supply import Supply
+from asyncdata.pipeline.upstream import Upstream
 from asyncdata.runtime.sizing import MOST_ITEMS
 
 _FIRST_LOOK, _MOST_LOOK = 32, 16384

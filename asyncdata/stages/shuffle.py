@@ -10,9 +10,10 @@ from asyncdata.order.randomness import Ints
 from asyncdata.order.shuffle import ShuffleOrder, locate, reopen_at
 from asyncdata.pipeline.chunks import Chunk, Chunks, Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
+from asyncdata.pipeline.upstream import Upstream, at
 from asyncdata.stages.columns import has_unshuffled_rows
 
 _MOST_BUFFER = 1 << 60  # Keys are 64-bit integers.

@@ -16,10 +16,11 @@ from asyncdata.order.randomness import derive, draw
 from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import Keeping
 from asyncdata.pipeline.skip import skips
+from asyncdata.pipeline.upstream import Upstream, at
 from asyncdata.runtime.functions import around
 from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Measure, Resource, check_resource

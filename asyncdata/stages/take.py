@@ -10,10 +10,11 @@ from asyncdata.pipeline import display
 from asyncdata.pipeline.chunks import Chunks, Json
 from asyncdata.pipeline.context import Demand, RunContext
 from asyncdata.pipeline.mapper import Mapper
-from asyncdata.pipeline.node import Node, Upstream, at
+from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Downloader, Kind, Operator, Part, operator
 from asyncdata.pipeline.pipeline import Keeping, Pipeline, Stage
 from asyncdata.pipeline.supply import FirstLanes, Supply
+from asyncdata.pipeline.upstream import Upstream, at
 from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Filter
 

@@ -6,8 +6,8 @@ import pytest
 from resuming import check_every_save_point, on_ranks, walk
 
 import asyncdata as ad
-from asyncdata.pipeline.node import at
 from asyncdata.pipeline.operator import Kind, Operator, operator
+from asyncdata.pipeline.upstream import at
 
 NUMBERS = ad.items(range(24))
 FEW = ad.items(range(100, 105), shuffle=True)

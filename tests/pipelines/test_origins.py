@@ -15,10 +15,10 @@ from asyncdata.pipeline import origins as origins_module
 from asyncdata.pipeline import segment
 from asyncdata.pipeline.chunks import ChunkQueue
 from asyncdata.pipeline.context import RunContext
-from asyncdata.pipeline.node import at
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.pipeline import node_of
 from asyncdata.pipeline.source_info import SourceInfos
+from asyncdata.pipeline.upstream import at
 from asyncdata.runtime.loop import LoopThread
 from asyncdata.runtime.metrics import Meters
 
