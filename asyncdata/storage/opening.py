@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, TypeVar
 
 from asyncdata.errors import StorageError, redact
-from asyncdata.runtime.errands import Errand
 from asyncdata.runtime.loop import Resources
+from asyncdata.runtime.loop_calls import LoopCall
 from asyncdata.runtime.metrics import Meter, retrying
 from asyncdata.storage.file import File, absolute, public_url, unmasked
 from asyncdata.storage.options import check_access
@@ -36,13 +36,13 @@ def open_file(
             "Pass them to open()."
         )
 
-    def begin(work: Callable[[Storage, Resources], Awaitable[T]]) -> Errand[T]:
-        return Errand("File.open()", lambda held: work(Storage.of(held, options, transfer), held))
+    def begin(work: Callable[[Storage, Resources], Awaitable[T]]) -> LoopCall[T]:
+        return LoopCall("File.open()", lambda held: work(Storage.of(held, options, transfer), held))
 
     if file.size is None or file.version is None:
         file = begin(partial(_pinned, file)).result()
     else:
-        Errand.check("File.open()")
+        LoopCall.check("File.open()")
     # Without both, only the bytes of one reply are sure to belong together.
     if file.size is None or file.version is None:
         try:
@@ -70,17 +70,17 @@ async def _get(file: File, start: int, stop: int, storage: Storage, _: Resources
 
 
 class _Range:
-    def __init__(self, errand: Errand[memoryview]) -> None:
-        self._errand, self._is_given = errand, False
+    def __init__(self, call: LoopCall[memoryview]) -> None:
+        self._call, self._is_given = call, False
 
     def __next__(self) -> memoryview:
         if self._is_given:
             raise StopIteration
         self._is_given = True
-        return self._errand.result()
+        return self._call.result()
 
     def close(self) -> None:
-        self._errand.cancel()
+        self._call.cancel()
 
 
 class _Copy:

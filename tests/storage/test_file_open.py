@@ -20,7 +20,7 @@ import pytest
 import servers
 
 import asyncdata as ad
-from asyncdata.runtime import errands
+from asyncdata.runtime import loop_calls
 
 DATA = random.Random(0).randbytes(600_000)
 
@@ -28,7 +28,7 @@ DATA = random.Random(0).randbytes(600_000)
 @pytest.fixture(autouse=True)
 def spare_loop(monkeypatch):
     """The loop for callers outside pipelines must end by itself."""
-    monkeypatch.setattr(errands, "IDLE_SECONDS", 0.02)
+    monkeypatch.setattr(loop_calls, "IDLE_SECONDS", 0.02)
     before = set(threading.enumerate())
     yield
     deadline = time.monotonic() + 10

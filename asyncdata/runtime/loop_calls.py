@@ -51,7 +51,7 @@ _spares: dict[int, _Spare] = {}
 """By process."""
 
 
-class Errand(Generic[T]):
+class LoopCall(Generic[T]):
     """Work that begins at once. It begins anew if its loop has gone, as after a fork or a loader's end."""
 
     def __init__(self, title: str, work: Callable[[Resources], Awaitable[T]]) -> None:
