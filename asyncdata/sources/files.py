@@ -28,8 +28,8 @@ from asyncdata.storage import (
     public_url,
 )
 from asyncdata.storage.file import SavedVersion, handed_out
+from asyncdata.storage.open_options import OpenOptions
 from asyncdata.storage.options import check_access as check_access
-from asyncdata.storage.route import Route
 
 Urls: TypeAlias = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
@@ -54,7 +54,7 @@ class FileSource(Lister):
 
     def hand_out(self, files: Iterable[File]) -> list[File]:
         """Files for samples: they show no secret, and `open` with this source's options."""
-        return handed_out(files, Route.of(self.storage_options, self.transfer))
+        return handed_out(files, OpenOptions.of(self.storage_options, self.transfer))
 
     def listing(self, ctx: RunContext) -> Listing:
         listing: Listing = info_in_round(ctx, self)

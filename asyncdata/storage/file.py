@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from asyncdata.errors import QUERY, brief, is_web, redact, without_password
 
 if TYPE_CHECKING:
-    from asyncdata.storage.route import Route
+    from asyncdata.storage.open_options import OpenOptions
     from asyncdata.storage.transfer import Transfer
 
 _SIGNING = re.compile(
@@ -24,15 +24,15 @@ _SIGNING = re.compile(
 _HIDDEN_QUERY = re.compile(r"\.\.\.[0-9a-f]{16}")
 
 
-class _Routed:
-    """The route is no field, so that nothing which compares, prints or stores fields sees credentials."""
+class _Openable:
+    """The options are no field, so that nothing which compares, prints or stores fields sees credentials."""
 
-    __slots__ = ("_route",)
-    _route: "Route"
+    __slots__ = ("_open_options",)
+    _open_options: "OpenOptions"
 
 
 @dataclass(slots=True, unsafe_hash=True, repr=False)  # Not frozen, which would triple the cost of making one.
-class File(_Routed):
+class File(_Openable):
     """A file as it was when it was listed.
 
     Attributes:
@@ -61,7 +61,7 @@ class File(_Routed):
         """
         from asyncdata.storage.opening import open_file  # It builds on this module.
 
-        return open_file(self, getattr(self, "_route", None), storage_options, transfer)
+        return open_file(self, getattr(self, "_open_options", None), storage_options, transfer)
 
 
 @dataclass(slots=True, unsafe_hash=True, repr=False)
@@ -126,12 +126,12 @@ def masked(file: File) -> File:
     return replace(file, url=url, name=name)
 
 
-def handed_out(files: Iterable[File], route: "Route") -> list[File]:
-    """Files that nothing else holds, made fit for samples: `masked`, and opened by `route`."""
+def handed_out(files: Iterable[File], opening: "OpenOptions") -> list[File]:
+    """Files that nothing else holds, made fit for samples: `masked`, and opened with `opening`."""
     given = list(map(masked, files))
-    if route.options or route.transfer:
+    if opening.options or opening.transfer:
         for file in given:
-            file._route = route  # type: ignore[misc]  # The slot is its base's.
+            file._open_options = opening  # type: ignore[misc]  # The slot is its base's.
     return given
 
 

@@ -13,8 +13,8 @@ from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.loop_calls import LoopCall
 from asyncdata.runtime.metrics import Meter, retrying
 from asyncdata.storage.file import File, absolute, public_url, unmasked
+from asyncdata.storage.open_options import OpenOptions
 from asyncdata.storage.options import check_access
-from asyncdata.storage.route import Route
 from asyncdata.storage.seekable import BLOCK, BlockCache, RawFile
 from asyncdata.storage.storage import Storage
 from asyncdata.storage.transfer import Transfer
@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 def open_file(
-    file: File, listed: Route | None, options: Mapping[str, Any] | None, transfer: Transfer | None
+    file: File, listed: OpenOptions | None, options: Mapping[str, Any] | None, transfer: Transfer | None
 ) -> io.BufferedReader:
     file = replace(file, url=absolute(unmasked(file.url)))
     name = redact(public_url(file.url))
