@@ -30,9 +30,8 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import Batcher
 from asyncdata.pipeline.skip import skips
 from asyncdata.sources import tables
-from asyncdata.sources.copies import Copier
 from asyncdata.sources.files import Files
-from asyncdata.sources.items import Items, origins_of
+from asyncdata.sources.items import Items, copied_rows, origins_of
 from asyncdata.stages.concat_zip import Concat
 from asyncdata.stages.mix import Mix
 from asyncdata.stages.repeat import Repeat, in_round
@@ -147,13 +146,7 @@ class _InMemory(_Dealt):
         indexes = list(self._pick(places))
         origins = await ctx.resources.threads.run(origins_of, data, indexes) if ctx.origins else None
         read = tables.reader(data)  # A dataset's lookups are a stage of the work.
-        return Work(indexes, origins, load=read and partial(_rows, read, data))
-
-
-def _rows(read: tables.Reader, data: Any, indexes: list[Any]) -> list[Any]:
-    if isinstance(indexes[0], list):  # From a batch sampler.
-        return [_rows(read, data, batch) for batch in indexes]
-    return Copier().unshared(read(data, indexes))
+        return Work(indexes, origins, load=read and partial(copied_rows, read, data))
 
 
 class _Listed(_Dealt):

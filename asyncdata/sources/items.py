@@ -159,12 +159,12 @@ class Items(Operator):
             if isinstance(indexes[0], list):  # A batch sampler's are few for their rows.
                 for k, batch in enumerate(indexes):
                     yield Chunk(
-                        [await threads.run(_copied_rows, read, data, batch)],
+                        [await threads.run(copied_rows, read, data, batch)],
                         partial(shifted, after, k),
                         origins and [origins[k]],
                     )
             elif read is not tables.by_index:
-                yield Chunk(await threads.run(_copied_rows, read, data, indexes), after, origins)
+                yield Chunk(await threads.run(copied_rows, read, data, indexes), after, origins)
             else:
                 rows = read(data, indexes)
                 if not (type(data) is range or all_immutable(rows)):
@@ -283,7 +283,7 @@ class _Rows(FirstLanes):
         if not ends:
             return None
         origins = origins_of(data, indexes) if ctx.origins else []
-        return WholeRounds(_copied_rows(read, data, indexes), origins, ends, lambda _, given: [given])
+        return WholeRounds(copied_rows(read, data, indexes), origins, ends, lambda _, given: [given])
 
 
 @display.arguments.register
@@ -349,7 +349,9 @@ def _rows_per_chunk(read: tables.Reader, data: Any, memory: int) -> int:
     return max(1, min(MOST_ITEMS, min(MOST_BYTES, memory // 64) // max(map(weigh, rows), default=1)))
 
 
-def _copied_rows(read: tables.Reader, data: Any, indexes: Sequence[int]) -> list[Any]:
+def copied_rows(read: tables.Reader, data: Any, indexes: Sequence[Any]) -> list[Any]:
+    if len(indexes) and isinstance(indexes[0], list):  # From a batch sampler.
+        return [copied_rows(read, data, batch) for batch in indexes]
     return Copier().unshared(read(data, indexes))
 
 
