@@ -6,11 +6,11 @@ from collections.abc import Callable
 Box = tuple[float, float, float, float]
 """Left, top, right and bottom, as edges between pixels."""
 
-Turn = tuple[bool, bool, bool]
+Orientation = tuple[bool, bool, bool]
 """How stored pixels become upright: whether to transpose, then to mirror, then to reverse the rows."""
 
-UPRIGHT: Turn = (False, False, False)
-TURNS: dict[int, Turn] = {
+UPRIGHT: Orientation = (False, False, False)
+ORIENTATIONS: dict[int, Orientation] = {
     1: UPRIGHT,
     2: (False, True, False),
     3: (False, True, True),
@@ -69,7 +69,7 @@ def center_box(width: int, height: int, target_width: int, target_height: int) -
     )
 
 
-def stored_box(box: Box, width: int, height: int, turn: Turn) -> Box:
+def stored_box(box: Box, width: int, height: int, turn: Orientation) -> Box:
     """Where a box in the upright picture, of this width and height, lies among the stored pixels."""
     left, top, right, bottom = box
     transpose, mirror, reverse_rows = turn

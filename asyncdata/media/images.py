@@ -11,7 +11,7 @@ import numpy as np
 from asyncdata import checks
 from asyncdata.errors import FormatError, brief
 from asyncdata.media import crops
-from asyncdata.media.crops import TURNS, UPRIGHT, Box, Turn
+from asyncdata.media.crops import ORIENTATIONS, UPRIGHT, Box, Orientation
 from asyncdata.media.decoder import Draw, MediaDecoder
 from asyncdata.media.jpeg import JPEG_MAGIC, Jpeg
 from asyncdata.media.pillow import Color, Pixels, library, read_pages
@@ -109,7 +109,7 @@ class Image(MediaDecoder):
             height, width, _ = pixels.shape
 
         # The crop is chosen in the upright picture, but taken from the stored one: only the result is turned.
-        turn = TURNS.get(orientation, UPRIGHT) if self.exif else UPRIGHT
+        turn = ORIENTATIONS.get(orientation, UPRIGHT) if self.exif else UPRIGHT
         transpose, mirror, reverse_rows = turn
         if transpose:
             height, width = width, height
@@ -141,7 +141,7 @@ class Image(MediaDecoder):
         else:
             stored = read_pages(data, "raw", _color(self.background), self.max_pixels)
         pages = [
-            _turned(pixels, TURNS.get(orientation, UPRIGHT) if self.exif else UPRIGHT)
+            _turned(pixels, ORIENTATIONS.get(orientation, UPRIGHT) if self.exif else UPRIGHT)
             for pixels, orientation in stored
         ]
         if len({(page.shape, page.dtype) for page in pages}) > 1:
@@ -261,14 +261,14 @@ def _nearest(start: float, end: float, count: int) -> Pixels:
     return (start + (np.arange(count) + 0.5) * ((end - start) / count)).astype(np.intp)
 
 
-def _turned(pixels: Pixels, turn: Turn) -> Pixels:
+def _turned(pixels: Pixels, turn: Orientation) -> Pixels:
     transpose, mirror, reverse_rows = turn
     if transpose:
         pixels = pixels.swapaxes(0, 1)
     return pixels[:: -1 if reverse_rows else 1, :: -1 if mirror else 1]
 
 
-def deliver(pixels: Pixels, turn: Turn, out: Pixels | None) -> Pixels:
+def deliver(pixels: Pixels, turn: Orientation, out: Pixels | None) -> Pixels:
     """The pixels, turned, in `out` or in an array that the caller may keep."""
     if turn != UPRIGHT:
         pixels = _turned(pixels, turn)

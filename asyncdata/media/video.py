@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from asyncdata import checks
 from asyncdata.errors import FormatError
 from asyncdata.media.containers import library, opened
-from asyncdata.media.crops import UPRIGHT, Turn
+from asyncdata.media.crops import UPRIGHT, Orientation
 from asyncdata.media.decoder import Draw, MediaDecoder
 from asyncdata.media.images import checked_size, deliver
 from asyncdata.media.timeline import Timeline
@@ -96,7 +96,7 @@ class Video(MediaDecoder):
             start, span = start + int(draw() * starts) * timeline.period, clip
         return [math.floor(start + span * (2 * part + 1) / (2 * self.frames)) for part in range(self.frames)]
 
-    def _own_shape(self, frame: Any, turn: Turn) -> tuple[int, int, int, int]:
+    def _own_shape(self, frame: Any, turn: Orientation) -> tuple[int, int, int, int]:
         height, width = (frame.width, frame.height) if turn[0] else (frame.height, frame.width)
         if self.frames * height * width * 3 > MOST_BYTES:
             raise FormatError(
@@ -106,7 +106,7 @@ class Video(MediaDecoder):
         return self.frames, height, width, 3
 
 
-def _turn(frame: Any) -> Turn:
+def _turn(frame: Any) -> Orientation:
     """By the display matrix, to the nearest quarter turn."""
     # `frame.side_data` would make a cycle, and leave the pixels to the garbage collector.
     matrix = library("av.sidedata.sidedata").SideDataContainer(frame).get("DISPLAYMATRIX")
