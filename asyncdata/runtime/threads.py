@@ -43,7 +43,7 @@ class Threads(Executor):
     """
 
     def __init__(self) -> None:
-        self.turns = Turns()
+        self.turns = GilTurns()
         self._jobs: SimpleQueue[_Job | None] = SimpleQueue()
         self._idle: deque[None] = deque()  # One entry for each idle thread.
         self._threads: list[PoolThread] = []
@@ -165,7 +165,7 @@ class _HeldTurn(threading.local):
 _held = _HeldTurn()
 
 
-class Turns:
+class GilTurns:
     """Threads that need the GIL anyway take turns, instead of competing for it.
 
     Each NumPy call lets go of the GIL for a moment, and that wakes a thread which is waiting for it. Among
