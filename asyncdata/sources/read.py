@@ -29,7 +29,7 @@ from asyncdata.sources.files import FileSource, Urls, check_access
 from asyncdata.sources.interleave import Interleave
 from asyncdata.sources.kept_files import KeptRead, KeptSource, keep_bytes
 from asyncdata.sources.kept_records import BytesSource
-from asyncdata.sources.layouts import check_layouts
+from asyncdata.sources.layout_checks import check_layouts
 from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.partitions import partitioned
 from asyncdata.sources.row_batches import RowBatches

@@ -35,7 +35,7 @@ from asyncdata.sources.blocks import BlockOpener
 from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.files import FileSource
 from asyncdata.sources.interleave import Interleave
-from asyncdata.sources.layouts import check_layouts
+from asyncdata.sources.layout_checks import check_layouts
 from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.partitions import partitioning_below
 from asyncdata.sources.span_meter import SpanMeter

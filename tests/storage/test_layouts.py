@@ -237,7 +237,7 @@ def test_ordinary_names_pass(tmp_path, stems):
 def test_a_state_over_a_refused_folder_loads_once_the_same_files_are_named(tmp_path):
     fill(tmp_path, {"test-0.jsonl": jsonl(0, 1), "train-0.jsonl": jsonl(2, 3)})
     with pytest.MonkeyPatch.context() as patch, ad.Loader(ad.read(tmp_path)) as loader:
-        patch.setattr("asyncdata.sources.layouts._splits", lambda shapes: {})
+        patch.setattr("asyncdata.sources.layout_checks._splits", lambda shapes: {})
         next(iter(loader))
         state = loader.state_dict()
     with ad.Loader(ad.read([file.url for file in ad.files(tmp_path)])) as loader:

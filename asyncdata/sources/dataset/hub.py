@@ -16,7 +16,7 @@ from asyncdata.sources.dataset.globs import any_of, is_ignored, matching
 from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
 from asyncdata.sources.dataset.shards import check_shards
 from asyncdata.sources.dataset.splits import by_split, choose
-from asyncdata.sources.layouts import check_layouts, is_side_file
+from asyncdata.sources.layout_checks import check_layouts, is_side_file
 from asyncdata.storage import Listing, scheme_of
 from asyncdata.storage.listing import Expansion
 
