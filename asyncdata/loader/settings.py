@@ -1,7 +1,7 @@
 """A loader's checked arguments, and what they come to for a pipeline, a position and some ranks."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from asyncdata.loader.cut import Cut
@@ -35,6 +35,7 @@ class Settings:
     """The pipeline's last stage is the loader's own `repeat`, for `steps_per_epoch`."""
     padded: bool = False
     """Under `global_batch`, a trainer needs equally many batches in each step."""
+    _cuts: dict[Node, Cut] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def first_state(self, node: Node, seed: int) -> State:
         taken, global_step = 0 if self.steps_per_epoch else None, 0 if self.global_batch else None
@@ -54,7 +55,7 @@ class Settings:
         return self.uneven if ranks.group else "allow"
 
     def cut(self, node: Node) -> Cut | None:
-        return Cut(node, self.repeats) if self.global_batch else None
+        return self._cuts.setdefault(node, Cut(node, self.repeats)) if self.global_batch else None
 
     def plan(self, cut: Cut, position: EpochPosition, ranks: Ranks) -> StepPlan:
         assert self.global_batch
