@@ -17,7 +17,7 @@ plugins:
 nav:
   - index.md
   - tutorial.md
-  - Guides: [shuffling.md, images.md, audio.md, video.md, language-models.md, distributed.md, steps.md, asyncio.md, trainers.md, speed.md, inspecting.md, migration.md]
+  - Guides: [shuffling.md, media.md, language-models.md, distributed.md, steps.md, asyncio.md, trainers.md, speed.md, inspecting.md, migration.md]
   - Data: [storage.md, datasets.md, formats.md, tables.md, records.md, writing.md]
   - Reference: [operators.md, states.md, limits.md, reference.md]
   - Development: [architecture.md, contributing.md]
