@@ -118,12 +118,13 @@ class Compressed(Format):
         most_output = decoder_bytes(_MAX_OUTPUT)
         most_input = _MAX_INPUT * most_output // _MAX_OUTPUT
         while not decoder.eof:
-            block = b""
+            block: bytes | memoryview = b""
             # After a full output there may be more to come, even though all input was consumed.
             if decoder.needs_input and len(data) < most_output:
-                start, block, step = stream.offset, stream.take(step), min(4 * step, most_input)
+                start, block, step = stream.offset, stream.peek(step, step), min(4 * step, most_input)
                 if not block:
                     raise self._cut(source, stream)
+                stream.skip_to(start + len(block))
             try:
                 # Tiny members are not worth giving up the turn.
                 with without_turn() if len(block) != _FIRST_INPUT else nullcontext():
