@@ -30,7 +30,7 @@ from asyncdata.formats.base import (
 from asyncdata.formats.hive import Partitioning
 from asyncdata.formats.parquet_columns import check_maps, choose_leaves
 from asyncdata.formats.parquet_filters import RowFilter
-from asyncdata.formats.parquet_groups import RowGroup, SparseFile, joined, owned, room, row_at, row_groups
+from asyncdata.formats.parquet_groups import RowGroup, SparseFile, joined, owned, row_at, row_groups
 from asyncdata.formats.parquet_pages import ColumnChunk, OverLimit, rows_at_once
 from asyncdata.formats.streams import RandomAccess
 from asyncdata.formats.table_schema import Fit, TableSchema
@@ -43,8 +43,8 @@ _PARSED = 8
 """About how many times its size a footer takes up in pyarrow."""
 
 _SMALL_STEP = 1 << 20
-"""Below this, memory is short. pyarrow's own allocator, which keeps tens of MiB for each thread, is avoided.
-A local row group is let go of once it is checked, and read again page by page, through a buffer."""
+"""Below this, memory is short. A local row group is let go of once it is checked, and read again page by
+page, through a buffer."""
 _BUFFER = 64 << 10
 _RELEASE_EVERY = 8
 _LAST_MICROSECOND = (2**63 - 1) // 1000
@@ -217,11 +217,11 @@ class Parquet(IndexedFormat[_Footer]):
         )
         parquet, length = pyarrow("pyarrow.parquet"), len(footer)
         options = {"metadata": metadata, "pre_buffer": False, "page_checksum_verification": True}
-        if step_bytes(_SMALL_STEP) < _SMALL_STEP:
-            if "memory_pool" in signature(parquet.ParquetFile).parameters:
-                options["memory_pool"] = pyarrow().system_memory_pool()
-            if getattr(source, "is_local", False):
-                options["buffer_size"], held.whole = _BUFFER, file
+        if "memory_pool" in signature(parquet.ParquetFile).parameters:
+            # pyarrow's own allocator has the kernel clear tens of MiB for each thread, and keeps them.
+            options["memory_pool"] = pyarrow().system_memory_pool()
+        if step_bytes(_SMALL_STEP) < _SMALL_STEP and getattr(source, "is_local", False):
+            options["buffer_size"], held.whole = _BUFFER, file
         reader = parquet.ParquetFile(held, **options)
         schema, paths, columns = reader.schema_arrow, reader.reader.column_paths, self.columns
         fit = None
@@ -272,7 +272,7 @@ class Parquet(IndexedFormat[_Footer]):
         buffers = _BUFFER * len(group.chunks)
         again = held.whole is not None and group.size > 2 * buffers
         for start, stop in group.spans:
-            held.parts.append((start, joined(file.pieces(start, stop), room(stop - start, briefly=again))))
+            held.parts.append((start, joined(file.pieces(start, stop), stop - start, briefly=again)))
         limit = MemoryLimit("Parquet", self.max_decoded_bytes, group.size)
         with decoding(source, offset, f"row group {group.number}"):
             chunks = [

@@ -105,16 +105,20 @@ def row_at(groups: list[RowGroup], rank: int) -> int:
     return groups[-1].rows.stop if groups else 0
 
 
-def room(size: int, briefly: bool) -> Bytes:
+def _room(size: int, briefly: bool) -> Bytes:
     """malloc would keep what is freed, in an arena for each thread, whereas a mapping goes back at once."""
     return np.frombuffer(mmap.mmap(-1, size), np.uint8) if briefly else np.empty(size, np.uint8)
 
 
-def joined(pieces: Iterator[memoryview], whole: Bytes) -> memoryview:
+def joined(pieces: Iterator[memoryview], size: int, briefly: bool) -> memoryview:
     """NumPy copies without the GIL. Each piece is let go of at once, so nothing is held twice."""
-    at = 0
+    at, whole = 0, np.empty(0, np.uint8)
     for piece in pieces:
-        whole[at : at + len(piece)] = np.frombuffer(piece, np.uint8)
+        part = np.frombuffer(piece, np.uint8)
+        if not at:
+            whole = part if len(part) == size else _room(size, briefly)
+        if whole is not part:
+            whole[at : at + len(piece)] = part
         at += len(piece)
     return whole[:at].data
 

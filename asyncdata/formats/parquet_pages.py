@@ -2,19 +2,24 @@
 
 Sizes in the footer are those of encoded data, in which a few bytes may stand for a long dictionary entry many
 times over, or for a list of billions. The page headers give a bound. Where that is too wide to be of use,
-the dictionary, the shared prefixes or the lists' lengths are looked into.
+the indices, the dictionary, the shared prefixes or the lists' lengths are looked into.
 """
 
 import struct
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from asyncdata.formats.allowance import decoder_bytes
 from asyncdata.formats.arrow_sizes import pyarrow
 from asyncdata.formats.thrift import STRUCT, ThriftReader
 
 _BATCH_BYTES, _BATCH_ROWS = 4 << 20, 4096
+_SMALL_BATCH = 1 << 20
+"""Each open file holds several batches, and memory that is touched for the first time is slow."""
 _ARRAY_BYTES, _ARRAY_ROWS = 16 << 20, 1 << 17
 """Rows that stay in arrays cost so little that the time for each batch would outweigh them."""
 _SLOW_RATIO = 32
@@ -33,6 +38,7 @@ _WIDTHS = {"BOOLEAN": 1, "INT32": 4, "FLOAT": 4, "INT96": 16}
 _LEVEL_BYTES = 4
 _LENGTH = struct.Struct("<I")
 _PACKED_STEP = 256
+_MOST_INDICES = 1 << 16
 
 
 class OverLimit(Exception):
@@ -65,6 +71,8 @@ class ColumnChunk:
         self._written = self._longest_written = self._referring = self._longest_entry = 0
         self._dictionary: _Page | None = None
         self._prefixed: list[_Page] = []
+        self._indexed: list[_Page] = []
+        self._all_referred = sys.maxsize
         self.usual = self._values * self._width
         """About what all of it decodes to. States with `batch_rows` depend on how it is worked out."""
         for page in self._pages if leaf.physical_type == "BYTE_ARRAY" else ():
@@ -79,6 +87,7 @@ class ColumnChunk:
             self._dictionary, self._longest_entry = page, page.size
         elif encoding in _INDICES and (entries := self._dictionary):
             self._referring += count
+            self._indexed.append(page)
             self.usual += count * entries.size // max(1, entries.details[_VALUES])
         else:
             self._written += page.size * (count if encoding == _PREFIXED else 1)
@@ -91,8 +100,24 @@ class ColumnChunk:
     def most(self, rows: int) -> int:
         """The most that so many consecutive rows can decode to."""
         values = min(self._values, rows * self._longest_row)
-        referred = min(values, self._referring) * self._longest_entry
+        referred = min(min(values, self._referring) * self._longest_entry, self._all_referred)
         return values * self._width + referred + min(self._written, values * self._longest_written)
+
+    def count_uses(self) -> None:
+        """Narrow the bound for a dictionary of mostly distinct values, without decompressing it.
+
+        Writers begin a column of texts with one, which is then much of its bytes.
+        """
+        entries = self._dictionary
+        if not entries or self._referring > min(2 * entries.details[_VALUES], _MOST_INDICES):
+            return
+        with suppress(LookupError, ValueError, struct.error):  # pyarrow will report any damage.
+            uses = 0
+            for page in self._indexed:
+                if (data := self._after_levels(page)) is None:
+                    return
+                uses += _most_uses(data, page.details[_VALUES])
+            self._all_referred = uses * entries.size
 
     def look_closer(self, allowed: int) -> None:
         """Narrow the bounds. They stay as they are for a page that only pyarrow can decompress."""
@@ -176,6 +201,28 @@ class ColumnChunk:
             return None
 
 
+def _most_uses(data: memoryview, left: int) -> int:
+    """At least how often the commonest occurs, among up to `left` dictionary indices."""
+    width, reader, packed, repeated = data[0], ThriftReader(data), bytearray(), 0
+    reader.at = 1
+    while left > 0 and reader.at < len(data):
+        count, is_packed = divmod(reader.number(), 2)
+        if not (count and 0 < width <= 32):
+            raise ValueError("the indices are not in the usual runs")
+        if is_packed:  # in groups of eight
+            count = min(count, (left + 7) // 8)
+            packed += data[reader.at : reader.at + count * width]
+            reader.at, left = reader.at + count * width, left - 8 * count
+        else:
+            repeated += min(count, left)
+            reader.at, left = reader.at + (width + 7) // 8, left - count
+    if not packed:
+        return repeated
+    bits = np.unpackbits(np.frombuffer(packed, np.uint8), bitorder="little")
+    indices = np.einsum("ij,j", bits[: len(bits) // width * width].reshape(-1, width), 1 << np.arange(width))
+    return repeated + int(np.unique(indices, return_counts=True)[1].max(initial=0))
+
+
 def _sum_of_deltas(data: memoryview, most: int) -> int:
     """The sum of up to `most` lengths in the encoding DELTA_BINARY_PACKED, as prefixes have."""
     reader = ThriftReader(data)
@@ -220,20 +267,26 @@ def rows_at_once(chunks: list[ColumnChunk], rows: int, allowed: int, as_arrays: 
     if (size := sum(chunk.largest_page for chunk in chunks)) > allowed:
         raise OverLimit(f"a page of column {max(chunks, key=lambda chunk: chunk.largest_page).name!r}", size)
 
-    def fitting(step: int) -> int:
+    def fits(step: int) -> bool:
         # A batch grows by doubling, and the one before it may still be held.
-        while step > 1 and sum(chunk.most(step) for chunk in chunks) > allowed // 2:
-            step //= 2
-        return step
+        return sum(chunk.most(step) for chunk in chunks) <= allowed // 2
 
     decoded = sum(chunk.usual for chunk in chunks)
     most, size_at_once = (_ARRAY_ROWS, _ARRAY_BYTES) if as_arrays else (_BATCH_ROWS, _BATCH_BYTES)
-    usual = max(1, min(most, rows * size_at_once // max(1, decoded)))
-    if sum(chunk.most(max(1, usual // _SLOW_RATIO)) for chunk in chunks) > allowed // 2:
+    step = max(1, min(most, rows * size_at_once // max(1, decoded)))
+    is_slow, room = not fits(max(1, step // _SLOW_RATIO)), decoder_bytes(sys.maxsize)
+    # Without a bound on `room`, a `Skip` may go on after damage, and the step decides which rows it loses.
+    if room < sys.maxsize:
+        room = room if as_arrays else min(room, _SMALL_BATCH)
+        for chunk in () if fits(step) else chunks:
+            chunk.count_uses()
+    if is_slow and not fits(step):
         for chunk in chunks:
             chunk.look_closer(allowed)
     if (size := sum(chunk.most(1) for chunk in chunks)) > allowed:
         raise OverLimit(
             f"a row, with its column {max(chunks, key=lambda chunk: chunk.most(1)).name!r},", size
         )
-    return max(1, min(fitting(usual), rows * decoder_bytes(sys.maxsize) // max(1, decoded)))
+    while step > 1 and not fits(step):
+        step //= 2
+    return max(1, min(step, rows * room // max(1, decoded)))

@@ -13,6 +13,8 @@ from format_harness import archive, clean, entry, read
 from test_arrow_formats import parquet_of
 
 import asyncdata as ad
+from asyncdata.formats import parquet as parquet_format
+from asyncdata.formats.parquet_pages import ColumnChunk
 
 MIB = 1 << 20
 PROGRAM = """
@@ -188,6 +190,27 @@ def test_short_shared_prefixes_are_told_from_long_ones(compression, version):
     assert [row["v"] for row in clean(read(format, parquet(words, **options)))] == words
     outcome = read(format, parquet([["x" * 20_000] * 300], **options))
     assert "a row, with its column 'v." in outcome.spoilt[0][1]
+
+
+@pytest.mark.parametrize(("compression", "version"), [("none", "2.0"), ("snappy", "1.0"), ("zstd", "2.0")])
+@pytest.mark.parametrize("uses", ["once", "in a run", "scattered"])
+def test_distinct_texts_are_told_from_a_repeated_one(tmp_path, monkeypatch, compression, version, uses):
+    long, short = "x" * 20_000, [str(n) for n in range(300)]
+    texts = {
+        "once": [long, None, *short],
+        "in a run": [*short, None, *[long] * 200],
+        "scattered": [text for n in range(150) for text in (short[n], long)],
+    }[uses]
+    (tmp_path / "a.parquet").write_bytes(parquet(texts, compression=compression, data_page_version=version))
+    looks, sizes, look, batches = [], [], ColumnChunk.look_closer, parquet_format._batches
+    monkeypatch.setattr(ColumnChunk, "look_closer", lambda *args: looks.append(look(*args)))
+    monkeypatch.setattr(
+        parquet_format, "_batches", lambda *args: (sizes.append(b.nbytes) or b for b in batches(*args))
+    )
+    rows = ad.read(tmp_path / "a.parquet", ad.Parquet(max_decoded_bytes=350_000))
+    assert [row["v"] for row in rows] == texts
+    assert max(sizes) < 350_000
+    assert (not looks and len(sizes) == 1) == (uses == "once")
 
 
 def test_many_integers_are_decoded_in_parts():
