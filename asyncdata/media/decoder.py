@@ -2,13 +2,15 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any, ClassVar
 
 from numpy.typing import NDArray
 
+from asyncdata.errors import FormatError, brief
 from asyncdata.media.pillow import is_image
+from asyncdata.storage import Blob, File
 
 Draw = Callable[[], float]
 """Gives uniform numbers in [0, 1)."""
@@ -60,6 +62,11 @@ class MediaDecoder(ABC):
         """The array of a whole file. `out` is its place in a batch, and is only given with a `shape`."""
 
     def __call__(self, data: bytes) -> NDArray[Any]:
+        if isinstance(data, Blob | File | Mapping | list | str):
+            raise TypeError(
+                f"{self!r} takes a file's bytes, not a {type(data).__name__}. Give it to asyncdata.decode, "
+                f"which finds the files in a sample: decode({type(self).__name__.lower()}={self!r})."
+            )
         return self.decode(data)
 
     def __repr__(self) -> str:
@@ -72,6 +79,11 @@ class MediaDecoder(ABC):
 
     def _other_cell(self, cell: dict[str, Any], draw: Draw | None) -> Any:
         """What becomes of a cell of the Hub's that is not just a file's bytes and path."""
+        if "bytes" in cell:  # A dict of a path alone need not stand for a file.
+            raise FormatError(
+                f"its cell has no bytes, only the path {brief(cell.get('path'))}. "
+                "Fetch that file first, and decode its bytes"
+            )
         return cell
 
     def _no_draw(self) -> Draw:

@@ -51,6 +51,8 @@ def decode(**by_extension: Any) -> Stage[Any, Any]:
     for extension, decoder in by_extension.items():
         if decoder is not None:
             checks.function(f"decode's {extension}", decoder)
+        if isinstance(decoder, type) and issubclass(decoder, MediaDecoder):
+            raise TypeError(f"decode's {extension} must be {decoder.__name__}(...), not the class itself.")
     decoders = Decoders({name.lower(): fn for name, fn in by_extension.items()})
     if options.get("resource") and not decoders.own:
         raise TypeError("decode's resource is for functions of your own, and it has been given none.")

@@ -72,7 +72,7 @@ class Decoders:
             if isinstance(item, File):
                 if key := self._file_key(name := _file_name(item), item):
                     return self._decode(name, key, item, seed, row)
-                raise TypeError(f"decode has no Video for {brief(item)}. For other files, put fetch first.")
+                raise TypeError(f"{brief(item)} has no bytes yet, and no Video takes it: put fetch first.")
             raise TypeError(f"decode needs a dict or a Blob, not {brief(item)}.")
         decoded = dict(item)
         for name, value in item.items():
@@ -80,22 +80,31 @@ class Decoders:
                 decoded[name] = self._decode(name, self._key(name), value, seed, row)
             elif type(value) is dict:
                 decoded[name] = self._cell(name, value, seed, row)
-            elif type(value) is list and value and (_is_cell(value[0]) or self._other_key(name, value[0])):
-                decoded[name] = [self._cell(name, cell, seed, None) for cell in value]
             elif type(value) is File:
                 decoded[name] = self._file(name, value, seed, row)
-            elif type(value) is list and value and type(value[0]) is File:
-                decoded[name] = [self._file(name, file, seed, None) for file in value]
+            elif type(value) is list:
+                decoded[name] = self._list(name, value, seed)
         return decoded
+
+    def _list(self, name: Any, values: list[Any], seed: Seed | None) -> list[Any]:
+        first = _first(values)
+        if type(first) is File:
+            return [self._file(name, file, seed, None) for file in values]
+        if _is_cell(first) or self._other_key(name, first):
+            return [self._cell(name, cell, seed, None) for cell in values]
+        # No default applies: a list of bytes is as often one of tokens or ids, as in a TFRecord.
+        if isinstance(first, bytes) and (key := self._key(name)) in self.given:
+            return [self._decode(name, key, v, seed, None) if isinstance(v, bytes) else v for v in values]
+        return values
 
     def files(self, item: Any) -> Iterator[tuple[Any, str | None]]:
         """The name of each of an item's files, and the key of its decoder."""
         if isinstance(item, Blob):
             yield (name := _file_name(item)), self._key(name)
         for name, value in item.items() if isinstance(item, Mapping) else ():
-            if isinstance(value, bytes):
+            if isinstance(cell := _first(value) if type(value) is list else value, bytes):
                 yield name, self._key(name)
-            elif _is_cell(cell := value[0] if type(value) is list and value else value):
+            elif _is_cell(cell):
                 yield name, self._cell_key(name, cell)
             elif key := self._other_key(name, cell):
                 yield name, key
@@ -132,7 +141,7 @@ class Decoders:
     def _cell_key(self, name: Any, cell: dict[str, Any]) -> str | None:
         if (whole := str(name).lower()) in self.given:
             return whole
-        if key := self._key(str(cell["path"]).rpartition(".")[2]):
+        if key := self._key(str(cell.get("path")).rpartition(".")[2]):
             return key
         kind = kind_of(cell["bytes"])
         return kind if kind in self.given or kind in _DEFAULTS else None
@@ -188,5 +197,13 @@ def _file_name(file: Blob | File) -> str:
     return unsigned(file.url).removesuffix("?...").rpartition("/")[2]
 
 
+def _first(values: list[Any]) -> Any:
+    """What stands for a list. A table's may begin with nulls."""
+    for value in values:
+        if value is not None:
+            return value
+    return None
+
+
 def _is_cell(value: Any) -> bool:
-    return type(value) is dict and value.keys() == _CELL and isinstance(value["bytes"], bytes)
+    return type(value) is dict and isinstance(value.get("bytes"), bytes) and value.keys() <= _CELL

@@ -148,6 +148,27 @@ def test_a_plain_decode_turns_photos_upright_and_decodes_the_hubs_cells():
     assert (found["audio"], found["image"]) == (4, row["image"])
 
 
+def test_lists_of_bytes_and_cells_without_a_path_are_decoded():
+    cell, tiny = {"bytes": PHOTOS[0]}, ad.Image(4)
+    row = {"views.jpg": [None, PHOTOS[0]], "cell": cell, "cells": [None, cell], "txt": [b"a"], "ids": [b"ab"]}
+    [found] = ad.items([row]) | ad.decode(image=tiny, ids=len)
+    assert found["views.jpg"][1].shape == found["cell"].shape == found["cells"][1].shape == (4, 4, 3)
+    assert (found["views.jpg"][0], found["cells"][0], found["txt"], found["ids"]) == (None, None, [b"a"], [2])
+    with pytest.raises(ad.Error, match="stay bytes: 'views'"):
+        list(ad.items([{"views": [PHOTOS[0]]}]) | ad.decode(image=tiny))
+    with pytest.raises(ad.FormatError, match=r"'image'.*only the path 'a\.jpg'"):
+        list(ad.items([{"image": {"bytes": None, "path": "a.jpg"}}]) | ad.decode(image=tiny))
+
+
+def test_a_misplaced_media_decoder_is_told_where_it_belongs(tmp_path):
+    (tmp_path / "a.mp4").write_bytes(b"x")
+    for source in ad.files(tmp_path), ad.files(tmp_path) | ad.fetch(), ad.items([{"mp4": b"x"}]):
+        with pytest.raises(TypeError, match=r"decode\(video=Video\(2\)\)"):
+            list(source | ad.map(ad.Video(2)))
+    with pytest.raises(TypeError, match="not the class itself"):
+        ad.decode(image=ad.Image)
+
+
 @pytest.mark.parametrize("count", [1, 5000])
 def test_a_decoder_that_matches_nothing_is_refused_before_the_first_sample(count):
     samples = ad.stream([{"pcm": b"x", "cls": b"1"}] * count)
