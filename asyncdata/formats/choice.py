@@ -89,6 +89,8 @@ def format_for(url: str, format: Format | None) -> Format:
             raise FormatError(
                 f"{redact(url)}: cannot tell the format from the name (known extensions: {known}, "
                 f"and a compression after any). Pass format= with one of {_CHOICES}, or leave this file out."
+                + " For token ids, pass format=asyncdata.Tokens(dtype, length)."
+                * (extension == "bin")
             )
         format = _NAMES[EXTENSIONS[extension]]
     # The user's own code gets the archive itself.

@@ -14,6 +14,7 @@ from asyncdata.pipeline.mapper import Mapper
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Operator, Part
 from asyncdata.runtime.metrics import Meter, Stopwatch, TraceEvent
+from asyncdata.sources.records import Records
 
 _NEGLIGIBLE = 0.05
 _WIDEST_NAME = 48
@@ -224,9 +225,11 @@ def _advice(stage: Operator, workers: int) -> str:
     """What to do if this stage is the bottleneck."""
     more_workers = f"raise Loader(workers=) from {workers}"
     more_lanes = "spread it over Loader(workers=) with as many lanes for each rank"
+    store = "for a slow store raise Loader(memory=) or set Transfer(cache_dir=)"
     if stage.name in ("read", "dataset"):
-        store = "for a slow store raise Loader(memory=) or set Transfer(cache_dir=)"
         return f"{store}, and for slow parsing {more_lanes}"
+    if stage.name == "items" and isinstance(getattr(stage, "data", None), Records):  # It has no concurrency.
+        return f"{store}, or take fewer requests with read(shuffle=True) | shuffle(...)"
     if stage.name == "fetch":
         return "raise its concurrency, or set Transfer(cache_dir=)"
     if getattr(stage, "elastic", False):

@@ -117,7 +117,7 @@ def node_of(pipeline: Pipeline[Any]) -> Node:
     if not isinstance(pipeline, Pipeline):
         raise TypeError(
             f"Expected a pipeline, not {brief(pipeline)}. "
-            "Start one with a source: asyncdata.read, files, items or stream."
+            "Start one with a source: asyncdata.read, dataset, files, stream, or items, as for a Records."
         )
     return pipeline._node
 

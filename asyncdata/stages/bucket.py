@@ -16,7 +16,7 @@ from asyncdata.pipeline.upstream import Upstream, at
 from asyncdata.runtime.functions import around
 from asyncdata.stages.batch import Gathering
 from asyncdata.stages.map import Measure, Resource, check_resource
-from asyncdata.stages.row_fields import token_count
+from asyncdata.stages.row_fields import MissingField, token_count
 
 
 def bucket(
@@ -44,8 +44,15 @@ def bucket(
         "bucket's max_tokens", max_tokens
     )
     whole = _Bucket(max_tokens, length, checks.whole("bucket's buffer", buffer), bool(padded))
-    measure = around(token_count if length is len else length, None, partial(_fitting, max_tokens))
+    measure = around(_token_count if length is len else length, None, partial(_fitting, max_tokens))
     return Gathering(Measure(measure, resource=resource, whole=whole), whole)
+
+
+def _token_count(item: Any) -> int:
+    try:
+        return token_count(item)
+    except MissingField as error:
+        raise MissingField(f"{error} Give bucket a length= that measures a row.") from None
 
 
 def _is_float(value: Any) -> bool:
@@ -54,6 +61,8 @@ def _is_float(value: Any) -> bool:
 
 
 def _fitting(max_tokens: float, item: Any, length: Any) -> float:
+    if getattr(length, "shape", None) == ():  # As a tensor's sum is.
+        length = length.item()
     count = float(length) if _is_float(length) else checks.whole("An item's length", length, least=0)
     if not count >= 0:
         raise ValueError(f"An item's length must be at least 0, not {count}.")

@@ -70,7 +70,10 @@ def write(
         StorageError: The store or the disk refused.
     """
     if isinstance(pipeline, str | bytes | Mapping) or not isinstance(pipeline, Iterable):
-        raise TypeError(f"write needs a pipeline or another iterable of samples, not {brief(pipeline)}.")
+        hint = " Wrap it in asyncdata.stream(...)." * hasattr(pipeline, "__aiter__")
+        raise TypeError(
+            f"write needs a pipeline or another iterable of samples, not {brief(pipeline)}.{hint}"
+        )
     if isinstance(pipeline, Pipeline) and node_of(pipeline).endless:
         raise ValueError("write needs a pipeline that ends. Add asyncdata.take(n).")
     for name, flag in ("overwrite", overwrite), ("resume", resume):

@@ -16,7 +16,7 @@ RANKS = Path(__file__).with_name("saved_states") / "ranks-2"
 
 
 def cases(folder):
-    """By name: the pipeline, the loader's options, the world size, and each rank's batches before the state."""
+    """By name: the pipeline, the loader's options, the world size, and how many batches each rank took."""
     tars = ad.items(ad.Records(folder / "*.tar", index=folder / "indexes"), shuffle=True)
     records = tars | ad.map(lambda sample: int(sample["cls"]))
     lines = ad.read(folder / "*.jsonl", shuffle=True, block_size=90, interleave=3)
@@ -42,7 +42,8 @@ def record(pipeline, options, size, taken):
     for rank in range(size):
         with ad.Loader(pipeline, seed=7, rank=rank, world_size=size, **options) as loader:
             loader.set_epoch(1)
-            assert len(list(islice(batches := iter(loader), taken))) == taken
+            batches = iter(loader)
+            assert len(list(islice(batches, taken))) == taken
             local.append(loader.state_dict())
             rest.append(as_json(batches))
     assert json.loads(local[0]["asyncdata"])["version"] == 2

@@ -9,6 +9,8 @@ import torch
 from samples import jsonl_of
 
 import asyncdata as ad
+from asyncdata.loader.stats import _advice
+from asyncdata.pipeline.pipeline import node_of
 
 
 def slow(item):
@@ -20,6 +22,12 @@ def stats_after(pipeline, **options):
     with ad.Loader(pipeline, **options) as loader:
         list(loader)
     return loader.stats()
+
+
+def test_records_are_not_told_to_raise_a_concurrency_that_they_lack(tmp_path):
+    source, *_ = node_of(ad.items(ad.Records(tmp_path / "a.jsonl"))).operators()
+    assert "Loader(memory=)" in _advice(source, 0)
+    assert "concurrency" not in _advice(source, 0)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

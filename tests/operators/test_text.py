@@ -179,6 +179,12 @@ def test_bucket_keeps_within_its_budget():
         list(items | ad.bucket(3))
 
 
+def test_bucket_takes_tensors_as_lengths_and_asks_for_a_length():
+    assert list(ad.items([0.5, 1, 0.25]) | ad.bucket(1.0, length=torch.tensor)) == [[0.25, 0.5], [1]]
+    with pytest.raises(KeyError, match="Give bucket a length="):
+        list(ad.items([{"audio": [0.0]}]) | ad.bucket(9))
+
+
 def test_pad_collate_pads_a_bucket():
     rows = ad.items([{"input_ids": [1, 2, 3], "id": 0}, {"input_ids": [4], "id": 1}])
     [batch] = rows | ad.bucket(6) | ad.collate(partial(ad.pad_collate, pad=9))
