@@ -297,6 +297,7 @@ class Run:
         lanes, hosts, is_whole = len(dealer.mine), len(dealer.mine), dealer.world_size == 1
         if cut and plan:
             lanes, hosts, is_whole = 1 if cut.counted else len(plan.mine), 1, knows_all(cut, plan)
+        pace = self.node.pace(self.settings.prefetch)
         ctx = RunContext(
             state.seed,
             0 if self.settings.steps_per_epoch else state.epoch,
@@ -307,7 +308,8 @@ class Run:
             audit=audit.tag if exchanges and not self.ranks.copied else None,
             memory=self.node.share((self.settings.memory - self._exchange_memory) // lanes),
             processes=max(1, processes(self.node, self.settings.workers, hosts)),
-            pace=self.node.pace(self.settings.prefetch),
+            recurs=pace is Pace.FREE and not self.settings.steps_per_epoch,
+            pace=pace,
             resources=resources,
             meters=self.stopwatch.meters,
             infos=infos,

@@ -106,6 +106,8 @@ class RunContext(Context):
     """Chunks must say which records went into each item."""
     dry: bool = False
     """Only the positions of the lane's outputs are wanted."""
+    recurs: bool = False
+    """The stage may run again in the next epoch, and may fetch bytes for that."""
     memory: int = DEFAULT_MEMORY
     """The bytes that one stage may read ahead in this lane."""
     processes: int = 1

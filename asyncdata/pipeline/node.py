@@ -66,7 +66,8 @@ class Node:
 
     def input_context(self, ctx: RunContext) -> RunContext:
         replayed = ctx.replayed or self.operator.kind.replays
-        return replace(ctx, replayed=replayed, demand=self.operator.demand(ctx))
+        recurs = ctx.recurs and not self.operator.keeps_input
+        return replace(ctx, replayed=replayed, recurs=recurs, demand=self.operator.demand(ctx))
 
     def upstreams(self, ctx: RunContext, origin: StartPosition) -> list[Upstream]:
         """Its inputs, each ready to open at its part of `origin`."""

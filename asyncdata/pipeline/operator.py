@@ -66,6 +66,8 @@ class Operator:
     """One step of a pipeline. `name`, `kind` and `run` are required."""
 
     name: ClassVar[str]
+    keeps_input: ClassVar[bool] = False
+    """Whether later epochs do without its input."""
 
     @property
     def kind(self) -> Kind:

@@ -17,7 +17,7 @@ from asyncdata.sources.file_reader import FileReader
 from asyncdata.sources.parsers import Parsers
 from asyncdata.sources.span_meter import SpanMeter
 
-_UPCOMING = 48
+UPCOMING = 48
 """How many files may be fetched ahead of the open ones, if they are small enough to fit."""
 
 
@@ -165,7 +165,7 @@ class Interleave:
 
     def _look_ahead(self) -> None:
         upcoming = self._upcoming
-        for span in range(self._opened + len(upcoming), min(self._opened + _UPCOMING, self._spans)):
+        for span in range(self._opened + len(upcoming), min(self._opened + UPCOMING, self._spans)):
             upcoming.append(self._reader(span, None))
         self._on_opened()
         for slot in self._slots:

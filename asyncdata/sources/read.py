@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import aclosing
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -26,7 +27,8 @@ from asyncdata.sources.blocks import BlockOpener, BlockTables
 from asyncdata.sources.file_reader import FetchingSource, FileReader
 from asyncdata.sources.file_share import FileShare
 from asyncdata.sources.files import FileSource, Urls, check_access
-from asyncdata.sources.interleave import Interleave
+from asyncdata.sources.head_start import HeadStart, is_users
+from asyncdata.sources.interleave import UPCOMING, Interleave
 from asyncdata.sources.kept_files import KeptRead, KeptSource, keep_bytes
 from asyncdata.sources.kept_records import BytesSource
 from asyncdata.sources.layout_checks import check_layouts
@@ -170,13 +172,42 @@ class Read(FileSource, Downloader):
         return self._fetched(ctx, state)
 
     async def _fetched(self, ctx: RunContext, state: Json) -> Chunks:
-        listing = self.listing(ctx)
         # Half of the memory is left for the records that the bytes turn into.
         ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, self._width, ctx.meter)
-        blanks = self._blanks(ctx)
+        count, open = await self._spans(ctx, ahead)
+        budget = ErrorBudget(ctx, self, self.on_error)
+        parsers = Parsers(ctx, min(self._width, count), self.on_error)
+        meter = SpanMeter(ctx, self, from_start=state is None)
+        turns = Interleave(count, self._width, state, open, ahead.top_up, parsers, budget, meter)
+        recurs = ctx.recurs and not (ctx.rounds or ctx.dry or is_users(self.format))
+        head_start = await HeadStart.of(ctx, self) if recurs else None
+        async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
+            if head_start:
+                await head_start.hand_over(ahead, state is None and self._reading(ctx))
+            async for chunk in chunks:
+                if self.shuffle:
+                    chunk.after = partial(_with_count, count, chunk.after)
+                yield chunk
+        budget.finish(whole=state is None)
+        if head_start:
+            following = replace(ctx, epoch=ctx.epoch + 1)
+            await head_start.fetch(ahead, self._reading(following), partial(self._open_first, following))
 
+    def _reading(self, ctx: RunContext) -> object:
+        """What decides a lane's first bytes."""
+        return self.storage(ctx.resources), self.listing(ctx), ctx.memory, self.random and ctx.key("order")
+
+    async def _open_first(self, ctx: RunContext, ahead: ReadAhead) -> None:
+        """As an `Interleave` would. A reader that is not started asks for its bytes, and parses none."""
+        count, open = await self._spans(ctx, ahead)
+        for place in range(min(count, self._width + UPCOMING)):
+            open(place, None)
+
+    async def _spans(self, ctx: RunContext, ahead: ReadAhead) -> tuple[int, Callable[[int, Json], FileReader]]:
+        """How many the lane has, and what opens one at a mark."""
+        listing = self.listing(ctx)
         spans = await self._blocks(ctx) if self.shuffle else self._share(ctx)
-        opener = BlockOpener(ctx, ahead, blanks, listing.summary()["bytes"])
+        opener = BlockOpener(ctx, ahead, self._blanks(ctx), listing.summary()["bytes"])
 
         @lru_cache(_FILES_KEPT)
         def look_up(number: int) -> tuple[File, Format]:
@@ -189,16 +220,7 @@ class Read(FileSource, Downloader):
             block = span if isinstance(span, Block) else Block(span.file, None, span.part)
             return opener.open(file, block, format, mark)
 
-        budget = ErrorBudget(ctx, self, self.on_error)
-        parsers = Parsers(ctx, min(self._width, len(spans)), self.on_error)
-        meter = SpanMeter(ctx, self, from_start=state is None)
-        turns = Interleave(len(spans), self._width, state, open, ahead.top_up, parsers, budget, meter)
-        async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
-            async for chunk in chunks:
-                if self.shuffle:
-                    chunk.after = partial(_with_count, len(spans), chunk.after)
-                yield chunk
-        budget.finish(whole=state is None)
+        return len(spans), open
 
     async def supply(self, ctx: RunContext) -> Supply | None:
         listing = self.listing(ctx)

@@ -35,6 +35,7 @@ class _Cache(Operator):
 
     name = "cache"
     kind = Kind.TRANSPARENT
+    keeps_input = True
 
     def check(self, source: Node) -> None:
         if source.endless:

@@ -4,13 +4,14 @@ import asyncio
 import contextlib
 import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
+from functools import partial
 from itertools import islice
 from typing import Any
 
 from asyncdata.runtime.metrics import Meter, retrying
 from asyncdata.runtime.signals import Signal, running_loop, stop
-from asyncdata.storage.file import File
+from asyncdata.storage.file import File, is_local
 from asyncdata.storage.storage import Storage
 
 _FIRST_WINDOW = 16 << 20
@@ -65,8 +66,32 @@ class ReadAhead:
         self._held_for: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
         self._held = self._growth = 0
+        self._most = min(MOST_WINDOW, memory)
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
-        self._closed = self._is_woken = False
+        self._closed = self._is_woken = self._is_tentative = False
+        self._early: dict[tuple[File, float], _Range] = {}
+        """What was requested before the pass began, by file and offset, until a stream asks for it."""
+        self.received = 0
+
+    def tentative(self, most: int) -> "ReadAhead":
+        """One that fetches up to `most` bytes for a pass that may never be run. See `take_over`."""
+        ahead = ReadAhead(self._storage.tentative(), self._memory, self._width, Meter())
+        ahead._is_tentative, ahead._most, ahead._growth = True, min(most, self._most), most
+        return ahead
+
+    def take_over(self, early: "ReadAhead") -> None:
+        """Use the ranges that a tentative one has requested, and begin with a window that holds them."""
+        for stream in early._streams:
+            offset = stream.start
+            for part in stream.ranges:
+                self._early[stream.file, offset] = part
+                offset += part.size
+        for task in early._tasks:
+            self._own(task)
+        self._held, self._used = early._held, early._held // 2
+        early._closed = True
+        early._streams.clear()
+        early._unrequested.clear()
 
     @property
     def file_share(self) -> int:
@@ -74,10 +99,14 @@ class ReadAhead:
         return self._memory // (self._width + 1)
 
     def add(self, stream: RangeStream, urgent: bool = False) -> None:
-        if self._closed or stream.closed:
+        if self._closed or stream.closed or (self._is_tentative and not _is_worth_keeping(stream.file)):
             self.drop(stream)
             return
         self._streams.add(stream)
+        while self._early and (early := self._early.pop((stream.file, stream.requested), None)):
+            self._held -= early.size
+            if stream.requested + early.size <= (stream.end or 0):
+                self._request(stream, early)
         if stream.unrequested:
             streams = self._unrequested.setdefault(stream.file.url, deque())
             streams.insert(0 if urgent else len(streams), stream)
@@ -111,6 +140,7 @@ class ReadAhead:
 
     async def aclose(self) -> None:
         self._closed = True
+        self._early.clear()
         for stream in list(self._streams):
             self.drop(stream)
         await stop(self._tasks)
@@ -168,7 +198,7 @@ class ReadAhead:
             fn(*args)
 
     def _window(self) -> int:
-        return min(_FIRST_WINDOW + self._growth, MOST_WINDOW, self._memory)
+        return min(_FIRST_WINDOW + self._growth, self._most)
 
     def _range_size(self) -> int:
         ranges = max(_RANGES_PER_WINDOW, self._width)  # Each open file gets one, whatever the window holds.
@@ -184,6 +214,8 @@ class ReadAhead:
         if not stream.closed:
             self._hold(stream, -size)
             self._growth += 2 * size if was_late else size // 16
+            while self._early:  # The first files have been opened, so nothing will ask for the rest.
+                self._held -= self._early.popitem()[1].size
             self.top_up()
 
     def _hold(self, stream: RangeStream, size: int) -> None:
@@ -200,8 +232,8 @@ class ReadAhead:
             if not streams:
                 del self._unrequested[stream.file.url]
 
-    def _request(self, stream: RangeStream) -> None:
-        start, size = int(stream.requested), self._range_size()
+    def _request(self, stream: RangeStream, early: _Range | None = None) -> None:
+        start, size = int(stream.requested), early.size if early else self._range_size()
         if stream.file.size is None or stream.end is None:  # One request, which pauses when it is far ahead.
             end, stream.requested = stream.end, math.inf
         else:
@@ -211,18 +243,40 @@ class ReadAhead:
             self._withdraw(stream)
         self._hold(stream, size)
         part = _Range(size)
-        part.task = asyncio.create_task(self._fetch(stream, part, start, end))
-        self._tasks.add(part.task)
-        part.task.add_done_callback(self._tasks.discard)
+        part.task = asyncio.create_task(self._fetch(stream, part, start, end, early))
+        self._own(part.task)
         stream.ranges.append(part)
         stream.change.notify()
 
-    async def _fetch(self, stream: RangeStream, part: _Range, start: int, end: int | None) -> None:
+    def _own(self, task: asyncio.Task[None]) -> None:
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _read(
+        self, file: File, start: int, end: int | None, early: _Range
+    ) -> AsyncGenerator[memoryview, None]:
+        """An early range's bytes. If it has failed, the request is made again, and may then raise."""
+        if early.task:
+            await asyncio.wait([early.task])
+        if early.ended and not early.error:
+            while early.pieces:
+                yield early.pieces.popleft()
+            return
+        early.pieces.clear()
+        async with contextlib.aclosing(self._storage.read(file, start, end)) as pieces:
+            async for piece in pieces:
+                yield piece
+
+    async def _fetch(
+        self, stream: RangeStream, part: _Range, start: int, end: int | None, early: _Range | None
+    ) -> None:
         retrying.set(self._meter)
+        read = partial(self._read, early=early) if early else self._storage.read
         try:
-            async with contextlib.aclosing(self._storage.read(stream.file, start, end)) as pieces:
+            async with contextlib.aclosing(read(stream.file, start, end)) as pieces:
                 async for piece in pieces:
                     self._meter.bytes += len(piece)
+                    self.received += len(piece)
                     part.pieces.append(piece)
                     stream.change.notify()
                     if stream.file.size is None:
@@ -235,3 +289,8 @@ class ReadAhead:
         finally:
             part.ended, part.task = True, None
             stream.change.notify()
+
+
+def _is_worth_keeping(file: File) -> bool:
+    """Without a version, a change would not show. A local file has no wait to save."""
+    return file.version is not None and file.size is not None and not is_local(file.url)

@@ -243,13 +243,14 @@ class Watchdog:
         self._open: dict[int, tuple[float, str, str, int]] = {}
         self._count = 0
         self._quiet_until = 0.0
+        self._closed = False
         self._timer: asyncio.TimerHandle | None = None
 
     def begin(self, verb: str, url: str, at: int = 0) -> int:
         """Note a wait, and give the ticket that ends it."""
         self._count += 1
         self._open[self._count] = monotonic(), verb, url, at
-        if self._timer is None:
+        if self._timer is None and not self._closed:
             self._watch()
         return self._count
 
@@ -275,6 +276,8 @@ class Watchdog:
         return progress
 
     def close(self) -> None:
+        """It says no more of any wait."""
+        self._closed = True
         if self._timer:
             self._timer.cancel()
 

@@ -1,6 +1,7 @@
 """Listing and reading through any back end, with retries and pinned versions."""
 
 import asyncio
+import copy
 import hashlib
 import os
 import re
@@ -77,6 +78,7 @@ class Storage:
         self._throttles: dict[str, Throttle] = {}
         self._watchdog = Watchdog()
         self._kept: dict[tuple[str, str | None], bytes] = {}
+        self._is_tentative = False
 
     @classmethod
     def of(
@@ -95,6 +97,13 @@ class Storage:
         connections = resources.shared(Connections, Connections)
         known.append(storage := cls(access, DiskCache.of(resources, access.transfer), connections))
         resources.on_close(storage._aclose)
+        return storage
+
+    def tentative(self) -> "Storage":
+        """For bytes that may never be wanted: it tries each request once, and logs no wait or fault."""
+        storage = copy.copy(self)
+        storage._is_tentative, storage._watchdog = True, Watchdog()
+        storage._watchdog.close()
         return storage
 
     async def get(self, file: File | str) -> bytes:
@@ -325,6 +334,9 @@ class Storage:
         if isinstance(error, ImportError):  # It says what to install.
             raise error
         fault, origin = _diagnose(error, backend), origin_of(file.url)
+        if self._is_tentative:
+            self._heed(fault, backend, file.url)
+            raise StorageError(self._explain(fault, file, verb, at)) from None
         if self._backends.adapt(file.url, backend, fault):
             return
         self._heed(fault, backend, file.url)
