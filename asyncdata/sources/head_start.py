@@ -5,14 +5,11 @@ Only bytes are kept, by file, version and offset. So no record depends on the gu
 
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import replace
 
 from asyncdata.formats import Format
 from asyncdata.formats.base import is_built_in
 from asyncdata.pipeline.context import RunContext
 from asyncdata.pipeline.operator import Operator
-from asyncdata.runtime.metrics import Meter
-from asyncdata.storage import Listing, Storage
 from asyncdata.storage.read_ahead import ReadAhead
 
 _ONE_IN = 8

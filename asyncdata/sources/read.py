@@ -203,7 +203,9 @@ class Read(FileSource, Downloader):
         for place in range(min(count, self._width + UPCOMING)):
             open(place, None)
 
-    async def _spans(self, ctx: RunContext, ahead: ReadAhead) -> tuple[int, Callable[[int, Json], FileReader]]:
+    async def _spans(
+        self, ctx: RunContext, ahead: ReadAhead
+    ) -> tuple[int, Callable[[int, Json], FileReader]]:
         """How many the lane has, and what opens one at a mark."""
         listing = self.listing(ctx)
         spans = await self._blocks(ctx) if self.shuffle else self._share(ctx)

@@ -80,7 +80,10 @@ class ReadAhead:
         return ahead
 
     def take_over(self, early: "ReadAhead") -> None:
-        """Use the ranges that a tentative one has requested, and begin with a window that holds them."""
+        """Use the ranges that a tentative one has requested.
+
+        The window still begins small, so that new downloads do not slow the parsing of those.
+        """
         for stream in early._streams:
             offset = stream.start
             for part in stream.ranges:
@@ -88,7 +91,7 @@ class ReadAhead:
                 offset += part.size
         for task in early._tasks:
             self._own(task)
-        self._held, self._used = early._held, early._held // 2
+        self._held = early._held
         early._closed = True
         early._streams.clear()
         early._unrequested.clear()

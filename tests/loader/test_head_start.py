@@ -122,7 +122,9 @@ def test_it_stays_within_memory(site, early, generous):
 
 
 @pytest.mark.quick_cases(2)
-@pytest.mark.parametrize("case", ["plain", "prefetch=0", "live", "cache", "repeat", "own format", "no version"])
+@pytest.mark.parametrize(
+    "case", ["plain", "prefetch=0", "live", "cache", "repeat", "own format", "no version"]
+)
 def test_who_fetches_nothing_early(site, web_server, early, generous, case):
     class Own(Jsonl):
         pass
@@ -178,7 +180,7 @@ def test_a_replaced_file_is_given_as_listed_or_raises(site, early):
         for number in range(FILES):
             site.put(f"{number:02}.jsonl", shard(number, "new"))
         words = []
-        with pytest.raises(StorageError, match="replaced|changed"):
+        with pytest.raises(StorageError, match=r"replaced|changed"):
             words.extend(row["word"] for row in loader)
         assert set(words) == {"old"}
 
