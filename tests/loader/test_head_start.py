@@ -16,7 +16,7 @@ import asyncdata as ad
 from asyncdata.errors import StorageError
 from asyncdata.formats import Jsonl
 from asyncdata.sources import head_start
-from asyncdata.storage import retry
+from asyncdata.storage import Storage, retry
 from asyncdata.storage.read_ahead import ReadAhead
 
 FILES, ROWS = 16, 4
@@ -84,7 +84,7 @@ def usual(pipeline, epoch, **options):
         return ids(loader)
 
 
-@pytest.mark.quick_cases(2)
+@pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("lanes", [1, 2])
 @pytest.mark.parametrize("order", ORDERS)
 def test_an_epoch_begins_without_the_server(site, early, generous, order, lanes):
@@ -98,6 +98,20 @@ def test_an_epoch_begins_without_the_server(site, early, generous, order, lanes)
             site.delete(f"{number:02}.jsonl")
         rows = iter(loader)
         assert ids(next(rows) for _ in range(8)) == expected[:8]
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("options", [{}, {"global_batch": 4, "lanes": 1}])
+def test_blocks_of_larger_data_are_at_hand_too(site, early, generous, monkeypatch, options):
+    urls = [site.put(f"{n}.txt", b"".join(b"%0999d\n" % (n * 256 + i) for i in range(256))) for n in range(4)]
+    pipeline = ad.read(urls, shuffle=True, block_size="64KiB") | ad.batch(4)
+    with ad.Loader(pipeline, memory="4MiB", **options) as loader:
+        list(loader)
+        early.settle()
+        assert size(ranges(site)) > 2_000_000
+        monkeypatch.setattr(head_start, "_ONE_IN", 1 << 60)
+        assert sorted(int(line) for batch in loader for line in batch) == list(range(1024))
+        assert not ranges(site)
 
 
 @pytest.mark.quick_cases(1)
@@ -213,7 +227,12 @@ def test_a_failure_is_silent_and_tried_again_in_its_pass(faulty_s3, early, caplo
 @pytest.mark.anyio
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("how", ["closed", "dropped"])
-async def test_the_loaders_end_cancels_it(site, early, how):
+async def test_the_loaders_end_cancels_it(site, early, how, monkeypatch):
+    class Silent:
+        async def read(self, *arguments):
+            yield await asyncio.Event().wait()
+
+    monkeypatch.setattr(Storage, "tentative", lambda self: Silent())
     before, threads = asyncio.all_tasks(), set(threading.enumerate())
     loader = ad.Loader(ad.read(fill(site)))
     assert len([row async for row in loader]) == FILES * ROWS
