@@ -1,6 +1,6 @@
 """The first bytes of a lane's next epoch, which are fetched while the end of this one is still in use.
 
-Only bytes are kept, by file, version and offset. So no record depends on the guess at what comes next.
+Only bytes are kept, by file, version and range. So no record depends on the guess at what comes next.
 """
 
 from collections.abc import Awaitable, Callable

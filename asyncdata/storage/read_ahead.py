@@ -69,8 +69,8 @@ class ReadAhead:
         self._most = min(MOST_WINDOW, memory)
         self._calls: deque[tuple[Callable[..., None], tuple[Any, ...]]] = deque()
         self._closed = self._is_woken = self._is_tentative = False
-        self._early: dict[tuple[File, float], _Range] = {}
-        """What was requested before the pass began, by file and offset, until a stream asks for it."""
+        self._early: dict[tuple[File, int, int | None], deque[_Range]] = {}
+        """What was requested before the pass began, by file and edges, until such a stream asks for it."""
         self.received = 0
 
     def tentative(self, most: int) -> "ReadAhead":
@@ -84,14 +84,10 @@ class ReadAhead:
 
         The window still begins small, so that new downloads do not slow the parsing of those.
         """
-        for stream in early._streams:
-            offset = stream.start
-            for part in stream.ranges:
-                self._early[stream.file, offset] = part
-                offset += part.size
+        self._early = {(stream.file, stream.start, stream.end): stream.ranges for stream in early._streams}
+        self._held = sum(part.size for parts in self._early.values() for part in parts)
         for task in early._tasks:
             self._own(task)
-        self._held = early._held
         early._closed = True
         early._streams.clear()
         early._unrequested.clear()
@@ -106,9 +102,9 @@ class ReadAhead:
             self.drop(stream)
             return
         self._streams.add(stream)
-        while self._early and (early := self._early.pop((stream.file, stream.requested), None)):
-            self._held -= early.size
-            if stream.requested + early.size <= (stream.end or 0):
+        if self._early and stream.requested == stream.start:
+            for early in self._early.pop((stream.file, stream.start, stream.end), ()):
+                self._held -= early.size
                 self._request(stream, early)
         if stream.unrequested:
             streams = self._unrequested.setdefault(stream.file.url, deque())
@@ -218,7 +214,7 @@ class ReadAhead:
             self._hold(stream, -size)
             self._growth += 2 * size if was_late else size // 16
             while self._early:  # The first files have been opened, so nothing will ask for the rest.
-                self._held -= self._early.popitem()[1].size
+                self._held -= sum(part.size for part in self._early.popitem()[1])
             self.top_up()
 
     def _hold(self, stream: RangeStream, size: int) -> None:

@@ -111,7 +111,7 @@ def test_blocks_of_larger_data_are_at_hand_too(site, early, generous, monkeypatc
         assert size(ranges(site)) > 2_000_000
         monkeypatch.setattr(head_start, "_ONE_IN", 1 << 60)
         assert sorted(int(line) for batch in loader for line in batch) == list(range(1024))
-        assert not ranges(site)
+        assert size(ranges(site)) <= 64 << 10  # The last range may not have fitted.
 
 
 @pytest.mark.quick_cases(1)
