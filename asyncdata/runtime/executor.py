@@ -5,7 +5,7 @@ import contextlib
 import inspect
 import threading
 from collections import deque
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from itertools import count
@@ -258,15 +258,19 @@ class Executor:
         """The steps are a chain of iterators, so an item passes them all before the next begins. What lies
         between steps stays small, and a call that blocks holds up no earlier item.
         """
-        indexes, results = range(task.first, task.stop), iter(items)
+        indexes = range(task.first, task.stop)
+        results: Iterable[Any] = items
         for number, step in enumerate(job.steps):
             results = (self._in_bulk if step.bulk else self._each)(job, task, number, indexes, results)
+        if type(results) is list:  # Reporting each would hand them over in many small chunks.
+            task.results += results
+            return
         for result in results:
             task.results.append(result)
             if job.watched and not job.report():
                 break
 
-    def _each(self, job: Job, task: Task, number: int, indexes: range, items: Iterator[Any]) -> Iterator[Any]:
+    def _each(self, job: Job, task: Task, number: int, indexes: range, items: Iterable[Any]) -> Iterator[Any]:
         fn, indexed = _singly(job.steps[number])
         # A long task is a quick one, so the time of its first few calls stands for all.
         left = len(indexes) if self._overlap else min(len(indexes), _SAMPLE)
@@ -289,8 +293,8 @@ class Executor:
             yield result
 
     def _in_bulk(
-        self, job: Job, task: Task, number: int, indexes: range, items: Iterator[Any]
-    ) -> Iterator[Any]:
+        self, job: Job, task: Task, number: int, indexes: range, items: Iterable[Any]
+    ) -> Iterable[Any]:
         """Make one call for a task. If that fails, single calls find the culprit."""
         step, inputs = job.steps[number], list(items)
         results: list[Any] = []
@@ -299,12 +303,9 @@ class Executor:
             with contextlib.suppress(BaseException):
                 results = step.fn(inputs, indexes[0]) if step.indexed else step.fn(inputs)
             self._leave(job, task, number, perf_counter() - start, last=len(results) == len(inputs))
-        if job.open:
-            yield from (
-                results
-                if len(results) == len(inputs)
-                else self._each(job, task, number, indexes, iter(inputs))
-            )
+        if not job.open:
+            return []
+        return results if len(results) == len(inputs) else self._each(job, task, number, indexes, inputs)
 
     def _enter(self, task: Task, number: int) -> float:
         """Wait until a step may be called, and return the time."""

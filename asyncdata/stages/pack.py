@@ -18,6 +18,7 @@ from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Kind, Operator, operator
 from asyncdata.pipeline.origins import flattened
 from asyncdata.pipeline.pipeline import Stage
+from asyncdata.pipeline.segment import Stateless
 from asyncdata.pipeline.upstream import Upstream, at, within_next
 from asyncdata.runtime.executor import Step
 from asyncdata.runtime.seeds import Seed
@@ -25,7 +26,7 @@ from asyncdata.sources.stream import Stream
 from asyncdata.stages.map import Measure, Prepare
 from asyncdata.stages.masks import IGNORED, labelled
 from asyncdata.stages.pack_whole import PackWhole, WholeDocuments
-from asyncdata.stages.row_fields import cut, joined
+from asyncdata.stages.row_fields import are_id_arrays, copied_rows, joined
 from asyncdata.stages.separators import (
     default_eos,
     gives_windows,
@@ -34,6 +35,7 @@ from asyncdata.stages.separators import (
     spares_chats,
     tokenizers_before,
 )
+from asyncdata.stages.tokenize import Tokenize
 
 _CHUNK_TOKENS = 1 << 19
 
@@ -90,16 +92,23 @@ def pack(
 @operator
 class _Documents(Prepare):
     spares_chats: bool = field(default=False, repr=False)
+    bulk: bool = field(default=False, repr=False)
+    """A task's inputs come all at once, so that none would wait for a slow call on a later one."""
 
     def following(self, source: Node) -> "_Documents":
         assert isinstance(self.whole, _Pack)
-        return replace(self, spares_chats=spares_chats(source, self.whole.eos))
+        before = source.operator
+        bulk = before.fn.has_vocabulary if isinstance(before, Tokenize) else not isinstance(before, Stateless)
+        return replace(self, spares_chats=spares_chats(source, self.whole.eos), bulk=bulk)
 
     def step(self, ctx: RunContext, seed: Callable[[int], Seed]) -> Step:
         fn = partial(self.fn, keep_padding=True) if ctx.all_tokens else self.fn
         if self.spares_chats:
             fn = partial(_unless_ended, fn)
-        return replace(self.step_of(fn, ctx, seed), concurrency=None)
+        if self.bulk:
+            assert isinstance(self.whole, _Pack)
+            fn = partial(_documents, fn, self.whole.mask is None)
+        return replace(self.step_of(fn, ctx, seed), concurrency=None, bulk=self.bulk)
 
 
 class _Masked(NamedTuple):
@@ -110,6 +119,10 @@ class _Masked(NamedTuple):
     """The places of the tokens that are not."""
     ended: bool = False
     """It needs no separator."""
+
+
+def _documents(document: Callable[[Any], Ints | _Masked], takes_ids: bool, items: list[Any]) -> list[Any]:
+    return items if takes_ids and are_id_arrays(items) else list(map(document, items))
 
 
 def _unless_ended(document: Callable[[Any], Ints | _Masked], item: Any) -> Ints | _Masked:
@@ -170,7 +183,7 @@ class _Pack(Operator):
                 text.start, delivered = _count_among(_ids(documents[0]), delivered), None
             log = source.origins
             text.add(documents, log and log.between(source.count - len(documents), source.count))
-            for chunk in self._blocks(text, source, torch, all_tokens):
+            for chunk in self._blocks(text, source, torch, all_tokens, ctx.demand.span):
                 yield chunk
             source.forget(source.count)
         left = text.end - text.start
@@ -185,25 +198,33 @@ class _Pack(Operator):
             yield source.output([block], at([source.count]), origins=origins)
 
     def _blocks(
-        self, text: "_TokenBuffer", source: Upstream, torch: Any, all_tokens: bool
+        self, text: "_TokenBuffer", source: Upstream, torch: Any, all_tokens: bool, span: int
     ) -> Iterator[Chunk]:
         while count := min((text.end - text.start) // self.length_, max(1, _CHUNK_TOKENS // self.length_)):
             origins = text.origins(count, self.length_)
             blocks, labels, starts, documents, offsets = text.take(count, self.length_)
             states = [[offset] for offset in offsets] if all_tokens else offsets
-            rows = self._rows(blocks, labels, starts, torch)
+            rows = self._rows(blocks, labels, starts, torch, span)
             yield source.output(rows, at(documents, states), within_next(at(documents, offsets)), origins)
 
-    def _rows(self, blocks: Ints, labels: Ints, starts: Ints, torch: Any) -> list[dict[str, Any]]:
-        fields = {"input_ids": blocks, "labels": labels}
+    def _rows(
+        self, blocks: Ints, labels: Ints, starts: Ints, torch: Any, span: int = 1
+    ) -> list[dict[str, Any]]:
+        """`span` blocks make a batch. Each tensor gets a storage of its own, so it is saved alone."""
+
+        def tensors(table: Ints) -> Iterator[Any]:
+            return map(torch.from_numpy, copied_rows(table, span))
+
+        pairs = zip(tensors(blocks), tensors(labels), strict=True)
+        rows = [{"input_ids": ids, "labels": own} for ids, own in pairs]
         if self.position_ids:
             places = np.arange(blocks.size)
             origins = places - places % self.length_
             origins[starts] = starts
-            fields["position_ids"] = (places - np.maximum.accumulate(origins)).reshape(blocks.shape)
-        edges = range(0, blocks.size + 1, self.length_)
-        columns = [map(torch.from_numpy, cut(table.ravel(), edges)) for table in fields.values()]
-        return [dict(zip(fields, row, strict=True)) for row in zip(*columns, strict=True)]
+            positions = (places - np.maximum.accumulate(origins)).reshape(blocks.shape)
+            for row, tensor in zip(rows, tensors(positions), strict=True):
+                row["position_ids"] = tensor
+        return rows
 
     def describe(self, replayed: bool) -> dict[str, Json]:
         described: dict[str, Json] = {"length": self.length_, "eos": self.eos, "tail": self.tail}

@@ -3,7 +3,6 @@
 import struct
 from collections.abc import Iterable, Mapping, Sized
 from contextlib import suppress
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -13,6 +12,8 @@ from asyncdata.errors import Error, brief
 from asyncdata.order.randomness import Ints
 
 _INT64 = np.dtype(np.int64)
+_WORTH_THE_GIL = 1 << 19
+"""A copy of so many bytes takes long enough to let other threads run. See `joined`."""
 
 
 class MissingField(Error, KeyError):
@@ -70,10 +71,15 @@ def id_array(ids: Any) -> Ints:
     return array.astype(np.int64, copy=False)
 
 
+def are_id_arrays(items: list[Any]) -> bool:
+    """Whether `id_array` would give each as it is."""
+    return all(type(item) is np.ndarray and item.dtype is _INT64 and item.ndim == 1 for item in items)
+
+
 def joined(arrays: Iterable[NDArray[Any]], dtype: DTypeLike = np.int64) -> NDArray[Any]:
     """Arrays of this type, end to end. The result is read-only.
 
-    This and `cut` copy through bytes, which keeps the GIL. NumPy lets go of it for each copy of over 500
+    This copies through bytes, which keeps the GIL. NumPy lets go of it for each copy of over 500
     numbers, and getting it back from the other stages costs more than the copy.
     """
     parts: Any = list(arrays)
@@ -83,7 +89,16 @@ def joined(arrays: Iterable[NDArray[Any]], dtype: DTypeLike = np.int64) -> NDArr
         return np.frombuffer(b"".join([array.tobytes() for array in parts]), dtype)
 
 
-def cut(ids: Ints, edges: Iterable[int]) -> list[Ints]:
-    """The parts between edges. They are copies, since a view in a shuffle would keep the others' memory."""
-    view = ids.data
-    return [np.ndarray(stop - start, _INT64, bytearray(view[start:stop])) for start, stop in pairwise(edges)]
+def copied_rows(table: Ints, together: int) -> list[Ints]:
+    """Copies of its rows, with one allocation for so many. A row in a shuffle keeps all of that alive."""
+    rows: list[Ints] = []
+    view, width = table.data, table.shape[1]
+    for start in range(0, len(table), together):
+        some = view[start : start + together]
+        if some.nbytes >= _WORTH_THE_GIL:
+            rows.extend(np.array(some))
+        elif len(some) > 1:
+            rows.extend(np.ndarray((len(some), width), _INT64, bytearray(some)))
+        else:
+            rows.append(np.ndarray(width, _INT64, bytearray(some)))
+    return rows

@@ -7,7 +7,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property, partial
-from itertools import chain
+from itertools import chain, repeat
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 import numpy as np
@@ -146,7 +147,11 @@ class _Encoder:
             probe = self([_PROBE])[0].tolist()
         except Exception:  # A vocabulary without an unknown token may refuse it.
             probe = None
-        text = json.dumps([sorted(self.tokenizer.get_vocab().items()), probe])
+        # The JSON of `[sorted(vocabulary.items()), probe]`. So many tuples would be slow to sort and to
+        # write, and would set off a full garbage collection.
+        vocabulary = self.tokenizer.get_vocab()
+        pairs = [f"[{encode_basestring_ascii(token)}, {vocabulary[token]}]" for token in sorted(vocabulary)]
+        text = f"[[{', '.join(pairs)}], {json.dumps(probe)}]"
         return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
@@ -220,15 +225,21 @@ class Tokenize(Map):
         return Step(id(self), self.name, many, self.concurrency, bulk=True)
 
     def _many(self, items: list[Any], keep_doubles: bool = False) -> list[Any]:
+        if (plain := self._plain_texts(items)) is not None:
+            return self._texts(items, keep_doubles, plain)
         chats = [None if type(item) is str else conversation_in(item, self.field) for item in items]
-        texts = [item for item, chat in zip(items, chats, strict=True) if chat is None]
-        if len(texts) == len(items):
-            return self._texts(items, keep_doubles)
-        found = iter(self._texts(texts, keep_doubles) if texts else ())
+        others = [item for item, chat in zip(items, chats, strict=True) if chat is None]
+        found = iter(self._texts(others, keep_doubles, list(map(self._text, others))) if others else ())
         return [
             next(found) if chat is None else self._chat(item, chat)
             for item, chat in zip(items, chats, strict=True)
         ]
+
+    def _plain_texts(self, items: list[Any]) -> list[str] | None:
+        """The usual case, without a call for each item: all are strings, or dicts that have one."""
+        if set(map(type, items)) == {dict}:
+            items = list(map(dict.get, items, repeat(self.field)))
+        return items if set(map(type, items)) == {str} else None
 
     def _chat(self, item: Any, messages: Any) -> dict[Any, Any]:
         ids, mask = self.fn.template.encode(messages, item)
@@ -241,17 +252,16 @@ class Tokenize(Map):
         row = {"messages": item} if item is messages else item
         return {**row, self.into: ids, chat_mask_of(self.into): mask}
 
-    def _texts(self, items: list[Any], keep_doubles: bool) -> list[Any]:
-        found = self.fn([self._text(item) for item in items])
+    def _texts(self, items: list[Any], keep_doubles: bool, texts: list[str]) -> list[Any]:
+        found = self.fn(texts)
         if not keep_doubles:
             found = self.fn.without_doubles(found)
         if self.into is None:
-            for item in items:
-                if type(item) is dict and not LOSS_MASKS.isdisjoint(item):
-                    raise ValueError(
-                        f"The ids alone would lose the row's {min(LOSS_MASKS & item.keys())!r}, and every "
-                        "token would be learned. Pass into='input_ids' to keep it, or remove that field."
-                    )
+            if lost := LOSS_MASKS & set().union(*[item for item in items if type(item) is dict]):
+                raise ValueError(
+                    f"The ids alone would lose the row's {min(lost)!r}, and every token would be learned. "
+                    "Pass into='input_ids' to keep it, or remove that field."
+                )
             return found
         rows = ({self.field: item} if isinstance(item, str) else item for item in items)
         return [with_field(row, self.into, ids) for row, ids in zip(rows, found, strict=True)]

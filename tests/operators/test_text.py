@@ -1,6 +1,8 @@
 """`tokenize`, `pack`, `bucket` and padding."""
 
+import hashlib
 import json
+import threading
 from functools import partial
 
 import numpy as np
@@ -10,6 +12,8 @@ import torch
 from resuming import check_every_save_point, walk
 
 import asyncdata as ad
+from asyncdata.stages.row_fields import copied_rows
+from asyncdata.stages.tokenize import _PROBE
 
 WORDS = ["[UNK]", "[CLS]", "one", "two", "three"]
 
@@ -92,6 +96,14 @@ def test_a_bad_row_is_named_after_the_rows_before_it(row, error, message):
     assert len(list(rows | ad.tokenize(word_tokenizer(), on_error=ad.Skip()))) == 599
 
 
+def test_the_digest_in_saved_states_is_that_of_the_vocabulary_as_json():
+    words = [*WORDS, '"', "\\", "a, b", "\n", "é", "東", "\U0001f600", "\uffff"]
+    state = ad.Loader(ad.items(["one"]) | ad.tokenize(word_tokenizer(words))).state_dict()
+    [probe] = ad.items([_PROBE]) | ad.tokenize(word_tokenizer(words))
+    text = json.dumps([sorted((word, n) for n, word in enumerate(words)), probe.tolist()])
+    assert hashlib.blake2b(text.encode(), digest_size=8).hexdigest() in json.dumps(state)
+
+
 @pytest.mark.parametrize("change", [{"words": [*WORDS, "four"]}, {"words": [*WORDS, "the"], "lower": True}])
 def test_a_changed_tokenizer_is_refused_at_resume(change):
     def loader(**options):
@@ -140,6 +152,36 @@ def test_a_blocks_tensors_are_separate_and_int64():
     block["labels"][0] = -100
     assert block["input_ids"].tolist() == [1, 2]
     assert block["input_ids"].dtype == block["labels"].dtype == torch.int64
+
+
+@pytest.mark.parametrize("size", [None, 3, 70])
+def test_a_block_is_edited_and_saved_alone_and_keeps_no_more_than_a_batch_alive(size):
+    ids = np.arange(150 * 1024)
+    pipeline = ad.items([ids]) | ad.pack(1024, position_ids=True)
+    blocks = [block for batch in pipeline | ad.batch(size) for block in batch] if size else list(pipeline)
+    for number, block in enumerate(blocks):
+        block["labels"] += number
+        block["position_ids"] += number
+        assert {tensor.untyped_storage().nbytes() for tensor in block.values()} == {8192}
+    for number, (block, wanted) in enumerate(zip(blocks, ids.reshape(150, 1024), strict=True)):
+        assert np.array_equal(block["input_ids"], wanted) and np.array_equal(block["labels"], wanted + number)
+        assert np.array_equal(block["position_ids"], np.arange(1024) + number)
+    for row in copied_rows(ids.reshape(150, 1024), size or 1):
+        assert memoryview(row.base).nbytes <= (size or 1) * 8192
+
+
+@pytest.mark.parametrize("stage", [ad.map, ad.tokenize])
+def test_a_call_that_blocks_holds_up_no_earlier_block(stage):
+    seen = threading.Event()
+
+    def ids(text):
+        assert text != "901" or seen.wait(10)
+        return [int(text)]
+
+    for block in ad.items(list(map(str, range(1000)))) | stage(ids) | ad.pack(1):
+        if block["input_ids"].item() == 900:
+            seen.set()
+    assert seen.is_set()
 
 
 def test_the_remainder_carries_into_the_next_round():
