@@ -61,6 +61,9 @@ class WorkerTimeout(Timeout, WorkerError):
 class Run:
     """It must not refer to the engine, or a dropped loader would live on in the loop's tasks."""
 
+    delivers = True
+    """Whether it makes batches, and so is sure to need its workers."""
+
     def __init__(
         self,
         node: Node,
@@ -109,11 +112,13 @@ class Run:
 
     def block(self) -> bool:
         """Wait for more items, and return False at the end."""
-        queue = self._queue()
+        queue, stalls = self._queue(), self.stopwatch.stalls
+        stalls.end()
         queue.remove(self.chunk)
         if not queue.ready():
             with self.stopwatch.waiting(first=not self.chunk):
                 any(map(queue.block, self._waits()))
+        stalls.begin()  # Before the loader is woken to make the next.
         return self._take(queue)
 
     async def wait(self, given_up: Callable[[], bool]) -> bool:
@@ -290,13 +295,16 @@ class Run:
         state, dealer, cut, plan = self.state, self.dealer, self.cut, self.plan
         check_rank(state.position, self.ranks)
         check_within(state, self.ranks)
-        infos = await resumed_infos(self.node, cut, state, self.infos, resources, self.stopwatch.meters)
         if self.copier and not self.settings.workers:
             resources.buffers.pinned = self.copier.allocator
         exchanges = dealer.world_size == 1 or bool(self.ranks.group and self._ending != "allow")
         lanes, hosts, is_whole = len(dealer.mine), len(dealer.mine), dealer.world_size == 1
         if cut and plan:
             lanes, hosts, is_whole = 1 if cut.counted else len(plan.mine), 1, knows_all(cut, plan)
+        workers = processes(self.node, self.settings.workers, hosts)
+        if workers and self.delivers:  # They boot during the listing.
+            Workers.of(resources).start(workers)
+        infos = await resumed_infos(self.node, cut, state, self.infos, resources, self.stopwatch.meters)
         pace = self.node.pace(self.settings.prefetch)
         ctx = RunContext(
             state.seed,
@@ -307,7 +315,7 @@ class Run:
             all_tokens=state.position.all_tokens,
             audit=audit.tag if exchanges and not self.ranks.copied else None,
             memory=self.node.share((self.settings.memory - self._exchange_memory) // lanes),
-            processes=max(1, processes(self.node, self.settings.workers, hosts)),
+            processes=max(1, workers),
             recurs=pace is Pace.FREE and not self.settings.steps_per_epoch,
             pace=pace,
             resources=resources,
@@ -332,8 +340,7 @@ class Run:
     ) -> Callable[[Node, RunContext, Position], Chunks]:
         if not self.settings.workers:
             return run_lane
-        workers = ctx.resources.shared(Workers, lambda: Workers(ctx.resources))
-        return workers.prepare(Setup(self.node, self.settings.worker_init), ctx, lanes)
+        return Workers.of(ctx.resources).prepare(Setup(self.node, self.settings.worker_init), ctx, lanes)
 
     def _step_opener(self, ctx: RunContext) -> OpenSteps:
         return partial(self._runner(ctx, [0]), self.node, ctx)

@@ -26,6 +26,8 @@ class Probe(Run):
     Its one item is the state there, or else the number of steps that the epoch has left, with their batches.
     """
 
+    delivers = False
+
     def result(self) -> State | tuple[int, int]:
         self.block()
         found: State | tuple[int, int] = self.items[0]

@@ -17,6 +17,7 @@ from asyncdata.runtime.metrics import Meter, Stopwatch, TraceEvent
 from asyncdata.sources.records import Records
 
 _NEGLIGIBLE = 0.05
+_WORTH_A_WORKER = 0.1
 _WIDEST_NAME = 48
 _HEADINGS = ("stage", "items", "items/s", "busy s", "waiting s", "skips", "retries")
 _SOURCE_HEADINGS = ("source", "items", "tokens", "epochs")
@@ -56,6 +57,8 @@ class Stats:
         seconds: The time spent within passes.
         starting: The part of it spent waiting for each epoch's first batch.
         waited: The share of the rest for which the training loop waited, from 0 to 1.
+        slowdown: By how much, at most, the loader's threads lengthen a step by holding the GIL: 0.2 is a
+            fifth. It is None until half a second of steps is measured, under `async for`, and off Linux.
         bytes: What all stages have read.
         bottleneck: The stage that holds the others up, or None if that is the training loop.
         advice: One sentence on that.
@@ -72,6 +75,7 @@ class Stats:
     seconds: float
     starting: float
     waited: float
+    slowdown: float | None
     bytes: int
     bottleneck: str | None
     advice: str
@@ -139,9 +143,10 @@ class Stats:
         ]
 
     def _totals(self) -> str:
+        gil = "" if self.slowdown is None else f" The GIL slowed its steps by up to {self.slowdown:.0%}."
         return (
             f"{self.bytes / 2**20:,.1f} MiB fetched in {self.seconds:.2f} s. The loop waited "
-            f"{self.starting:.2f} s for first batches, and {self.waited:.0%} of the rest."
+            f"{self.starting:.2f} s for first batches, and {self.waited:.0%} of the rest.{gil}"
         )
 
 
@@ -168,7 +173,7 @@ def findings(stats: Stats) -> list[str]:
 def stats_of(
     root: Node, stopwatch: Stopwatch, workers: int, global_batch: int | None, sources: tuple[SourceStats, ...]
 ) -> Stats:
-    meters, seconds = stopwatch.meters, stopwatch.seconds
+    meters, seconds, slowdown = stopwatch.meters, stopwatch.seconds, stopwatch.stalls.slowdown
     nodes = list({id(node): node for node in root.nodes()}.values())
     wholes = {
         node: node.operator.whole if isinstance(node.operator, Part) else node.operator for node in nodes
@@ -193,6 +198,8 @@ def stats_of(
         advice = "Nothing has run yet."
     elif bottleneck:
         advice = f"The bottleneck is {_shortened(bottleneck)}: {_advice(slowest.operator, workers)}."
+    elif not workers and (slowdown or 0.0) >= _WORTH_A_WORKER:
+        advice = "The loader keeps up, but its threads slow the training loop: pass Loader(workers=1)."
     else:
         advice = "The bottleneck is the training loop itself, so no option of the loader will help."
     titles = [display.title(wholes[node]) for node in nodes]
@@ -208,6 +215,7 @@ def stats_of(
         seconds,
         stopwatch.starting,
         waited,
+        slowdown,
         fetched,
         bottleneck,
         advice,

@@ -16,6 +16,7 @@ from asyncdata.runtime.changes import checksum, entangled
 from asyncdata.runtime.pickling import parcel
 from asyncdata.runtime.seeds import seeder
 from asyncdata.sources.stream import Stream
+from asyncdata.stages.repeat import Repeat
 from asyncdata.storage import Listing
 from asyncdata.storage.shared_listing import SharedListing
 
@@ -88,6 +89,14 @@ class Setup:
     @property
     def has_streams(self) -> bool:
         return any(isinstance(part, Stream) for part in self.parts)
+
+    @property
+    def last_stage(self) -> int | None:
+        """See `Resources`. An operator may stand in several places."""
+        node = self.node
+        while isinstance(node.operator, Repeat) or node.operator.name == "prefetch":
+            [node] = node.inputs
+        return id(node.operator) if sum(each is node.operator for each in node.operators()) == 1 else None
 
     def affected(self, changed: Sequence[int]) -> list[Node]:
         """The nodes whose output may differ once these parts have changed."""

@@ -6,7 +6,7 @@ import asyncio
 import os
 import socket
 import weakref
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Container, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ from asyncdata.loader.lanes import run_lane
 from asyncdata.loader.work import Call, Outcome, Work, perform, share_buckets
 from asyncdata.loader.worker_setup import Setup as Setup
 from asyncdata.loader.worker_setup import SharedInfos
-from asyncdata.pipeline.chunks import Chunk, ChunkQueue, Chunks, Json
+from asyncdata.pipeline.chunks import Chunk, ChunkQueue, Chunks, Json, shifted
 from asyncdata.pipeline.context import Demand, RunContext, SourceInfo
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.segment import OpenStage, Segment, uses_helpers
@@ -32,6 +32,9 @@ from asyncdata.runtime.pickling import portable, unpack
 from asyncdata.runtime.pool import Dispatcher, Pool, Worker
 from asyncdata.runtime.seeds import seeder
 from asyncdata.runtime.signals import Signal, stop
+from asyncdata.runtime.sizing import weigh
+
+_MESSAGE_BYTES = 4 << 20
 
 
 class Workers:
@@ -62,6 +65,19 @@ class Workers:
         self._change = Signal()
         resources.on_close(lambda: stop(filter(None, [self._updating])))
 
+    @classmethod
+    def of(cls, resources: Resources) -> Workers:
+        return resources.shared(cls, lambda: cls(resources))
+
+    def start(self, processes: int) -> None:
+        """Start so many workers, or those that have died. They boot while the caller goes on."""
+        dead = [n for n in range(processes) if n not in self._workers or self._workers[n].connection.failure]
+        self._starts.update(dead)
+        self._error = self._updated = None
+        for index in dead:
+            main, failed = partial(serve, index, processes), partial(self._hear, index, self._starts[index])
+            self._workers[index] = self._pool.start(f"Worker {index}", main, failed)
+
     def prepare(
         self, setup: Setup, ctx: RunContext, lanes: Sequence[int]
     ) -> Callable[[Node, RunContext, Json], Chunks]:
@@ -69,17 +85,7 @@ class Workers:
 
         It returns what `lanes.run_lane` is without workers. The death of any worker ends those lanes.
         """
-        dead = [
-            n for n in range(ctx.processes) if n not in self._workers or self._workers[n].connection.failure
-        ]
-        self._starts.update(dead)
-        self._error = self._updated = None
-        for index in dead:
-            main, failed = (
-                partial(serve, index, ctx.processes),
-                partial(self._hear, index, self._starts[index]),
-            )
-            self._workers[index] = self._pool.start(f"Worker {index}", main, failed)
+        self.start(ctx.processes)
         hosts, helpers = range(min(len(lanes), ctx.processes)), range(len(lanes), ctx.processes)
         for host, helper in product(hosts, helpers):
             self._link(host, helper)
@@ -215,6 +221,20 @@ class _Remaining:
         return index + self.passed in self.kept
 
 
+async def _in_messages(chunks: Chunks) -> Chunks:
+    """Heavy chunks in parts, so that a batch does not wait for those after it to be sent and unpickled."""
+    async with aclosing(chunks):
+        async for chunk in chunks:
+            size = max(1, _MESSAGE_BYTES // weigh(chunk.items[0]))
+            parts = deque(
+                Chunk(chunk.items[start : start + size], partial(shifted, chunk.after, start))
+                for start in range(0, len(chunk.items), size)
+            )
+            del chunk
+            while parts:
+                yield parts.popleft()
+
+
 def serve(index: int, workers: int, wire: Wire) -> None:
     seeder.start(index, workers)
     server, loop = LaneServer(index), asyncio.new_event_loop()
@@ -288,7 +308,7 @@ class LaneServer:
             raise WorkerError(f"Worker {self._index} cannot load the pipeline: {error!r}") from error
         if changed is None:
             setup = self._setup = sent
-            self._meters = Meters(setup.node.nodes())
+            self._meters, self._resources.last_stage = Meters(setup.node.nodes()), setup.last_stage
             self._nodes = {self._meters.number(each): each for each in setup.node.nodes()}
         else:
             (setup := self._setup).replace(sent)
@@ -316,7 +336,7 @@ class LaneServer:
 
     def open(self, number: int, context: dict[str, Any], position: Json) -> None:
         ctx = self._context(context)
-        queue = ChunkQueue(run_lane(self._setup.node, ctx, position), ctx.ahead)
+        queue = ChunkQueue(_in_messages(run_lane(self._setup.node, ctx, position)), ctx.ahead)
 
         async def fill() -> None:
             await stop(self._closing)  # As in the parent, an abandoned pass cleans up before the next begins.

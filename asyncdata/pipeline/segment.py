@@ -254,7 +254,9 @@ class Segment:
         if dispatcher.processes == 1 or not any(_needs_cores(stage.node) for stage in stages):
             busy = width(steps := _steps(stages))
             # Samples that a batch is waiting for anyway can wait longer for company.
-            sizer = ChunkSizer(depth * busy, linger=LINGER * (5 if self._ctx.demand.rows else 1))
+            demand = self._ctx.demand
+            batch = 1 if is_async(steps[0].fn) else demand.span  # Those take no thread, and may cost money.
+            sizer = ChunkSizer(depth * busy, linger=LINGER * (5 if demand.rows else 1), batch=batch)
             calls = OrderedCalls(
                 resources, steps, inputs, ordered, known, busy, last.sizer(self._ctx) or sizer
             )

@@ -345,6 +345,7 @@ class Connection:
                     portable(value) if kind == "error" and wire.from_child else value,
                     from_child=wire.from_child,
                     between_stages=self._between_stages,
+                    pool=wire.buffers,
                 )
             except Exception as error:
                 self._lost(kind, number, error, arrived=False)

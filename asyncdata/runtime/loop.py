@@ -48,6 +48,8 @@ class Resources:
         self.closing = self.closed = False
         self.passes = 0
         """Copies of users' code in other processes are brought up to date whenever this has changed."""
+        self.last_stage: int | None = None
+        """In a worker: the id of the operator whose outputs no other stage sees, but only the parent."""
         self.threads = Threads()
         self.buffers = BufferPool(shared=in_worker)
         self._shared: dict[object, Any] = {}
@@ -247,7 +249,8 @@ class LoopThread:
 
     def _soon(self, fn: Callable[..., object], *args: Any) -> None:
         if self.is_local:
-            with contextlib.suppress(RuntimeError):  # The loop has closed.
+            # The loop has closed, or the interpreter's exit has already emptied asyncio's modules.
+            with contextlib.suppress(RuntimeError, AttributeError):
                 self._loop.call_soon_threadsafe(fn, *args)
 
     def _spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:

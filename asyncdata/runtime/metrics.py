@@ -10,6 +10,8 @@ from dataclasses import dataclass, fields
 from time import perf_counter
 from typing import Any, NamedTuple
 
+from asyncdata.runtime.stalls import Stalls
+
 _MOST_EVENTS = 20_000
 PLACE_RECORDS = 256
 """So many consecutive records of a file or block count as one place of the data."""
@@ -138,6 +140,7 @@ class Stopwatch:
         """The waits for the first batch of each run."""
         self.waited = 0.0
         """All other waits."""
+        self.stalls = Stalls()
         self._finished = 0.0
         self._since: float | None = None
 
@@ -151,6 +154,7 @@ class Stopwatch:
 
     def stop(self) -> None:
         self._finished, self._since = self.seconds, None
+        self.stalls.abandon()
 
     @contextmanager
     def waiting(self, first: bool) -> Iterator[None]:

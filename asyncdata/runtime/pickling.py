@@ -1,7 +1,6 @@
 """Pickling between a process and the children that it started. Data and states are never unpickled."""
 
 import contextlib
-import io
 import marshal
 import os
 import pickle
@@ -9,12 +8,16 @@ import pkgutil
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from types import CodeType
+from dataclasses import dataclass
+from types import CodeType, SimpleNamespace
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import cloudpickle
 import numpy as np
+from numpy.typing import NDArray
+
+from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool
 
 _LEAST_APART = 16 << 10
 """An array of this size or more travels beside the pickle, without being copied into it."""
@@ -43,8 +46,24 @@ class Confidential(ABC):
         """Like `__reduce__`, with the secrets."""
 
 
+@dataclass(frozen=True)
+class FutureTensor:
+    """An array in a worker that has not imported torch. It arrives in the parent as a tensor."""
+
+    array: NDArray[Any]
+
+    @property
+    def nbytes(self) -> int:
+        return self.array.nbytes
+
+
 def pack(
-    message: Any, *, from_child: bool = False, between_stages: bool = False, long: bool = False
+    message: Any,
+    *,
+    from_child: bool = False,
+    between_stages: bool = False,
+    long: bool = False,
+    pool: BufferPool | None = None,
 ) -> list[memoryview]:
     """The pickle, and then the large buffers that it refers to.
 
@@ -54,6 +73,8 @@ def pack(
     `between_stages` refuses what a later stage would find changed: a sentinel, or an open image file.
 
     With `long`, other threads run meanwhile, even if the message is one list of plain values.
+
+    A large pickle is put together in `pool`, if there is one, from where it is sent without another copy.
     """
     buffers: list[memoryview] = []
 
@@ -62,22 +83,31 @@ def pack(
             buffers.append(raw)
         return raw.nbytes < _LEAST_APART
 
-    file = _YieldingFile() if long else io.BytesIO()
+    def write(piece: Any) -> None:
+        pieces.append(piece)  # The GIL changes hands only in Python code.
+
+    pieces: list[Any] = []  # Long bytes come as they are. A growing file would copy them to new pages.
+    file: Any = SimpleNamespace(write=write if long else pieces.append)
     pickler = Pickler(file, protocol=5, buffer_callback=keep_inside)
     pickler.from_child, pickler.between_stages = from_child, between_stages
     pickler.dump(message)
-    return [memoryview(file.getvalue()), *buffers]
+    return [_joined(pieces, pool), *buffers]
+
+
+def _joined(pieces: list[Any], pool: BufferPool | None) -> memoryview:
+    if not pool or (size := sum(map(len, pieces))) < LEAST_POOLED:
+        return memoryview(b"".join(pieces))
+    whole, offset = pool.take(size).data, 0
+    for piece in pieces:
+        whole[offset : offset + len(piece)] = piece
+        offset += len(piece)
+    return whole
 
 
 def parcel(value: Any) -> list[Any]:
     """Users' code and data, packed to travel within a message. The receiver chooses when to `unpack` it."""
     # A PickleBuffer round a memoryview would crash the garbage collector, in an error's traceback.
     return [np.frombuffer(part, np.uint8) for part in pack(value, long=True)]
-
-
-class _YieldingFile(io.BytesIO):
-    def write(self, data: Any) -> int:
-        return super().write(data)  # The GIL changes hands only in Python code.
 
 
 def global_name(value: object) -> str | None:
@@ -167,6 +197,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             image_file = getattr(sys.modules.get("PIL.ImageFile"), "ImageFile", ())
             if type(value) is object or isinstance(value, image_file):
                 raise pickle.PicklingError(f"a copy of this {type(value).__name__} would not be the same")
+        elif type(value) is FutureTensor:
+            return _from_numpy, (value.array,)
         torch = sys.modules.get("torch")
         if torch and is_plain_tensor(torch, value):
             # torch's own pickles are slow, and hold all of a view's storage.
@@ -207,6 +239,12 @@ def is_plain_tensor(torch: Any, tensor: Any) -> bool:
     special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or vars(tensor)
     lazy = tensor.is_conj() or tensor.is_neg()
     return bool(tensor.is_cpu and tensor.layout == torch.strided and not (special or lazy) and tensor.numel())
+
+
+def _from_numpy(array: NDArray[Any]) -> Any:
+    import torch
+
+    return torch.from_numpy(array)
 
 
 def _tensor(data: Any, dtype: Any, shape: tuple[int, ...], order: list[int]) -> Any:

@@ -15,10 +15,14 @@ class ChunkSizer:
     """Keeps `size` near a few lingers' worth of items, within the bounds above for each process.
 
     It starts small and grows with what has been used, so that a short look at a pipeline costs little.
+
+    Args:
+        batch: So many items are used together. A slow training loop does not make the size smaller than
+            that, since each chunk wakes threads that take the GIL from its step.
     """
 
-    def __init__(self, least: int = 1, processes: int = 1, linger: float = LINGER) -> None:
-        self.linger, self.most_bytes = linger, MOST_BYTES
+    def __init__(self, least: int = 1, processes: int = 1, linger: float = LINGER, batch: int = 1) -> None:
+        self.linger, self.most_bytes, self._batch = linger, MOST_BYTES, batch
         self.size = self._least = least
         self._processes = processes
         self._seen = 0
@@ -37,8 +41,9 @@ class ChunkSizer:
         self._seconds = self._seconds / 2 + now - self._last
         self._last = now
         self._seen += len(outputs)
-        timely = 4 * self.linger * self._items / max(self._seconds, 1e-6)
-        light = self.most_bytes // max(weigh(outputs[0]), weigh(outputs[-1]), self._input_bytes)
+        timely = max(self._batch, 4 * self.linger * self._items / max(self._seconds, 1e-6))
+        last = weigh(outputs[-1]) if len(outputs) > 1 else 0
+        light = self.most_bytes // max(weigh(outputs[0]), last, self._input_bytes)
         self.size = max(
             self._least, int(min(timely, self._seen // 4, self._processes * min(light, MOST_ITEMS)))
         )

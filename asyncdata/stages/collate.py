@@ -1,9 +1,12 @@
 """Lists of samples into tensors."""
 
 import copy
+import sys
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from contextlib import suppress
 from dataclasses import field, replace
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from itertools import chain
 from typing import Any, Unpack, overload
 
@@ -18,7 +21,7 @@ from asyncdata.pipeline.pipeline import Stage
 from asyncdata.pipeline.type_variables import Out
 from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool, Bytes, address_of
 from asyncdata.runtime.executor import Step
-from asyncdata.runtime.pickling import is_plain_tensor
+from asyncdata.runtime.pickling import FutureTensor, is_plain_tensor
 from asyncdata.runtime.seeds import Seed
 from asyncdata.sources.row_batches import RowBatches
 from asyncdata.stages.columns import tensors_of
@@ -26,6 +29,8 @@ from asyncdata.stages.map import Map, Options
 from asyncdata.stages.row_fields import MissingField
 
 _NUMBERS = (int, float, np.number, np.bool_)
+_SCALARS: dict[type, type] = {int: np.int64, float: np.float64, bool: np.bool_}
+_TORCH_DTYPES = frozenset(map(np.dtype, ["?", "u1", "i1", "i2", "i4", "i8", "f2", "f4", "f8"]))
 
 
 @overload
@@ -58,6 +63,42 @@ def default_collate(samples: Any, buffers: BufferPool | None = None) -> Any:
         rules[np.ndarray] = partial(_stack_arrays, torch, buffers, rules[np.ndarray])
         rules[torch.Tensor] = partial(_stack_tensors, torch, buffers, rules[torch.Tensor])
     return module.collate(samples, collate_fn_map=rules)
+
+
+class _NeedsTorch(Exception):
+    pass
+
+
+def _collate_for_parent(samples: Any, buffers: BufferPool) -> Any:
+    """Spares a worker the import of torch, which takes seconds and hundreds of MB, where the data is plain.
+
+    Once torch is there, users' code may have added rules to it.
+    """
+    if type(samples) is list and samples and "torch" not in sys.modules:
+        with suppress(_NeedsTorch, OverflowError, MissingField):
+            return _planned(samples, buffers)()
+    return default_collate(samples, buffers)
+
+
+def _planned(values: Sequence[Any], buffers: BufferPool) -> Callable[[], Any]:
+    """What gives the result of `default_collate`, with `FutureTensor`s. Nothing is copied before its call."""
+    first, *others = values
+    kind = type(first)
+    if any(type(value) is not kind for value in others):
+        raise _NeedsTorch
+    if kind in (str, bytes):
+        return lambda: values
+    if kind in _SCALARS:
+        return partial(FutureTensor, np.array(values, _SCALARS[kind]))
+    if kind is np.ndarray and first.dtype in _TORCH_DTYPES and first.size and _are_alike(values):
+        return lambda: FutureTensor(_stacked(buffers, values))
+    if kind is dict:
+        fields = {name: _planned(column, buffers) for name, column in columns(values).items()}
+        return lambda: {name: make() for name, make in fields.items()}
+    if kind is tuple and all(len(value) == len(first) for value in others):
+        parts = [_planned(part, buffers) for part in zip(*values, strict=True)]
+        return lambda: [make() for make in parts]
+    raise _NeedsTorch
 
 
 def _collate_rows(torch: Any, rows: Sequence[Any], **rules: Any) -> Any:
@@ -129,20 +170,32 @@ def _table(torch: Any, name: Any, lists: list[Any], leaves: set[type]) -> Any:
 def _stack_arrays(
     torch: Any, buffers: BufferPool, usual: Callable[..., Any], arrays: Sequence[Any], **rules: Any
 ) -> Any:
-    first = arrays[0]
-    alike = (type(a) is np.ndarray and a.shape == first.shape and a.dtype == first.dtype for a in arrays)
-    if first.dtype.kind not in "biufc" or not all(alike):
+    if arrays[0].dtype.kind not in "biufc" or not _are_alike(arrays):
         return usual(arrays, **rules)
+    stacked = _stacked(buffers, arrays)
+    tensor = torch.from_numpy(stacked)
+    if not (buffers.pinned and stacked.size):
+        return tensor
+    pinned = _as_tensor(torch, buffers, stacked.reshape(-1).view(np.uint8))
+    return pinned.view(tensor.dtype).view(tensor.shape)
+
+
+def _are_alike(arrays: Sequence[Any]) -> bool:
+    first = arrays[0]
+    return all(type(a) is np.ndarray and a.shape == first.shape and a.dtype == first.dtype for a in arrays)
+
+
+def _stacked(buffers: BufferPool, arrays: Sequence[Any]) -> Any:
+    first = arrays[0]
     shape, size = (len(arrays), *first.shape), len(arrays) * first.nbytes
     if (memory := _end_to_end(buffers, arrays)) is None:
         if size < LEAST_POOLED:
             # NumPy would let go of the GIL for each small copy, which costs more than the copy.
             joined = bytearray().join([array.tobytes() for array in arrays])
-            return torch.from_numpy(np.ndarray(shape, first.dtype, joined))
+            return np.ndarray(shape, first.dtype, joined)
         memory = buffers.take(size)
         np.stack(arrays, out=memory.view(first.dtype).reshape(shape))
-    dtype = torch.from_numpy(np.empty(0, first.dtype)).dtype
-    return _as_tensor(torch, buffers, memory).view(dtype).view(shape)
+    return memory.view(first.dtype).reshape(shape)
 
 
 def _stack_tensors(
@@ -180,6 +233,12 @@ def _as_tensor(torch: Any, buffers: BufferPool, memory: Bytes) -> Any:
     return torch.from_numpy(memory)
 
 
+@cache
+def _has_torch() -> bool:
+    """If not, `default_collate` says what to install."""
+    return "torch" in sys.modules or bool(find_spec("torch"))
+
+
 @operator
 class _Collate(Map):
     name = "collate"
@@ -196,7 +255,9 @@ class _Collate(Map):
         if self.takes_columns:
             return self.step_of(partial(tensors_of, default_collate), ctx, seed)
         if self.fn is default_collate and self.executor == "thread":
-            return self.step_of(partial(default_collate, buffers=ctx.resources.buffers), ctx, seed)
+            is_last = ctx.resources.last_stage == id(self) and not self.has_call_options
+            fn = _collate_for_parent if is_last and _has_torch() else default_collate
+            return self.step_of(partial(fn, buffers=ctx.resources.buffers), ctx, seed)
         return super().step(ctx, seed)
 
     @property

@@ -51,6 +51,8 @@ class Decoders:
     cores: threading.Semaphore | None = dataclasses.field(default=None, compare=False)
     """Bounds the media decoders at work, where more calls are in flight to wait for a store."""
     _keys: dict[Any, str | None] = dataclasses.field(default_factory=dict, compare=False)
+    _quick: dict[Any, Decoder | None] = dataclasses.field(default_factory=dict, compare=False)
+    """For the known names whose bytes stay, or need only a default function."""
 
     @property
     def own(self) -> dict[str, Decoder]:
@@ -65,17 +67,26 @@ class Decoders:
         return any(map(_reads_ranges, self.given.values()))
 
     def __call__(self, item: Any, seed: Seed | None = None, row: _Row | None = None) -> Any:
-        if isinstance(item, Blob):
-            refuse_pointer(item.url, item.data)
-            return self._decode(name := _file_name(item), self._key(name), item.data, seed, row)
         if type(item) is not dict and not isinstance(item, Mapping):
+            if isinstance(item, Blob):
+                refuse_pointer(item.url, item.data)
+                return self._decode(name := _file_name(item), self._key(name), item.data, seed, row)
             if isinstance(item, File):
                 if key := self._file_key(name := _file_name(item), item):
                     return self._decode(name, key, item, seed, row)
                 raise TypeError(f"{brief(item)} has no bytes yet, and no Video takes it: put fetch first.")
             raise TypeError(f"decode needs a dict or a Blob, not {brief(item)}.")
-        decoded = dict(item)
+        decoded, quick = dict(item), self._quick
         for name, value in item.items():
+            if type(value) is str:
+                continue
+            if type(value) is bytes and name in quick:
+                try:
+                    if decoder := quick[name]:
+                        decoded[name] = decoder(value)
+                    continue
+                except Exception:
+                    pass  # It fails again below, where the error is worded.
             if isinstance(value, bytes):
                 decoded[name] = self._decode(name, self._key(name), value, seed, row)
             elif type(value) is dict:
@@ -122,6 +133,10 @@ class Decoders:
             if len(self._keys) >= _MOST_NAMES:
                 return key
             self._keys[name] = key
+            if key is None or (key in self.given and self.given[key] is None):
+                self._quick[name] = None
+            elif key not in self.given and not isinstance(_DEFAULTS[key], MediaDecoder):
+                self._quick[name] = _DEFAULTS[key]
         return self._keys[name]
 
     def _file_key(self, name: Any, file: File) -> str | None:
