@@ -7,7 +7,7 @@ import lzma
 import random
 import zipfile
 from collections import deque
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate, count
 from typing import NamedTuple
 
@@ -108,12 +108,12 @@ def shards(folder):
     return found
 
 
-def fill(store):
+def fill(put):
     for folder in range(FOLDERS):
         for shard in shards(folder):
-            store.put(shard.name, shard.data)
+            put(shard.name, shard.data)
     for number in range(LOOSE):
-        store.put(f"loose/{number:02}", b"%d" % number + b" " * 999)
+        put(f"loose/{number:02}", b"%d" % number + b" " * 999)
 
 
 def identify(record):
@@ -123,6 +123,11 @@ def identify(record):
 
 def _order(size, shuffled, ctx):
     return permute(ctx.key("order"), size, np.arange(size)).tolist() if shuffled else list(range(size))
+
+
+def dealt(ids, shuffled, ctx):
+    """A lane's part of `items` or `files`."""
+    return [ids[n] for n in _order(len(ids), shuffled, ctx)[ctx.lane :: ctx.lanes]]
 
 
 def _spans(files, ctx):
@@ -138,8 +143,9 @@ def _spans(files, ctx):
         start = end
 
 
-def read_source(rng, root, options):
-    folder, shuffled, width = rng.randrange(FOLDERS), rng.random() < 0.6, rng.choice([1, 2, 8])
+def read_source(rng, root, options, folder=None, manifest=None):
+    folder = rng.randrange(FOLDERS) if folder is None else folder
+    shuffled, width = rng.random() < 0.6, rng.choice([1, 2, 8])
     files = shards(folder)
 
     def lane(ctx):
@@ -153,7 +159,7 @@ def read_source(rng, root, options):
                 turns.appendleft(waiting.popleft())
         return ids
 
-    source = ad.read(f"{root}{folder}/", shuffle_files=shuffled, interleave=width, **options)
+    source = ad.read(root + (manifest or f"{folder}/"), shuffle_files=shuffled, interleave=width, **options)
     return Case(source | ad.map(identify), lane, int(shuffled))
 
 
@@ -167,11 +173,7 @@ def fetch_source(rng, root, options):
     source = ad.files(f"{root}loose/", shuffle=shuffled, **options) | ad.fetch(
         concurrency=rng.choice([1, 3, None])
     )
-    return Case(
-        source | ad.map(_number_in),
-        lambda ctx: _order(LOOSE, shuffled, ctx)[ctx.lane :: ctx.lanes],
-        int(shuffled),
-    )
+    return Case(source | ad.map(_number_in), partial(dealt, range(LOOSE), shuffled), int(shuffled))
 
 
 def records_source(rng, root, options):
@@ -185,7 +187,5 @@ def records_source(rng, root, options):
     ids = [id for file in files for id in file.ids]
     records = ad.Records([root + file.name for file in files], **options)
     return Case(
-        ad.items(records, shuffle=shuffled) | ad.map(identify),
-        lambda ctx: [ids[n] for n in _order(len(ids), shuffled, ctx)[ctx.lane :: ctx.lanes]],
-        int(shuffled),
+        ad.items(records, shuffle=shuffled) | ad.map(identify), partial(dealt, ids, shuffled), int(shuffled)
     )

@@ -1,5 +1,6 @@
 """What a process holds: threads, children, descriptors and shared memory."""
 
+import gc
 import logging
 import os
 import threading
@@ -35,6 +36,8 @@ def left_over(before, thorough):
     """What is held beyond `before`. obstore closes a socket a moment after it is told to."""
     deadline = time.monotonic() + _PATIENCE
     while (extra := holdings(thorough) - before) and time.monotonic() < deadline:
+        if any("manifest" in name for name in extra):  # A mapping lasts as long as the listing's object.
+            gc.collect()
         time.sleep(0.01)
     return sorted(extra.elements())
 

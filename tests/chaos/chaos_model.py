@@ -10,10 +10,13 @@ from typing import NamedTuple
 import compositions
 import dealing
 import model
-from chaos_corpus import fetch_source, read_source
+from chaos_reference import ESTIMATE
+from chaos_sources import SOURCES, schedule_source, watch_source
+from chaos_stages import EARLY, LATE, add_journal, add_resource, add_timed_batch
 
 import asyncdata as ad
 from asyncdata.pipeline.context import RunContext
+from asyncdata.pipeline.pipeline import node_of
 
 NOTHING = "the rank has run out"
 
@@ -69,6 +72,10 @@ class Job:
         options = {"seed": self.seed, "steps_per_epoch": self.steps_per_epoch, **sizes, **options}
         return ad.Loader(self.case.pipeline, **options)
 
+    @property
+    def endless(self):
+        return node_of(self.case.pipeline).endless
+
     def course(self, place, shape):
         """The epochs that remain after `place`."""
         epochs = []
@@ -101,6 +108,8 @@ class Job:
         return Epoch(steps, [*places, after._replace(epoch=place.epoch + 1, taken=0)])
 
     def _lane(self, epoch, lane, lanes, most):
+        if self.endless:
+            return self.case.expected(self.seed, 0, lane, lanes)[:most]
         if self.steps_per_epoch:
             rounds = (RunContext(self.seed, 0, (lane + r) % lanes, lanes, (r,)) for r in count())
             return list(islice((batch for ctx in rounds for batch in self.case.model(ctx)), most))
@@ -122,29 +131,42 @@ def _add_unordered(rng, case):
     )
 
 
-def draw_job(seed, root, options, stored=1.0, small=False):
+def draw_job(seed, root, options, stored=1.0, small=False, timed=True):
     """`stored` is the share of jobs that begin with files, under the URL `root`."""
     rng = random.Random(f"job {seed}")
+    epochs = 1 if small else rng.choice([1, 2, 3])
+    if rng.random() < stored / 20:
+        case = rng.choice([add_resource, add_journal])(rng, watch_source(rng, root, options))
+        case = rng.choice([model.add_filter, model.add_collate, _add_unordered])(rng, case)
+        return Job(case, seed, epochs, rng.randint(2, 4))
+    while True:
+        case, steps = draft(rng, root, options, stored, small, timed)
+        if len(case.expected(ESTIMATE)) <= (20 if small else 30):
+            return Job(compositions.add_marker(case) if steps else case, seed, epochs, steps)
+
+
+def draft(rng, root, options, stored, small, timed):
+    """A case, and its `steps_per_epoch`."""
 
     def source():
-        return rng.choice([read_source, read_source, read_source, fetch_source])(rng, root, options)
+        return rng.choice(SOURCES)(rng, root, options)
 
-    while True:
+    def sometimes(share, stages, case):
+        return rng.choice(stages)(rng, case) if rng.random() < share else case
+
+    if rng.random() < stored / 12:
+        case, steps = schedule_source(rng, root, options), None
+    else:
         case = source() if rng.random() < stored else compositions.source(rng, [0, 1, 2, 7, 12, 20])
         if rng.random() < stored / 4:
             cases = [case, source()]
             pipeline = ad.mix([each.pipeline for each in cases], [2, 1], until="each_once")
             case = compositions.joined(pipeline, _mixed(cases), cases, draws=1)
-        case = compositions.grow(rng, case, rng.randint(0, 1 if small else 3))
-        case = rng.choice([model.add_shuffle, model.add_batch, _add_unordered])(rng, case)
+        case = compositions.grow(rng, sometimes(stored / 4, EARLY, case), rng.randint(0, 1 if small else 3))
         steps = rng.randint(1, 5) if rng.random() < 0.15 else None
-        if len(case.expected(seed)) <= (20 if small else 30):
-            return Job(
-                compositions.add_marker(case) if steps else case,
-                seed,
-                1 if small else rng.choice([1, 2, 3]),
-                steps,
-            )
+    case = sometimes(0.1 + stored / 3, LATE, case)
+    endings = [model.add_shuffle, model.add_batch, _add_unordered] * 2 + [add_timed_batch] * timed
+    return sometimes(0.9, endings, case), steps
 
 
 def _mixed(cases):

@@ -13,7 +13,7 @@ import sys
 import tempfile
 import threading
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from datetime import timedelta
 from pathlib import Path
 from typing import NamedTuple
@@ -22,6 +22,7 @@ import psutil
 import torch.distributed as dist
 from chaos_leaks import asyncio_complaints, holdings, left_over
 from chaos_model import Shape, with_stage
+from chaos_onlooker import onlooker
 from chaos_payload import add_payload, strip_payload
 from chaos_steps import StepJob, draw_any_job
 
@@ -53,6 +54,10 @@ class Life(NamedTuple):
     saver: int
     port: int
     folder: Path
+    onlooker: bool
+    """The saver takes states from another thread too."""
+    sought: int | None
+    origins: bool
 
 
 class _Rank:
@@ -61,12 +66,18 @@ class _Rank:
         self.struck = life.folder / "struck"
         self.count = 0
         self.cancelled = self.cleanup_cut = self.counted = False
-        self.pids = []
+        self.pids, self.looked, self.saying = [], None, threading.RLock()
 
     def say(self, *message):
         line = json.dumps(message).encode() + b"\n"
-        while line:
-            line = line[os.write(self.pipe.fileno(), line) :]
+        with self.saying:
+            while line:
+                line = line[os.write(self.pipe.fileno(), line) :]
+
+    def look(self, before, state, after):
+        if (before, state) != self.looked:
+            self.looked = before, state
+            self.say("look", before, after, state)
 
     def run(self):
         life = self.life
@@ -74,20 +85,28 @@ class _Rank:
         self.counted = isinstance(job, StepJob) and job.counted
         job = with_stage(job, ad.map(add_payload)) if life.payload else job
         loader = job.loader(
-            life.shape, uneven=life.shape.uneven, timeout=1, **({"seed": -1} if life.state else {})
+            life.shape,
+            uneven=life.shape.uneven,
+            timeout=1,
+            origins=life.origins,
+            **({"seed": -1} if life.state else {}),
         )
         if life.state:
             loader.load_state_dict(life.state)
+        if life.sought is not None:
+            loader.seek(life.sought)
+        looks = life.onlooker and self.rank == life.saver
         try:
-            try:
-                signal.signal(signal.SIGINT, signal.default_int_handler)
-                self.say("ready")
-                if life.asynchronous:
-                    asyncio.run(self.train_async(loader, job.epochs))
-                else:
-                    self.train(loader, job.epochs)
-            finally:
-                signal.signal(signal.SIGINT, signal.SIG_IGN)
+            with onlooker(loader, lambda: self.count, self.look, 0.001) if looks else nullcontext():
+                try:
+                    signal.signal(signal.SIGINT, signal.default_int_handler)
+                    self.say("ready")
+                    if life.asynchronous:
+                        asyncio.run(self.train_async(loader, job.epochs))
+                    else:
+                        self.train(loader, job.epochs)
+                finally:
+                    signal.signal(signal.SIGINT, signal.SIG_IGN)
             self.say("finished")
         except KeyboardInterrupt:
             # asyncio.run turns Ctrl-C into a cancellation. But if it is cleaning up already, it stops that,

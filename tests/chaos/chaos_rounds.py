@@ -17,7 +17,8 @@ import psutil
 import servers
 import torch
 import torch.distributed as dist
-from chaos_corpus import FAULTS, fill
+from chaos_corpus import FAULTS
+from chaos_datasets import fill
 from chaos_model import NOTHING, Place, Shape
 from chaos_rank import Life, live
 from chaos_steps import StepJob, draw_any_job
@@ -53,6 +54,11 @@ def check(seed, bucket, folder):
     payload = rng.random() < 0.2
     for number, event in enumerate([*rng.choices(EVENTS, k=rng.randint(1, 2)), None]):
         shape = _draw_shape(rng, job, place, event)
+        sought = None
+        if not (state or number or isinstance(job, StepJob)) and rng.random() < 0.25:
+            places = [each for epoch in job.course(place, shape) for each in epoch.places[:-2]]
+            place = rng.choice(places or [place])
+            sought = place.step if places else None
         if not (course := job.course(place, shape)):
             break
         trouble = rng.choice([None, "full cache", "corrupt cache", "full disk"]) if cached else None
@@ -70,11 +76,13 @@ def check(seed, bucket, folder):
                 0,
                 home.parent,
             ),
+            *(rng.random() < 0.6, sought, rng.random() < 0.2),
         )
         try:
             reports = _run(life)
             struck = (life.folder / "struck").exists()
             counts["batches"] += _compare(reports, course, struck)
+            looks = _looks(reports[life.saver], place)
             assert not list(home.iterdir()), "Temporary files are left."
         except AssertionError as error:
             error.add_note(f"{job}\n{life}\nFrom {place}")
@@ -82,13 +90,31 @@ def check(seed, bucket, folder):
         counts.update(filter(None, [struck and event, trouble, state and "resumes"]))
         counts["lives with global_batch"] += isinstance(job, StepJob)
         counts["store faults"] += sum(bool(request["fault"]) for request in bucket.requests())
-        for _, epoch, step, saved in [line for line in reports[life.saver] if line[0] == "state"][-1:]:
+        counts.update({"states from a thread": len(looks), "seeks": sought is not None})
+        own = [line[1:] for line in reports[life.saver] if line[0] == "state"]
+        counts["resumes from a thread's state"] += bool(looks and event)
+        for epoch, step, saved in [random.Random(seed).choice(looks)] if looks else own[-1:]:
             places = {each[:2]: each for epoch in course[::-1] for each in epoch.places}
             places.update({epoch.places[-1][:2]: epoch.places[-1] for epoch in course})
             # A state that is saved before the first batch has this life's lanes, unless it brought its own.
             unmoved = place._replace(lanes=place.lanes or shape.own_lanes)
             place, state = (unmoved if (epoch, step) == place[:2] else places[epoch, step]), saved
+        if not state:
+            place = Place()
     return counts
+
+
+def _looks(lines, start):
+    """The epoch, step and state of each call in another thread, which must fit the batches around it."""
+    found = []
+    for before, after, state in [line[1:] for line in lines if line[0] == "look"]:
+        saved = json.loads(state["asyncdata"])
+        # The loader hands a batch over a moment before the loop counts it.
+        assert before <= saved["step"] - start.step <= after + 1, (
+            f"After {before} to {after} batches: {state}"
+        )
+        found.append((saved["epoch"], saved["step"], state))
+    return found
 
 
 def _draw_shape(rng, job, place, event):

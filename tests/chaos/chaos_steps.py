@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from itertools import count, islice, pairwise
 
 import compositions
-from chaos_corpus import fetch_source, records_source
 from chaos_model import NOTHING, Epoch, Job, Place, _mixed, draw_job
+from chaos_sources import COUNTED
+from chaos_stages import ONE_TO_ONE
 
 import asyncdata as ad
 
@@ -77,13 +78,15 @@ def _keep(item):
 def draw_step_job(seed, root, options, small=False):
     rng = random.Random(f"steps {seed}")
     if counted := rng.random() < 0.5:
-        cases = [rng.choice([records_source, records_source, fetch_source])(rng, root, options) for _ in "ab"]
+        cases = [rng.choice(COUNTED)(rng, root, options) for _ in "ab"]
         case, epochs, steps = cases[0], rng.randint(1, 3), None
         if rng.random() < 0.4:
             pipeline = ad.mix([each.pipeline for each in cases], [2, 1], until="each_once")
             case = compositions.joined(pipeline, _mixed(cases), cases, draws=1)
+        if rng.random() < 0.4:
+            case = rng.choice(ONE_TO_ONE)(rng, case)
     else:
-        job = draw_job(seed, root, options, stored=0.7, small=small)
+        job = draw_job(seed, root, options, stored=0.7, small=small, timed=False)
         # All before the filter is the order, so that a skip leaves no gap.
         case, epochs = job.case.then(ad.filter(_keep), lambda items, _: items), rng.randint(1, 3)
         steps = job.steps_per_epoch
