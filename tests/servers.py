@@ -330,7 +330,9 @@ class _Proxy(BaseHTTPRequestHandler):
         size = response.getheader("Content-Length", 0) if self.command == "HEAD" else len(body)
         if fault in ("cut", "stall", "short"):
             body = body[: len(body) // 2 if after is None else after]
-        self._reply(response.status, kept, body, None if fault == "short" else size)
+        self._reply(
+            response.status, kept, body, None if fault == "short" and self.command != "HEAD" else size
+        )
 
     def _reply(self, status, headers, body, size=None):
         self.send_response(status)

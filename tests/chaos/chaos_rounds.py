@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import signal
 import socket
 import tempfile
@@ -62,6 +63,8 @@ def check(seed, bucket, folder):
         if not (course := job.course(place, shape)):
             break
         trouble = rng.choice([None, "full cache", "corrupt cache", "full disk"]) if cached else None
+        if trouble == "full disk" and re.search("journal=|/delta|manifest", repr(job.case.pipeline)):
+            trouble = None  # These must write, and rightly raise.
         trouble = _trouble(trouble, shape, cache, bucket, options, rng)
         bucket.heal(), bucket.requests(), bucket.spoil(FAULTS, seed)
         (home := folder / str(number) / "tmp").mkdir(parents=True)

@@ -1,4 +1,4 @@
-"""Sources beyond plain `read`, `fetch` and `Records`. Each is `source(rng, root, options)`, and gives a case."""
+"""The sources of jobs. Each is `source(rng, root, options)`, and gives a case."""
 
 import json
 import random
