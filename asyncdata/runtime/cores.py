@@ -2,9 +2,10 @@
 
 import os
 import re
-import sys
 from contextlib import suppress
 from pathlib import Path
+
+from asyncdata.runtime.torch_hooks import imported
 
 _RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_STEP_TASKS_PER_NODE")
 
@@ -18,6 +19,6 @@ def rank_cores() -> int:
         host = min(host, -(-quota // period))
     counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _RANKS_ON_HOST)
     ranks = next((int(count[0]) for count in counts if count), 1)
-    data = sys.modules.get("torch.utils.data")
+    data = imported("torch.utils.data")
     worker = data and data.get_worker_info()  # A DataLoader's workers divide their rank's share.
     return max(1, min(bound, host // ranks) // (worker.num_workers if worker else 1))

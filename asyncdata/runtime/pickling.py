@@ -19,6 +19,8 @@ from numpy.typing import NDArray
 
 from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool
 
+from asyncdata.runtime.torch_hooks import imported
+
 _LEAST_APART = 16 << 10
 """An array of this size or more travels beside the pickle, without being copied into it."""
 
@@ -199,7 +201,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
                 raise pickle.PicklingError(f"a copy of this {type(value).__name__} would not be the same")
         elif type(value) is FutureTensor:
             return _from_numpy, (value.array,)
-        torch = sys.modules.get("torch")
+        torch = imported("torch")
         if torch and is_plain_tensor(torch, value):
             # torch's own pickles are slow, and hold all of a view's storage.
             order = sorted(range(value.ndim), key=lambda axis: -value.stride(axis))

@@ -9,6 +9,12 @@ from types import FrameType, ModuleType
 from typing import Any
 
 
+def imported(name: str) -> Any:
+    """The module, or None until it is whole. Another thread, such as `collate`'s, may be importing it."""
+    module = sys.modules.get(name)
+    return None if getattr(getattr(module, "__spec__", None), "_initializing", False) else module
+
+
 def when_imported(name: str, then: Callable[[Any], None]) -> None:
     """Call `then` with a module: now, or at the end of its import, before anything else can use it."""
     if name in sys.modules:

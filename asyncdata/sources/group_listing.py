@@ -14,7 +14,6 @@ import os
 import re
 import secrets
 import socket
-import sys
 import time
 import weakref
 import zlib
@@ -27,6 +26,7 @@ from asyncdata.errors import Error
 from asyncdata.pipeline.source_info import Asker, asker
 from asyncdata.runtime.signals import stop
 from asyncdata.runtime.threads import Threads
+from asyncdata.runtime.torch_hooks import imported
 from asyncdata.storage import File, Listing, Storage, origin_of, public_url, scheme_of
 from asyncdata.storage.manifest import ManifestTable, MappedListing, write_manifest
 from asyncdata.storage.shared_listing import unnamed_file
@@ -56,7 +56,7 @@ class _Offer(NamedTuple):
 
 
 def default_group() -> Any:
-    distributed = sys.modules.get("torch.distributed")
+    distributed = imported("torch.distributed")
     if distributed and distributed.is_available() and distributed.is_initialized():
         return distributed.group.WORLD if distributed.get_world_size() > 1 else None
     return None

@@ -25,6 +25,7 @@ import numpy as np
 from asyncdata.errors import Error, brief
 from asyncdata.order.randomness import Ints, derive
 from asyncdata.order.shares import spread
+from asyncdata.runtime.torch_hooks import imported
 from asyncdata.sources.digest import digest
 from asyncdata.sources.tables import is_a, is_array, reader
 
@@ -163,7 +164,7 @@ def _seeded(sampler: Any, key: int) -> Any:
     """A copy with generators of its own, and with its own lists, which it may shuffle in place."""
     if _is_listed(sampler):
         return sampler
-    new, torch = copy.copy(sampler), sys.modules.get("torch")
+    new, torch = copy.copy(sampler), imported("torch")
     for name, value in _attributes(sampler).items():
         seed = derive(key, name)
         if _is_inner(name, value):
@@ -244,7 +245,7 @@ def _whole(indexes: Sequence[Any]) -> Iterator[int]:
 
 
 def _global_states() -> tuple[Any, Any, Any]:
-    torch = sys.modules.get("torch")
+    torch = imported("torch")
     return random.getstate(), np.random.get_state(legacy=False), torch and torch.get_rng_state().tolist()
 
 

@@ -1,12 +1,12 @@
 """Which rank of how many this process is."""
 
 import os
-import sys
 from dataclasses import dataclass
 from typing import Any
 
 from asyncdata import checks
 from asyncdata.errors import brief
+from asyncdata.runtime.torch_hooks import imported
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class RankOptions:
             return ranks
         if self.rank is not None and self.world_size is not None:
             return Ranks(self.rank, self.world_size, origin="the arguments")
-        distributed = sys.modules.get("torch.distributed")  # Without that import there is no group.
+        distributed = imported("torch.distributed")  # Without that import there is no group.
         if distributed and distributed.is_available() and distributed.is_initialized():
             return _of_group(distributed.group.WORLD, "the default process group")
         return _of_environment()
