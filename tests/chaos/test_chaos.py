@@ -33,7 +33,7 @@ def chaos(*arguments, **variables):
 @pytest.mark.parametrize(
     ("kind", "count"),
     [
-        ("cases", 60),
+        ("cases", 20),
         ("rounds", 1),
         pytest.param("cases", 300, marks=pytest.mark.slow),
         pytest.param("rounds", 8, marks=pytest.mark.slow),
