@@ -31,16 +31,16 @@ def chaos(*arguments, **variables):
 
 @pytest.mark.timeout(300)
 @pytest.mark.parametrize(
-    ("kind", "count"),
+    ("kind", "count", "first"),
     [
-        ("cases", 20),
-        ("rounds", 1),
-        pytest.param("cases", 300, marks=pytest.mark.slow),
-        pytest.param("rounds", 8, marks=pytest.mark.slow),
+        ("cases", 20, 3),  # Seed 2 has a Delta table, whose processes take seconds.
+        ("rounds", 1, 0),
+        pytest.param("cases", 300, 0, marks=pytest.mark.slow),
+        pytest.param("rounds", 8, 0, marks=pytest.mark.slow),
     ],
 )
-def test_a_short_run(kind, count):
-    done = chaos(kind, count)
+def test_a_short_run(kind, count, first):
+    done = chaos(kind, count, f"--first={first}")
     assert done.returncode == 0 and f"{count} {kind}, 0 failed" in done.stdout, done.stdout + done.stderr
 
 

@@ -39,6 +39,8 @@ LEFT_OUT = {
 EXCUSED = {name for names in LEFT_OUT.values() for name in names.split()}
 _JOBS = 400
 
+pytestmark = pytest.mark.filterwarnings("ignore:asyncdata")
+
 
 def options_of(name):
     parameters = inspect.signature(getattr(ad, name)).parameters.values()
