@@ -18,7 +18,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata.runtime.buffers import LEAST_POOLED, BufferPool
-
 from asyncdata.runtime.torch_hooks import imported
 
 _LEAST_APART = 16 << 10
