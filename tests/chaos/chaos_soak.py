@@ -120,7 +120,7 @@ def stream(bucket, minutes):
     assert looks[True] and not looks[False], f"So many of another thread's states fit their call: {looks}"
     # Each round gives every sample once. The shuffle holds back those of up to three rounds.
     for name, (_, wanted) in sources.items():
-        times = [seen[name, id] for id in wanted] or [seen[name]]
+        times = [seen[name, id] / copies for id, copies in Counter(wanted).items()] or [seen[name]]
         assert min(times) > max(0, max(times) - 5), f"The samples of {name} came so often: {times}"
     times = [seen[_ARRIVING, id] for id in range(files * _PER_FILE)]
     assert max(times) == 1 and all(times[: seen[_ARRIVING] - 8]), f"Arrivals came so often: {times}"
