@@ -6,11 +6,11 @@ import pytest
 
 import asyncdata as ad
 from asyncdata.runtime.signals import Signal
-from asyncdata.runtime.threads import Turns, without_turn
+from asyncdata.runtime.threads import GilTurns, without_turn
 
 
 def test_a_thread_that_waits_gives_up_its_turn_and_takes_it_again():
-    turns, signal, events, inside = Turns(), Signal(), [], threading.Event()
+    turns, signal, events, inside = GilTurns(), Signal(), [], threading.Event()
 
     def wait():
         with turns.taken():
