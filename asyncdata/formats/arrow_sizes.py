@@ -1,11 +1,14 @@
 """How much memory Arrow data will take, worked out before it is spent."""
 
+import sys
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata.errors import require
+from asyncdata.runtime.garbage import long_lived
 
 ORDINARY_RATIO = 32
 """Data that grows less than this when decoded is as large as its file shows, and needs no limit."""
@@ -35,7 +38,8 @@ class MemoryLimit(NamedTuple):
 
 
 def pyarrow(module: str = "pyarrow") -> Any:
-    return require(module, "parquet", "Reading Parquet and Arrow files")
+    with nullcontext() if module in sys.modules else long_lived():
+        return require(module, "parquet", "Reading Parquet and Arrow files")
 
 
 def integers(array: Any, dtype: Any = None) -> Numbers:

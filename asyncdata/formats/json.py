@@ -25,7 +25,6 @@ from asyncdata.formats.text import (
     Offsets,
     TextHead,
     open_text,
-    scanning,
 )
 
 if TYPE_CHECKING:
@@ -122,9 +121,8 @@ class Jsonl(LineFormat):
     def _too_deep(self, data: memoryview, starts: Offsets, ends: Offsets) -> bool:
         if (ends - starts).max() <= self.max_depth:
             return False
-        with scanning(len(data)):
-            folded = np.frombuffer(data, np.uint8) | _CURLY
-            (opening,) = np.equal(folded, _OPEN, out=folded.view(np.bool_)).nonzero()
+        folded = np.frombuffer(data, np.uint8) | _CURLY
+        (opening,) = np.equal(folded, _OPEN, out=folded.view(np.bool_)).nonzero()
         suspects = np.diff(opening.searchsorted(ends), prepend=0) > self.max_depth
         spans = zip(starts[suspects].tolist(), ends[suspects].tolist(), strict=True)
         return any(_depth(bytes(data[start:end])) > self.max_depth for start, end in spans)

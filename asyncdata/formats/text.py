@@ -6,7 +6,7 @@ import re
 import sys
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from itertools import compress
 from typing import Any, ClassVar, NamedTuple
@@ -28,7 +28,6 @@ from asyncdata.formats.base import (
 from asyncdata.formats.compression import MAGIC_BYTES, ZIP_MAGIC, hidden_compression
 from asyncdata.formats.streams import ByteStream, close_pieces
 from asyncdata.runtime.loop import beside_callers_loop
-from asyncdata.runtime.threads import without_turn
 
 Offsets = NDArray[np.intp]
 
@@ -52,13 +51,7 @@ LIGHT = MOST_MEMORY >> 7
 _HEAD = 4  # bytes that tell the encoding
 _WINDOW = 2 << 20
 _STEP = 16 << 10  # how far to look at once for the end of one line
-_LONG_SCAN = 512 << 10
 _OVERHANG = 64 << 10  # asked for beyond a range, in the hope that its last line ends there
-
-
-def scanning(size: int) -> AbstractContextManager[None]:
-    """For NumPy's passes over so many bytes. They need no GIL, so another file can be parsed meanwhile."""
-    return without_turn() if size >= _LONG_SCAN else nullcontext()
 
 
 class Encoding(NamedTuple):
@@ -77,9 +70,7 @@ class Encoding(NamedTuple):
 
     def line_ends(self, view: bytes | memoryview) -> Offsets:
         """The offset after each LF."""
-        with scanning(len(view)):
-            (places,) = (self.units(view) == LF).nonzero()
-        ends: Offsets = (places + 1) * self.unit.itemsize
+        ends: Offsets = ((self.units(view) == LF).nonzero()[0] + 1) * self.unit.itemsize
         return ends
 
     def text_bytes(self, data: bytes | bytearray | memoryview) -> int:

@@ -16,7 +16,7 @@ from asyncdata.storage.storage import Storage
 
 _FIRST_WINDOW = 16 << 20
 MOST_WINDOW = 192 << 20
-_RANGES_PER_WINDOW = 24
+_RANGES_PER_WINDOW = 12
 _LEAST_RANGE, _MOST_RANGE = 64 << 10, 4 << 20
 """Parsers are fed no more than a range at once."""
 
@@ -54,8 +54,8 @@ class RangeStream:
 class ReadAhead:
     """Keeps a window of bytes requested for one reader, spread evenly over its next `width` files.
 
-    The window grows with the bytes used, so that a short look or a resume fetches little. It grows fast only
-    while they come late, as each new byte of it costs page faults.
+    The window grows with the bytes used, so that a short look or a resume fetches little. Once its ranges
+    have their full size it grows fast only while they come late, as each new byte costs page faults.
     """
 
     def __init__(self, storage: Storage, memory: int, width: int, meter: Meter) -> None:
@@ -212,7 +212,8 @@ class ReadAhead:
     def _release(self, stream: RangeStream, size: int, was_late: bool) -> None:
         if not stream.closed:
             self._hold(stream, -size)
-            self._growth += 2 * size if was_late else size // 16
+            is_narrow = self._range_size() < _MOST_RANGE
+            self._growth += 2 * size if was_late or is_narrow else size // 16
             while self._early:  # The first files have been opened, so nothing will ask for the rest.
                 self._held -= sum(part.size for part in self._early.popitem()[1])
             self.top_up()
