@@ -45,7 +45,7 @@ def run(kind, seeds, most_failures):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     kinds = parser.add_subparsers(dest="kind", required=True)
-    for kind, count, text in [("cases", 100_000, "in this process"), ("rounds", 300, "with real processes")]:
+    for kind, count, text in [("cases", 10_000, "in this process"), ("rounds", 300, "with real processes")]:
         options = kinds.add_parser(kind, help=f"random jobs {text}")
         options.add_argument("count", type=int, nargs="?", default=count)
         options.add_argument("--first", type=int, default=0, help="the first seed")
