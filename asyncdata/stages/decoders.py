@@ -213,8 +213,10 @@ def _file_name(file: Blob | File) -> str:
 
 
 def _first(values: list[Any]) -> Any:
-    """What stands for a list. A table's may begin with nulls."""
+    """What stands for a list. A table's may begin with nulls, or with cells that have no bytes."""
     for value in values:
+        if type(value) is dict and "bytes" in value and value.keys() <= _CELL:
+            return next(filter(_is_cell, values), value)
         if value is not None:
             return value
     return None

@@ -223,3 +223,10 @@ def test_a_rank_takes_its_share_of_the_host(monkeypatch):
     assert rank_cores() == 6
     monkeypatch.setattr("pathlib.Path.read_text", lambda _: "1600000 100000")
     assert rank_cores() == 2
+
+
+@pytest.mark.parametrize("absent", [None, {"bytes": None, "path": None}, {"bytes": None, "path": "b.txt"}])
+def test_a_list_of_cells_is_decoded_even_if_its_first_has_no_bytes(absent):
+    rows = ad.items([{"pages": [absent, {"bytes": b"x", "path": "a.txt"}]}])
+    assert list(ad.Loader(rows | ad.decode())) == [{"pages": [absent, "x"]}]
+    assert list(ad.Loader(rows | ad.decode(pages=len))) == [{"pages": [absent, 1]}]
