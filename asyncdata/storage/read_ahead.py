@@ -257,7 +257,7 @@ class ReadAhead:
     ) -> AsyncGenerator[memoryview, None]:
         """An early range's bytes. If it has failed, the request is made again, and may then raise."""
         if early.task:
-            await asyncio.wait([early.task])
+            await self._storage.wait_for(early.task, file, start)
         if early.ended and not early.error:
             while early.pieces:
                 yield early.pieces.popleft()

@@ -106,6 +106,14 @@ class Storage:
         storage._watchdog.close()
         return storage
 
+    async def wait_for(self, read: asyncio.Task[None], file: File, at: int) -> None:
+        """Wait for a tentative read whose bytes are now wanted, so that a long wait is logged."""
+        ticket = self._watchdog.begin("read", file.url, at)
+        try:
+            await asyncio.wait([read])
+        finally:
+            self._watchdog.end(ticket)
+
     async def get(self, file: File | str) -> bytes:
         """All of a file's bytes."""
         if isinstance(file, str):

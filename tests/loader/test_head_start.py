@@ -224,6 +224,25 @@ def test_a_failure_is_silent_and_tried_again_in_its_pass(faulty_s3, early, caplo
         assert ids(loader) == expected
 
 
+@pytest.mark.slow
+def test_a_pass_that_waits_for_it_says_so(site, early, caplog, monkeypatch):
+    class Stalled:
+        async def read(self, *arguments):
+            for _ in range(1000):
+                if "00.jsonl" in caplog.text:
+                    break
+                await asyncio.sleep(0.005)
+            yield memoryview(b"")
+            raise StorageError
+
+    monkeypatch.setattr(Storage, "tentative", lambda self: Stalled())
+    monkeypatch.setattr(retry, "WARN_AFTER", 1)
+    with ad.Loader(ad.read(fill(site))) as loader:
+        expected = ids(loader)
+        assert ids(loader) == expected
+    assert "00.jsonl" in caplog.text
+
+
 @pytest.mark.anyio
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("how", ["closed", "dropped"])
