@@ -111,7 +111,8 @@ def test_blocks_of_larger_data_are_at_hand_too(site, early, generous, monkeypatc
         assert size(ranges(site)) > 2_000_000
         monkeypatch.setattr(head_start, "_ONE_IN", 1 << 60)
         assert sorted(int(line) for batch in loader for line in batch) == list(range(1024))
-        assert size(ranges(site)) <= 64 << 10  # The last range may not have fitted.
+        late = ranges(site)  # The last range, about a twelfth of the window, may not have fitted.
+        assert len(late) <= 1 and size(late) <= 90_000
 
 
 @pytest.mark.quick_cases(1)
