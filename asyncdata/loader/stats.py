@@ -199,7 +199,7 @@ def stats_of(
     elif bottleneck:
         advice = f"The bottleneck is {_shortened(bottleneck)}: {_advice(slowest.operator, workers)}."
     elif not workers and (slowdown or 0.0) >= _WORTH_A_WORKER:
-        advice = "The loader keeps up, but its threads slow the training loop: pass Loader(workers=1)."
+        advice = "The loader keeps up, but its threads may slow the training loop: try Loader(workers=1)."
     else:
         advice = "The bottleneck is the training loop itself, so no option of the loader will help."
     titles = [display.title(wholes[node]) for node in nodes]
