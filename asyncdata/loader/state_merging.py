@@ -27,7 +27,7 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     if parts[0].position.global_batch:  # Ranks give equally many steps, but not always as many batches.
         most = max(part.step for part in parts)
         parts = _unfinished([replace(part, step=most) for part in parts])
-    if parts[0].position.rank is None and all(part == parts[0] for part in parts):
+    if parts[0].position.rank is None and all(_place(part) == _place(parts[0]) for part in parts):
         return encode(parts[0])
     parts = _by_rank(parts)
     # A rank that has finished the epoch has counted its lanes, and the merged state has no counts of those.
@@ -51,6 +51,12 @@ def merge_states(states: Iterable[Mapping[str, Any]]) -> dict[str, str]:
     merged = replace(first, step=max(part.step for part in parts), taken=taken)
     merged = replace(merged, strayed=any(part.strayed for part in parts))
     return encode(merged.with_position(at=at if begun else None, fillers=fillers, rank=None))
+
+
+def _place(state: State) -> State:
+    """Under `global_batch` the step tells the place. Positions may differ in what a rank has read ahead."""
+    at = state.position.at
+    return state.with_position(at=dict.fromkeys(at)) if at and state.position.global_batch else state
 
 
 def _unfinished(parts: list[State]) -> list[State]:

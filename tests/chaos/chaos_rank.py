@@ -93,8 +93,10 @@ class _Rank:
         )
         if life.state:
             loader.load_state_dict(life.state)
-        if life.sought is not None:
-            loader.seek(life.sought)
+        while life.sought is not None:
+            with suppress(TimeoutError):  # The timeout is meant for a dead rank, and a seek can be repeated.
+                loader.seek(life.sought)
+                break
         looks = life.onlooker and self.rank == life.saver
         try:
             with onlooker(loader, lambda: self.count, self.look, 0.001) if looks else nullcontext():

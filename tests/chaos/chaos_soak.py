@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import time
 from collections import Counter
 from functools import partial
@@ -25,7 +26,7 @@ _STEP = 0.1
 _LEAST_STEPS = 500
 """By then each source has ended a round."""
 _SLACK = {"resident MiB": 12, "descriptors": 8, "threads": 6, "state bytes": 150}
-"""What a reading may gain. Pools grow to their peak, requests come and go, and counters gain digits."""
+"""What a reading may gain. Pools grow to their peak, and requests and open files come and go."""
 
 
 _SOURCES = list(dict.fromkeys(SOURCES))
@@ -66,7 +67,7 @@ def _reading(state):
         "resident MiB": me.memory_info().rss / 2**20,
         "descriptors": me.num_fds(),
         "threads": me.num_threads(),
-        "state bytes": len(state["asyncdata"]),
+        "state bytes": len(re.sub(r"\d+", "0", state["asyncdata"])),  # Counters gain digits.
     }
 
 

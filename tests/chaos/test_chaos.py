@@ -37,6 +37,7 @@ def chaos(*arguments, **variables):
         ("rounds", 1, 0),
         pytest.param("cases", 300, 0, marks=pytest.mark.slow),
         pytest.param("rounds", 8, 0, marks=pytest.mark.slow),
+        pytest.param("cases", 1, 644, marks=pytest.mark.slow),  # Ranks have read unequally far ahead.
     ],
 )
 def test_a_short_run(kind, count, first):
