@@ -1,6 +1,7 @@
 """Fixtures for every test."""
 
 import os
+import signal
 import sys
 from pathlib import Path
 
@@ -17,6 +18,8 @@ STORES = os.environ.get("ASYNCDATA_TEST_STORES", "local s3-obstore s3-fsspec gcs
 SITES = ["http-plain", "http-unranged", "http-unranged+unsized"]
 
 environment.isolate()
+# A shell has its background jobs ignore Ctrl-C, which some tests send to themselves.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.hookimpl(tryfirst=True)

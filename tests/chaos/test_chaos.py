@@ -34,7 +34,6 @@ def chaos(*arguments, **variables):
     ("kind", "count", "first"),
     [
         ("cases", 20, 3),  # Seed 2 has a Delta table, whose processes take seconds.
-        ("rounds", 1, 0),
         pytest.param("cases", 300, 0, marks=pytest.mark.slow),
         pytest.param("rounds", 8, 0, marks=pytest.mark.slow),
         pytest.param("cases", 1, 644, marks=pytest.mark.slow),  # Ranks have read unequally far ahead.
