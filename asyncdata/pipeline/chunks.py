@@ -108,12 +108,11 @@ class StartPosition:
         self.transparent, self.inputs = True, [other]
 
     def __call__(self) -> Position:
-        inputs = [origin() for origin in self.inputs]
+        opened = self.inputs.copy()  # The loop may open another meanwhile.
+        inputs = [origin() for origin in opened]
         if self.transparent and inputs:
             return inputs[0]
-        if not self.state and all(
-            now is origin.position for now, origin in zip(inputs, self.inputs, strict=True)
-        ):
+        if not self.state and all(now is origin.position for now, origin in zip(inputs, opened, strict=True)):
             return self.position
         state, *rest = self.position or [None]
         return [self.state() if self.state else state, *inputs, *rest[len(inputs) :]]
