@@ -11,10 +11,9 @@ or the `config`, `split` or `format` that was asked for, raises a `FormatError`.
   no I/O. Files with the same ending must have the same kind of `blocks`. `Records` keys an index by the
   format's `repr`, and needs an access for it in `formats.access`.
 - `Data.identity` is a little JSON that a state keeps: whatever decides the samples, apart from the files'
-  names, sizes and versions. Use `fingerprint` for anything long. A state with another identity makes the
-  layouts be asked again, with that one as `request.pinned`. A layout that keeps its history then answers
-  with the data of that time. Otherwise it ignores `pinned`, and the state is refused. An identity with a
-  "table" and a "version" is a snapshot: a loader that loads it stays with it in later epochs too.
+  names, sizes and versions. Use `fingerprint` for anything long. A state with another identity is refused,
+  unless that has a "table" and a "version". Such a snapshot is given to the layouts as `request.pinned`, and
+  the loader stays with it in later epochs too. A copy of `Records` pins its original's identity likewise.
 - `splits.choose` picks a config or split, or lists them. `splits.by_split` has the rules for files' names.
 
 The Hub's layout comes last and takes any folder. It hands pictures and sounds on to `folders`.
