@@ -165,6 +165,16 @@ def known(source: Source, name: str) -> Any:
     return shared(name) if (shared := getattr(source, "known", None)) else None
 
 
+def read_header(start: int, read: Callable[[], _Note]) -> _Note | None:
+    """What all ranges of a file need first. None if it is damaged, which the range at byte 0 reports."""
+    try:
+        return read()
+    except FormatError as error:
+        if start and not isinstance(error, Fatal):
+            return None
+        raise
+
+
 def owned_groups(count: int, size: int, start: int, stop: int) -> range:
     """A block's groups, if each stands for the middle of an equal stretch of the file."""
     first, end = ((2 * count * min(edge, size) + size - 1) // (2 * size) for edge in (start, stop))

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.errors import Fatal, FormatError, brief
+from asyncdata.errors import FormatError, brief
 from asyncdata.formats.allowance import hold
 from asyncdata.formats.base import (
     Format,
@@ -23,6 +23,7 @@ from asyncdata.formats.base import (
     check_limits,
     damage,
     learn,
+    read_header,
     unreadable,
 )
 from asyncdata.formats.compression import MAGIC_BYTES, hidden_compression
@@ -202,12 +203,8 @@ class Mds(Format):
                 raise wrong_end(source, borders, stream.offset + 1)
 
     def between(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
-        try:
-            header = self.header(source)
-        except FormatError as error:
-            if start and not isinstance(error, Fatal):  # The range that begins the file reports it.
-                return
-            raise
+        if (header := read_header(start, lambda: self.header(source))) is None:
+            return
         size, begin = source.size or 0, cursor or start
         if start >= (stop := min(stop, size)):
             return

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncdata.errors import Fatal, FormatError
-from asyncdata.formats.base import Format, Parsed, Source, damage, learn, unreadable
+from asyncdata.errors import FormatError
+from asyncdata.formats.base import Format, Parsed, Source, damage, learn, read_header, unreadable
 from asyncdata.formats.npy import two_ranges
 from asyncdata.formats.placeholders import HEAD_BYTES, refuse_pointer
 from asyncdata.formats.streams import ByteStream
@@ -185,12 +185,8 @@ class Megatron(Format):
         return self.between(source, 0, sys.maxsize, cursor)
 
     def between(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
-        try:
-            tokens = self.typed(source)
-        except FormatError as error:
-            if start and not isinstance(error, Fatal):  # The range that begins the file reports it.
-                return
-            raise
+        if (tokens := read_header(start, lambda: self.typed(source))) is None:
+            return
         if tokens.length:
             yield from tokens.between(source, start, stop, cursor)
             return

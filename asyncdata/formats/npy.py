@@ -14,8 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.format import MAGIC_PREFIX, descr_to_dtype
 
-from asyncdata.errors import Fatal, FormatError
-from asyncdata.formats.base import Format, Parsed, RecordChunk, Source, check_limits, damage, learn
+from asyncdata.formats.base import (
+    Format,
+    Parsed,
+    RecordChunk,
+    Source,
+    check_limits,
+    damage,
+    learn,
+    read_header,
+)
 from asyncdata.formats.compression import MAGIC_BYTES
 from asyncdata.formats.streams import ByteStream
 
@@ -168,12 +176,9 @@ class ArrayFormat(Format):
             stream = stack.enter_context(
                 closing(ByteStream(two_ranges(source, 0, _ENDLESS if whole else _HEAD)))
             )
-            try:
-                header, stride = self.open(source, stream)
-            except FormatError as error:
-                if start and not isinstance(error, Fatal):
-                    return
-                raise
+            if (opened := read_header(start, lambda: self.open(source, stream))) is None:
+                return
+            header, stride = opened
             origin, end = (header.start, header.end) if header else (0, _ENDLESS)
             first = max(begin, origin) + (origin - max(begin, origin)) % stride
             stop_of_last = min(stop + (origin - stop) % stride, end)

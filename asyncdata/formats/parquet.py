@@ -12,7 +12,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from asyncdata.errors import Fatal, FormatError, redact
+from asyncdata.errors import FormatError, redact
 from asyncdata.formats.allowance import hold, step_bytes
 from asyncdata.formats.arrow_arrays import RunMaker, from_numbers
 from asyncdata.formats.arrow_rows import RowMaker, check_columns, decoding, leaves, reason
@@ -26,6 +26,7 @@ from asyncdata.formats.base import (
     damage,
     known,
     learn,
+    read_header,
 )
 from asyncdata.formats.hive import Partitioning
 from asyncdata.formats.parquet_columns import check_maps, choose_leaves
@@ -159,12 +160,8 @@ class Parquet(IndexedFormat[_Footer]):
     def block(self, source: Source, start: int, stop: int, cursor: int | None = None) -> Parsed:
         if start and self.block_ranges(source, start, stop, cursor) == []:
             return
-        try:
-            index = self._index(source)
-        except FormatError as error:
-            if start and not isinstance(error, Fatal):  # The block that begins the file reports it.
-                return
-            raise
+        if (index := read_header(start, lambda: self._index(source))) is None:
+            return
         if groups := owned(index.groups, index.file.size, start, stop, cursor):
             wanted = range(cursor or groups[0].rows.start, groups[-1].rows.stop)
             yield from self._rows(source, index, groups, wanted)
