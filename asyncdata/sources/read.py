@@ -172,14 +172,16 @@ class Read(FileSource, Downloader):
         return self._fetched(ctx, state)
 
     async def _fetched(self, ctx: RunContext, state: Json) -> Chunks:
+        storage = self.storage(ctx.resources)
         # Half of the memory is left for the records that the bytes turn into.
-        ahead = ReadAhead(self.storage(ctx.resources), ctx.memory // 2, self._width, ctx.meter)
+        ahead = ReadAhead(storage, ctx.memory // 2, self._width, ctx.meter)
         count, open = await self._spans(ctx, ahead)
         budget = ErrorBudget(ctx, self, self.on_error)
         parsers = Parsers(ctx, min(self._width, count), self.on_error)
         meter = SpanMeter(ctx, self, from_start=state is None)
         turns = Interleave(count, self._width, state, open, ahead.top_up, parsers, budget, meter)
-        recurs = ctx.recurs and not (ctx.rounds or ctx.dry or is_users(self.format))
+        # A disk cache is there to save downloads, and would take the extra read for another epoch's.
+        recurs = ctx.recurs and not (ctx.rounds or ctx.dry or storage.has_cache or is_users(self.format))
         head_start = await HeadStart.of(ctx, self) if recurs else None
         async with aclosing(ahead), aclosing(turns.chunks()) as chunks:
             if head_start:

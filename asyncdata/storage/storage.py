@@ -99,6 +99,10 @@ class Storage:
         resources.on_close(storage._aclose)
         return storage
 
+    @property
+    def has_cache(self) -> bool:
+        return self._cache is not None
+
     def tentative(self) -> "Storage":
         """For bytes that may never be wanted: it tries each request once, and logs no wait or fault."""
         storage = copy.copy(self)

@@ -155,6 +155,14 @@ def test_who_fetches_nothing_early(site, web_server, early, generous, case):
     assert size(ranges(site)) == TOTAL
 
 
+def test_a_cache_that_is_too_small_fetches_nothing_early(site, tmp_path, early, generous):
+    urls = [site.put(f"{n}.txt", b"%0999d\n" % n * 1000) for n in range(4)]
+    with ad.Loader(ad.read(urls, transfer=ad.Transfer(cache_dir=tmp_path, cache_size="2MiB"))) as loader:
+        assert len(list(loader)) == 4000
+        early.settle()
+    assert 3_900_000 < size(ranges(site)) <= 4_000_000  # A look at a head is not counted.
+
+
 def test_no_function_is_called_before_its_pass(site, early, generous):
     calls = []
 
