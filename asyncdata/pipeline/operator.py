@@ -75,7 +75,7 @@ class Operator:
 
     @property
     def reads_for_samples(self) -> bool:
-        """Whether it reads from a store on the side, so that a plain `Skip` is not meant for that."""
+        """Whether it may read from a store on the side, so that a plain `Skip` is not meant for that."""
         return False
 
     def run(self, ctx: RunContext, state: Json, *inputs: Any, **never: Any) -> Chunks:

@@ -28,7 +28,8 @@ class Skip:
         max_fraction: The error is raised after all once a stage has skipped over 100 samples in this
             process, and they are more than this share of its input. Below 1, it is also
             raised when all of a pass of ten or more samples has failed.
-        errors: The exception class, or a tuple of them, to skip.
+        errors: The exception class, or a tuple of them, to skip. Except in `fetch`, a `StorageError` is
+            skipped only if it is named.
         callback: Called with each skipped exception, in a thread.
         repeatable: Promises that a sample which fails does so every time. Ranks that cannot compare their
             skips need that to run a stage on the same items.
@@ -88,8 +89,10 @@ class ErrorBudget:
         )
 
     def _is_outage(self, error: BaseException) -> bool:
-        is_plain = self._skip is not None and self._skip.errors is Exception
-        return is_plain and isinstance(error, StorageError) and self._stage.reads_for_samples
+        if not (self._skip and isinstance(error, StorageError) and self._stage.reads_for_samples):
+            return False
+        classes = self._skip.errors if isinstance(self._skip.errors, tuple) else (self._skip.errors,)
+        return not any(issubclass(each, StorageError) for each in classes)
 
     async def skip(self, error: BaseException, what: str, index: int | None = None) -> None:
         """Count a skip, or raise `error` if it may not be skipped."""

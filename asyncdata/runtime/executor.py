@@ -14,6 +14,7 @@ from time import perf_counter, thread_time
 from typing import Any
 
 from asyncdata.errors import name_sample
+from asyncdata.runtime.failed_reads import FailedReads
 from asyncdata.runtime.functions import is_async, is_awaitable
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.metrics import Meter, profiled, retrying
@@ -190,17 +191,20 @@ class Executor:
             self._coroutines[runner] = job
             [step] = job.steps
             retrying.set(step.meter)
+            reads = FailedReads.watch()
             for index, item in enumerate([items] if step.bulk else items, task.first):
                 if not job.open:
                     break
                 try:
                     result = await (step.fn(item, index) if step.indexed else step.fn(item))
+                    if reads:
+                        reads.check()
                     task.results += result if step.bulk else [result]
                 except GeneratorExit:
                     raise
                 except BaseException as error:
                     failed = items if step.bulk else [item]
-                    task.results += [NoResult(error, 0, name_sample(failed[0]))] * len(failed)
+                    task.results += [NoResult(reads.behind(error), 0, name_sample(failed[0]))] * len(failed)
                 if job.watched:
                     job.progress.notify()
             if job.awaited is task:
@@ -229,7 +233,7 @@ class Executor:
         try:
             if job.open:
                 lone = len(job.steps) == 1 and not job.steps[0].bulk
-                (self._call_lone_step if lone else self._call_steps)(job, task, items)
+                (self._call_lone_step if lone else self._call_steps)(job, task, items, FailedReads.watch())
         finally:
             for permits in self._for_task:
                 permits.put(None)
@@ -238,7 +242,7 @@ class Executor:
         if job.awaited is task or job.watched:
             job.progress.notify()
 
-    def _call_lone_step(self, job: Job, task: Task, items: list[Any]) -> None:
+    def _call_lone_step(self, job: Job, task: Task, items: list[Any], reads: FailedReads) -> None:
         """The usual case, with nothing in its loop that only several steps need."""
         [step], results, indexes = job.steps, task.results, count(task.first)
         fn: Callable[[Any], Any] = (lambda item: step.fn(item, next(indexes))) if step.indexed else step.fn
@@ -248,20 +252,22 @@ class Executor:
                 result = fn(item)
                 if type(result) is not plain:
                     result, plain = self._finish(job, result)
+                if reads:
+                    reads.check()
                 results.append(result)
             except BaseException as error:
-                results.append(NoResult(error, 0, name_sample(item)))
+                results.append(NoResult(reads.behind(error), 0, name_sample(item)))
             if job.watched and not job.report():
                 break
 
-    def _call_steps(self, job: Job, task: Task, items: list[Any]) -> None:
+    def _call_steps(self, job: Job, task: Task, items: list[Any], reads: FailedReads) -> None:
         """The steps are a chain of iterators, so an item passes them all before the next begins. What lies
         between steps stays small, and a call that blocks holds up no earlier item.
         """
         indexes = range(task.first, task.stop)
         results: Iterable[Any] = items
         for number, step in enumerate(job.steps):
-            results = (self._in_bulk if step.bulk else self._each)(job, task, number, indexes, results)
+            results = (self._in_bulk if step.bulk else self._each)(job, task, number, indexes, results, reads)
         if type(results) is list:  # Reporting each would hand them over in many small chunks.
             task.results += results
             return
@@ -270,7 +276,9 @@ class Executor:
             if job.watched and not job.report():
                 break
 
-    def _each(self, job: Job, task: Task, number: int, indexes: range, items: Iterable[Any]) -> Iterator[Any]:
+    def _each(
+        self, job: Job, task: Task, number: int, indexes: range, items: Iterable[Any], reads: FailedReads
+    ) -> Iterator[Any]:
         fn, indexed = _singly(job.steps[number])
         # A long task is a quick one, so the time of its first few calls stands for all.
         left = len(indexes) if self._overlap else min(len(indexes), _SAMPLE)
@@ -285,15 +293,17 @@ class Executor:
                     result = item
                 elif type(result := fn(item, index) if indexed else fn(item)) is not plain:
                     result, plain = self._finish(job, result)
+                if reads:
+                    reads.check()
             except BaseException as error:
-                result = NoResult(error, number, name_sample(item))
+                result = NoResult(reads.behind(error), number, name_sample(item))
             if left:
                 left -= 1
                 self._leave(job, task, number, weight * (perf_counter() - start), last=not left)
             yield result
 
     def _in_bulk(
-        self, job: Job, task: Task, number: int, indexes: range, items: Iterable[Any]
+        self, job: Job, task: Task, number: int, indexes: range, items: Iterable[Any], reads: FailedReads
     ) -> Iterable[Any]:
         """Make one call for a task. If that fails, single calls find the culprit."""
         step, inputs = job.steps[number], list(items)
@@ -301,11 +311,16 @@ class Executor:
         if job.open and NoResult not in set(map(type, inputs)):
             start = self._enter(task, number)
             with contextlib.suppress(BaseException):
-                results = step.fn(inputs, indexes[0]) if step.indexed else step.fn(inputs)
+                made = step.fn(inputs, indexes[0]) if step.indexed else step.fn(inputs)
+                reads.check()
+                results = made
+            reads.clear()
             self._leave(job, task, number, perf_counter() - start, last=len(results) == len(inputs))
         if not job.open:
             return []
-        return results if len(results) == len(inputs) else self._each(job, task, number, indexes, inputs)
+        return (
+            results if len(results) == len(inputs) else self._each(job, task, number, indexes, inputs, reads)
+        )
 
     def _enter(self, task: Task, number: int) -> float:
         """Wait until a step may be called, and return the time."""

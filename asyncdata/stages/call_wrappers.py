@@ -15,6 +15,7 @@ from asyncdata.errors import Fatal, WorkerError
 from asyncdata.pipeline.context import RunContext
 from asyncdata.runtime.changes import checksum
 from asyncdata.runtime.connection import Wire, answer
+from asyncdata.runtime.failed_reads import checking_reads
 from asyncdata.runtime.functions import is_async, is_awaitable
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.pickling import parcel, unpack
@@ -57,8 +58,9 @@ def with_call_options(
             await limiter.wait()
             try:
                 async with asyncio.timeout(stage.timeout) as deadline:
-                    result = await start(*args)
-                    return await result if is_awaitable(result) else result
+                    with checking_reads():
+                        result = await start(*args)
+                        return await result if is_awaitable(result) else result
             except TimeoutError:
                 if deadline.expired():
                     raise TimeoutError(
@@ -231,13 +233,17 @@ def call_with_own_resource(make: Callable[[], Any], fn: Callable[..., Any], *arg
 
 
 class _FunctionServer:
-    call: Callable[..., Any]
+    _fn: Callable[..., Any]
+
+    def call(self, *args: Any) -> Any:
+        with checking_reads():
+            return self._fn(*args)
 
     def load(self, parts: list[Any]) -> None:
         try:
             with seeder.loading():
-                self.call = unpack(parts)
+                self._fn = unpack(parts)
         except Exception as error:
             raise WorkerError(f"Another process cannot load the function: {error!r}") from error
         seeder.seed_worker(keep_seeded=False)
-        seeder.capture({ONLY_STAGE: self.call})
+        seeder.capture({ONLY_STAGE: self._fn})

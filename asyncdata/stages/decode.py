@@ -107,10 +107,6 @@ class _Decode(Map):
         return super().fails_alike or not (self.fn.own or self.timeout or self.fn.reads_ranges)
 
     @property
-    def reads_for_samples(self) -> bool:
-        return self.fn.reads_ranges
-
-    @property
     def users_code(self) -> object:
         return (self.executor == "thread" and self.fn.own) or None
 

@@ -176,6 +176,7 @@ class Map(Mapper):
     """The base of the mapping stages. They differ in the function that they call, and in `finish`."""
 
     name = "map"
+    reads_for_samples = True
     fn: Callable[..., Any]
     concurrency: int = 1
     ordered: bool = True

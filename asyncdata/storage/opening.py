@@ -9,13 +9,14 @@ from functools import partial
 from typing import Any, TypeVar
 
 from asyncdata.errors import StorageError, redact
+from asyncdata.runtime.failed_reads import failed_reads
 from asyncdata.runtime.loop import Resources
 from asyncdata.runtime.loop_calls import LoopCall
 from asyncdata.runtime.metrics import Meter, retrying
 from asyncdata.storage.file import File, absolute, public_url, unmasked
 from asyncdata.storage.open_options import OpenOptions
 from asyncdata.storage.options import check_access
-from asyncdata.storage.seekable import BLOCK, BlockCache, RawFile
+from asyncdata.storage.seekable import BLOCK, BlockCache, Content, RawFile
 from asyncdata.storage.storage import Storage
 from asyncdata.storage.transfer import Transfer
 
@@ -23,6 +24,17 @@ T = TypeVar("T")
 
 
 def open_file(
+    file: File, listed: OpenOptions | None, options: Mapping[str, Any] | None, transfer: Transfer | None
+) -> io.BufferedReader:
+    try:
+        return _open(file, listed, options, transfer)
+    except StorageError as error:
+        if (reads := failed_reads.get()) is not None:
+            reads[error] = True
+        raise
+
+
+def _open(
     file: File, listed: OpenOptions | None, options: Mapping[str, Any] | None, transfer: Transfer | None
 ) -> io.BufferedReader:
     file = replace(file, url=absolute(unmasked(file.url)))
@@ -47,13 +59,43 @@ def open_file(
     if file.size is None or file.version is None:
         try:
             copy = _Copy()
-            raw = RawFile(name, begin(partial(copy.fill, file)).result(), copy)
+            raw = _Watched(name, begin(partial(copy.fill, file)).result(), copy)
         except OSError as error:
             raise StorageError(f"Cannot copy {name} to a temporary file: {error.strerror}.") from error
     else:
         cache = BlockCache(file.size, lambda *edges: _Range(begin(partial(_get, file, *edges))))
-        raw = RawFile(name, file.size, cache)
-    return io.BufferedReader(raw, BLOCK)
+        raw = _Watched(name, file.size, cache)
+    return _Opened(raw, BLOCK)
+
+
+class _Watched(RawFile):
+    """It tells the current call of a failure. A library's own threads have none, and tell the opener's."""
+
+    def __init__(self, name: str, size: int, content: Content) -> None:
+        super().__init__(name, size, content)
+        self._opener = failed_reads.get()
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            return super().readinto(buffer)
+        except Exception as error:
+            self.tell_of(error, is_shown=False)
+            raise
+
+    def tell_of(self, failure: Exception, is_shown: bool) -> None:
+        if (reads := failed_reads.get(self._opener)) is not None:
+            reads[failure] = is_shown
+
+
+class _Opened(io.BufferedReader):
+    raw: _Watched
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        self.close()
+        if (failure := self.raw.failure) and isinstance(error, Exception | None):
+            self.raw.tell_of(failure, is_shown=True)
+            if failure is not error:
+                raise failure from failure.__cause__
 
 
 async def _pinned(file: File, storage: Storage, _: Resources) -> File:

@@ -14,6 +14,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing
 
 import numpy as np
 import pytest
@@ -68,7 +69,7 @@ def test_a_kept_file_reads_like_one_on_disk(store_or_site):
 
 @pytest.mark.quick_cases(1)
 def test_a_replaced_file_is_an_error(store):
-    with listed(store).open() as file:
+    with closing(listed(store).open()) as file:
         assert file.read(10) == DATA[:10]
         store.put("a.bin", DATA[::-1])
         file.seek(400_000)
@@ -126,7 +127,7 @@ def test_an_open_file_survives_a_fork_and_ctrl_c_ends_its_wait(faulty_s3):
 
 
 def test_a_file_made_by_hand_is_pinned_when_it_is_opened(s3, tmp_path, monkeypatch):
-    with ad.File(s3.put("a.bin", DATA)).open(**s3.options) as file:
+    with closing(ad.File(s3.put("a.bin", DATA)).open(**s3.options)) as file:
         s3.put("a.bin", DATA[::-1])
         with pytest.raises(ad.StorageError, match="replaced"):
             file.read(1)
