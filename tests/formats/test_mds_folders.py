@@ -1,7 +1,9 @@
 import hashlib
 import json
+import sys
 
 import pytest
+import xxhash
 from mds_shards import COMPRESS, numbered, put_index, put_shard, rows
 from servers import Folder
 
@@ -114,6 +116,30 @@ def test_a_whole_shard_is_checked_against_its_hash(folder, compression):
     with pytest.raises(ad.FormatError, match=r"0\.mds.*sha1 is not that in index\.json"):
         read([7, 1])
     assert read([7, 1], on_error=ad.Skip(1)) == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["xxh32", "xxh64", "xxh128", "xxh3_64", "xxh3_128", "sha3_256"])
+def test_every_kind_of_hash_is_checked(folder, name):
+    entry = put_shard(folder.put, "0.mds", [0, 1])
+    digest = getattr(xxhash if name.startswith("xxh") else hashlib, name)
+    entry["raw_data"]["hashes"] = {name: digest(numbered([0, 1])).hexdigest()}
+    put_index(folder.put, [entry])
+    assert ids(ad.dataset(folder.url())) == [0, 1]
+    folder.put("0.mds", numbered([7, 1]))
+    with pytest.raises(ad.FormatError, match=rf"0\.mds.*{name} is not that in index\.json"):
+        list(ad.dataset(folder.url()))
+
+
+def test_xxhash_is_needed_only_without_another_hash(folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "xxhash", None)
+    entry = put_shard(folder.put, "0.mds", [0, 1])
+    hashes = entry["raw_data"]["hashes"] = {"xxh64": "0"}
+    put_index(folder.put, [entry])
+    with pytest.raises(ImportError, match=r"asyncdata\[mds\]"):
+        list(ad.dataset(folder.url(), on_error=ad.Skip(1)))
+    hashes["md5"] = hashlib.md5(numbered([0, 1])).hexdigest()
+    put_index(folder.put, [entry])
+    assert ids(ad.dataset(folder.url())) == [0, 1]
 
 
 @pytest.mark.parametrize(("version", "message"), [(2, "names no shards"), (3, "not version 2")])

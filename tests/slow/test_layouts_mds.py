@@ -91,6 +91,17 @@ def test_samples_are_those_of_mosaics_reader(tmp_path, compression):
     assert_same(sorted(ad.dataset(remote, shuffle=True, block_size=9000), key=lambda s: -s["int"]), theirs)
 
 
+@pytest.mark.parametrize("name", ["xxh32", "xxh64", "xxh128", "xxh3_64", "xxh3_128", "sha3_256"])
+def test_mosaics_hashes_are_checked(tmp_path, name):
+    with import_mosaic().MDSWriter(out=str(tmp_path), columns={"text": "str"}, hashes=[name]) as writer:
+        writer.write({"text": "right"})
+    assert list(ad.dataset(tmp_path)) == [{"text": "right"}]
+    shard = tmp_path / "shard.00000.mds"
+    shard.write_bytes(shard.read_bytes().replace(b"right", b"wrong"))
+    with pytest.raises(ad.FormatError, match=name):
+        list(ad.dataset(tmp_path))
+
+
 def test_merged_indexes_and_splits(tmp_path):
     for part in range(3):
         write(tmp_path / f"train/{part}", range(9 * part, 9 * part + 9), compression="zstd" if part else None)

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from asyncdata.errors import FormatError, brief, redact
+from asyncdata.errors import FormatError, brief, redact, require
 from asyncdata.formats import Format, Mds, Source
 from asyncdata.formats.access import HeldSource
 from asyncdata.formats.base import damage, unreadable
@@ -27,8 +27,12 @@ from asyncdata.storage.search import Unlistable
 _INDEX = "index.json"
 _MOST_INDEX_BYTES = 512 << 20
 _LOOKUPS_AT_ONCE = 32
-_HASHES = ("sha1", "sha256", "sha224", "blake2b", "md5", "sha512", "sha384", "blake2s")
-"""Those of Mosaic's that are fast and in the standard library, about the fastest first."""
+_HASHES = (
+    *("sha1", "sha256", "sha224", "blake2b", "md5", "sha512", "sha384", "blake2s"),
+    *("sha3_224", "sha3_256", "sha3_384", "sha3_512"),
+    *("xxh3_64", "xxh3_128", "xxh128", "xxh64", "xxh32"),
+)
+"""Mosaic's: those of the standard library, about the fastest first, and then those that need the extra."""
 _SHARD = re.compile(r"(?:^|/)shard\.\d+\.[^/]+$|\.mds(?:\.\w+)?$")
 
 
@@ -45,7 +49,11 @@ class _ListedMds(Mds):
         return self._hashed(source, *self.hash) if self.hash else super().whole(source)
 
     def _hashed(self, source: Source, name: str, expected: str) -> Iterator[Any]:
-        digest, size = hashlib.new(name, usedforsecurity=False), 0
+        if name.startswith("xxh"):
+            digest = getattr(require("xxhash", "mds", f"Checking a shard's {name}"), name)()
+        else:
+            digest = hashlib.new(name, usedforsecurity=False)
+        size = 0
         with finishing(pieces := super().whole(source)):
             for piece in pieces:
                 digest.update(piece)
