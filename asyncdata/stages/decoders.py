@@ -89,38 +89,48 @@ class Decoders:
                     pass  # It fails again below, where the error is worded.
             if isinstance(value, bytes):
                 decoded[name] = self._decode(name, self._key(name), value, seed, row)
-            elif type(value) is dict:
-                decoded[name] = self._cell(name, value, seed, row)
-            elif type(value) is File:
-                decoded[name] = self._file(name, value, seed, row)
+            elif type(value) is dict or type(value) is File:
+                decoded[name] = self._value(name, value, seed, row)
             elif type(value) is list:
                 decoded[name] = self._list(name, value, seed)
         return decoded
-
-    def _list(self, name: Any, values: list[Any], seed: Seed | None) -> list[Any]:
-        first = _first(values)
-        if type(first) is File:
-            return [self._file(name, file, seed, None) for file in values]
-        if _is_cell(first) or self._other_key(name, first):
-            return [self._cell(name, cell, seed, None) for cell in values]
-        # No default applies: a list of bytes is as often one of tokens or ids, as in a TFRecord.
-        if isinstance(first, bytes) and (key := self._key(name)) in self.given:
-            return [self._decode(name, key, v, seed, None) if isinstance(v, bytes) else v for v in values]
-        return values
 
     def files(self, item: Any) -> Iterator[tuple[Any, str | None]]:
         """The name of each of an item's files, and the key of its decoder."""
         if isinstance(item, Blob):
             yield (name := _file_name(item)), self._key(name)
         for name, value in item.items() if isinstance(item, Mapping) else ():
-            if isinstance(cell := _first(value) if type(value) is list else value, bytes):
-                yield name, self._key(name)
-            elif _is_cell(cell):
-                yield name, self._cell_key(name, cell)
-            elif key := self._other_key(name, cell):
-                yield name, key
-            elif type(cell) is File and self.reads_ranges:
-                yield name, self._file_key(name, cell)
+            found = self._sort(name, _first(value) if type(value) is list else value)
+            if found and (self.reads_ranges or type(found[1]) is not File):
+                yield name, found[0]
+
+    def _sort(self, name: Any, value: Any) -> tuple[str | None, Any] | None:
+        """If a value stands for a file: the key of its decoder, and what that is given."""
+        if isinstance(value, bytes):
+            return self._key(name), value
+        if _is_cell(value):
+            return self._cell_key(name, value), value["bytes"]
+        if type(value) is File:
+            return self._file_key(name, value), value
+        return (key, value) if (key := self._other_key(name, value)) else None
+
+    def _list(self, name: Any, values: list[Any], seed: Seed | None) -> list[Any]:
+        if not (found := self._sort(name, first := _first(values))):
+            return values
+        if not isinstance(first, bytes):
+            return [self._value(name, value, seed, None) for value in values]
+        # No default applies: a list of bytes is as often one of tokens or ids, as in a TFRecord.
+        if (key := found[0]) not in self.given:
+            return values
+        return [self._decode(name, key, v, seed, None) if isinstance(v, bytes) else v for v in values]
+
+    def _value(self, name: Any, value: Any, seed: Seed | None, row: _Row | None) -> Any:
+        key, data = self._sort(name, value) or (None, None)
+        if key and self.given.get(key, True) is not None:
+            return self._decode(name, key, data, seed, row)
+        if type(value) is File and isinstance(decoder := self.given.get(self._key(name) or ""), MediaDecoder):
+            raise Fatal(f"{name!r} is a File, and {decoder!r} takes only bytes. Put fetch first.")
+        return value
 
     def _key(self, name: Any) -> str | None:
         """Among those given, or else among the defaults."""
@@ -144,15 +154,6 @@ class Decoders:
         key = self._key(name) or self._key(_file_name(file).rpartition(".")[2])
         return key if key and _reads_ranges(self.given.get(key)) else None
 
-    def _file(self, name: Any, file: Any, seed: Seed | None, row: _Row | None) -> Any:
-        if type(file) is not File:
-            return file
-        if key := self._file_key(name, file):
-            return self._decode(name, key, file, seed, row)
-        if (key := self._key(name)) and isinstance(decoder := self.given.get(key), MediaDecoder):
-            raise Fatal(f"{name!r} is a File, and {decoder!r} takes only bytes. Put fetch first.")
-        return file
-
     def _cell_key(self, name: Any, cell: dict[str, Any]) -> str | None:
         if (whole := str(name).lower()) in self.given:
             return whole
@@ -163,7 +164,7 @@ class Decoders:
 
     def _other_key(self, name: Any, cell: Any) -> str | None:
         """Of the media decoder that was given for a cell with only a path, or with decoded samples."""
-        if type(cell) is not dict or _is_cell(cell):
+        if type(cell) is not dict:
             return None
         is_sound = "sampling_rate" in cell and ("array" in cell or "bytes" in cell)
         if not (is_sound or ("path" in cell and cell.keys() <= _CELL)):
@@ -171,14 +172,6 @@ class Decoders:
         keys = str(name).lower(), self._key(str(cell.get("path")).rpartition(".")[2]), is_sound and "audio"
         key = next((key for key in keys if key and key in self.given), None)
         return key if key and isinstance(self.given[key], MediaDecoder) else None
-
-    def _cell(self, name: Any, cell: Any, seed: Seed | None, row: _Row | None) -> Any:
-        if key := self._other_key(name, cell):
-            return self._decode(name, key, cell, seed, None)
-        key = self._cell_key(name, cell) if _is_cell(cell) else None
-        if key is None or (key in self.given and self.given[key] is None):
-            return cell
-        return self._decode(name, key, cell["bytes"], seed, row)
 
     def _decode(self, name: Any, key: str | None, data: Any, seed: Seed | None, row: _Row | None) -> Any:
         if key is None or (decoder := self.given[key] if key in self.given else _DEFAULTS[key]) is None:
