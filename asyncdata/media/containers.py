@@ -3,12 +3,12 @@
 import functools
 import os
 import re
-import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, Any
 
 from asyncdata.errors import FormatError, require
+from asyncdata.media import lengths
 
 MOST_PIXELS = 40_000_000
 """In one frame. 8K has 35 million."""
@@ -25,7 +25,6 @@ _MAGIC = re.compile(
 """By the name of FFmpeg's demuxer. It is not left to guess, as its playlists open other files and URLs."""
 
 _HEAD = 3 * 192
-_SEGMENT = b"\x18\x53\x80\x67"
 _NO_CLUSTER = re.compile(
     rb"\x1c\x53\xbb\x6b|\x12\x54\xc3\x67|\x11\x4d\x9b\x74|\x19\x41\xa4\x69|\x10\x43\xa7\x70"
 )
@@ -119,6 +118,11 @@ class Container:
             raise FormatError("PyAV has no decoder for the video's codec")
         return stream
 
+    def may_end_midway(self, stream: Any) -> bool:
+        """Whether only a decoder can tell that the last frame is whole."""
+        source = self._source
+        return bool(source.stride) and lengths.ends_full(source.read_at, self.size, source.stride, stream.id)
+
     def packets(self, stream: Any) -> Iterator[Any]:
         """From where the file stands. It raises where the demuxer has lost some."""
         packets = (packet for packet in self.av.demux() if packet.size)
@@ -169,11 +173,14 @@ def opened(file: IO[bytes]) -> Iterator[Container]:
         demuxer = str(magic.lastgroup)
         if demuxer == "mpegts":
             source.stride = 192 if magic["stamped"] else 188
-        if (declared := _declared_size(magic, source)) > source.size:
-            raise FormatError(f"the video is cut: it has {source.size:,} bytes of at least {declared:,}")
+        size, seconds = lengths.declared(demuxer, source.read_at, source.size, source.stride)
+        if size > source.size:
+            raise FormatError(f"the video is cut: it has {source.size:,} bytes of at least {size:,}")
         options = {"protocol_whitelist": "none", "max_pixels": str(MOST_PIXELS)}
         options |= _LEAST_PROBING if demuxer in ("mov", "matroska") else _PROBING
         with av.open(source, "r", demuxer, options, metadata_errors="replace") as container:
+            if seconds and (found := max(map(_end_of, container.streams), default=0)) < seconds - 0.5:
+                raise FormatError(f"the video is cut: it has {found:,.2f} s of {seconds:,.2f}")
             yield Container(container, demuxer, source)
     except av.FFmpegError as error:
         raise FormatError(f"the video is damaged ({error.strerror})") from None
@@ -182,28 +189,5 @@ def opened(file: IO[bytes]) -> Iterator[Container]:
             raise source.failure from source.failure.__cause__
 
 
-def _declared_size(magic: re.Match[bytes], source: _Input) -> int:
-    """The fewest bytes that the file has if it is whole. FFmpeg takes a cut one for a shorter video."""
-    head, size = magic.string, source.size
-    if magic["mpegts"]:
-        return size + -size % source.stride
-    if magic["avi"]:
-        length = int.from_bytes(head[4:8], "little")
-        return 0 if length == 0xFFFFFFFF else 8 + length
-    if magic["matroska"]:
-        start = head.find(_SEGMENT) + len(_SEGMENT)
-        if not len(_SEGMENT) <= start < len(head):
-            return 0
-        width = 9 - head[start].bit_length()
-        unknown = (1 << 7 * width) - 1  # As a live recording leaves it.
-        length = int.from_bytes(head[start : start + width]) & unknown
-        return 0 if length == unknown else start + width + length
-    end = declared = 0
-    for _ in range(16):  # A file in fragments has any number of boxes. Its index tells of a later cut.
-        if len(box := source.read_at(end, 16)) < 16:
-            break
-        length, kind, long_length = struct.unpack(">I4sQ", box)
-        end += long_length if length == 1 else length
-        if kind in (b"moov", b"moof", b"mdat"):  # Some phones append bytes that are no box.
-            declared = end
-    return declared
+def _end_of(stream: Any) -> float:
+    return float((max(0, stream.start_time or 0) + (stream.duration or 0)) * (stream.time_base or 0))

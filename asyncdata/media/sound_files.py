@@ -4,6 +4,8 @@ import functools
 import re
 import struct
 import zlib
+from itertools import pairwise
+from typing import Literal
 
 from asyncdata.errors import FormatError
 
@@ -69,14 +71,16 @@ def _after_tags(data: bytes, at: int) -> int:
 
 def _wav(data: bytes) -> bytes:
     number = struct.Struct(">I" if data.startswith(b"RIFX") else "<I")
-    at, is_mp3 = 12, False
+    at, is_mp3, block = 12, False, 1
     while True:
         if at + 8 > len(data):
             raise FormatError("the WAV is cut short or corrupt: it ends before its samples")
         name, (size,) = data[at : at + 4], number.unpack_from(data, at + 4)
         if name == b"data":
             break
-        is_mp3 |= name == b"fmt " and data[at + 8 : at + 10] == b"\x55\0"
+        if name == b"fmt " and at + 22 <= len(data):
+            codec, block = struct.unpack_from(number.format[0] + "H10xH", data, at + 8)
+            is_mp3 = codec == 0x55
         at += 8 + size + size % 2
     start, place = at + 8, at + 4
     if data.startswith(b"RF64") and data.startswith(b"ds64", 12) and start >= 56:
@@ -84,10 +88,8 @@ def _wav(data: bytes) -> bytes:
         (size,) = number.unpack_from(data, place)
     left = len(data) - start
 
-    # A writer that cannot go back leaves zero, or about the most that a signed or unsigned size can be.
-    is_huge = 0x7FFF_0000 <= size <= 0x8000_0000 or 0xFFFF_0000 <= size <= 0xFFFF_FFFF
-    if (is_huge and size > left) or (size == 0 and not _is_chunk(data, start)):
-        size = left
+    if (_is_huge(size) and size > left) or (size == 0 and not _is_chunk(data, start)):
+        size = _streamed_size(data, start, 1 if is_mp3 else block or 1)
         data = b"".join([data[:place], number.pack(size), memoryview(data)[place + number.size :]])
     elif size > left:
         raise FormatError(f"the WAV is cut short: it has {left:,} of its {size:,} bytes of samples")
@@ -96,6 +98,26 @@ def _wav(data: bytes) -> bytes:
             f"the WAV has {left - size:,} bytes more than its header tells, which would be lost"
         )
     return _mp3(data[: start + size], start) if is_mp3 else data
+
+
+def _is_huge(size: int) -> bool:
+    """A writer that cannot go back leaves zero, or about the most that a signed or unsigned size can be."""
+    return 0x7FFF_0000 <= size <= 0x8000_FFFF or 0xFFFF_0000 <= size <= 0xFFFF_FFFF
+
+
+def _streamed_size(data: bytes, start: int, block: int) -> int:
+    """Of samples whose chunk does not tell it. `block` is the size of one sample of all channels."""
+    order: Literal["big", "little"] = "big" if data.startswith(b"RIFX") else "little"
+    if (told := int.from_bytes(data[4:8], order)) > len(data) and not _is_huge(told):
+        raise FormatError(f"the WAV is cut short: it has {len(data):,} of its {told + 8:,} bytes")
+    end = data.rfind(b"LIST", max(start, len(data) - (1 << 16)))  # GStreamer's tags come last.
+    if end < 0 or not 0 <= len(data) - end - 8 - int.from_bytes(data[end + 4 : end + 8], order) <= 1:
+        end = len(data)
+    size = end - start
+    is_padded = size % 2 == 0 and data[end - 1] == 0
+    if size % block > is_padded:
+        raise FormatError("the WAV is cut short within a sample")
+    return size - size % block
 
 
 def _is_chunk(data: bytes, at: int) -> bool:
@@ -137,6 +159,7 @@ _KILOBITS = (
     (0, 32, 40, 48, 56, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 0),
 )
 """Of Layer III, in MPEG-2 and in MPEG-1."""
+_XING = (b"Xing", b"Info")
 
 
 @functools.lru_cache(1024)
@@ -152,12 +175,26 @@ def _mp3_frame(header: bytes) -> int:
     return (144_000 if version == 3 else 72_000) * kilobits // rate + (header[2] >> 1 & 1)
 
 
+def _counts(data: bytes, at: int, side: int) -> tuple[int, int | None]:
+    """The frames and bytes that a Xing, Info or VBRI header in the frame at `at` tells, or 0 and None."""
+    tag = data[at + 4 + side : at + 20 + side].ljust(16, b"\0")
+    if not tag.startswith(_XING):
+        return int.from_bytes(data[at + 50 : at + 54]), int.from_bytes(data[at + 46 : at + 50])
+    flags, *numbers = struct.unpack(">4xIII", tag)
+    return numbers[0] if flags & 1 else 0, numbers[flags & 1] if flags & 2 else None
+
+
 def _mp3(data: bytes, start: int) -> bytes:
     """Its frames after a Xing header that counts them, without which libsndfile stops at an estimate."""
-    header, runs, count, at = data[start : start + 4], [], 0, start
+    header, runs, count, at = data[start : start + 4].ljust(4, b"\0"), [], 0, start
+    is_mono, is_mpeg1 = header[3] >> 6 == 3, header[1] & 0x18 == 0x18
+    side = (17 if is_mono else 32) if is_mpeg1 else (9 if is_mono else 17)
+    parts, held = [], 0  # For each of several joined files: the frames and bytes before it, and its counts.
     while at < len(data) and not data.startswith(b"LYRICSBEGIN", at):
         begin = at
         while size := _mp3_frame(data[at : at + 3]):
+            if data.startswith(_XING, at + 4 + side) or data.startswith(b"VBRI", at + 36):
+                parts.append((count, held + at - begin, *_counts(data, at, side)))
             at += size
             count += 1
         if at == begin:
@@ -165,24 +202,25 @@ def _mp3(data: bytes, start: int) -> bytes:
         if at > len(data):
             raise FormatError("the MP3 is cut short within a frame")
         runs.append(data[begin:at])
+        held += at - begin
         at = _after_tags(data, at)
     frames = b"".join(runs)
 
-    is_mono, is_mpeg1 = header[3] >> 6 == 3, header[1] & 0x18 == 0x18
-    side = (17 if is_mono else 32) if is_mpeg1 else (9 if is_mono else 17)
-    tag = frames[4 + side : 20 + side].ljust(16, b"\0")
-    told, told_size = 0, None
-    if is_xing := tag.startswith((b"Xing", b"Info")):
-        flags, first, second = struct.unpack(">4xIII", tag)
-        told, told_size = first if flags & 1 else 0, second if flags & 3 == 3 else None
-        if told == count - 1 and told_size in (None, len(frames)):
-            return frames
-    elif frames.startswith(b"VBRI", 36):
-        told_size, told = (int.from_bytes(frames[at : at + 4], "big") for at in (46, 50))
-    # Some encoders count the header's own frame, which shows in that the size is right.
-    if told > count - 1 and told_size != len(frames):
-        raise FormatError(f"the MP3 is cut short: it has {count - 1:,} of its {told:,} frames")
-    if is_xing and told_size and told in (count - 1, count):
+    for (first, offset, told, told_size), (last, end, _, _) in pairwise([*parts, (count, held, 0, None)]):
+        # Some encoders count the header's own frame, which shows in that the size is right. And a tool
+        # that joins files may count all of them in the first header.
+        if told_size in (end - offset, held - offset) or told == count - first - 1:
+            continue
+        if told > last - first - 1:
+            raise FormatError(f"the MP3 is cut short: it has {last - first - 1:,} of its {told:,} frames")
+        if not told and told_size and told_size > len(data) - offset:  # Some count the tags too.
+            raise FormatError(f"the MP3 is cut short: it has {end - offset:,} of its {told_size:,} bytes")
+
+    is_xing = frames.startswith(_XING, 4 + side)
+    told, told_size = parts[0][2:] if is_xing else (0, None)
+    if is_xing and told == count - 1 and told_size in (None, held):
+        return frames
+    if told and told_size and told in (count - 1, count):
         # Only the counts are off, so keep what it says of the encoder's delay.
         return frames[: 12 + side] + struct.pack(">II", count - 1, len(frames)) + frames[20 + side :]
     if is_xing:

@@ -56,6 +56,10 @@ class Timeline:
             raise self._damage("its index ends early", self.end)
         if self.end <= self.start:
             raise FormatError("the video's timestamps run backwards")
+        if container.may_end_midway(stream):
+            self.frame_at(self.end)
+            self._reset()
+            self._ended = True
 
     def _reset(self, from_start: bool = True) -> None:
         self._from_start = from_start

@@ -205,6 +205,43 @@ def test_a_streamed_wav_is_read_to_its_end(size):
     assert counts(ad.Audio(8000)(data[:4] + told + data[8:40] + told + data[44:])) == list(range(3000))
 
 
+def streamed(data, riff=b"\xff" * 4):
+    return data[:4] + riff + data[8:40] + b"\xff" * 4 + data[44:]
+
+
+def test_a_streamed_wav_is_refused_where_a_cut_shows():
+    data = ramp(3000)
+    told = streamed(data, riff=data[4:8])
+    assert counts(ad.Audio(8000)(told)) == list(range(3000))
+    for cut in told[:-1000], streamed(data)[:-1]:
+        with pytest.raises(ad.FormatError, match="cut short"):
+            WHOLE(cut)
+
+
+def test_what_follows_the_samples_of_a_streamed_wav_is_no_sound():
+    assert counts(ad.Audio(8000)(streamed(ramp(3000)) + b"LIST\4\0\0\0INFO")) == list(range(3000))
+    padded = encoded(np.zeros(101), 8000, subtype="PCM_24")
+    assert len(padded) == 44 + 303 + 1 and len(ad.Audio(8000)(streamed(padded))) == 101
+
+
+@pytest.mark.parametrize("before", [b"", ID3], ids=["alone", "joined"])
+@pytest.mark.parametrize("tag", ["Xing", "Info", "VBRI", "only frames", "only bytes"])
+def test_an_mp3_that_tells_its_length_is_refused_if_cut_between_frames(tag, before):
+    data = sound("mp3")
+    at, second = data.index(b"Xing"), data.index(b"\xff\xf3", 4)
+    header = {
+        "VBRI": bytes(36 - at) + b"VBRI" + struct.pack(">6xII", len(data), 86),
+        "only frames": b"Xing" + struct.pack(">II", 1, 86),
+        "only bytes": b"Xing" + struct.pack(">II", 2, len(data)),
+    }.get(tag, tag.encode() + data[at + 4 : second])
+    data, before = (data[:at] + header).ljust(second, b"\0") + data[second:], before and data + before
+    assert len(WHOLE(before + data)) >= (96000 if before else 48000)
+    cut = data[: data.rindex(b"\xff\xf3", 0, -300)]
+    for damaged in before + cut, before + cut + data * (tag != "only bytes"):
+        with pytest.raises(ad.FormatError, match="cut short: it has"):
+            WHOLE(damaged)
+
+
 def test_a_wav_may_end_with_other_chunks_but_not_with_uncounted_samples():
     data = ramp(3000)
     assert len(ad.Audio(8000)(data + b"LIST" + struct.pack("<I", 5000) + bytes(5000))) == 3000

@@ -3,6 +3,7 @@
 import functools
 import io
 import random
+import re
 import struct
 from bisect import bisect_right
 from fractions import Fraction
@@ -212,6 +213,58 @@ def test_a_cut_file_is_refused_even_if_the_clip_is_whole(kind, tmp_path):
     for length in (0, 7, 50, packets(data)[60][0] + 9, packets(data)[-1][0] + 9):
         with pytest.raises(ad.FormatError):
             ad.Video(2, seconds=0.1).decode(data[:length], always(0))
+
+
+def fragmented(folder, flags=""):
+    """Twenty seconds in as many fragments, and where each begins."""
+    path, options = folder / "a.mp4", {"movflags": "frag_keyframe+empty_moov" + flags}
+    with av.open(io.BytesIO(make(count=500))) as source, av.open(path, "w", options=options) as target:
+        stream = target.add_stream_from_template(source.streams.video[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                target.mux(packet)
+    data = path.read_bytes()
+    return data, [found.start() - 4 for found in re.finditer(b"moof", data)]
+
+
+def with_total_duration(data, version):
+    """FFmpeg writes no `mehd`. Its movies count milliseconds."""
+    box = struct.pack(">I4sB3x" + "IQ"[version], 16 + 4 * version, b"mehd", version, 20_000)
+    data = bytearray(data)
+    for name in b"moov", b"mvex":
+        at = data.index(name) - 4
+        data[at : at + 4] = (int.from_bytes(data[at : at + 4]) + len(box)).to_bytes(4)
+    return bytes(data[: at + 8] + box + data[at + 8 :]), len(box)
+
+
+@pytest.mark.parametrize("told_by", ["one sidx", "each sidx", "mehd 0", "mehd 1", "moof"])
+def test_fragments_that_tell_their_length_are_refused_if_cut(told_by, tmp_path):
+    flags = {"one sidx": "+dash+global_sidx", "each sidx": "+dash"}.get(told_by, "+default_base_moof")
+    (data, starts), extra = fragmented(tmp_path, flags), 30 * (told_by == "moof")
+    if told_by.startswith("mehd"):
+        data, extra = with_total_duration(data, int(told_by[-1]))
+    assert numbers(ad.Video(2)(data)) == [125, 375]
+    for start in starts[2], starts[-1]:
+        with pytest.raises(ad.FormatError, match="is cut"):
+            ad.Video(2)(data[: start + extra])
+
+
+def test_a_transport_stream_whose_last_frame_is_tried_gives_the_same_frames(monkeypatch):
+    data = make("mpegts", count=60)
+    monkeypatch.setattr(containers.lengths, "ends_full", lambda *_: True)
+    assert numbers(ad.Video(60)(data)) == list(range(60))
+
+
+@pytest.mark.parametrize(("stride", "untold"), [(188, "0"), (192, "0"), (188, "1")])
+def test_a_transport_stream_is_refused_if_cut_within_a_frame(stride, untold):
+    muxer = {"omit_video_pes_length": untold, "mpegts_m2ts_mode": str(int(stride == 192))}
+    data = make("mpegts", count=50, draw=partial(picture, noise=255), options={"qp": "5"}, muxer=muxer)
+    assert numbers(ad.Video(2)(data)) == [12, 37]
+    for start, size in packets(data)[30::9]:
+        assert size > 2 * stride
+        with pytest.raises(ad.FormatError, match="is damaged" if untold == "1" else "is cut"):
+            ad.Video(1)(data[: (start // stride + 2) * stride])
 
 
 @pytest.mark.quick_cases(3)
