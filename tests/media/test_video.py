@@ -238,6 +238,7 @@ def with_total_duration(data, version):
     return bytes(data[: at + 8] + box + data[at + 8 :]), len(box)
 
 
+@pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("told_by", ["one sidx", "each sidx", "mehd 0", "mehd 1", "moof"])
 def test_fragments_that_tell_their_length_are_refused_if_cut(told_by, tmp_path):
     flags = {"one sidx": "+dash+global_sidx", "each sidx": "+dash"}.get(told_by, "+default_base_moof")

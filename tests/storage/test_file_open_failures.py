@@ -94,6 +94,7 @@ STAGES = {
 }
 
 
+@pytest.mark.quick_cases(2)
 @pytest.mark.parametrize("name", STAGES)
 def test_in_every_stage(files, name):
     check(files, lambda on_error: STAGES[name](on_error=on_error))
