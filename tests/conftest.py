@@ -1,5 +1,6 @@
 """Fixtures for every test."""
 
+import math
 import os
 import signal
 import sys
@@ -34,6 +35,30 @@ def pytest_collection_modifyitems(items):
         for place, item in enumerate(some):
             if place not in quick:
                 item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(autouse=True)
+def steady_requests(request):
+    """No copy of a late request spoils a count, unless the test is slow or sets `NEVER_LATE_BEFORE` itself.
+
+    And a pause ends with its test, since a later server may get the same port.
+    """
+    from asyncdata.storage import pauses, retry
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not request.node.get_closest_marker("slow"):
+            patch.setattr(retry, "NEVER_LATE_BEFORE", math.inf)
+        yield
+    pauses.current.clear()
+
+
+@pytest.fixture
+def patient_close(monkeypatch):
+    """For tests that count threads. A close would give up on one that the system holds up for a second."""
+    from asyncdata.runtime.threads import Threads
+
+    aclose = Threads.aclose
+    monkeypatch.setattr(Threads, "aclose", lambda self, patience: aclose(self, 60))
 
 
 @pytest.fixture(scope="session")

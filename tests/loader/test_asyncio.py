@@ -293,6 +293,7 @@ def test_an_async_function_may_iterate_another_pipeline():
 
 @each_iterable
 @pytest.mark.parametrize("ending", ["break", "raise", "cancel", "cancel a wait", "time out", "failing stage"])
+@pytest.mark.usefixtures("patient_close")
 def test_dropping_releases_everything_without_a_garbage_collection(iterable, ending, tmp_path):
     (tmp_path / "a.jsonl").write_text("1\n" * 50 + "0\n")
 
@@ -436,6 +437,7 @@ def test_a_lenient_load_leaves_the_listing_to_the_first_wait(tmp_path):
 
 @each_iterable
 @pytest.mark.parametrize("through_anyio", [False, True])
+@pytest.mark.usefixtures("patient_close")
 def test_trio(iterable, through_anyio):
     anyio, trio, sniffio = map(pytest.importorskip, ["anyio", "trio", "sniffio"])
     gate, before = threading.Event(), set(threading.enumerate())

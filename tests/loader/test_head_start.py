@@ -255,6 +255,7 @@ def test_a_pass_that_waits_for_it_says_so(site, early, caplog, monkeypatch):
 @pytest.mark.anyio
 @pytest.mark.quick_cases(1)
 @pytest.mark.parametrize("how", ["closed", "dropped"])
+@pytest.mark.usefixtures("patient_close")
 async def test_the_loaders_end_cancels_it(site, early, how, monkeypatch):
     class Silent:
         async def read(self, *arguments):

@@ -15,8 +15,16 @@ import pytest
 from storage_harness import DATA, fetched, opened, read
 
 import asyncdata as ad
+from asyncdata.storage import pauses, retry
 from asyncdata.storage.backends.base import retry_after
+from asyncdata.storage.turn import Turn
 from asyncdata.testing import check_resume
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.001)
 
 
 @contextlib.contextmanager
@@ -79,13 +87,12 @@ def test_the_wait_that_headers_ask_for(headers, wait):
 @pytest.mark.anyio
 @pytest.mark.parametrize("store", ["web", "hub", pytest.param("gcs", marks=pytest.mark.slow)])
 async def test_one_refusal_pauses_every_storage_of_the_process(store):
-    times, refused = [], threading.Event()
+    times = []
 
     def answer(request):
         times.append(time.monotonic())
         if len(times) > 1:
             return 200, {"X-Goog-Generation": "1"}, b"x"
-        refused.set()
         return 429, {"RateLimit": '"resolvers";r=0;t=1'} if store == "hub" else {"Retry-After": "1"}, b""
 
     with serving(answer) as host:
@@ -96,8 +103,7 @@ async def test_one_refusal_pauses_every_storage_of_the_process(store):
         }[store]
         async with opened(options) as one, opened(options) as other:
             first = asyncio.create_task(one.get(f"{root}/a"))
-            await asyncio.to_thread(refused.wait)
-            await asyncio.sleep(0.3)
+            await until(lambda: pauses.current or first.done())
             assert await asyncio.gather(first, *(other.get(f"{root}/{n}") for n in range(7))) == [b"x"] * 8
     assert len(times) == 9
     assert times[1] - times[0] >= 1
@@ -246,26 +252,31 @@ def test_an_azure_listing_waits_as_it_is_told():
 
 
 @pytest.mark.anyio
-async def test_no_hedged_copy_is_sent_during_a_pause():
-    paths = []
+async def test_no_hedged_copy_is_sent_during_a_pause(monkeypatch):
+    paths, now, copy, considered = [], 0, Turn.copy, threading.Event()
+    monkeypatch.setattr(retry, "NEVER_LATE_BEFORE", 0.05)
+    monkeypatch.setattr(retry, "monotonic", lambda: now)
+    monkeypatch.setattr(Turn, "copy", lambda *arguments: copy(*arguments) or considered.set())
 
     def answer(request):
         paths.append(request.path)
         if request.path == "/late":
-            time.sleep(0.8)
-        return (429, {"Retry-After": "5"}, b"") if request.path == "/refused" else (200, {}, b"x")
+            considered.wait(60)
+        return (429, {"Retry-After": "60"}, b"") if request.path == "/refused" else (200, {}, b"x")
 
     with serving(answer) as host:
         async with opened() as storage:
             for _ in range(40):  # Hedging begins once it is known what is late.
                 await storage.get(f"{host}/quick")
-            late, refused = (
-                asyncio.create_task(storage.get(f"{host}/{name}")) for name in ("late", "refused")
-            )
+            late = asyncio.create_task(storage.get(f"{host}/late"))
+            await until(lambda: "/late" in paths)
+            refused = asyncio.create_task(storage.get(f"{host}/refused"))
+            await until(lambda: pauses.current)
+            now += 1
             assert await late == b"x"
             refused.cancel()
             await asyncio.wait([refused])
-    assert paths.count("/late") <= 2  # One copy may come before the refusal.
+    assert considered.is_set() and paths.count("/late") == 1
 
 
 @pytest.mark.slow

@@ -265,6 +265,7 @@ def test_the_bad_row_is_found_within_its_group(tmp_path):
         write([{"a": "x" if n in (37, 60) else n} for n in range(99)], tmp_path / "a.parquet")
 
 
+@pytest.mark.usefixtures("patient_close")
 def test_a_failure_closes_the_pipeline(tmp_path):
     before = set(threading.enumerate())
     with pytest.raises(ad.FormatError) as caught:
