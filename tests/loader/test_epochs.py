@@ -18,6 +18,7 @@ import pytest
 from resuming import walk
 
 import asyncdata as ad
+from asyncdata.loader.run import Run
 
 PIPELINE = ad.items(range(20), shuffle=True) | ad.batch(4)
 
@@ -156,9 +157,17 @@ def test_set_epoch_may_give_up_a_pass_that_has_failed(epochs):
     assert list(loader) == epochs[1]
 
 
+@pytest.fixture
+def go(monkeypatch):
+    """An event. Once it is set, a loader's waits last a minute longer than it counts."""
+    event, waits = threading.Event(), Run._waits
+    monkeypatch.setattr(Run, "_waits", lambda run: (seconds + 60 * event.is_set() for seconds in waits(run)))
+    return event
+
+
 @pytest.mark.parametrize("how", ["timeout", "cancellation", "Ctrl-C"])
-def test_the_pass_after_a_wait_that_was_given_up_goes_on(how):
-    go, seen = threading.Event(), []
+def test_the_pass_after_a_wait_that_was_given_up_goes_on(how, go):
+    seen = []
 
     def held(n):
         if n == 3 and how == "Ctrl-C":
@@ -183,8 +192,7 @@ def test_the_pass_after_a_wait_that_was_given_up_goes_on(how):
         assert seen + list(loader) == list(range(6))
 
 
-def test_a_break_after_a_timeout_that_passed_ends_the_epoch():
-    go = threading.Event()
+def test_a_break_after_a_timeout_that_passed_ends_the_epoch(go):
     loader = ad.Loader(ad.items([1, 2, 3]) | ad.map(lambda n: go.wait() and n), timeout=0.5)
     with pytest.raises(TimeoutError):
         next(batches := iter(loader))
@@ -318,8 +326,7 @@ def test_for_works_inside_a_running_loop(epochs):
     assert asyncio.run(main()) == epochs[0]
 
 
-def test_a_timeout_leaves_the_iterator_usable():
-    go = threading.Event()
+def test_a_timeout_leaves_the_iterator_usable(go):
     batches = iter(ad.Loader(ad.items([1, 2]) | ad.map(lambda n: go.wait() and n), timeout=0.5))
     with pytest.raises(TimeoutError, match=r"0\.5 seconds"):
         next(batches)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import sys
 import time
 
 import pytest
@@ -12,10 +13,20 @@ import asyncdata as ad
 from asyncdata.loader.stats import _advice
 from asyncdata.pipeline.pipeline import node_of
 
+TICKS = []
+
 
 def slow(item):
     time.sleep(0.03)
+    TICKS.append(0.03)
     return item
+
+
+def count_only_ticks(monkeypatch):
+    """The loader's clock stands still but for `TICKS`, so a busy machine cannot shift the blame."""
+    for name, module in list(sys.modules.items()):
+        if name.startswith("asyncdata.") and "perf_counter" in vars(module):
+            monkeypatch.setattr(module, "perf_counter", lambda: sum(TICKS))
 
 
 def stats_after(pipeline, **options):
@@ -32,7 +43,9 @@ def test_records_are_not_told_to_raise_a_concurrency_that_they_lack(tmp_path):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.quick_cases(1)
-def test_a_slow_map_is_blamed_and_counts_include_workers(tmp_path, workers):
+def test_a_slow_map_is_blamed_and_counts_include_workers(tmp_path, monkeypatch, workers):
+    if not workers:
+        count_only_ticks(monkeypatch)
     (tmp_path / "a.jsonl").write_bytes(data := jsonl_of([*range(1, 40), 0]))
     invert = ad.map(lambda n: 1 / n, on_error=ad.Skip(), retries=1)
     stats = stats_after(
@@ -52,23 +65,32 @@ def test_a_slow_store_is_blamed(tmp_path, monkeypatch, whole):
     from asyncdata.storage import Storage
 
     async def late(self, file, *edges):
-        await asyncio.sleep(0.1 * int(file.name[0]))
+        while len(got) < int(file.name[0]):
+            await asyncio.sleep(0.001)
+        await asyncio.sleep(0.001)  # Now every stage waits for this file.
+        TICKS.append(0.1)
         yield memoryview(b"1\n")
 
     async def late_whole(self, file):
         return bytes(await anext(late(self, file)))
 
+    got = []
+    count_only_ticks(monkeypatch)
+    monkeypatch.setattr(Storage, "digest", lambda *_: asyncio.sleep(0))  # It would wait for the last file.
     monkeypatch.setattr(Storage, "read", late)
     monkeypatch.setattr(Storage, "get", late_whole)
     for n in range(8):
         (tmp_path / f"{n}.txt").write_text("1\n")
     source = ad.files(tmp_path) | ad.fetch() if whole else ad.read(tmp_path)
-    stats = stats_after(source | ad.map(str, concurrency=4) | ad.map(str) | ad.prefetch(2))
+    with ad.Loader(source | ad.map(str, concurrency=4) | ad.map(str) | ad.prefetch(2)) as loader:
+        got.extend(loader)
+    stats = loader.stats()
     assert stats.bottleneck.startswith("fetch" if whole else "read")
     assert stats.bytes == 16
 
 
-def test_a_slow_consumer_is_blamed():
+def test_a_slow_consumer_is_blamed(monkeypatch):
+    count_only_ticks(monkeypatch)
     loader = ad.Loader(ad.items(range(20)) | ad.map(str))
     assert "Nothing has run" in loader.stats().advice
     for item in loader:

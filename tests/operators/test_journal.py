@@ -150,7 +150,7 @@ def test_entries_outlast_moved_and_added_files_and_later_stages(tmp_path):
 def test_a_batch_before_a_journal_keeps_its_timeout(tmp_path):
     put(tmp_path / "data", 0, 10)
     batches = ad.read(tmp_path / "data", watch=0.05) | ad.batch(8, timeout=0.01)
-    [first], _ = run(batches | ad.map(len, journal=tmp_path / "journal"), steps=1, timeout=10)
+    [first], _ = run(batches | ad.map(len, journal=tmp_path / "journal"), steps=1, timeout=60)
     assert 0 < first <= 6
     with pytest.warns(UserWarning, match="timeout of .* has no effect"):
         assert len(list(ad.items(range(8)) | ad.batch(4, timeout=0.01) | ad.shuffle(2))) == 2

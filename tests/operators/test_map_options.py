@@ -9,6 +9,7 @@ import signal
 import threading
 import time
 from collections import Counter, namedtuple
+from functools import partial
 
 import numpy as np
 import psutil
@@ -104,24 +105,40 @@ def test_an_async_call_is_cancelled_at_its_timeout():
         list(ad.items([1000]) | ad.map(asyncio.sleep, timeout=0.01))
 
 
-def test_a_thread_that_timed_out_keeps_its_slot_until_it_returns():
+@pytest.fixture
+def expire(monkeypatch):
+    """Lets the `timeout=3600` of the latest call run out at once. Any thread may call it."""
+    timeout, made = asyncio.timeout, []
+
+    def noted(seconds):
+        deadline = timeout(seconds)
+        if seconds == 3600:
+            made.append(partial(asyncio.get_running_loop().call_soon_threadsafe, deadline.reschedule, 0))
+        return deadline
+
+    monkeypatch.setattr(asyncio, "timeout", noted)
+    return lambda: made[-1]()
+
+
+def test_a_thread_that_timed_out_keeps_its_slot_until_it_returns(expire):
     go, returned = threading.Event(), threading.Event()
 
     def call(n):
         if n == 0:
+            expire()
             go.wait()
             returned.set()
         return returned.is_set()
 
     skip = ad.Skip(callback=lambda error: threading.Timer(0.1, go.set).start())
-    assert list(ad.items([0, 1]) | ad.map(call, timeout=0.5, on_error=skip)) == [True]
+    assert list(ad.items([0, 1]) | ad.map(call, timeout=3600, on_error=skip)) == [True]
 
 
-def test_threads_that_never_return_are_an_error_and_no_skip(monkeypatch):
+def test_threads_that_never_return_are_an_error_and_no_skip(monkeypatch, expire):
     monkeypatch.setattr(call_wrappers, "_STUCK_SECONDS", 0.05)
     go = threading.Event()
     with pytest.raises(ad.Error, match="Every thread is stuck"):
-        list(ad.items([0, 1]) | ad.map(lambda n: go.wait(), timeout=0.01, on_error=ad.Skip()))
+        list(ad.items([0, 1]) | ad.map(lambda n: (expire(), go.wait()), timeout=3600, on_error=ad.Skip()))
     go.set()
 
 

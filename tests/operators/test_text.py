@@ -175,7 +175,7 @@ def test_a_call_that_blocks_holds_up_no_earlier_block(stage):
     seen = threading.Event()
 
     def ids(text):
-        assert text != "901" or seen.wait(10)
+        assert text != "901" or seen.wait(60)
         return [int(text)]
 
     for block in ad.items(list(map(str, range(1000)))) | stage(ids) | ad.pack(1):

@@ -33,11 +33,13 @@ def test_sync_calls_reach_the_concurrency_and_never_pass_it(n, ordered):
 @pytest.mark.parametrize("ordered", [True, False])
 @pytest.mark.parametrize("n", [1, 3, 500])
 def test_async_calls_reach_the_concurrency_and_never_pass_it(n, ordered):
-    flying, counts = set(), []
+    flying, counts, together = set(), [], asyncio.Barrier(n)
 
     async def call(item):
         flying.add(item)
         counts.append(len(flying))
+        if item < n:
+            await together.wait()
         await asyncio.sleep(0.001)
         flying.remove(item)
 
@@ -246,11 +248,15 @@ def test_stages_that_share_a_task_each_keep_their_concurrency_and_order():
     flying, most, order = Counter(), Counter(), []
 
     def stage(name, concurrency):
+        together = threading.Barrier(concurrency, timeout=60)
+
         def call(n):
             with lock:
                 flying[name] += 1
                 most[name] = max(most[name], flying[name])
                 order.extend([n] * (name == "single"))
+            if n < concurrency:
+                together.wait()
             time.sleep(0.001 if name == "single" else 0.01 + 0.01 * (n % 3))
             with lock:
                 flying[name] -= 1

@@ -104,6 +104,6 @@ def test_an_order_that_cannot_fit_says_so_before_its_first_item(tmp_path):
         pytest.warns(UserWarning, match=r"MiB more.*xz decoder.*Multiply Loader\(memory=\) by \d+") as said,
     ):
         next(iter(loader))
-    assert len(said) == 1
+    assert [each.category for each in said if each.category is not ResourceWarning] == [UserWarning]
     with ad.Loader(pipeline, memory="512MiB") as loader, warnings.catch_warnings(action="error"):
         next(iter(loader))

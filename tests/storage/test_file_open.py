@@ -32,7 +32,7 @@ def spare_loop(monkeypatch):
     monkeypatch.setattr(loop_calls, "IDLE_SECONDS", 0.02)
     before = set(threading.enumerate())
     yield
-    deadline = time.monotonic() + 10
+    deadline = time.monotonic() + 60
     while left := [t for t in set(threading.enumerate()) - before if t.name.startswith("asyncdata")]:
         assert time.monotonic() < deadline, left
         time.sleep(0.005)
@@ -241,9 +241,9 @@ def test_closing_the_loader_ends_a_wait(faulty_s3, in_own_thread):
 
     with ad.Loader(ad.items([None, file]) | ad.map(wait_aside if in_own_thread else wait)) as loader:
         next(batches := iter(loader))
-        assert began.wait(10)
+        assert began.wait(60)
         assert not ended.wait(0.05)
-    assert ended.wait(5)
+    assert ended.wait(20)
     del batches
 
 

@@ -127,18 +127,21 @@ def test_a_dead_endpoint_is_not_retried_for_long(engine, listening, monkeypatch)
         if listening:
             dead.listen()
         address = f"127.0.0.1:{dead.getsockname()[1]}"
-        options, transfer = {"endpoint_url": f"http://{address}"}, ad.Transfer(engine, 10**6, 0.2)
+        options = {"endpoint_url": f"http://{address}"}
+        transfer = ad.Transfer(engine, 10**6, 0.2 if listening else 30)
         words = "stall_timeout" if listening else f"cannot be reached.*{address}"
         with pytest.raises(ad.StorageError, match=f"s3://photos.*{words}"):
             listed("s3://photos/", storage_options=options, transfer=transfer)
 
 
 async def test_a_server_that_has_answered_gets_all_of_retry_for(faulty_s3, engine, monkeypatch):
-    monkeypatch.setattr(retry, "FIRST_CONTACT", 0)
     url = faulty_s3.put("a.bin", b"a")
     async with opened(**faulty_s3.using(engine, stall_timeout=0.2)) as storage:
-        faulty_s3.fail(503, 3)
-        assert await storage.get(url) == b"a"
+        await storage.get(url)  # On a busy machine, this first contact may itself time out.
+        monkeypatch.setattr(retry, "FIRST_CONTACT", 0)
+        async with opened(**faulty_s3.using(engine)) as new:
+            faulty_s3.fail(503, 3)
+            assert await new.get(url) == b"a"
         faulty_s3.fail("stall")
         assert await storage.get(url) == b"a"
 

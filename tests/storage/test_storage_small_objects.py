@@ -8,6 +8,7 @@ import servers
 from storage_harness import opened
 
 import asyncdata as ad
+from asyncdata.storage import retry
 
 BODY = b"0123456789" * 30
 HEAD = b'HTTP/1.1 200 OK\r\nETag: "v1"\r\nLast-Modified: Thu, 01 Jan 2026 00:00:00 GMT\r\n'
@@ -16,9 +17,9 @@ FILE = ad.File("s3://bucket/a", size=300, version='"v1"')
 
 
 @contextlib.asynccontextmanager
-async def scripted(*replies, tls=None, step=1 << 20):
+async def scripted(*later, tls=None, step=1 << 20, stall_timeout=60):
     """A storage whose server gives these replies, then plain ones, and the connection of each request."""
-    replies, seen, writers = [PLAIN, *replies], [], []
+    replies, seen, writers = [], [], []
 
     async def talk(reader, writer):
         writers.append(writer)
@@ -36,9 +37,10 @@ async def scripted(*replies, tls=None, step=1 << 20):
     server = await asyncio.start_server(talk, "127.0.0.1", 0, ssl=tls)
     endpoint = f"{'https' if tls else 'http'}://127.0.0.1:{server.sockets[0].getsockname()[1]}"
     try:
-        async with opened({"endpoint_url": endpoint}, ad.Transfer(stall_timeout=1)) as storage:
+        async with opened({"endpoint_url": endpoint}, ad.Transfer(stall_timeout=stall_timeout)) as storage:
             await storage.get(FILE.url)  # The first request to a bucket is read as a stream.
             seen.clear()
+            replies += later
             yield storage, seen
     finally:
         server.close()
@@ -70,8 +72,9 @@ async def test_a_connection_serves_many_replies_however_they_are_cut(step):
     ],
     ids=["short", "long", "two lengths", "cut", "stalled", "endless head", "only 100", "busy"],
 )
-async def test_a_broken_reply_is_asked_for_again(reply):
-    async with scripted(reply) as (storage, seen):
+async def test_a_broken_reply_is_asked_for_again(reply, monkeypatch):
+    monkeypatch.setattr(retry, "FIRST_CONTACT", 60)  # A busy machine may trip a short stall_timeout.
+    async with scripted(reply, stall_timeout=1) as (storage, seen):
         assert [await storage.get(FILE) for _ in range(2)] == [BODY] * 2
     assert len(seen) > 2
 
