@@ -79,7 +79,7 @@ class Parquet(IndexedFormat[_Footer]):
 
     Args:
         columns: The columns to read, or parts of them such as "meta.score". The others are not fetched.
-        filters: Keep only the rows that `pyarrow.parquet.read_table` keeps with these, such as
+        filters: Keep only the rows that pass these filters, written as for pyarrow, such as
             `[("score", ">", 0.9)]`. Files and row groups that cannot have any are not fetched.
         batch_rows: Give a dict of NumPy arrays for so many rows at a time. `read(shuffle=True)` then
             shuffles the rows too.

@@ -13,8 +13,7 @@ from numpy.typing import NDArray
 
 from asyncdata.formats.arrow_arrays import to_array
 from asyncdata.formats.arrow_sizes import pyarrow
-
-Path = tuple[str, ...]
+from asyncdata.formats.parquet_pruning import Path, has_floats, loosened, parse
 
 _STEP = re.compile(r"^(\w+): '(.*?)'$", re.MULTILINE | re.DOTALL)
 _MOST_GUESSES = 1024
@@ -44,7 +43,7 @@ class RowFilter:
         # The steps are metadata with repeated keys, which only the text has all of.
         text = constants.schema.to_string(truncate_metadata=False)
         steps = _STEP.findall(text.partition("-- schema metadata --")[2])
-        self.paths = _paths(steps)
+        self.paths, self._steps, self._constants = _paths(steps), steps, constants
         values = [(str(each.type), _unordered(each[0].as_py())) for each in constants.columns]
         described = json.dumps([steps, values], default=str)
         self.digest = hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
@@ -86,7 +85,10 @@ class RowFilter:
         """The row groups whose statistics do not rule it out. `footer` is a file that has only that."""
         format = pyarrow("pyarrow.dataset").ParquetFileFormat()
         file = format.make_fragment(pyarrow().BufferReader(footer), None, _guarantee(partition))
-        return {group.id for group in file.subset(self._expression, schema).row_groups}
+        test = self._expression
+        if floats := {path for path in self.paths if has_floats(schema, path)}:
+            test = loosened(parse(iter(self._steps), self._constants), floats)
+        return {group.id for group in file.subset(test, schema).row_groups}
 
     def kept_rows(self, batch: Any) -> NDArray[np.bool_]:
         """A row for which it is null is left out."""

@@ -2,7 +2,9 @@
 
 import datetime
 import gzip
+import operator
 import pickle
+import random
 from itertools import islice
 
 import pyarrow as pa
@@ -71,9 +73,9 @@ def write(path, **columns):
 @pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("statistics", [True, False])
 @pytest.mark.parametrize("filters", FILTERS, ids=range(len(FILTERS)))
-def test_the_rows_are_pyarrows(path, filters, statistics):
+def test_the_rows_are_those_of_the_whole_table(path, filters, statistics):
     pq.write_table(TABLE, path, row_group_size=10, write_statistics=statistics)
-    expected = pq.read_table(path, columns=["id"], filters=filters).to_pylist()
+    expected = TABLE.filter(pq.filters_to_expression(filters)).select(["id"]).to_pylist()
     format = pickle.loads(pickle.dumps(ad.Parquet(columns=["id"], filters=filters)))
     assert list(ad.read(path, format)) == expected
     assert of_all_ranks(ad.read(path, format), 3) == expected
@@ -289,3 +291,63 @@ def test_a_damaged_footer_never_aborts_the_process(tmp_path):
                 found = [error]
             errors += any(isinstance(each, ad.FormatError) for each in found)
     assert errors > 100
+
+
+FLOATS = [NAN, None, 0.0, -0.0, 1.0, 0.1, -2.5, float("inf")]
+POOLS = {"x": FLOATS, "y": FLOATS, "z": FLOATS, "n": [None, 0, 1, 2], "s": [None, "a", "b", "c"]}
+COMPARISONS = [operator.eq, operator.ne, operator.lt, operator.le, operator.gt, operator.ge]
+
+
+def random_filter(rng, names, depth):
+    if depth and (join := rng.choice([operator.and_, operator.or_, operator.invert, None])):
+        return join(*(random_filter(rng, names, depth - 1) for _ in range(1 + (join != operator.invert))))
+    name = rng.choice(names)
+    column, values = pc.field("m", "z") if name == "z" else pc.field(name), POOLS[name]
+    value = pc.scalar(rng.choice([each for each in values if each is not None]))
+    tests = [
+        rng.choice(COMPARISONS)(column, value),
+        rng.choice(COMPARISONS)(value, column),
+        column.isin(rng.sample(values, 2)),
+        ~column.isin(rng.sample(values, 2)),
+        rng.choice([column.is_null(), column.is_valid(), column.is_null(nan_is_null=True)]),
+    ]
+    if values is FLOATS:
+        tests.append(rng.choice([column.is_nan(), pc.atan2(column, -1.0) > 0, column != pc.field("x")]))
+    return rng.choice(tests)
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("seed", range(3, 23))
+def test_statistics_never_change_the_rows(tmp_path, seed):
+    rng, size = random.Random(seed), seed % 4 + 1
+    columns = {
+        name: [each for _ in range(12) for each in rng.choices(rng.sample(pool, 2), k=size)]
+        for name, pool in POOLS.items()
+    }
+    columns |= {"y": pa.array(columns["y"], pa.float32()), "m": [{"z": z} for z in columns.pop("z")]}
+    table = pa.table({"id": range(12 * size), **columns})
+    pq.write_table(table, path := tmp_path / "a.parquet", row_group_size=size)
+    source = BytesSource("a", path.read_bytes())
+    for _ in range(25):
+        filters = random_filter(rng, rng.sample(list(POOLS), 2), rng.randrange(4))
+        chunks = ad.Parquet(columns=["id"], filters=filters).records(source)
+        assert [n for chunk in chunks for n in ids(chunk.items)] == ids(table.filter(filters).to_pylist())
+
+
+@pytest.mark.parametrize(
+    ("filters", "groups"),
+    [
+        ([("score", ">", 0.95)], {2}),
+        ([("score", "in", [0.5, 7.0])], {1}),
+        (~(pc.field("score") != 0.5), {1}),
+        (pc.scalar(0.2) > pc.field("score"), {0}),
+        ([("score", "!=", 0.5)], {0, 1, 2}),
+        ([("score", "!=", 0.5), ("id", "not in", [0])], {1, 2}),
+        (~((pc.field("score") < 2) | (pc.field("id") < 2)), {2}),
+    ],
+    ids=range(7),
+)
+def test_statistics_rule_out_what_no_nan_could_pass(tmp_path, filters, groups):
+    table = pa.table({"id": [0, 0, 1, 1, 2, 2], "score": [0.1, NAN, 0.5, NAN, 0.99, NAN]})
+    pq.write_table(table, path := tmp_path / "a.parquet", row_group_size=2)
+    assert ad.Parquet(filters=filters).filters.kept_groups(path.read_bytes(), table.schema, {}) == groups
