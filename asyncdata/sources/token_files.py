@@ -1,14 +1,16 @@
 """Pairs the `.bin` files of a listing with Megatron's `.idx` files, and notices llm.c's headers."""
 
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import Any, cast
 
-from asyncdata.errors import StorageError
+from asyncdata.errors import FormatError, StorageError
 from asyncdata.formats import Format, Source, Tokens, format_for
 from asyncdata.formats.access import HeldSource
 from asyncdata.formats.choice import decoded, with_partitioning
+from asyncdata.formats.compression import Compressed
 from asyncdata.formats.megatron import Megatron
+from asyncdata.formats.streams import ByteStream
 from asyncdata.formats.tokens import MEGATRON_MAGIC, has_magic
 from asyncdata.order.shares import spread
 from asyncdata.runtime.signals import gather
@@ -18,6 +20,8 @@ from asyncdata.storage.listing import TokenFiles
 
 _SAMPLED, _SAMPLED_LOCAL = 3, 64
 _AT_ONCE = 64
+_PREFIXES = 4 << 10, 256 << 10, 8 << 20
+"""Tried in turn, since some codecs give nothing before the end of their first block."""
 
 
 async def paired(listing: Listing, format: Format | None, storage: Storage, threads: Threads) -> Listing:
@@ -26,9 +30,12 @@ async def paired(listing: Listing, format: Format | None, storage: Storage, thre
     An index that the listing lacks takes a request to find. Windows can do without one, so for those all
     files are asked about only if one of a few has an index.
     """
-    tokens = format if isinstance(format, Tokens) else None
+    inner = format.inner if isinstance(format, Compressed) else format
+    tokens = inner if isinstance(inner, Tokens) else None
     if tokens and tokens.raw:
         listing.token_files = TokenFiles({}, has_headers=True, raw=True)
+    elif tokens and inner is not format:
+        listing.token_files = TokenFiles({}, await _has_headers(listing, format, storage, threads))
     if format is not None and (type(format) is not Tokens or format.raw):
         return listing
     if not (tokens or listing.facts.get("has_bins", True)):
@@ -42,8 +49,7 @@ async def paired(listing: Listing, format: Format | None, storage: Storage, thre
         found |= await _beside(storage, [url for url in others if url not in found])
     has_headers = bool(listed)
     if tokens and tokens.dtype is not None and not listed:
-        heads = (_head(storage, file) for file in listing.take(spread(len(listing), few)) if file.size)
-        has_headers = any(map(has_magic, await gather(heads)))
+        has_headers = await _has_headers(listing, format, storage, threads)
     listing.token_files = TokenFiles(indexes | found, has_headers)
     return listing
 
@@ -99,7 +105,26 @@ async def _beside(storage: Storage, urls: Iterable[str]) -> dict[str, File]:
     return found
 
 
-async def _head(storage: Storage, file: File) -> bytes:
-    with suppress(StorageError):  # Reading it says why.
-        return bytes(await storage.get_range(file, 0, len(MEGATRON_MAGIC)))
+async def _has_headers(listing: Listing, format: Format | None, storage: Storage, threads: Threads) -> bool:
+    """Whether one of a few files begins with a header, once it is decompressed."""
+
+    async def head(file: File) -> bytes:
+        codec = format_in(listing, file.url, format, unopened)
+        with suppress(StorageError):  # Reading it says why.
+            if not isinstance(codec, Compressed):
+                return bytes(await storage.get_range(file, 0, len(MEGATRON_MAGIC)))
+            for size in _PREFIXES:
+                prefix = await storage.get_range(file, 0, min(size, file.size or size))
+                if (found := await threads.run(_decompressed_head, codec, prefix)) or len(prefix) < size:
+                    return found
+        return b""
+
+    files = listing.take(spread(len(listing), _few(listing)))
+    return any(map(has_magic, await gather(head(file) for file in files if file.size != 0)))
+
+
+def _decompressed_head(codec: Compressed, prefix: memoryview) -> bytes:
+    pieces = codec.decompress(HeldSource("", len(prefix), 0, prefix))
+    with suppress(FormatError), closing(ByteStream(pieces)) as stream:
+        return stream.take(len(MEGATRON_MAGIC))
     return b""

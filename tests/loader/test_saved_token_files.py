@@ -3,6 +3,7 @@
 import json
 from itertools import chain
 
+import compressed_token_cases as compressed
 import pytest
 from token_file_cases import SAVED, cases, later_cases, write_files
 
@@ -62,3 +63,15 @@ def test_a_state_knows_whether_headers_were_tokens(raw, folder):
 def test_positions_among_documents_and_overlapping_windows(name, folder):
     saved = json.loads((SAVED.parent.with_name("token-files-2") / "states.json").read_text())[name]
     assert [[ids[0], len(ids)] for ids in rest(later_cases(folder)[name], saved["state"])] == saved["rest"]
+
+
+@pytest.mark.parametrize("name", compressed.NAMES)
+def test_a_header_is_noticed_inside_compression(name, tmp_path):
+    saved, pipeline = json.loads(compressed.SAVED.read_text())[name], compressed.case(tmp_path, name)
+    compressed.write_file(tmp_path, name)
+    assert rest(pipeline, saved["end"]) == list(pipeline)
+    if name.startswith("llmc"):
+        with pytest.raises(ad.StateError, match="Add raw=True"):
+            rest(pipeline, saved["state"])
+        pipeline = compressed.case(tmp_path, name, raw=True)
+    assert rest(pipeline, saved["state"]) == saved["rest"]
