@@ -134,6 +134,10 @@ class Format(ABC):
         """Like `between`, by any rule that gives each record to one range, and fetches little beside it."""
         return self.between(source, start, stop, cursor)
 
+    def block_needs_head(self, source: Source, start: int, stop: int) -> bool:
+        """Whether `block` will ask for the file's first bytes too. No I/O."""
+        return self.splittable and start > 0
+
     def block_ranges(
         self, source: Source, start: int, stop: int, cursor: int | None
     ) -> list[tuple[int, int]] | None:

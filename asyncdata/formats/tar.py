@@ -41,6 +41,7 @@ from asyncdata.formats.tar_members import (
     SplitNames,
     TarLink,
 )
+from asyncdata.formats.tar_nesting import checked, needs_head
 from asyncdata.storage import Blob
 
 _NOT_FIELDS = frozenset(("__key__", "__url__"))
@@ -103,7 +104,11 @@ class Tar(Format):
             if (begin := block.begin()) is not None:
                 stream = ByteStream(block.pieces(begin), begin)
                 reader = BlockMembers(block, source, stream, split, *limits)
-                yield from self._read(source, stream, reader, self.links(source))
+                parsed = self._read(source, stream, reader, self.links(source))
+                yield from checked(source, block, begin, reader, parsed) if start and not cursor else parsed
+
+    def block_needs_head(self, source: Source, start: int, stop: int) -> bool:
+        return needs_head(source, start, stop)
 
     def links(self, source: Source, known: Mapping[int, tuple[int, int]] | None = None) -> LinkTargets:
         return LinkTargets(source, partial(self._open, source), self.max_held_bytes, known)

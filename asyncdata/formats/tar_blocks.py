@@ -6,7 +6,8 @@ block has the samples between the cuts for its two borders. Saved states depend 
 
 A cut is a guess, since the content of a member can look like headers. But the block before it comes along the
 true chain of headers, and raises unless that ends exactly at the cut, and between two keys. It also raises
-for anything else that looks like a header beyond its border, where other blocks begin.
+for anything else that looks like a header beyond its border, where other blocks begin. That may be
+late or on another rank, so `tar_nesting` has each block check its own guess too.
 """
 
 import re
@@ -39,7 +40,7 @@ from asyncdata.formats.tar_members import (
 _HEADERS = 4 << 10
 """Asked for after a member: enough for the next headers, and for a label between them."""
 _SCAN, _MOST_SCAN = 128 << 10, 16 << 20
-_AT_ONCE = 4 << 20
+AT_ONCE = 4 << 20
 _MOST_HELD = 256 << 20
 _DIGIT = re.compile(rb"[0-7]")
 
@@ -107,7 +108,7 @@ class TarBlock:
         max_header_bytes: int,
     ) -> None:
         assert source.size is not None
-        self.size = source.size
+        self.size, self.edges = source.size, edges
         self._source, self._cursor, (self._start, self._stop) = source, cursor, edges
         self._split, self._grouped, self._max_header_bytes = split, grouped, max_header_bytes
         first = max(0, min(cursor or self._start, self._stop) - BLOCK)
@@ -126,7 +127,7 @@ class TarBlock:
 
     def pieces(self, offset: int) -> Iterator[memoryview]:
         border = self.size if self._stop >= self.size else max(0, self._stop - BLOCK)
-        if border - offset <= _AT_ONCE:  # With its end known first, a small block is parsed in one go.
+        if border - offset <= AT_ONCE:  # With its end known first, a small block is parsed in one go.
             border = offset
         yield from self._between(offset, border)
         # If it has jumped over the border, the owner of that member checks that no header hides in it.
@@ -141,14 +142,14 @@ class TarBlock:
             raise self.misled()
         yield from self._between(max(offset, border), self.end.offset)
 
-    def misled(self) -> FormatError:
+    def misled(self, offset: int | None = None) -> FormatError:
         problem = (
             "the archive cannot be entered here, as a member holds what looks like tar headers, such as "
             "another tar archive. Blocks of it may have been taken for samples. Read it with "
             "shuffle_files=True instead of shuffle=True, or with items(Records(urls), shuffle=True). "
             "To watch for such archives on several lanes, compress them."
         )
-        return Unreadable(*damage(self._source, self._stop, problem).args)
+        return Unreadable(*damage(self._source, self._stop if offset is None else offset, problem).args)
 
     def close(self) -> None:
         self._bytes.close()
@@ -247,7 +248,20 @@ class BlockMembers(MemberReader):
             return keys, extensions
 
         super().__init__(source, stream, noting, max_header_bytes, max_padding_bytes)
-        self._block = block
+        self._block, self.limits = block, (max_header_bytes, max_padding_bytes)
+        self.has_joint = False
+        """Whether it has passed an end marker with more data behind it."""
+        self.may_end_twice = False
+        """Whether it has passed the file's last zeros, and they have room for two end markers."""
+
+    @property
+    def offset(self) -> int:
+        return self._stream.offset
+
+    def _end(self, offset: int, last: bool = False) -> list[Member]:
+        self.has_joint |= not last
+        self.may_end_twice = last and self._zeros >= 4
+        return super()._end(offset, last)
 
     def members(self) -> Iterator[Iterable[Member] | None]:
         """Nothing is waited for at the cut, so the last sample joins the chunk before it."""

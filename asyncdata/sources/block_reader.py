@@ -103,6 +103,7 @@ class BlockReader(FileReader):
 
     Attributes:
         fetched_until: The end of the block's one request, which includes a guess at its last record's rest.
+        is_in_memory: Whether the rest of the file costs no request.
     """
 
     def __init__(
@@ -121,7 +122,7 @@ class BlockReader(FileReader):
     ) -> None:
         """`is_first` says that no other block of the file is open, which would fetch its head or its tail."""
         self._edges, self._notes, self._is_first = edges, notes, is_first
-        self._whole = whole
+        self._whole, self.is_in_memory = whole, bool(whole)
         self._cursor: int | None = mark[0] if part and mark else mark
         self.keys_seen, self.fetched_until = notes.keys, edges[1]
         self._window: ByteStream | None = None
@@ -218,7 +219,7 @@ class BlockReader(FileReader):
         if tail := self._format.tail_bytes:
             is_known = self._format.block_ranges(self, *self._edges, self._cursor) is not None
             return None if is_known else RangeStream(self._file, max(0, self.size - tail), None)
-        needs_head = self._format.splittable and self._edges[0] and self.known("head") is None
+        needs_head = self._format.block_needs_head(self, *self._edges) and self.known("head") is None
         return RangeStream(self._file, 0, _HEAD) if needs_head else None
 
     def _fits(self, parsers: Parsers) -> bool:

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from asyncdata.errors import FormatError
-from asyncdata.formats import Format
+from asyncdata.formats import Format, Tar
 from asyncdata.formats.base import Blanks, can_enter, without_query
 from asyncdata.formats.choice import split_extension
 from asyncdata.order.blocks import Block, BlockTable, default_size
@@ -30,6 +30,8 @@ _RECENT = 64
 """About how many blocks are open or fetched ahead."""
 _REQUEST_BYTES = 512 << 10
 """About so many bytes arrive in the time that one more request takes."""
+_SMALL_TARS = 16 << 20
+"""One lane reads so much of local tars whole, which lets it prove where their members begin."""
 
 
 class BlockTables:
@@ -121,6 +123,7 @@ class BlockOpener:
         self._notes = FileNotes(ctx.memory // 8, self._on_learned)
         is_small = total <= ctx.memory // 8 and total * (ctx.lanes - 1) < WASTED_BYTES
         self._whole, self._lanes = WholeFiles(ahead) if is_small else None, ctx.lanes
+        self._holds_local_tars = ctx.lanes == 1 and total <= _SMALL_TARS
         self._unplanned: list[BlockReader] = []
         self._recent: dict[str, None] = {}
 
@@ -130,7 +133,8 @@ class BlockOpener:
             return FileReader(file, part, format, mark, self._ahead, self._blanks, self._origins)
         # A lane passes the blocks of all the others for each of its own.
         is_dense = (edges[1] - edges[0]) * self._lanes <= _REQUEST_BYTES
-        whole = self._whole if is_dense and format.blocks != "groups" and not is_local(file.url) else None
+        repays = not is_local(file.url) or (self._holds_local_tars and isinstance(format, Tar))
+        whole = self._whole if is_dense and format.blocks != "groups" and repays else None
         if part and format.blocks != "groups":
             edges, part = (edges[0] + part[0], edges[0] + part[1]), None
         is_first = file.url not in self._recent

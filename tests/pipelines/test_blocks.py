@@ -18,6 +18,7 @@ import pytest
 import asyncdata as ad
 from asyncdata.cli import main
 from asyncdata.order.blocks import BlockTable, LaneBlocks
+from asyncdata.sources.kept_records import BytesSource
 from asyncdata.storage import Storage
 from asyncdata.testing import check_resume
 
@@ -53,6 +54,12 @@ def odd_tar(rng, prefix=""):
     if rng.random() < 0.5:
         return tar_bytes(members)
     return tar_bytes(members, tarfile.PAX_FORMAT, pax_headers=rng.choice([{}, {"comment": "global"}]))
+
+
+@pytest.fixture
+def by_ranges(monkeypatch):
+    """Small local tars are read as large ones are."""
+    monkeypatch.setattr("asyncdata.sources.blocks._SMALL_TARS", 0)
 
 
 def with_origins(pipeline, **options):
@@ -166,7 +173,7 @@ def test_files_with_and_without_blocks_make_one_order_for_each_epoch(tmp_path):
 
 @pytest.mark.quick_cases(3)
 @pytest.mark.parametrize("seed", range(100))
-def test_a_tar_within_a_tar_gives_the_right_samples_or_an_error(tmp_path, seed):
+def test_a_tar_within_a_tar_gives_the_right_samples_or_an_error(tmp_path, by_ranges, seed):
     rng = random.Random(seed)
     inner = tar_bytes((f"inner{n}.txt", b"i" * 600) for n in range(rng.choice([1, 2, 12])))
     members = [(f"{n // 2}.f{n % 2}", bytes(rng.choice([1, 9000]))) for n in range(8)]
@@ -193,7 +200,7 @@ def test_a_tar_within_a_tar_gives_the_right_samples_or_an_error(tmp_path, seed):
         (lambda data: b"<html>" + b"x" * len(data), "HTML page"),
     ],
 )
-def test_damage_to_a_tar_is_reported(tmp_path, spoil, message):
+def test_damage_to_a_tar_is_reported(tmp_path, by_ranges, spoil, message):
     data = tar_bytes((f"{n}.{field}", b"x") for n in range(40) for field in "ab")
     (path := tmp_path / "a.tar").write_bytes(spoil(data))
     with pytest.raises(ad.FormatError, match=message):
@@ -213,7 +220,7 @@ def test_halves_of_samples_in_different_blocks_are_refused(tmp_path):
         list(ad.read(path, shuffle=True, block_size=5000))
 
 
-def test_a_large_member_is_not_read_many_times(tmp_path, requests):
+def test_a_large_member_is_not_read_many_times(tmp_path, by_ranges, requests):
     members = [(f"{n}.{f}", bytes(size)) for n in range(4) for f, size in [("cls", 1), ("mp4", 1_000_000)]]
     (path := tmp_path / "a.tar").write_bytes(tar_bytes(members))
     assert len(list(ad.read(path, shuffle=True, block_size=50_000))) == 4
@@ -221,7 +228,7 @@ def test_a_large_member_is_not_read_many_times(tmp_path, requests):
 
 
 @pytest.mark.parametrize(("kind", "most"), [("tar", 10), ("jsonl", 11), ("npy", 11), ("zip", 11)])
-def test_a_block_costs_one_request(tmp_path, requests, kind, most):
+def test_a_block_costs_one_request(tmp_path, by_ranges, requests, kind, most):
     path = write(tmp_path, kind, 700)
     assert len(list(ad.read(path, shuffle=True, block_size=path.stat().st_size // 10))) == 700
     assert len(requests) <= most
@@ -389,3 +396,55 @@ def test_a_manifest_gives_the_same_order(tmp_path, kinds):
     assert main(["index", str(tmp_path / "data"), "--manifest", str(tmp_path / "list")]) == 0
     listed, saved = (with_origins(ad.read(tmp_path / name, shuffle=True)) for name in ("data", "list"))
     assert listed == saved
+
+
+def given_by_each_rank(pipeline, ranks):
+    """The keys that come before any error, and how many ranks refuse."""
+    keys, refusals = [], 0
+    for rank in range(ranks):
+        with ad.Loader(pipeline, rank=rank, world_size=ranks, uneven="allow") as loader:
+            try:
+                for sample in loader:
+                    keys.append(sample["__key__"])
+            except ad.FormatError as error:
+                refusals += "shuffle_files=True" in str(error)
+    return keys, refusals
+
+
+def inner_tar(count):
+    return tar_bytes((f"inner{n}.txt", b"i" * 400) for n in range(count))
+
+
+@pytest.mark.parametrize("case", ["middle", "last", "cut"])
+@pytest.mark.parametrize("group", [True, False])
+def test_no_block_gives_the_members_of_a_smaller_inner_tar(case, group):
+    members = [(f"{n}.bin", b"x" * 9728) for n in range(100)]
+    inner = inner_tar(18)[:15_360] + b"?" * 999 if case == "cut" else inner_tar(18)
+    members[99:] = [("outer.tar", inner), *members[99:] * (case != "last")]
+    source, refusals = BytesSource("a.tar", tar_bytes(members)), 0
+    for border in range(99 * 10_240, source.size, 512):
+        try:
+            for chunk in ad.Tar(group=group).block(source, border, border + 40_960):
+                assert not any("inner" in (item["__key__"] if group else item.url) for item in chunk.items)
+        except ad.FormatError as error:
+            refusals += "shuffle_files=True" in str(error)
+    assert refusals > 20
+
+
+@pytest.mark.parametrize(("place", "ranks"), [(0, 12), (50, 1)], ids=["at the head", "in small data"])
+def test_no_rank_gives_the_members_of_a_larger_inner_tar(tmp_path, place, ranks):
+    members = [(f"{n}.bin", b"x" * 9728) for n in range(100)]
+    members.insert(place, ("outer.tar", inner_tar(300)))
+    (path := tmp_path / "a.tar").write_bytes(tar_bytes(members))
+    pipeline = ad.read(path, shuffle=True, block_size=40_960, on_error=ad.Skip())
+    keys, refusals = given_by_each_rank(pipeline, ranks)
+    assert refusals
+    assert not [key for key in keys if key.startswith("inner")]
+
+
+@pytest.mark.parametrize("parts", [1, 3])
+def test_the_checks_for_inner_tars_cost_few_bytes(tmp_path, by_ranges, requests, parts):
+    data = b"".join(tar_bytes((f"{part}-{n}.bin", bytes(3000)) for n in range(900)) for part in range(parts))
+    (path := tmp_path / "a.tar").write_bytes(data)
+    assert len(list(ad.read(path, shuffle=True, block_size=150_000))) == 900 * parts
+    assert sum(stop - start for start, stop in requests) < 1.25 * len(data)
