@@ -15,6 +15,7 @@ from asyncdata.formats.choice import EXTENSIONS, split_extension
 from asyncdata.order.shares import spread
 from asyncdata.runtime.signals import gather
 from asyncdata.runtime.threads import Threads
+from asyncdata.sources.dataset.shards import check_one_upload
 from asyncdata.sources.dataset.splits import split_words
 from asyncdata.sources.partitions import PARTITIONS
 from asyncdata.storage import Listing, Storage, absolute, folder_of, origin_of, scheme_of
@@ -113,6 +114,10 @@ def _check_names(listing: Listing, format: Format | None, one_split: bool) -> li
             )
         if len({split_extension(_last(shape)) for shape in shapes}) > 1:
             _check_copies(expansion, listing)
+        if any("*-of-*" in shape or "*_of_*" in shape for shape in shapes):
+            cut = len(expansion.root)
+            numbered = (url[cut:] for urls in listing.urls(expansion.places) for url in urls)
+            check_one_upload(redact(expansion.pattern), numbered, "pass a list with a glob for each series")
     sampled = [folder for each in _spread(inner, _MOST_TABLES // 4) for folder in _with_parents(each)]
     return [*dict.fromkeys([*_spread(outer, _MOST_TABLES), *sampled])][:_MOST_TABLES]
 

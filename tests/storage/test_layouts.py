@@ -211,6 +211,17 @@ def test_a_split_of_the_hub_may_have_any_name(tmp_path):
         numbers(tmp_path)
 
 
+@pytest.mark.parametrize("pattern", ["", "a-*"])
+def test_shards_of_two_uploads_are_refused(tmp_path, pattern):
+    fill(tmp_path, {"a-0-of-3.jsonl": jsonl(0), "a-1-of-3.jsonl": jsonl(1)})
+    assert numbers(f"{tmp_path}/{pattern}") == [0, 1]
+    fill(tmp_path, {"a-0-of-1.jsonl": jsonl(2)})
+    for source in ad.read, ad.Records:
+        with pytest.raises(ad.FormatError, match=r"'a-0-of-1.jsonl' and 'a-0-of-3.jsonl'.*earlier upload"):
+            list(source(f"{tmp_path}/{pattern}"))
+    assert numbers([f"{tmp_path}/*-of-3.jsonl", f"{tmp_path}/*-of-1.jsonl"]) == [0, 1, 2]
+
+
 def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
     fill(tmp_path, {"a.jsonl": jsonl(0), "b.jsonl.gz": gzip.compress(jsonl(1))})
     assert numbers(tmp_path) == [0, 1]

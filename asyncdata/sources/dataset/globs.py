@@ -46,10 +46,9 @@ async def matching(root: Root, globs: Sequence[str]) -> Listing:
     return await root.threads.run(collect)
 
 
-def any_of(globs: Sequence[str]) -> Callable[[str], bool]:
-    """What tells whether one of the globs matches a name. Plain names among them are left out."""
-    tests = [_matcher(glob) for glob in globs if _WILD.search(glob)]
-    return lambda name: any(test(name) for test in tests)
+def matchers(globs: Sequence[str]) -> list[Callable[[str], bool]]:
+    """For each glob, what tells whether it matches a name. Plain names among them are left out."""
+    return [_matcher(glob) for glob in globs if _WILD.search(glob)]
 
 
 def _matcher(glob: str) -> Callable[[str], bool]:

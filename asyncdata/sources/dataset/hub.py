@@ -12,7 +12,7 @@ from asyncdata.runtime.signals import gather
 from asyncdata.sources.dataset import folders
 from asyncdata.sources.dataset.card import CARD, Config, config_of, default_config, read_configs
 from asyncdata.sources.dataset.card_formats import card_format
-from asyncdata.sources.dataset.globs import any_of, is_ignored, matching
+from asyncdata.sources.dataset.globs import is_ignored, matchers, matching
 from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
 from asyncdata.sources.dataset.shards import check_shards
 from asyncdata.sources.dataset.splits import by_split, choose
@@ -68,8 +68,8 @@ async def find(request: Request) -> Data:
             f"{place} consists of .{kind} files, such as {brief(files[0].name)}, and does not say how to "
             "read them. Pass format=, or use files."
         )
-    is_asked = await run(any_of, config.patterns[split]) if config.patterns else None
-    await run(check_shards, place, await run(root.names, files), is_asked)
+    asked = await run(matchers, config.patterns[split]) if config.patterns else None
+    await run(check_shards, place, await run(root.names, files), asked)
     if config.patterns is None:
         await _check_as_read(request, files)
     format = card_format(place, kind, config.options, request.format)
