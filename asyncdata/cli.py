@@ -17,10 +17,12 @@ from typing import Any
 from asyncdata.errors import Error, FormatError, StateError, brief, printable, redact
 from asyncdata.formats.base import Unreadable
 from asyncdata.loader import Loader
+from asyncdata.loader.loader import engine_of
 from asyncdata.loader.state_format import KEY, MOST_TEXT, decode
 from asyncdata.loader.stats import findings
 from asyncdata.pipeline.chunks import Json
 from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.shared_snapshots import SharedSnapshots
 from asyncdata.pipeline.skip import Skip
 from asyncdata.sources.dataset.source import dataset
 from asyncdata.sources.files import check_access, files
@@ -184,6 +186,7 @@ def _try_on(ranks: int, records: int, given: Namespace, output: Output) -> None:
     source = _read(given, shuffle_files=True, on_error=Skip(1, FormatError))
     pipeline = source | map_stage(lambda record: None) | shuffle(given.buffer) | batch(256)
     with warnings.catch_warnings(action="ignore"), Loader(pipeline, rank=0, world_size=ranks) as loader:
+        engine_of(loader).infos.shared = SharedSnapshots()  # No other rank exists to take another version.
         list(islice(loader, 8))
     stats = loader.stats()
     if not stats.places or (records <= given.buffer and not (given.ranks or stats.read_advice)):

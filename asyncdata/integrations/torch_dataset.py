@@ -11,7 +11,9 @@ from torch.utils.data import IterableDataset, get_worker_info
 from asyncdata.errors import Error
 from asyncdata.loader import Loader
 from asyncdata.loader.distributed.ranks import RankOptions, Ranks
+from asyncdata.loader.loader import engine_of
 from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.shared_snapshots import SharedSnapshots
 
 T = TypeVar("T")
 
@@ -30,6 +32,7 @@ class Dataset(IterableDataset[T]):
         self._made: tuple[int, Loader[T]] | None = os.getpid(), Loader(pipeline, **options)
         self._ranks: Ranks | None = None
         self._loaded = self._finished = False
+        self._snapshots = SharedSnapshots()
         # Workers that do not persist start from a fresh copy, so each counts its epochs in shared memory.
         self._epochs = torch.zeros(_MOST_WORKERS, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
         self._chosen = torch.zeros(_MOST_WORKERS, dtype=torch.bool).share_memory_()  # type: ignore[no-untyped-call]
@@ -47,6 +50,9 @@ class Dataset(IterableDataset[T]):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._loader().load_state_dict(state)
+        if get_worker_info():
+            engine = engine_of(self._loader())
+            engine.infos.share(engine.epochs.start.position.data)
         self._loaded, self._finished = True, bool(state.get("finished"))
 
     def __iter__(self) -> Iterator[T]:
@@ -123,6 +129,8 @@ class Dataset(IterableDataset[T]):
                 }
                 options = {**options, **share, "group": None, "uneven": None}
             self._made = os.getpid(), Loader(self._pipeline, **options)
+            if worker and ranks.world_size == 1 and not ranks.copied:
+                engine_of(self._made[1]).infos.shared = self._snapshots
         return self._made[1]
 
     def _refuse_second_sharding(self) -> None:

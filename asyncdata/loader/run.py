@@ -39,7 +39,7 @@ from asyncdata.order.dealer import Hand
 from asyncdata.pipeline.chunks import After, Chunk, ChunkQueue, Chunks, Json, Position
 from asyncdata.pipeline.context import Demand, Pace, RunContext
 from asyncdata.pipeline.node import Node
-from asyncdata.pipeline.source_info import SourceInfos
+from asyncdata.pipeline.source_info import SourceInfos, snapshot_in
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Stopwatch
 
@@ -305,6 +305,8 @@ class Run:
         if workers and self.delivers:  # They boot during the listing.
             Workers.of(resources).start(workers)
         infos = await resumed_infos(self.node, cut, state, self.infos, resources, self.stopwatch.meters)
+        if any(source.takes_latest for source in self.node.sources()):
+            await resources.threads.run(self._check_versions)
         pace = self.node.pace(self.settings.prefetch)
         ctx = RunContext(
             state.seed,
@@ -328,6 +330,23 @@ class Run:
             contents=await resources.threads.run(self.node.contents),
             rank=None if is_whole else dealer.rank,
         )
+
+    def _check_versions(self) -> None:
+        """A commit may come between the starts of two ranks. If this one has version 0, the other raises."""
+        ranks, infos = self.settings.ranks.find(), self.infos
+        if infos.shared or not (ranks.copied or (ranks.world_size > 1 and not ranks.group)):
+            return
+        saved: dict[Any, Json] = dict(zip(self.node.listers(), self.state.position.data or (), strict=False))
+        for source in self.node.sources():
+            if source.takes_latest and not snapshot_in(saved.get(source)):
+                info = infos.whole.get(source)
+                found = snapshot_in(info.summary() if info else source.describe(False))
+                if found and found["version"]:
+                    raise Error(
+                        f"{source!r} takes its table's latest version, and these ranks cannot compare "
+                        "theirs, as they do not all talk through one process group. A commit would lose and "
+                        f"repeat rows. Give every rank the same, such as version={found['version']}."
+                    )
 
     async def _shake_hands(self, peers: Peers, resources: Resources, line: Json) -> None:
         if isinstance(verdict := await peers.shake_hands(resources.threads, line, compare_terms), str):

@@ -127,6 +127,11 @@ class Operator:
         """For a mixture: its state at the start of a round, with the counts of the rounds before."""
         raise NotImplementedError
 
+    @property
+    def takes_latest(self) -> bool:
+        """For a source: whether it would take the latest version of a table, as none has been named."""
+        return False
+
     def reopened(self, saved: Sequence[Json]) -> AbstractContextManager[None]:
         """For a source that is no `Lister`: go to the version of its table that a state names.
 

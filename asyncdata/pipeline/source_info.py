@@ -15,6 +15,7 @@ from asyncdata.pipeline.context import SourceInfo
 from asyncdata.pipeline.growth import Growth
 from asyncdata.pipeline.node import Node
 from asyncdata.pipeline.operator import Lister, Operator
+from asyncdata.pipeline.shared_snapshots import SharedSnapshots
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Meters, retrying
 from asyncdata.runtime.signals import gather
@@ -53,6 +54,8 @@ class SourceInfos:
 
     def __init__(self, node: Node, asker: Asker | None = None) -> None:
         self.asker = asker
+        self.shared: SharedSnapshots | None = None
+        """Where all who read a share of the pipeline agree on its tables' versions, if they can."""
         self._operators = node.listers()
         self._nodes = {each.operator: each for each in node.nodes() if not each.inputs}
         self._made: dict[Operator, SourceInfo] = {}
@@ -89,6 +92,12 @@ class SourceInfos:
         now = map(snapshot_in, self.summaries(self._made))
         if any(saved := [found and tables.get(found["table"]) for found in now]):
             self.make_now(sampled=True, summaries=saved)
+
+    def share(self, summaries: Sequence[Json] | None) -> None:
+        """Make a loaded state's versions those of all, since the others' states may not name any yet."""
+        for place, summary in enumerate(summaries or ()):
+            if self.shared and (snapshot := snapshot_in(summary)):
+                self.shared.propose(place, snapshot, overrules=True)
 
     def _missing(self, summaries: Sequence[Json] | None) -> dict[Lister, Json]:
         """The sources that have yet to look, each with the snapshot to look at, if any."""
@@ -138,10 +147,17 @@ class SourceInfos:
 
     async def _make(self, operator: Lister, snapshot: Json, resources: Resources) -> None:
         asker.set(self.asker)
+        shared, run = self.shared, resources.threads.run
+        place = self._operators.index(operator) if shared else 0
         try:
-            self._made[operator] = await (
+            snapshot = snapshot or (shared and await run(shared.get, place))
+            info = await (
                 operator.source_info_at(resources, snapshot) if snapshot else operator.source_info(resources)
             )
+            own = shared and operator.takes_latest and not snapshot and snapshot_in(info.summary())
+            if shared and own and (first := await run(shared.propose, place, own)) != own:
+                info = await operator.source_info_at(resources, first)
+            self._made[operator] = info
         except Exception as error:
             blame(error, repr(operator))
             raise

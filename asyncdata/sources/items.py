@@ -42,6 +42,7 @@ from asyncdata.sources.records import (
     is_records,
     read_records,
     settled_catalog,
+    takes_latest,
 )
 from asyncdata.sources.samplers import Indexes, SeededSampler, is_fixed
 
@@ -205,6 +206,10 @@ class Items(Operator):
             if snapshot := catalog_of(self.data).snapshot:
                 described["layout"] = snapshot
         return described
+
+    @property
+    def takes_latest(self) -> bool:
+        return isinstance(self.data, Records) and takes_latest(self.data)
 
     def reopened(self, saved: Sequence[Json]) -> AbstractContextManager[None]:
         if isinstance(self.data, Records) and (now := catalog_of(self.data).snapshot):

@@ -1,22 +1,19 @@
 """Random access to the records of files."""
 
-import json
 import operator
 import os
-import secrets
-import tempfile
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from functools import partial
 from itertools import islice
-from pathlib import Path
 from typing import Any, SupportsIndex, TypeVar
 
 from asyncdata.errors import FormatError, StateError, StorageError, brief, redact
 from asyncdata.formats import Format, Parquet, check_format
 from asyncdata.pipeline.pipeline import Pipeline
+from asyncdata.pipeline.shared_snapshots import SharedSnapshots
 from asyncdata.pipeline.source_info import Asker, asker
 from asyncdata.runtime.loop import LoopThread, Resources
 from asyncdata.runtime.metrics import Meter
@@ -35,6 +32,8 @@ T = TypeVar("T")
 
 _STEP = 64
 _FIRST_WINDOW = 32
+_OPENED, _USED = "opened", "used"
+"""The versions of a table that a `Records` or a copy has opened first, and that one has read or loaded."""
 
 
 class Records:
@@ -83,7 +82,9 @@ class Records:
         self._read = source(urls, options, transfer, format)
         self._pin: Any = None
         self._local = _PerProcess()
-        self._first = _FirstSnapshot()
+        self._shared = SharedSnapshots()
+        self._is_named = version is not None
+        """Whether the user or a state has chosen a table's version."""
         self._is_settled = version is not None
         """Whether something rests on a table's version, so that a state may not change it."""
 
@@ -129,6 +130,8 @@ class Records:
         return f"Records({redact(first)!r}{f' and {len(others):,} more' if others else ''})"
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._local.catalog is not None:
+            settled_catalog(self)
         self._is_settled = True
         return {name: value for name, value in vars(self).items() if name != "_local"}
 
@@ -164,36 +167,6 @@ class _PerProcess:
         return self._locators.get(pid := os.getpid()) or self._locators.setdefault(pid, Locator(catalog))
 
 
-class _FirstSnapshot:
-    """The version of a table that a `Records` or any copy of it on this machine has opened first.
-
-    Workers may be forked or given a pickle before the first use, so they meet in a file. Only tables make it.
-    """
-
-    def __init__(self) -> None:
-        self._name = f"asyncdata-version-{secrets.token_hex(16)}"
-        weakref.finalize(self, self._remove, self._name, os.getpid())
-
-    def get(self) -> Any:
-        try:
-            first, is_whole, _ = Path(tempfile.gettempdir(), self._name).read_text().partition("\n")
-        except OSError:
-            return None
-        return json.loads(first) if is_whole else None
-
-    def propose(self, snapshot: Any) -> Any:
-        """Gives the one that holds."""
-        with Path(tempfile.gettempdir(), self._name).open("a") as file:
-            file.write(json.dumps(snapshot) + "\n")
-        return self.get() or snapshot
-
-    @staticmethod
-    def _remove(name: str, pid: int) -> None:
-        if pid == os.getpid():
-            with suppress(OSError):
-                Path(tempfile.gettempdir(), name).unlink()
-
-
 def catalog_of(records: Records) -> Catalog:
     """The first call lists and indexes the files, and blocks."""
     local = records._local
@@ -201,17 +174,32 @@ def catalog_of(records: Records) -> Catalog:
         with local.lock():
             if local.catalog is None:
                 pin = records._pin
-                catalog = _open(records, pin, None if pin else records._first.get())
-                if (own := catalog.snapshot) and not pin and (first := records._first.propose(own)) != own:
+                catalog = _open(records, pin, None if pin else records._shared.get(_OPENED))
+                own = not pin and catalog.snapshot
+                if own and (first := records._shared.propose(_OPENED, own)) != own:
                     catalog = _open(records, None, first)
                 records._pin, local.catalog = records._pin or catalog.pin, catalog
-    return local.catalog
+    catalog = local.catalog
+    now = not records._is_settled and catalog.snapshot
+    if now and (used := records._shared.get(_USED)) not in (None, now):  # A fork or its parent has moved.
+        _move(records, catalog := _open(records, None, used))
+    return catalog
 
 
 def settled_catalog(records: Records) -> Catalog:
     """For whoever takes records from it."""
-    records._is_settled = True
-    return catalog_of(records)
+    if not records._is_settled and (own := catalog_of(records).snapshot):
+        records._shared.propose(_USED, own)
+    catalog, records._is_settled = catalog_of(records), True
+    return catalog
+
+
+def takes_latest(records: Records) -> bool:
+    return not records._is_named and isinstance(records._read, Dataset)
+
+
+def _move(records: Records, catalog: Catalog) -> None:
+    records._pin, records._local = catalog.pin, _PerProcess(records._local.asker, catalog)
 
 
 def _open(records: Records, pin: Any, snapshot: Any) -> Catalog:
@@ -226,14 +214,19 @@ def _open(records: Records, pin: Any, snapshot: Any) -> Catalog:
 @contextmanager
 def at_snapshot(records: Records, snapshot: Any, may_move: bool) -> Iterator[None]:
     """Open the version of its table that a state names, and keep that unless the block raises."""
+    now, is_given = catalog_of(records).snapshot, getattr(records._read, "version", None) is not None
     before = records._pin, records._local, records._is_settled
-    if snapshot != (now := catalog_of(records).snapshot) and getattr(records._read, "version", None) is None:
-        saved = f"The state was saved with version {brief(snapshot.get('version'))} of {records!r}"
-        if records._is_settled or not may_move:
-            raise StateError(
-                f"{saved}, and version {now['version']} has already been read, copied, or given a sampler or "
-                "weights. Name the state's with Records(..., version=)."
-            )
+    saved = f"The state was saved with version {brief(snapshot.get('version'))} of {records!r}"
+
+    def too_late(other: Any) -> StateError:
+        return StateError(
+            f"{saved}, and version {other['version']} has already been read, copied, or given a sampler or "
+            "weights. Name the state's with Records(..., version=)."
+        )
+
+    if snapshot != now and not is_given:
+        if records._is_settled or not may_move or records._shared.get(_USED):
+            raise too_late(now)
         try:
             catalog = _open(records, None, snapshot)
         except (FormatError, StorageError) as error:
@@ -241,10 +234,13 @@ def at_snapshot(records: Records, snapshot: Any, may_move: bool) -> Iterator[Non
                 f"{saved}: {error} To begin again on another version, name it with version=, and load with "
                 "strict=False."
             ) from None
-        records._pin, records._local = catalog.pin, _PerProcess(records._local.asker, catalog)
+        _move(records, catalog)
     records._is_settled = True
     try:
         yield
+        if not before[2] and (used := records._shared.propose(_USED, snapshot)) != snapshot:
+            raise too_late(used)  # A fork has begun to read meanwhile.
+        records._is_named = True
     except BaseException:
         records._pin, records._local, records._is_settled = before
         raise

@@ -17,6 +17,7 @@ import pytest
 from deltalake import DeltaTable, write_deltalake
 
 import asyncdata as ad
+from asyncdata.cli import main
 from asyncdata.loader.distributed.step_sync import compare_terms, handshake
 from asyncdata.loader.state_format import decode
 from asyncdata.testing import check_resume
@@ -315,6 +316,88 @@ def test_ranks_on_other_versions_of_the_same_files_disagree(table):
     assert "versions: [1] on rank 1, and [0] on rank 0" in compare_terms(lines)
 
 
+def over(table, kind, **options):
+    return ad.dataset(table, **options) if kind == "dataset" else ad.items(ad.Records(table, **options))
+
+
+@pytest.mark.quick_cases(1)
+@pytest.mark.parametrize("options", [{}, {"global_batch": 2, "lanes": 2}])
+@pytest.mark.parametrize("kind", ["dataset", "records"])
+def test_ranks_that_cannot_compare_must_name_a_version(table, kind, options):
+    def share(rank, **version):
+        pipeline = over(table, kind, **version) | ad.batch(1)
+        with ad.Loader(pipeline, rank=rank, world_size=2, **options) as loader:
+            return [row for [row] in loader]
+
+    early = share(0)
+    append(table, range(100, 130), mode="overwrite")
+    with pytest.raises(ad.Error, match=r"cannot compare.*version=1"):
+        share(1)
+    assert by_id(early + share(1, version=0)) == expected(table, 0)
+
+
+@slow
+def test_the_command_tries_many_ranks_without_a_version(edited):
+    assert main(["check", "--dataset", str(edited)]) == 0
+
+
+@slow
+@pytest.mark.parametrize("kind", ["dataset", "records"])
+def test_a_state_names_the_version_for_ranks_that_cannot_compare(table, kind):
+    append(table, range(24, 30))
+    with ad.Loader(over(table, kind), lanes=2) as loader:
+        rows, state = list(islice(loader, 4)), loader.state_dict()
+    append(table, range(100, 130), mode="overwrite")
+    following = []
+    for rank in range(2):
+        with ad.Loader(over(table, kind), rank=rank, world_size=2) as loader:
+            for _ in range(2):
+                with pytest.raises(ad.Error, match="cannot compare"):
+                    list(loader)
+        with ad.Loader(over(table, kind), rank=rank, world_size=2) as loader:
+            loader.load_state_dict(state)
+            rows += loader
+            following += loader
+    assert by_id(rows) == by_id(following) == expected(table, 1)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("kind", ["dataset", "records"])
+def test_the_workers_of_a_dataloader_share_one_version(table, kind):
+    from torch.utils.data import DataLoader
+
+    append(table, range(24, 30))
+    committed = multiprocessing.get_context("fork").Event()
+    loader = DataLoader(
+        ad.as_dataset(over(table, kind)),
+        batch_size=None,
+        num_workers=2,
+        multiprocessing_context="fork",
+        worker_init_fn=lambda worker: worker and committed.wait(),
+    )
+    rows = [next(rest := iter(loader))]
+    append(table, range(100, 130), mode="overwrite")
+    committed.set()
+    assert by_id([*rows, *rest]) == by_id(loader) == expected(table, 1)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning", "ignore:.*set_vital")
+@pytest.mark.parametrize("kind", ["dataset", "records"])
+def test_a_worker_that_had_given_nothing_resumes_on_the_others_version(table, kind):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    def made():
+        data = ad.as_dataset(over(table, kind))
+        return StatefulDataLoader(data, batch_size=None, num_workers=2, multiprocessing_context="fork")
+
+    rows, state = [next(iter(loader := made()))], loader.state_dict()
+    append(table, range(100, 130), mode="overwrite")
+    (loader := made()).load_state_dict(state)
+    assert by_id([*rows, *loader]) == by_id(loader) == expected(table, 0)
+
+
 def _compare(pickled, rows):
     sys.exit(by_id(pickle.loads(pickled)) != rows)
 
@@ -403,6 +486,28 @@ def test_records_stay_where_a_state_may_not_move_them(table, how):
     ):
         loader.load_state_dict(state)
     assert by_id(records) == expected(table, 1)
+
+
+@slow
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.parametrize("has_read", [False, True])
+def test_a_fork_from_before_a_load_is_never_left_on_another_version(table, has_read):
+    state, _ = saved_over_records(table)
+    records, (here, there) = ad.Records(table), multiprocessing.Pipe()
+    assert len(records) == 30
+    child = multiprocessing.get_context("fork").Process(target=_send, args=(records, there), daemon=True)
+    child.start()
+    there.close()
+    with ad.Loader(ad.items(records, shuffle=True) | ad.batch(2)) as loader:
+        if not has_read:
+            loader.load_state_dict(state)
+        here.send(None)
+        rows = here.recv()
+        if has_read:
+            with pytest.raises(ad.StateError, match="version 1 has already been read"):
+                loader.load_state_dict(state)
+    child.join()
+    assert rows == by_id(records) == expected(table, int(has_read))
 
 
 VECTOR = {"storageType": "u", "pathOrInlineDv": "0" * 20, "offset": 1, "sizeInBytes": 34, "cardinality": 1}

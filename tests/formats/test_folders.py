@@ -4,7 +4,9 @@ import asyncio
 import io
 import json
 import pickle
+import re
 import warnings
+from functools import partial
 
 import PIL.Image
 import pyarrow as pa
@@ -117,13 +119,110 @@ def test_where_splits_are_found(folder, names, expected):
     [
         ("a/1.jpg b/c/1.jpg", "", None, "several depths", [None, None]),
         ("train/a/1.jpg train/b/1.jpg val/images/1.jpg", "", "val", "no class 'images'", [None]),
-        ("train/a/1.jpg train/b/1.jpg 1.jpg", "", None, "no split", [0, 1]),
-        ("a/1.jpg b/1.jpg b/1.wav", "", None, "other media", [0, 1]),
     ],
 )
 def test_doubts_are_told(folder, names, below, split, message, expected):
     with pytest.warns(UserWarning, match=message):
         assert [sample.get("label") for sample in ad.dataset(folder(names) / below, split=split)] == expected
+
+
+@pytest.mark.parametrize(
+    ("names", "stray"),
+    [
+        ("train/a/1.jpg train/b/1.jpg", "2.jpg"),
+        ("train/a/1.jpg train/b/1.jpg README.md", "2.jpg"),
+        ("train/a/1.jpg train/b/1.jpg", "cat.jpg"),
+        ("x/train/a/1.jpg x/train/b/1.jpg README.md", "more/cat.jpg"),
+    ],
+)
+def test_files_outside_the_splits_are_refused(folder, names, stray):
+    url = folder(f"{names} {stray}")
+    for source in ad.dataset, ad.Records:
+        with pytest.raises(ad.FormatError, match=f"'{stray}'.* in no split") as caught:
+            list(source(url, split="train"))
+    own = re.search(r"name '(.*?)'", str(caught.value))[1]
+    assert [sample["label"] for sample in ad.dataset(own, split="all")] == [0, 1]
+    with pytest.warns(match="no labels"):
+        assert stray in labels(url, "all")
+
+
+def test_a_row_outside_the_splits_is_refused(folder):
+    url = folder("train/1.jpg logo.png", {"metadata.csv": "file_name\ntrain/1.jpg\nlogo.png\n"})
+    with pytest.raises(ad.FormatError, match=r"'logo\.png'.* in no split"):
+        labels(url, "train")
+    assert list(labels(url, "all")) == ["train/1.jpg", "logo.png"]
+
+
+def test_a_second_kind_of_media_among_the_samples_is_refused(folder):
+    url = folder("a/1.wav a/cover.jpg b/1.wav b/2.wav b/2.mp4")
+    assert [sample["label"] for sample in ad.dataset(url)] == [0, 1, 1]
+    with pytest.raises(ad.FormatError, match=r"'b/3\.mp4'.* among its audio"):
+        list(ad.dataset(folder("b/3.mp4")))
+    (url / "c").mkdir()
+    (url / "b/3.mp4").rename(url / "c/1.mp4")
+    card = "---\nconfigs:\n- {config_name: default, data_files: '*/*.wav'}\n---\n"
+    for readme in "", card.replace(".wav", ""):
+        with pytest.raises(ad.FormatError, match=r"'c/1\.mp4'.* among its audio"):
+            list(ad.dataset(folder("", {"README.md": readme})))
+    assert [sample["label"] for sample in ad.dataset(folder("", {"README.md": card}))] == [0, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("names", "contents"),
+    [
+        ("train/1.jpg test/1.jpg README.md results.png", {}),
+        ("x/train/1.jpg x/test/1.jpg assets/results.png", {}),
+        ("train/1.jpg test/1.jpg 2.jpg", {"README.md": "![A cat](./2.jpg)"}),
+        ("1.jpg README.md Logo.png", {"metadata.csv": "file_name\n1.jpg\n"}),
+        ("x/1.jpg README.md results.png", {"x/metadata.csv": "file_name\n1.jpg\n"}),
+        (
+            "1.jpg",
+            {
+                "metadata.csv": "file_name\n1.jpg\n",
+                "my results.png": "",
+                "README.md": '<img src="https://hub.test/datasets/a/b/resolve/main/my%20results.png?raw=1">',
+            },
+        ),
+        ("1.jpg m/1.jpg", {"metadata.csv": "file_name,mask\n1.jpg,m/1.jpg\n"}),
+        ("1.jpg m/1.jpg", {"metadata.jsonl": jsonl({"file_name": "1.jpg", "m": [{"file_name": "m/1.jpg"}]})}),
+        ("train/1.jpg train/m/1.jpg", {"train/metadata.csv": "file_name,mask\n1.jpg,train/m/1.jpg\n"}),
+        (
+            "x/train/1.jpg x/test/1.jpg m/1.jpg m/2.jpg",
+            {"metadata.csv": "file_name,mask_file_name\nx/train/1.jpg,m/1.jpg\nx/test/1.jpg,m/2.jpg\n"},
+        ),
+    ],
+)
+def test_figures_and_masks_are_no_lost_samples(folder, names, contents):
+    assert list(labels(folder(names, contents), "train")) == names.split()[:1]
+
+
+@pytest.mark.parametrize("stray", ["2.jpg", "bird.jpg", "more/bird.jpg", "logo_2.jpg"])
+@pytest.mark.parametrize("card", ["", "---\nconfigs:\n- {config_name: default, data_files: '**'}\n---\n"])
+def test_a_file_without_a_row_is_refused_until_the_metadata_is_named(folder, stray, card):
+    files = {"metadata.csv": "file_name\n1.jpg\nlogo_1.jpg\n", "README.md": card + "![](12.jpg)"}
+    url = folder(f"1.jpg logo_1.jpg {stray}", files)
+    for source in ad.dataset, ad.Records, partial(ad.dataset, on_error=ad.Skip()):
+        with pytest.raises(ad.FormatError, match=f"'{stray}'.* without a row") as caught:
+            list(source(url))
+        named, split = re.search(r"name '(.*?)' with split='(.*?)'", str(caught.value)).groups()
+        assert plain(list(source(named, split=split))) == [{"image": "1.jpg"}, {"image": "logo_1.jpg"}]
+
+
+def test_the_way_out_suits_a_split_with_metadata_of_its_own(folder):
+    url = folder("train/1.jpg test/1.jpg test/2.jpg", {"test/metadata.csv": "file_name,label\n2.jpg,5\n"})
+    with pytest.raises(ad.FormatError, match=r"test/metadata\.csv' with split='all'"):
+        labels(url, "test")
+    [sample] = pickle.loads(pickle.dumps(ad.Records(url / "test/metadata.csv", split="all")))
+    assert sample == {"image": {"bytes": b"test/2.jpg", "path": "2.jpg"}, "label": 5}
+    assert list(ad.Records(url / "test/metadata.csv")) == [{"file_name": "2.jpg", "label": "5"}]
+
+
+def test_a_skipped_row_accounts_for_its_own_file(folder):
+    url = folder("1.jpg 2.jpg", {"metadata.csv": "file_name\n1.jpg\n2.jgp\n"})
+    pipeline = ad.dataset(url, on_error=ad.Skip(callback=id))
+    assert plain(list(pipeline)) == [{"image": "1.jpg"}]
+    with pytest.raises(ad.FormatError, match="without a row"):
+        list(ad.dataset(folder("3.jpg"), on_error=ad.Skip()))
 
 
 def test_splits_never_disagree_about_a_number(folder):
@@ -269,14 +368,17 @@ def test_rows_name_several_files_from_several_folders(folder):
     assert labels(url, "test") == {"test/1.jpg": None}
 
 
-def test_metadata_above_the_splits_is_divided_and_files_without_a_row_are_told(folder):
+def test_metadata_above_the_splits_is_divided_and_files_without_a_row_are_refused(folder):
     url = folder(
         "train/1.jpg test/1.jpg test/2.jpg",
         {"metadata.csv": "file_name,label\ntest/2.jpg,5\ntrain/1.jpg,6\n"},
     )
     assert labels(url, "train") == {"train/1.jpg": 6}
-    with pytest.warns(UserWarning, match="1 of its files, such as 'test/1.jpg'"):
-        assert labels(url, "test") == {"test/2.jpg": 5}
+    with pytest.raises(ad.FormatError, match=r"'test/1\.jpg' without a row.*\.csv' with split='test'"):
+        labels(url, "test")
+    assert labels(url / "metadata.csv", "test") == {"test/2.jpg": 5}
+    with pytest.raises(ad.StorageError, match=r"no file 'metadata\.jsonl'"):
+        labels(url / "metadata.jsonl", "test")
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ FOLDERS = {
     "one class": ("a/1.EXT a/2.EXT", {}),
     "depths": ("a/1.EXT b/c/1.EXT", {}),
     "named files": ("a/train_1.EXT b/train_2.EXT b/test_1.EXT", {}),
-    "csv": ("b.EXT x/a.EXT unnamed.EXT", {"metadata.csv": CSV}),
+    "csv": ("b.EXT x/a.EXT logo.EXT", {"metadata.csv": CSV}),
     "jsonl": (
         "train/b.EXT train/x/a.EXT test/b.EXT",
         {"train/metadata.jsonl": ROWS, "test/metadata.jsonl": ROWS[:1]},

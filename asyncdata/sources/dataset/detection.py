@@ -30,7 +30,7 @@ class DatasetOrFiles(Dataset):
         if pinned:
             return await super().find(resources, pinned)
         listing, root = await find_files(self, resources), self.root(resources)
-        if listing.facts or [each.root for each in listing.expansions] != [root.url]:
+        if listing.facts or self._metadata or [each.root for each in listing.expansions] != [root.url]:
             return listing
         root.note_files(listing)
         return (

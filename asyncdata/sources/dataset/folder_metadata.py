@@ -24,6 +24,7 @@ NAMES = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
 
 _FILE_COLUMN = re.compile(r"(?:(.+)_)?file_name(s?)", re.DOTALL)
 _ROOTED = re.compile(r"/|[a-zA-Z]:/|\.\.(?:/|\Z)")
+_EXTENSION = re.compile(r"\.\w{2,4}\Z")
 _WHOLE = r"[-+]?(?:0|[1-9][0-9]{0,17})"
 _TYPES: dict[Callable[[str], Any], re.Pattern[str]] = {
     int: re.compile(_WHOLE),
@@ -46,6 +47,11 @@ class Rows:
         self._types: dict[str, list[int]] = {}
         self.used = np.zeros(files, bool)
         """Whether a row names each file of the listing."""
+        self.attached = np.zeros(files, bool)
+        """Whether each is named in any column of any split's rows, but not as a row's first file."""
+        self.leading = np.zeros(files, bool)
+        """Whether each is the first file of a row that is not wanted."""
+        self._damaged, self._widest = 0, 1
         self._places = np.zeros(0, np.int64)
         self.digest = ""
         self.splits: dict[str | None, int] = {}
@@ -55,6 +61,11 @@ class Rows:
 
     def __len__(self) -> int:
         return len(self._split_of if self._kept is None else self._kept)
+
+    @property
+    def unknown(self) -> int:
+        """How many files the damaged rows may stand for."""
+        return self._damaged * self._widest
 
     def keep_splits(self, values: list[str]) -> None:
         """Damaged rows stay too, as their split is not known."""
@@ -128,7 +139,7 @@ class Rows:
             if isinstance(found, FormatError):
                 if not self._keep_damage or isinstance(found, Unreadable):
                     raise found
-                row = [], str(found)
+                row, self._damaged = ([], str(found)), self._damaged + 1
             if row is not None:
                 self._data += pickle.dumps((is_csv, *row))
                 self._ends.append(len(self._data))
@@ -167,7 +178,19 @@ class Rows:
             raise ValueError("it names no file.")
         if is_csv:
             self._narrow_types(row)
+        named = {name for _, names in files.values() for name in names if name}
+        mentioned = {
+            start + posixpath.normpath(path.replace("\\", "/"))
+            for path in _paths([value for field, value in sample.items() if field not in files])
+            for start in (folder, "")
+        }
+        attached = [place for name in (named | mentioned) - {first} if (place := place_of(name)) is not None]
+        for at in attached:
+            self.attached[at] = True
+        self._widest = max(self._widest, 1 + len(attached))
         if not wanted(first):
+            if (place := place_of(first)) is not None:
+                self.leading[place] = True
             return None
         for field, (many, names) in files.items():
             places = [place_of(name) if name else None for name in names]
@@ -178,6 +201,16 @@ class Rows:
                     raise ValueError(f"there is no file {brief(name.removeprefix(folder))} in its folder.")
             sample[field] = places if many else places[0]
         return list(files), sample
+
+
+def _paths(values: list[Any]) -> Iterator[str]:
+    """The texts at any depth that end like a file's name. It empties the list."""
+    while values:
+        if isinstance(value := values.pop(), str):
+            if _EXTENSION.search(value[-5:]):
+                yield value
+        elif isinstance(value, dict | list):
+            values += value.values() if isinstance(value, dict) else value
 
 
 def _name(folder: str, column: str, value: Any) -> str | None:

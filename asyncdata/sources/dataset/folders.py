@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from asyncdata.errors import FormatError, brief, warn
+from asyncdata.errors import FormatError, StorageError, brief, warn
 from asyncdata.formats.choice import EXTENSIONS as TABLES
 from asyncdata.formats.choice import split_extension
 from asyncdata.runtime.signals import gather
 from asyncdata.sources.dataset import folder_metadata
 from asyncdata.sources.dataset.folder_samples import KINDS, Samples, kind_of
+from asyncdata.sources.dataset.folder_strays import refuse_strays, without_companions
 from asyncdata.sources.dataset.folder_tree import Tree, class_or_split, classes_of, last_name, split_word
 from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
-from asyncdata.sources.dataset.splits import choose
+from asyncdata.sources.dataset.splits import choose, refuse
 from asyncdata.storage import Listing
 from asyncdata.storage.file import folder_of
 
@@ -54,6 +55,10 @@ class _Contents:
         )
         self.media = self.kinds[self.field]
 
+    @property
+    def other_media(self) -> Any:
+        return np.concatenate([places for kind, places in self.kinds.items() if kind != self.field])
+
     def names(self, places: Any = None) -> Iterator[str]:
         """A few at a time, so that they never all exist at once."""
         places = range(len(self.listing)) if places is None else places
@@ -77,6 +82,17 @@ class _Contents:
         return place_of
 
 
+async def by_metadata(request: Request) -> Data:
+    """For a URL that names a `metadata` file."""
+    root = request.root
+    refuse(root.shown, "config", request.config)
+    if not await root.info(str(request.metadata)):
+        raise StorageError(f"{root.shown} has no file {request.metadata!r}.")
+    if not (data := await find(request, "", {})):
+        raise FormatError(f"{root.shown} has no media. For the rows of {request.metadata!r}, use read.")
+    return data
+
+
 async def find(
     request: Request, folder: str, options: Mapping[str, Any], surely: bool = False
 ) -> Data | None:
@@ -85,6 +101,8 @@ async def find(
     found = await run(_Contents, root, await root.files(folder))
     if options.get("drop_metadata"):
         found.metadata.clear()
+    if request.metadata:
+        found.metadata = {at: name for at, name in found.metadata.items() if name == request.metadata}
     if not len(found.media) or (request.format and not (surely or found.metadata)):
         return None
     folders = await run(lambda: set(map(folder_of, found.names(found.media))))
@@ -97,20 +115,47 @@ async def find(
     split = tree.choose(root.shown, None if by_column or request.split == "all" else request.split)
     holds = partial(tree.holds, split)
     places = await run(lambda: found.media[np.fromiter(map(holds, found.names(found.media)), bool)])
-    if above := sorted(folder for folder in folders if tree.level is not None and not tree.split_of(folder)):
-        warn(f"The {found.field} files in {root.shown}{above[0]} belong to no split, and are left out.")
+
+    async def check_outside(rows: folder_metadata.Rows | None) -> None:
+        if tree.level is None or all(map(tree.split_of, folders)):
+            return
+        is_outside = (not tree.split_of(name) for name in found.names(found.media))
+        outside = found.media[await run(np.fromiter, is_outside, bool)]
+        own = "/".join(next(found.names(places)).split("/")[: tree.level + 1])
+        way_out = (
+            f"Move such files into a split, or out of the folder. To read one split only, name "
+            f'{root.shown + own!r} with split="all". That also reads the whole folder as one.'
+        )
+        if rows is not None:
+            if len(with_row := outside[rows.leading[outside]]):
+                raise FormatError(
+                    f"{root.shown} has a row for {brief(next(found.names(with_row)))}, which is in no split. "
+                    'Move it into one, or pass split="all" for every row.'
+                )
+            outside = outside[~rows.attached[outside]]
+        if not request.metadata:
+            if rows is not None and len(metadata) == 1 and not holds(name := found.metadata[metadata[0]]):
+                way_out = _only_rows(request, [name], split)
+            strays = await run(_listed, found.names(outside))
+            await refuse_strays(root, strays, found.names(places), "in no split", way_out)
+
     if tree.level is None:
         metadata = list(found.metadata)
     else:  # One above the splits has rows for all of them.
         metadata = [at for at, name in found.metadata.items() if holds(name) or not tree.split_of(name)]
     if found.metadata:
-        return await _described(request, found, places, metadata, list(found.metadata), holds, by_column)
+        data = await _described(request, found, places, metadata, list(found.metadata), holds, by_column)
+        await check_outside(data.samples.rows if data.samples else None)
+        return data
+    await check_outside(None)
     classes, doubt = ([], None) if options.get("drop_labels") else classes_of(*tree.class_folders(split))
     if classes and not tree.has_splits and request.split != "all" and split_word(last_name(root.url)):
         raise FormatError(
             f"{root.shown} seems to be one split, and another with other classes would get other labels. "
             'Name the folder above it, with split=. To number only these classes, pass split="all".'
         )
+    others = (name for name in found.names(found.other_media) if holds(name) or not tree.split_of(name))
+    await _check_other_media(root, found, places, await run(_listed, others))
     return await run(_labelled, request, found, places, classes, doubt)
 
 
@@ -149,7 +194,20 @@ async def from_files(
 
     folders = await run(lambda: {name: class_folders(name) for name in splits})
     classes, doubt = ([], None) if options.get("drop_labels") else classes_of(folders, folders[split])
+    others = found.names(await run(own, splits[split], found.other_media))
+    await _check_other_media(root, found, media[split], await run(_listed, others))
     return await run(_labelled, request, found, media[split], classes, doubt)
+
+
+async def _check_other_media(root: Root, found: _Contents, places: Any, others: list[str]) -> None:
+    if others:
+        strays = await root.threads.run(without_companions, others, found.names(places))
+        way_out = "Name those that count as data_files in a card, in a metadata file, or with files."
+        await refuse_strays(root, strays, found.names(places), f"among its {found.field} files", way_out)
+
+
+def _listed(names: Iterator[str]) -> list[str]:
+    return list(names)
 
 
 def _outweigh_tables(found: _Contents, tree: Tree) -> bool:
@@ -166,10 +224,6 @@ def _labelled(request: Request, found: _Contents, places: Any, classes: list[str
     root, files = request.root, found.listing.select(places)
     if doubt:
         warn(f"The samples from {root.shown} {doubt}")
-    if others := Counter(
-        {kind: len(each) for kind, each in found.kinds.items() if kind != found.field}
-    ).total():
-        warn(f"{root.shown} is read as {found.field} files, which leaves out {others:,} of other media.")
     # A listing is known by the names below its common folder, which may be a class's.
     own = sorted({last_name(folder_of(name)) for name in found.names(places)}) if classes else []
     samples = Samples(root.url, found.field, {name: label for label, name in enumerate(classes)})
@@ -215,15 +269,25 @@ async def _described(
         await run(rows.keep_splits, chosen)
     if not len(rows):
         raise FormatError(f"{root.shown}{names[0]} has no rows for this split.")
-    if len(unnamed := places[~rows.used[places]]):
-        first = brief(next(found.names(unnamed)))
-        warn(
-            f"No row in {root.shown} names {len(unnamed):,} of its files, such as {first}. They are left out."
-        )
+    if not request.metadata:
+        strays = await run(_listed, found.names(places[~(rows.used | rows.attached | rows.leading)[places]]))
+        used = found.names(np.flatnonzero(rows.used))
+        is_shared = len(names) == 1 and (by_column or not holds(names[0]))
+        way_out = _only_rows(request, names, request.split if is_shared else None)
+        await refuse_strays(root, strays, used, "without a row", way_out, rows.unknown)
     listing = await run(found.listing.select, rows.finish())
     samples = Samples(root.url, found.field, {}, rows)
     digest = fingerprint([rows.digest, chosen]) if chosen else rows.digest
     return Data(listing, {"layout": "folder", "rows": digest}, samples=samples)
+
+
+def _only_rows(request: Request, metadata: Sequence[str], split: str | None) -> str:
+    """The way out for files that `metadata` does not name."""
+    others = ", and concat the other metadata files likewise" * (len(metadata) > 1)
+    return (
+        "Add rows for such files, or remove them. To read only those with a row, name "
+        f"{request.root.shown + metadata[0]!r} with split={split or 'all'!r}{others}."
+    )
 
 
 def _split_values(request: Request, place: str, values: list[str | None], by_column: bool) -> list[str]:

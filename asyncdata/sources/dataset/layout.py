@@ -150,6 +150,8 @@ class Request(NamedTuple):
     """Whether the reader passes over damaged samples."""
     version: int | None = None
     """The user's. It goes before `pinned`."""
+    metadata: str | None = None
+    """The `metadata` file that the user has named, whose rows are all that counts."""
 
 
 class Data(NamedTuple):

@@ -15,7 +15,7 @@ from asyncdata.pipeline.pipeline import Pipeline
 from asyncdata.pipeline.skip import ErrorBudget, OnError, skips
 from asyncdata.pipeline.supply import FirstLanes, Supply
 from asyncdata.runtime.loop import Resources
-from asyncdata.sources.dataset import delta, hub, mds, saved
+from asyncdata.sources.dataset import delta, folder_metadata, folders, hub, mds, saved
 from asyncdata.sources.dataset.folder_samples import lane_samples, samples_of
 from asyncdata.sources.dataset.layout import Data, Request, Root
 from asyncdata.sources.files import ListedBuckets, check_access
@@ -23,6 +23,7 @@ from asyncdata.sources.kept_files import keep_bytes
 from asyncdata.sources.partitions import partitioned
 from asyncdata.sources.read import Read, check_order, pipeline_of
 from asyncdata.storage import Listing, Transfer, absolute, check_urls
+from asyncdata.storage.file import folder_of
 from asyncdata.storage.listing import Layout
 from asyncdata.storage.patterns import is_glob
 
@@ -51,7 +52,8 @@ def dataset(
     """The samples of a published data set, whose own manifest tells which files count and how to read them.
 
     Args:
-        url: Its folder on any store, or a repository such as "hf://datasets/owner/name@revision".
+        url: Its folder on any store, or a repository such as "hf://datasets/owner/name@revision". Or the
+            `metadata` file of a folder of media, for only the files that it names.
         config: One of a repository's configs. The default is the card's default, or the only one.
         split: One of its splits. The default is the only one.
         version: Of a Delta table. The default is a loaded state's, or else the latest at the start.
@@ -118,11 +120,22 @@ class Dataset(Read):
         try:
             return await self.ask_layouts(self.root(resources), pinned)
         except StorageError:
-            await self._refuse_files(resources)
+            if not self._metadata:
+                await self._refuse_files(resources)
             raise
 
     def root(self, resources: Resources) -> Root:
-        return Root(self.urls[0], self.storage(resources), resources.threads)
+        url = folder_of(absolute(self.urls[0])) if self._metadata else self.urls[0]
+        return Root(url, self.storage(resources), resources.threads)
+
+    @property
+    def _metadata(self) -> str | None:
+        name = os.path.basename(self.urls[0])
+        return name if name.lower() in folder_metadata.NAMES else None
+
+    @property
+    def takes_latest(self) -> bool:
+        return self.version is None
 
     async def ask_layouts(self, root: Root, pinned: Json = None) -> Listing:
         request = Request(
@@ -134,8 +147,9 @@ class Dataset(Read):
             pinned,
             skips(self),
             self.version,
+            self._metadata,
         )
-        for layout in LAYOUTS:
+        for layout in [folders.by_metadata] if self._metadata else LAYOUTS:
             if data := await layout(request):
                 break
         else:
