@@ -146,6 +146,10 @@ def test_files_outside_the_splits_are_refused(folder, names, stray):
         assert stray in labels(url, "all")
 
 
+def test_a_figure_above_the_classes_is_no_sample(folder):
+    assert labels(folder("a/1.jpg b/1.jpg logo.png")) == {"a/1.jpg": 0, "b/1.jpg": 1}
+
+
 def test_a_row_outside_the_splits_is_refused(folder):
     url = folder("train/1.jpg logo.png", {"metadata.csv": "file_name\ntrain/1.jpg\nlogo.png\n"})
     with pytest.raises(ad.FormatError, match=r"'logo\.png'.* in no split"):
@@ -436,10 +440,15 @@ def test_ranks_get_each_sample_once_and_fetch_only_their_own(folder, monkeypatch
 @pytest.mark.parametrize(("memory", "least", "most"), [("64MiB", 256, 256), ("1MiB", 20, 128)])
 def test_many_files_are_in_flight_within_memory(folder, monkeypatch, memory, least, most):
     url, counts = folder("", {f"{n}.jpg": bytes(4096) for n in range(700)}), [0]
+    reached, calls = asyncio.Event(), iter(range(700))
 
     async def get(self, file):
         counts.append(counts[-1] + 1)
-        await asyncio.sleep(0.02)
+        if counts[-1] >= least:
+            reached.set()
+        if next(calls) >= 400:  # The window begins small, and grows as calls end.
+            await asyncio.wait_for(reached.wait(), 30)
+        await asyncio.sleep(0.02)  # Any more that it allows would begin meanwhile.
         counts.append(counts[-1] - 1)
         return bytes(4096)
 

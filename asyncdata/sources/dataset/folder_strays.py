@@ -34,6 +34,10 @@ async def refuse_strays(
         raise FormatError(f"{root.shown} has {brief(lost[0])}{more} {problem}. {way_out}")
 
 
+async def are_figures(root: Root, names: Sequence[str], samples: Iterable[str]) -> bool:
+    return not await root.threads.run(_without_figures, names, samples, await root.read(CARD))
+
+
 def _without_figures(strays: Sequence[str], samples: Iterable[str], readme: bytes | None) -> list[str]:
     """A figure is linked in the README. Or it is one of a few, and its name or place tells."""
     links = _LINK.findall((readme or b"").decode(errors="replace"))

@@ -14,7 +14,7 @@ from asyncdata.formats.choice import split_extension
 from asyncdata.runtime.signals import gather
 from asyncdata.sources.dataset import folder_metadata
 from asyncdata.sources.dataset.folder_samples import KINDS, Samples, kind_of
-from asyncdata.sources.dataset.folder_strays import refuse_strays, without_companions
+from asyncdata.sources.dataset.folder_strays import are_figures, refuse_strays, without_companions
 from asyncdata.sources.dataset.folder_tree import Tree, class_or_split, classes_of, last_name, split_word
 from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
 from asyncdata.sources.dataset.splits import choose, refuse
@@ -106,6 +106,11 @@ async def find(
     if not len(found.media) or (request.format and not (surely or found.metadata)):
         return None
     folders = await run(lambda: set(map(folder_of, found.names(found.media))))
+    if "" in folders and len(folders) > 1 and not found.metadata and request.split != "all":
+        is_below = await run(np.fromiter, ("/" in name for name in found.names(found.media)), bool)
+        top, below = await run(_listed, found.names(found.media[~is_below])), found.media[is_below]
+        if await are_figures(root, top, found.names(below)):
+            found.media, folders = below, folders - {""}
     tree = await run(Tree, folders, found.names(found.media), request.split != "all")
     if not (surely or found.metadata or _outweigh_tables(found, tree)):
         return None
