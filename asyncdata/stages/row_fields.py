@@ -66,7 +66,7 @@ def id_array(ids: Any) -> Ints:
     array = np.frombuffer(ids, np.uint8) if isinstance(ids, bytes) else np.asarray(ids)
     if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
         raise TypeError(f"Token ids must be one sequence of whole numbers, not {brief(ids)}.")
-    if array.dtype.kind == "u" and array.itemsize == 8 and array.size and array.max() >> 63:
+    if array.dtype.kind == "u" and array.itemsize == 8 and array.size and int(array.max()) >> 63:
         raise ValueError(f"The token id {array.max()} does not fit int64.")
     return array.astype(np.int64, copy=False)
 
