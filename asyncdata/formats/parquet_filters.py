@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from asyncdata.formats.arrow_arrays import to_array
 from asyncdata.formats.arrow_sizes import pyarrow
-from asyncdata.formats.parquet_pruning import Path, has_floats, loosened, parse
+from asyncdata.formats.parquet_pruning import Path, has_floats, loosened, paths_in
 
 _STEP = re.compile(r"^(\w+): '(.*?)'$", re.MULTILINE | re.DOTALL)
 _MOST_GUESSES = 1024
@@ -43,7 +43,7 @@ class RowFilter:
         # The steps are metadata with repeated keys, which only the text has all of.
         text = constants.schema.to_string(truncate_metadata=False)
         steps = _STEP.findall(text.partition("-- schema metadata --")[2])
-        self.paths, self._steps, self._constants = _paths(steps), steps, constants
+        self.paths, self._steps, self._constants = list(dict.fromkeys(paths_in(steps))), steps, constants
         values = [(str(each.type), _unordered(each[0].as_py())) for each in constants.columns]
         described = json.dumps([steps, values], default=str)
         self.digest = hashlib.blake2b(described.encode(), digest_size=8).hexdigest()
@@ -87,7 +87,7 @@ class RowFilter:
         file = format.make_fragment(pyarrow().BufferReader(footer), None, _guarantee(partition))
         test = self._expression
         if floats := {path for path in self.paths if has_floats(schema, path)}:
-            test = loosened(parse(iter(self._steps), self._constants), floats)
+            test = loosened(self._steps, self._constants, floats)
         return {group.id for group in file.subset(test, schema).row_groups}
 
     def kept_rows(self, batch: Any) -> NDArray[np.bool_]:
@@ -102,16 +102,6 @@ def _run(table: Any, node: str, options: Any) -> Any:
     acero = pyarrow("pyarrow.acero")
     source = acero.Declaration("table_source", acero.TableSourceNodeOptions(table))
     return acero.Declaration(node, options, [source]).to_table(use_threads=False)
-
-
-def _paths(steps: list[tuple[str, str]]) -> list[Path]:
-    paths, rest = list[Path](), iter(steps)
-    for kind, value in rest:
-        if kind == "field_ref":
-            paths.append((value,))
-        elif kind == "nested_field_ref":
-            paths.append(tuple(name for _, name in islice(rest, int(value))))
-    return list(dict.fromkeys(paths))
 
 
 def _unordered(constant: Any) -> Any:

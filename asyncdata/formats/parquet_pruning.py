@@ -1,57 +1,31 @@
 """The part of a filter that statistics can be trusted with.
 
 A row group's least and greatest values leave out NaN, and do not tell 0.0 from -0.0. pyarrow takes them
-for the whole truth. So it gets a looser filter, of tests that NaN fails and that treat both zeros alike.
+for the whole truth. So it gets a looser filter, whose tests of floats fail NaN and treat both zeros alike.
 """
 
-import operator
 from collections.abc import Iterator
 from itertools import islice
-from typing import Any, NamedTuple
+from typing import Any
 
 from asyncdata.formats.arrow_sizes import pyarrow
 
 Path = tuple[str, ...]
+Step = tuple[str, str]
+"""Of Arrow's serial form of an expression. A call's arguments and options lie between "call" and "end"."""
 
-_COMPARISONS = {
-    "equal": operator.eq,
-    "not_equal": operator.ne,
-    "less": operator.lt,
-    "less_equal": operator.le,
-    "greater": operator.gt,
-    "greater_equal": operator.ge,
-}
+_LOGIC = ("invert", "and_kleene", "or_kleene")
+_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 
 
-class Term(NamedTuple):
-    """A call of a function, or else a column or a constant."""
-
-    function: str | None = None
-    arguments: tuple["Term", ...] = ()
-    path: Path = ()
-    constant: Any = None
-    """For a call, its options."""
-
-
-def parse(steps: Iterator[tuple[str, str]], constants: Any) -> Term:
-    """From Arrow's serial form of an expression."""
-    calls: list[list[Term]] = [[]]
-    options = None
-    for kind, value in steps:
-        if kind == "call":
-            calls.append([])
-        elif kind == "options":
-            options = constants.column(int(value))[0]
-        elif kind == "end":
-            term, options = Term(value, tuple(calls.pop()), constant=options), None
-            calls[-1].append(term)
-        elif kind == "literal":
-            calls[-1].append(Term(constant=constants.column(int(value))[0]))
-        elif kind == "field_ref":
-            calls[-1].append(Term(path=(value,)))
-        else:
-            calls[-1].append(Term(path=tuple(name for _, name in islice(steps, int(value)))))
-    return calls[0][0]
+def paths_in(steps: list[Step]) -> list[Path]:
+    paths, rest = list[Path](), iter(steps)
+    for kind, value in rest:
+        if kind == "field_ref":
+            paths.append((value,))
+        elif kind == "nested_field_ref":
+            paths.append(tuple(name for _, name in islice(rest, int(value))))
+    return paths
 
 
 def has_floats(schema: Any, path: Path) -> bool:
@@ -63,35 +37,50 @@ def has_floats(schema: Any, path: Path) -> bool:
     return bool(pyarrow().types.is_floating(kind))
 
 
-def loosened(term: Term, floats: set[Path], verdict: bool = True) -> Any:
-    """An expression that holds for each row of which `term` gives that verdict, and maybe for others."""
-    compute, name = pyarrow("pyarrow.compute"), term.function
-    if name == "invert":
-        return loosened(term.arguments[0], floats, not verdict)
-    if name in ("and_kleene", "or_kleene"):
-        left, right = (loosened(each, floats, verdict) for each in term.arguments)
-        return left & right if (name == "and_kleene") == verdict else left | right
-    if (test := _test(term, floats, verdict)) is None:
-        return compute.scalar(True)
-    return test if verdict else ~test
+def loosened(steps: list[Step], constants: Any, floats: set[Path]) -> Any:
+    """The expression, with each test that statistics cannot decide taken to come out in the row's favour."""
+    kept, rest, verdict = list[Step](), iter(steps), True
+    for step in rest:
+        if step[0] in ("call", "end") and step[1] in _LOGIC:
+            verdict ^= step[1] == "invert"
+            kept.append(step)
+            continue
+        test = _term(step, rest)
+        is_safe = floats.isdisjoint(paths_in(test)) or _is_decided(test, constants, verdict)
+        kept += test if is_safe else [("literal", str(constants.num_columns + verdict))]
+    pa = pyarrow()
+    columns = [*constants.columns, pa.array([False]), pa.array([True])]
+    table, serial = pa.table(columns, [""] * len(columns)), pa.BufferOutputStream()
+    with pa.ipc.new_file(serial, table.schema.with_metadata(pa.KeyValueMetadata(kept))) as writer:
+        writer.write(table)
+    load, _ = pyarrow("pyarrow.compute").scalar(True).__reduce__()
+    return load(serial.getvalue())
 
 
-def _test(term: Term, floats: set[Path], verdict: bool) -> Any:
-    """The term as an expression, if it is a plain test of one column that statistics can decide."""
-    compute, name = pyarrow("pyarrow.compute"), term.function
-    paths = [each.path for each in term.arguments if each.path]
-    if len(paths) != 1 or any(each.function for each in term.arguments):
-        return None
-    column, is_float = compute.field(*paths[0]), paths[0] in floats
+def _term(first: Step, rest: Iterator[Step]) -> list[Step]:
+    """The steps of one call, column or constant."""
+    steps, depth = [first], int(first[0] == "call")
+    if first[0] == "nested_field_ref":
+        steps += islice(rest, int(first[1]))
+    while depth:
+        steps.append(step := next(rest))
+        depth += (step[0] == "call") - (step[0] == "end")
+    return steps
+
+
+def _is_decided(test: list[Step], constants: Any, verdict: bool) -> bool:
+    """Whether it is a plain test of one column of floats, for which statistics can rule out that verdict."""
+    name, rest = test[0][1], iter(test[1:-1] if test[0][0] == "call" else ())
+    parts = [_term(step, rest) for step in rest]
+    columns = [each for each in parts if paths_in(each)]
+    if len(columns) != 1 or columns[0][0][0] == "call":
+        return False
     if name in _COMPARISONS:
-        sides = (column if each.path else compute.scalar(each.constant) for each in term.arguments)
-        return None if is_float and verdict == (name == "not_equal") else _COMPARISONS[name](*sides)
-    if name == "is_valid":
-        return column.is_valid()
-    if name == "is_null" and not (term.constant and term.constant["nan_is_null"].as_py()):
-        return column.is_null()
-    if name == "is_in" and not (values := term.constant["value_set"].values).null_count:
-        if is_float and not (verdict and all(each == each and each != 0 for each in values.to_pylist())):
-            return None
-        return column.isin(values)
-    return None
+        return verdict != (name == "not_equal")
+    if name not in ("is_null", "is_in"):
+        return name == "is_valid"
+    kind, value = test[-2]
+    options = constants.column(int(value))[0].as_py() if kind == "options" else {}
+    if name == "is_null":
+        return not options.get("nan_is_null")
+    return verdict and all(each and each == each for each in options["value_set"])

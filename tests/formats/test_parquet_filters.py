@@ -344,10 +344,22 @@ def test_statistics_never_change_the_rows(tmp_path, seed):
         ([("score", "!=", 0.5)], {0, 1, 2}),
         ([("score", "!=", 0.5), ("id", "not in", [0])], {1, 2}),
         (~((pc.field("score") < 2) | (pc.field("id") < 2)), {2}),
+        ((pc.field("score") > 0) & ~pc.field("first"), {1, 2}),
+        ((pc.field("score") > 0) & (pc.field("id") > pc.scalar("1").cast("int64")), {2}),
+        (pc.field("score") > pc.scalar(3) / 4.0, {2}),
     ],
-    ids=range(7),
+    ids=range(10),
 )
 def test_statistics_rule_out_what_no_nan_could_pass(tmp_path, filters, groups):
     table = pa.table({"id": [0, 0, 1, 1, 2, 2], "score": [0.1, NAN, 0.5, NAN, 0.99, NAN]})
+    table = table.append_column("first", pc.equal(table["id"], 0))
     pq.write_table(table, path := tmp_path / "a.parquet", row_group_size=2)
     assert ad.Parquet(filters=filters).filters.kept_groups(path.read_bytes(), table.schema, {}) == groups
+
+
+def test_a_filter_of_floats_may_have_many_alternatives(tmp_path):
+    pq.write_table(
+        pa.table({"id": [0, 1], "x": [0.5, 7.0]}), path := tmp_path / "a.parquet", row_group_size=1
+    )
+    format = ad.Parquet(filters=[[("x", "=", float(n))] for n in range(1100)])
+    assert ids(ad.read(path, format)) == [1]
