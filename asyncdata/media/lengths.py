@@ -82,6 +82,8 @@ def _boxes(read: Read, size: int) -> tuple[int, float]:
         elif kind == b"sidx":
             end += _indexed_bytes(read(start, min(length, _MOST_MOVIE_BYTES)))
             least = end
+        elif kind == b"mfra":  # It comes last. GStreamer's `mehd` counts a late start that its tracks do not.
+            return least, 0
     header = read(*movie) if has_fragments else b""
     if (total := _TOTAL.search(header)) and (scale := _SCALE.search(header)) and any(scale[1]):
         ticks = total[1] or total[2]

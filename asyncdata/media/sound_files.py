@@ -207,9 +207,9 @@ def _mp3(data: bytes, start: int) -> bytes:
     frames = b"".join(runs)
 
     for (first, offset, told, told_size), (last, end, _, _) in pairwise([*parts, (count, held, 0, None)]):
-        # Some encoders count the header's own frame, which shows in that the size is right. And a tool
-        # that joins files may count all of them in the first header.
-        if told_size in (end - offset, held - offset) or told == count - first - 1:
+        if told_size == held - offset or told == count - first - 1:
+            break  # A tool that joins or trims files has counted them all, and left the later headers stale.
+        if told_size == end - offset:  # Some encoders count the header's own frame.
             continue
         if told > last - first - 1:
             raise FormatError(f"the MP3 is cut short: it has {last - first - 1:,} of its {told:,} frames")

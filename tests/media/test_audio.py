@@ -8,6 +8,7 @@ import threading
 import tracemalloc
 from functools import cache, partial
 
+import av
 import numpy as np
 import pytest
 import soundfile
@@ -240,6 +241,19 @@ def test_an_mp3_that_tells_its_length_is_refused_if_cut_between_frames(tag, befo
     for damaged in before + cut, before + cut + data * (tag != "only bytes"):
         with pytest.raises(ad.FormatError, match="cut short: it has"):
             WHOLE(damaged)
+
+
+def test_a_trimmed_copy_of_joined_mp3s_keeps_a_stale_header():
+    data = sound("mp3")
+    joined = data + data[: data.rindex(b"\xff\xf3", 0, -300)]
+    with av.open(io.BytesIO(joined)) as source, av.open(copy := io.BytesIO(), "w", "mp3") as target:
+        stream = target.add_stream_from_template(source.streams.audio[0])
+        for packet in source.demux():
+            if packet.size:
+                packet.stream = stream
+                target.mux(packet)
+    assert b"Xing" in copy.getvalue()[1000:]
+    assert len(WHOLE(copy.getvalue())) > 90_000
 
 
 def test_a_wav_may_end_with_other_chunks_but_not_with_uncounted_samples():

@@ -228,9 +228,9 @@ def fragmented(folder, flags=""):
     return data, [found.start() - 4 for found in re.finditer(b"moof", data)]
 
 
-def with_total_duration(data, version):
+def with_total_duration(data, version, total=20_000):
     """FFmpeg writes no `mehd`. Its movies count milliseconds."""
-    box = struct.pack(">I4sB3x" + "IQ"[version], 16 + 4 * version, b"mehd", version, 20_000)
+    box = struct.pack(">I4sB3x" + "IQ"[version], 16 + 4 * version, b"mehd", version, total)
     data = bytearray(data)
     for name in b"moov", b"mvex":
         at = data.index(name) - 4
@@ -249,6 +249,11 @@ def test_fragments_that_tell_their_length_are_refused_if_cut(told_by, tmp_path):
     for start in starts[2], starts[-1]:
         with pytest.raises(ad.FormatError, match="is cut"):
             ad.Video(2)(data[: start + extra])
+
+
+def test_fragments_with_their_trailer_are_whole_whatever_the_total(tmp_path):
+    data, _ = with_total_duration(fragmented(tmp_path, "+default_base_moof")[0], 1, total=23_000)
+    assert numbers(ad.Video(2)(data)) == [125, 375]
 
 
 def test_a_transport_stream_whose_last_frame_is_tried_gives_the_same_frames(monkeypatch):
