@@ -29,9 +29,16 @@ class FailedReads(dict[Exception, bool]):
 
     def behind(self, error: BaseException) -> BaseException:
         """After a call has raised: what it fails with."""
-        failures = list(self)
+        failures = [each for each, is_shown in list(self.items()) if not is_shown or _led_to(each, error)]
         self.clear()
         return failures[-1] if failures and isinstance(error, Exception) else error
+
+
+def _led_to(failure: Exception, error: BaseException) -> bool:
+    chain = [error]
+    for link in chain:
+        chain += [each for each in (link.__cause__, link.__context__) if each and each not in chain]
+    return failure in chain
 
 
 failed_reads: ContextVar[FailedReads | None] = ContextVar("failed_reads", default=None)

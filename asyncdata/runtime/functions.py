@@ -8,6 +8,7 @@ from contextlib import AbstractAsyncContextManager, AbstractContextManager, aclo
 from functools import lru_cache, partial
 from typing import Any, cast
 
+from asyncdata.runtime.failed_reads import FailedReads, failed_reads
 from asyncdata.runtime.quota import Quota
 from asyncdata.runtime.signals import Signal, stop
 from asyncdata.runtime.sizing import LINGER, ChunkSizer
@@ -83,7 +84,7 @@ class _IterableReader:
         self._receive, self._quota, self._count = receive, quota, 0
         self.error: BaseException | None = None
         self._items: deque[Any] = deque()
-        self._sizer = ChunkSizer()
+        self._sizer, self._reads = ChunkSizer(), FailedReads()
         self._wake_at = 1
         self._threaded = self._ended = self._closed = False
         self._arrival, self._room = Signal(), quota.changed if quota else Signal()
@@ -105,6 +106,7 @@ class _IterableReader:
         self._room.notify()
 
     async def fill(self, source: Any, threads: Threads) -> None:
+        failed_reads.set(self._reads)
         try:
             if not isinstance(source, AsyncIterable):
                 self._threaded = True
@@ -115,10 +117,11 @@ class _IterableReader:
                 await self.fill(made if isinstance(made, AsyncIterable) else lambda: made, threads)
             elif source is not None:
                 await self._fill_async(source)
+            self._reads.check()
         except GeneratorExit:
             raise
         except BaseException as error:
-            self.error = error
+            self.error = self._reads.behind(error)
         finally:
             self._ended = True
             self._arrival.notify()
@@ -131,6 +134,8 @@ class _IterableReader:
         iterator, items, receive = iter(source), self._items, self._receive
         with finishing(iterator):
             for item in iterator:
+                if self._reads:
+                    self._reads.check()
                 if receive:
                     item = [item]
                     item = receive(item)
@@ -148,6 +153,8 @@ class _IterableReader:
         iterator = aiter(source)
         async with afinishing(iterator):
             async for item in iterator:
+                if self._reads:
+                    self._reads.check()
                 if self._receive:
                     item = [item]
                     item = self._receive(item)

@@ -5,6 +5,7 @@ import io
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -128,9 +129,22 @@ def test_in_a_datasets_lookups_and_a_stream(files):
         def __getitems__(self, indexes):
             return [self[index] for index in indexes]
 
-    for source in ad.items(Single()), ad.items(Bulk()), ad.stream(lambda: map(swallowing_within, listed)):
+    async def later():
+        for file in listed:
+            yield await swallowing_later(file)
+
+    streams = [
+        lambda: map(swallowing_within, listed),
+        lambda: map(swallowing, listed),
+        lambda: map(misjudging, listed),
+        lambda: takewhile(bool, map(swallowing, listed)),
+        later,
+    ]
+    for source in ad.items(Single()), ad.items(Bulk()), *map(ad.stream, streams):
+        found = []
         with pytest.raises(ad.StorageError, match=r"2\.bin"):
-            list(source)
+            found.extend(source)
+        assert b"" not in found
 
 
 def test_a_file_that_cannot_be_opened_is_not_skipped(tmp_path):
@@ -146,6 +160,18 @@ def test_a_function_may_handle_it_outside_with(files):
             return b"spare"
 
     assert list(files | ad.map(fallback)) == [b"0", b"1", b"spare", b"3"]
+
+
+def test_a_handled_failure_does_not_hide_a_later_error(tmp_path):
+    def with_optional_file(text):
+        with suppress(ad.StorageError):
+            text = plain(ad.File(str(tmp_path / "absent")))
+        return int(text)
+
+    texts = ad.items(["1", "bad", "3"])
+    assert list(texts | ad.map(with_optional_file, on_error=ad.Skip())) == [1, 3]
+    with pytest.raises(ValueError, match="bad"):
+        list(texts | ad.map(with_optional_file))
 
 
 def test_the_call_is_retried_and_its_result_is_not_journaled(faulty_s3, tmp_path):
