@@ -15,6 +15,7 @@ from asyncdata.errors import Error, FormatError, brief, redact
 from asyncdata.formats.allowance import cache_bytes, step_bytes
 from asyncdata.formats.base import ChunkBuilder, Format, Parsed, Source, damage
 from asyncdata.formats.streams import ByteStream, close_pieces
+from asyncdata.runtime.failed_reads import FailedReads
 from asyncdata.runtime.functions import finishing
 from asyncdata.runtime.sizing import MOST_BYTES, ChunkSizer
 from asyncdata.storage.seekable import CAPACITY, BlockCache, RawFile
@@ -88,7 +89,7 @@ class Parser(Format):
 
     def _run(self, source: Source, raw: RawFile, file: BinaryIO) -> Iterator[Any]:
         """A failure to get bytes stays what it is, whatever `fn` makes of it. Its own errors are damage."""
-        count, last = 0, None
+        count, last, reads = 0, None, FailedReads.watch()
         try:
             result: Any = self.fn(file)
             if isinstance(result, str | bytes | Mapping) or not hasattr(result, "__iter__"):
@@ -97,14 +98,19 @@ class Parser(Format):
                 for item in items:
                     if raw.failure:
                         break
+                    if reads:
+                        reads.check()
                     if item is last and isinstance(item, _REUSABLE):
                         raise Error(
                             f"{brief(self.fn)} must yield a new object each time, as records are read ahead."
                         )
                     count, last = count + 1, item
                     yield item
+            reads.check()
         except Exception as error:
             if raw.failure is None:
+                if (cause := reads.behind(error)) is not error:
+                    raise cause from cause.__cause__
                 if isinstance(error, Error | ImportError | MemoryError) and not isinstance(
                     error, FormatError
                 ):

@@ -115,6 +115,15 @@ def test_wherever_the_call_is_made(files, stage, loader):
     check(files, lambda on_error: ad.map(swallowing, on_error=on_error, **stage), **loader)
 
 
+@pytest.mark.parametrize("make", [list, lambda found: takewhile(bool, found), lambda found: map(int, found)])
+def test_in_a_parser_that_opens_other_files(files, tmp_path, make):
+    listed, given = list(files), []
+    pipeline = ad.read(tmp_path / "0.bin", lambda _: make(map(swallowing, listed)), on_error=ad.Skip())
+    with pytest.raises(ad.StorageError, match=r"2\.bin"):
+        given.extend(pipeline)
+    assert b"" not in given
+
+
 def test_in_a_datasets_lookups_and_a_stream(files):
     listed = list(files)
 
