@@ -150,6 +150,41 @@ def test_a_figure_above_the_classes_is_no_sample(folder):
     assert labels(folder("a/1.jpg b/1.jpg logo.png")) == {"a/1.jpg": 0, "b/1.jpg": 1}
 
 
+@pytest.mark.parametrize(
+    "names",
+    [
+        "cat.jpg dog.jpg more/fish.jpg",
+        "cat.jpg figures/a.png assets/b.png",
+        "scan1.jpg scan2.jpg a/1.jpg a/2.jpg b/1.jpg",
+    ],
+)
+def test_samples_beside_the_readme_are_no_figures(folder, names):
+    with pytest.warns(match="no labels"):
+        assert set(labels(folder(f"{names} README.md"))) == set(names.split())
+
+
+@pytest.mark.parametrize(
+    ("names", "contents", "stray"),
+    [
+        ("train/1.jpg test_1.jpg test_2.jpg README.md", {}, "test_1.jpg"),
+        ("train/1.jpg 2.jpg", {"README.md": "The best are train/1.jpg and 2.jpg of all."}, "2.jpg"),
+        ("doc_a.jpg doc_b.jpg", {"metadata.csv": "file_name\ndoc_a.jpg\n"}, "doc_b.jpg"),
+        ("1.wav 2.wav 3.mp4", {"metadata.csv": "file_name\n1.wav\n2.wav\n"}, "3.mp4"),
+        ("train/1.wav train/2.wav 3.mp4", {"train/metadata.csv": "file_name\n1.wav\n2.wav\n"}, "3.mp4"),
+        ("a/1.mp4 a/1.jpg b/1.mp4 b/1.jpg b/cover.jpg", {}, "a/1.mp4"),
+    ],
+)
+def test_no_sample_passes_for_a_figure_or_a_still(folder, names, contents, stray):
+    with pytest.raises(ad.FormatError, match=f"has '{stray}'"):
+        list(ad.dataset(folder(names, contents)))
+
+
+def test_the_rows_tell_their_kind_of_media(folder):
+    url = folder("1.wav 1.jpg logo.png", {"metadata.csv": "file_name\n1.wav\n"})
+    for named in url, url / "metadata.csv":
+        assert plain(list(ad.dataset(named))) == [{"audio": "1.wav"}]
+
+
 def test_a_row_outside_the_splits_is_refused(folder):
     url = folder("train/1.jpg logo.png", {"metadata.csv": "file_name\ntrain/1.jpg\nlogo.png\n"})
     with pytest.raises(ad.FormatError, match=r"'logo\.png'.* in no split"):

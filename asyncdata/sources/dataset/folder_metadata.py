@@ -16,6 +16,7 @@ from asyncdata.formats import Format, format_for
 from asyncdata.formats.base import Unreadable
 from asyncdata.formats.csv_header import MISSING
 from asyncdata.formats.placeholders import HEAD_BYTES, refuse_placeholder
+from asyncdata.sources.dataset.folder_tree import kind_of
 from asyncdata.sources.kept_records import BytesSource
 from asyncdata.storage import Listing, public_url
 from asyncdata.storage.file import folder_of
@@ -42,7 +43,9 @@ class Rows:
     """
 
     def __init__(self, files: int, field: str, format: Format | None, keep_damage: bool) -> None:
-        self._field, self._format, self._keep_damage = field, format, keep_damage
+        self.field = field
+        """What `file_name` becomes: the kind of its first file, and the given one only if that is unknown."""
+        self._is_decided, self._format, self._keep_damage = False, format, keep_damage
         self._data, self._ends = bytearray(), array("q", [0])
         self._types: dict[str, list[int]] = {}
         self.used = np.zeros(files, bool)
@@ -165,7 +168,9 @@ class Rows:
         files: dict[str, tuple[bool, list[str | None]]] = {}
         for column, value in row.items():
             if found := _FILE_COLUMN.fullmatch(column):
-                if (field := found[1] or self._field + found[2]) in row or field in files:
+                if not (found[1] or self._is_decided) and (paths := [*_paths([value])]):
+                    self.field, self._is_decided = kind_of(paths[-1]) or self.field, True
+                if (field := found[1] or self.field + found[2]) in row or field in files:
                     raise ValueError(f"the column {column!r} becomes {field!r}, which the row has already.")
                 if (many := bool(found[2]) and value is not None) and not isinstance(value, list):
                     raise ValueError(f"{column!r} must be a list, in JSONL or Parquet, not {brief(value)}.")

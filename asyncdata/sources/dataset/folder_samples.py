@@ -16,25 +16,15 @@ from asyncdata.pipeline.skip import ErrorBudget
 from asyncdata.runtime.metrics import Meter, retrying
 from asyncdata.runtime.signals import gather, stop
 from asyncdata.sources.dataset.folder_metadata import Rows
+from asyncdata.sources.dataset.folder_tree import kind_of
 from asyncdata.sources.dealing import deal
 from asyncdata.sources.files import FileSource
 from asyncdata.storage import File, Listing, Storage, public_url
-
-KINDS = {
-    **dict.fromkeys("jpg jpeg jfif png webp avif bmp gif tif tiff ppm pgm pbm heic jxl jp2".split(), "image"),  # noqa: SIM905
-    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "oga", "opus", "aif", "aiff", "au", "m4a"), "audio"),
-    **dict.fromkeys(("mp4", "m4v", "mkv", "webm", "avi", "mov", "mpg", "mpeg", "ogv"), "video"),
-}
-"""The field for the files of each extension."""
 
 _MOST_REQUESTS = 256
 _MOST_AHEAD = 4 * _MOST_REQUESTS
 """More than are in flight, so that others go on while a late one is hedged."""
 _FIRST_AHEAD = 64
-
-
-def kind_of(name: str) -> str | None:
-    return KINDS.get(name.rpartition(".")[2].lower())
 
 
 @dataclass

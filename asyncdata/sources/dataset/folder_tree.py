@@ -1,4 +1,4 @@
-"""Which of a folder's subfolders are splits, and which are classes. Only names are looked at."""
+"""Which of a folder's files are media, and which subfolders splits or classes. Only names are looked at."""
 
 from collections.abc import Collection, Iterable, Mapping
 
@@ -6,6 +6,16 @@ from asyncdata.errors import FormatError, brief
 from asyncdata.sources.dataset.splits import choose, split_words
 
 USUAL = ("train", "validation", "test")
+KINDS = {
+    **dict.fromkeys("jpg jpeg jfif png webp avif bmp gif tif tiff ppm pgm pbm heic jxl jp2".split(), "image"),  # noqa: SIM905
+    **dict.fromkeys(("wav", "flac", "mp3", "ogg", "oga", "opus", "aif", "aiff", "au", "m4a"), "audio"),
+    **dict.fromkeys(("mp4", "m4v", "mkv", "webm", "avi", "mov", "mpg", "mpeg", "ogv"), "video"),
+}
+"""The field for the files of each extension."""
+
+
+def kind_of(name: str) -> str | None:
+    return KINDS.get(name.rpartition(".")[2].lower())
 
 
 def split_word(name: str) -> str | None:

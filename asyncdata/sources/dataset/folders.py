@@ -13,9 +13,17 @@ from asyncdata.formats.choice import EXTENSIONS as TABLES
 from asyncdata.formats.choice import split_extension
 from asyncdata.runtime.signals import gather
 from asyncdata.sources.dataset import folder_metadata
-from asyncdata.sources.dataset.folder_samples import KINDS, Samples, kind_of
+from asyncdata.sources.dataset.folder_samples import Samples
 from asyncdata.sources.dataset.folder_strays import are_figures, refuse_strays, without_companions
-from asyncdata.sources.dataset.folder_tree import Tree, class_or_split, classes_of, last_name, split_word
+from asyncdata.sources.dataset.folder_tree import (
+    KINDS,
+    Tree,
+    class_or_split,
+    classes_of,
+    kind_of,
+    last_name,
+    split_word,
+)
 from asyncdata.sources.dataset.layout import Data, Request, Root, fingerprint
 from asyncdata.sources.dataset.splits import choose, refuse
 from asyncdata.storage import Listing
@@ -109,7 +117,7 @@ async def find(
     if "" in folders and len(folders) > 1 and not found.metadata and request.split != "all":
         is_below = await run(np.fromiter, ("/" in name for name in found.names(found.media)), bool)
         top, below = await run(_listed, found.names(found.media[~is_below])), found.media[is_below]
-        if await are_figures(root, top, found.names(below)):
+        if await are_figures(root, top, partial(found.names, below)):
             found.media, folders = below, folders - {""}
     tree = await run(Tree, folders, found.names(found.media), request.split != "all")
     if not (surely or found.metadata or _outweigh_tables(found, tree)):
@@ -148,8 +156,10 @@ async def find(
         metadata = list(found.metadata)
     else:  # One above the splits has rows for all of them.
         metadata = [at for at, name in found.metadata.items() if holds(name) or not tree.split_of(name)]
+    near = (holds(name) or not tree.split_of(name) for name in found.names(found.other_media))
+    others = await run(lambda: found.other_media[np.fromiter(near, bool)])
     if found.metadata:
-        data = await _described(request, found, places, metadata, list(found.metadata), holds, by_column)
+        data = await _described(request, found, places, others, metadata, [*found.metadata], holds, by_column)
         await check_outside(data.samples.rows if data.samples else None)
         return data
     await check_outside(None)
@@ -159,8 +169,7 @@ async def find(
             f"{root.shown} seems to be one split, and another with other classes would get other labels. "
             'Name the folder above it, with split=. To number only these classes, pass split="all".'
         )
-    others = (name for name in found.names(found.other_media) if holds(name) or not tree.split_of(name))
-    await _check_other_media(root, found, places, await run(_listed, others))
+    await _check_other_media(root, found, places, others)
     return await run(_labelled, request, found, places, classes, doubt)
 
 
@@ -178,6 +187,7 @@ async def from_files(
 
     media = {name: await run(own, listing, found.kinds[column]) for name, listing in splits.items()}
     metadata = {name: await run(own, listing, list(found.metadata)) for name, listing in splits.items()}
+    others = await run(own, splits[split], found.other_media)
     if any(map(len, metadata.values())) and not options.get("drop_metadata"):
         # A metadata file of several splits gives each the rows of its own files.
         shared = any(np.isin(metadata[split], metadata[name]).any() for name in splits if name != split)
@@ -188,7 +198,9 @@ async def from_files(
             else (lambda name: place_of(name) in mine or place_of(name) is None)
         )
         every = sorted({place for each in metadata.values() for place in each.tolist()})
-        return await _described(request, found, media[split], metadata[split].tolist(), every, holds, False)
+        return await _described(
+            request, found, media[split], others, metadata[split].tolist(), every, holds, False
+        )
 
     def class_folders(name: str) -> set[str]:
         folders = set(map(folder_of, found.names(media[name])))
@@ -199,14 +211,13 @@ async def from_files(
 
     folders = await run(lambda: {name: class_folders(name) for name in splits})
     classes, doubt = ([], None) if options.get("drop_labels") else classes_of(folders, folders[split])
-    others = found.names(await run(own, splits[split], found.other_media))
-    await _check_other_media(root, found, media[split], await run(_listed, others))
+    await _check_other_media(root, found, media[split], others)
     return await run(_labelled, request, found, media[split], classes, doubt)
 
 
-async def _check_other_media(root: Root, found: _Contents, places: Any, others: list[str]) -> None:
-    if others:
-        strays = await root.threads.run(without_companions, others, found.names(places))
+async def _check_other_media(root: Root, found: _Contents, places: Any, others: Any) -> None:
+    if len(others):
+        strays = await root.threads.run(without_companions, found.names(others), found.names(places))
         way_out = "Name those that count as data_files in a card, in a metadata file, or with files."
         await refuse_strays(root, strays, found.names(places), f"among its {found.field} files", way_out)
 
@@ -239,14 +250,16 @@ async def _described(
     request: Request,
     found: _Contents,
     places: Any,
+    others: Any,
     metadata: Sequence[int],
     of_all_splits: Sequence[int],
     holds: Callable[[str], bool],
     by_column: bool,
 ) -> Data:
-    """With `by_column`, only a column can tell splits."""
+    """`others` are the split's media of other kinds. With `by_column`, only a column can tell splits."""
     root, run = request.root, request.root.threads.run
     if not metadata:  # Folders' numbers could contradict the labels in the other splits' metadata.
+        await _check_other_media(root, found, places, others)
         return await run(_labelled, request, found, places, [], None)
     names = [found.metadata[place] for place in metadata]
     for folder, count in Counter(map(folder_of, names)).most_common(1):
@@ -275,13 +288,17 @@ async def _described(
     if not len(rows):
         raise FormatError(f"{root.shown}{names[0]} has no rows for this split.")
     if not request.metadata:
-        strays = await run(_listed, found.names(places[~(rows.used | rows.attached | rows.leading)[places]]))
-        used = found.names(np.flatnonzero(rows.used))
+        left, used = np.union1d(places, others), partial(found.names, np.flatnonzero(rows.used))
+        left = left[~(rows.used | rows.attached | rows.leading)[left]]
+        is_own = np.isin(left, found.kinds[rows.field])
+        strays = await run(_listed, found.names(left[is_own]))
+        if not is_own.all():
+            strays += await run(without_companions, found.names(left[~is_own]), used())
         is_shared = len(names) == 1 and (by_column or not holds(names[0]))
         way_out = _only_rows(request, names, request.split if is_shared else None)
-        await refuse_strays(root, strays, used, "without a row", way_out, rows.unknown)
+        await refuse_strays(root, strays, used(), "without a row", way_out, rows.unknown)
     listing = await run(found.listing.select, rows.finish())
-    samples = Samples(root.url, found.field, {}, rows)
+    samples = Samples(root.url, rows.field, {}, rows)
     digest = fingerprint([rows.digest, chosen]) if chosen else rows.digest
     return Data(listing, {"layout": "folder", "rows": digest}, samples=samples)
 
