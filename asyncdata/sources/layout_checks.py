@@ -114,7 +114,7 @@ def _check_names(listing: Listing, format: Format | None, one_split: bool) -> li
             )
         if len({split_extension(_last(shape)) for shape in shapes}) > 1:
             _check_copies(expansion, listing)
-        if any("*-of-*" in shape or "*_of_*" in shape for shape in shapes):
+        if any("-of-*" in shape or "_of_*" in shape for shape in shapes):
             cut = len(expansion.root)
             numbered = (url[cut:] for urls in listing.urls(expansion.places) for url in urls)
             check_one_upload(redact(expansion.pattern), numbered, "pass a list with a glob for each series")

@@ -222,6 +222,27 @@ def test_shards_of_two_uploads_are_refused(tmp_path, pattern):
     assert numbers([f"{tmp_path}/*-of-3.jsonl", f"{tmp_path}/*-of-1.jsonl"]) == [0, 1, 2]
 
 
+@pytest.mark.parametrize(
+    ("names", "are_stale"),
+    [
+        ("week_01_of_2023 week_01_of_2024", False),
+        ("best-1-of-4 best-1-of-8", False),
+        ("a-0-of-1.de a-0-of-2.en a-1-of-2.en", False),
+        ("a-0-of-1-20240101 a-0-of-2-20240102 a-1-of-2-20240102", False),
+        ("a-0-of-1-9rows a-0-of-2-4rows a-1-of-2-5rows", True),
+        ("a-00001-of-00004 a-00001-of-00008", True),
+        ("part1-of-2 part1-of-3 part2-of-2", True),
+    ],
+)
+def test_only_totals_of_one_series_of_shards_must_agree(tmp_path, names, are_stale):
+    fill(tmp_path, {f"{name}.jsonl": jsonl(n) for n, name in enumerate(names.split())})
+    if are_stale:
+        with pytest.raises(ad.FormatError, match="earlier upload"):
+            numbers(tmp_path)
+    else:
+        assert numbers(tmp_path) == list(range(len(names.split())))
+
+
 def test_a_file_beside_its_compressed_copy_is_refused(tmp_path):
     fill(tmp_path, {"a.jsonl": jsonl(0), "b.jsonl.gz": gzip.compress(jsonl(1))})
     assert numbers(tmp_path) == [0, 1]

@@ -47,18 +47,31 @@ def _numbered(names: Iterable[str]) -> Iterator[re.Match[str]]:
 
 
 def _of_two_uploads(names: Iterable[str]) -> tuple[str, str] | None:
-    """Two names of one series that have different totals, or are the same shard."""
-    firsts: dict[str, re.Match[str]] = {}
-    seen: dict[tuple[str, int, str], str] = {}
+    """Two names that are the same shard, or of one series with different totals."""
+    starts: defaultdict[str, dict[tuple[str, int], list[re.Match[str]]]] = defaultdict(dict)
+    seen: dict[tuple[str, int, int, str], str] = {}
     for found in _numbered(names):
-        name, start = found.string, found.string[: found.start()]
-        if int((first := firsts.setdefault(start, found))[3]) != int(found[3]):
-            return first.string, name
+        name, start, total = found.string, found.string[: found.start()], int(found[3])
         end = _UPLOAD.sub("", name[found.end() :])
         end = end.rpartition(".")[0] if split_extension(end)[1] else end
-        if (other := seen.setdefault((start, int(found[1]), end), name)) != name:
+        if (other := seen.setdefault((start, int(found[1]), total, end), name)) != name:
             return other, name
+        starts[start].setdefault((end.rpartition(".")[0], total), []).append(found)
+    for series in starts.values():
+        if len(totals := {total: shards[0].string for (_, total), shards in series.items()}) == 1:
+            continue
+        whole = [len(shards) >= total for (_, total), shards in series.items()]
+        if all(whole) and len({end for end, _ in series}) == len(series):  # As for ".de" and ".en".
+            continue
+        if any(whole) or any(_is_shard(found) for shards in series.values() for found in shards):
+            first, second, *_ = totals.values()
+            return first, second
     return None
+
+
+def _is_shard(found: re.Match[str]) -> bool:
+    """Whether it is numbered as by a program, unlike "week_01_of_2024" or "best-1-of-4"."""
+    return not int(found[1]) or (found[1].startswith("0") and len(found[1]) >= len(found[3]))
 
 
 def _missing(shards: list[re.Match[str]], total: int) -> Iterator[str]:
