@@ -84,7 +84,7 @@ class Dataset(IterableDataset[T]):
         self._refuse_second_sharding()
         ranks = self._find_ranks()
         options = {name: value for name, value in self._options.items() if name != "group"}
-        found = Ranks(ranks.rank, ranks.world_size) if ranks.origin else None
+        found = Ranks(ranks.rank, ranks.world_size, copied=ranks.copied) if ranks.origin else None
         return {**vars(self), "_made": None, "_options": options, "_ranks": found}
 
     def _items(self, loader: Loader[T]) -> Iterator[T]:
@@ -129,8 +129,10 @@ class Dataset(IterableDataset[T]):
                 }
                 options = {**options, **share, "group": None, "uneven": None}
             self._made = os.getpid(), Loader(self._pipeline, **options)
+            infos = engine_of(self._made[1]).infos
+            infos.copied = ranks.copied
             if worker and ranks.world_size == 1 and not ranks.copied:
-                engine_of(self._made[1]).infos.shared = self._snapshots
+                infos.shared = self._snapshots
         return self._made[1]
 
     def _refuse_second_sharding(self) -> None:

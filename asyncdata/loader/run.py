@@ -334,11 +334,11 @@ class Run:
     def _check_versions(self) -> None:
         """A commit may come between the starts of two ranks. If this one has version 0, the other raises."""
         ranks, infos = self.settings.ranks.find(), self.infos
-        if infos.shared or not (ranks.copied or (ranks.world_size > 1 and not ranks.group)):
+        if infos.shared or not (infos.copied or ranks.copied or (ranks.world_size > 1 and not ranks.group)):
             return
         saved: dict[Any, Json] = dict(zip(self.node.listers(), self.state.position.data or (), strict=False))
         for source in self.node.sources():
-            if source.takes_latest and not snapshot_in(saved.get(source)):
+            if source.takes_latest and snapshot_in(saved.get(source)) in (None, *infos.unnamed):
                 info = infos.whole.get(source)
                 found = snapshot_in(info.summary() if info else source.describe(False))
                 if found and found["version"]:

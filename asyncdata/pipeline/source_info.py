@@ -56,6 +56,10 @@ class SourceInfos:
         self.asker = asker
         self.shared: SharedSnapshots | None = None
         """Where all who read a share of the pipeline agree on its tables' versions, if they can."""
+        self.copied = False
+        """Whether other process groups read the same, though the loader has not been given its own."""
+        self.unnamed: list[Json] = []
+        """The snapshots that an adapted state has from this process, and not from the one that saved it."""
         self._operators = node.listers()
         self._nodes = {each.operator: each for each in node.nodes() if not each.inputs}
         self._made: dict[Operator, SourceInfo] = {}
@@ -89,7 +93,8 @@ class SourceInfos:
         """For a state of a pipeline that may have had other sources, or another order of them. It blocks."""
         self.make_now(sampled=True)
         tables = {found["table"]: each for each in summaries or () if (found := snapshot_in(each))}
-        now = map(snapshot_in, self.summaries(self._made))
+        now = [*map(snapshot_in, self.summaries(self._made))]
+        self.unnamed = [found for found in now if found and found["table"] not in tables]
         if any(saved := [found and tables.get(found["table"]) for found in now]):
             self.make_now(sampled=True, summaries=saved)
 

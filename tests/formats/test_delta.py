@@ -337,6 +337,19 @@ def test_ranks_that_cannot_compare_must_name_a_version(table, kind, options):
 
 
 @slow
+@pytest.mark.parametrize("kind", ["dataset", "records"])
+def test_a_state_of_other_data_names_no_version(table, kind):
+    append(table, range(24, 30))
+    with ad.Loader(ad.items(range(9)), lanes=2) as loader:
+        next(iter(loader))
+        state = loader.state_dict()
+    with ad.Loader(over(table, kind), rank=0, world_size=2) as loader:
+        loader.load_state_dict(state, strict=False)
+        with pytest.raises(ad.Error, match=r"cannot compare.*version=1"):
+            list(loader)
+
+
+@slow
 def test_the_command_tries_many_ranks_without_a_version(edited):
     assert main(["check", "--dataset", str(edited)]) == 0
 
