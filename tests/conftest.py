@@ -38,16 +38,15 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture(autouse=True)
-def steady_requests(request):
-    """No copy of a late request spoils a count, unless the test is slow or sets `NEVER_LATE_BEFORE` itself.
+def steady_requests():
+    """No copy of a late request spoils a count, unless the test sets `NEVER_LATE_BEFORE` itself.
 
     And a pause ends with its test, since a later server may get the same port.
     """
     from asyncdata.storage import pauses, retry
 
     with pytest.MonkeyPatch.context() as patch:
-        if not request.node.get_closest_marker("slow"):
-            patch.setattr(retry, "NEVER_LATE_BEFORE", math.inf)
+        patch.setattr(retry, "NEVER_LATE_BEFORE", math.inf)
         yield
     pauses.current.clear()
 

@@ -33,6 +33,7 @@ def shard(number):
 def test_a_bad_network_gives_the_batches_of_a_clean_one(faulty_s3, engine, monkeypatch):
     monkeypatch.setattr(retry, "FIRST_PAUSE", 0.002)
     monkeypatch.setattr(retry, "FIRST_CONTACT", 60)
+    monkeypatch.setattr(retry, "NEVER_LATE_BEFORE", 0.05)
     for number in range(12):
         faulty_s3.put(f"{number:02}.tar", shard(number))
     url, options = faulty_s3.url(), faulty_s3.using(engine, stall_timeout=1.5)

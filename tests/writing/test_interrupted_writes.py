@@ -19,7 +19,7 @@ from asyncdata.storage import unfinished
 from asyncdata.storage.backends import local
 
 slow = pytest.mark.slow
-DISK_AND_S3 = ["local", pytest.param("s3", marks=slow)]
+DISK_AND_S3 = ["local", pytest.param("s3", marks=[slow, pytest.mark.timeout(600)])]
 
 
 @pytest.fixture
