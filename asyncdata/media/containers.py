@@ -178,7 +178,10 @@ def opened(file: IO[bytes]) -> Iterator[Container]:
             raise FormatError(f"the video is cut: it has {source.size:,} bytes of at least {size:,}")
         options = {"protocol_whitelist": "none", "max_pixels": str(MOST_PIXELS)}
         options |= _LEAST_PROBING if demuxer in ("mov", "matroska") else _PROBING
-        with av.open(source, "r", demuxer, options, metadata_errors="replace") as container:
+        # A title in another encoding must not fail the video. PyAV 19 needs no telling.
+        is_strict = int(av.__version__.partition(".")[0]) < 19
+        lenient: dict[str, Any] = {"metadata_errors": "replace"} if is_strict else {}
+        with av.open(source, "r", demuxer, options, **lenient) as container:
             if seconds and (found := max(map(_end_of, container.streams), default=0)) < seconds - 0.5:
                 raise FormatError(f"the video is cut: it has {found:,.2f} s of {seconds:,.2f}")
             yield Container(container, demuxer, source)

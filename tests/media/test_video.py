@@ -229,7 +229,8 @@ def fragmented(folder, flags=""):
 
 
 def with_total_duration(data, version, total=20_000):
-    """FFmpeg writes no `mehd`. Its movies count milliseconds."""
+    """FFmpeg writes no `mehd`. `total` is in milliseconds, and the box has the movie's own ticks."""
+    total = total * struct.unpack_from(">I", data, data.index(b"mvhd") + 16)[0] // 1000
     box = struct.pack(">I4sB3x" + "IQ"[version], 16 + 4 * version, b"mehd", version, total)
     data = bytearray(data)
     for name in b"moov", b"mvex":
@@ -249,6 +250,11 @@ def test_fragments_that_tell_their_length_are_refused_if_cut(told_by, tmp_path):
     for start in starts[2], starts[-1]:
         with pytest.raises(ad.FormatError, match="is cut"):
             ad.Video(2)(data[: start + extra])
+
+
+def test_a_title_need_not_be_utf_8():
+    data = make("matroska")
+    assert b"Lavf" in data and ad.Video(2)(data.replace(b"Lavf", b"L\xe4vf")).shape[0] == 2
 
 
 def test_fragments_with_their_trailer_are_whole_whatever_the_total(tmp_path):
