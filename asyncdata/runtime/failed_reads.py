@@ -9,8 +9,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 
-class FailedReads(dict[Exception, bool]):
-    """Each failure within the current call, and whether a `with` has raised it in the user's own code.
+class FailedReads(dict[object, tuple[Exception, bool]]):
+    """By file, each failure within the current call, and whether a `with` has raised it in the user's code.
 
     One serves a series of calls. A caller tests it for emptiness after each, which costs next to nothing.
     """
@@ -22,14 +22,14 @@ class FailedReads(dict[Exception, bool]):
 
     def check(self) -> None:
         """After a call has returned."""
-        for failure, is_shown in list(self.items()):
+        for failure, is_shown in list(self.values()):
             if not is_shown:
                 raise failure
         self.clear()
 
     def behind(self, error: BaseException) -> BaseException:
         """After a call has raised: what it fails with."""
-        failures = [each for each, is_shown in list(self.items()) if not is_shown or _led_to(each, error)]
+        failures = [each for each, is_shown in list(self.values()) if not is_shown or _led_to(each, error)]
         self.clear()
         return failures[-1] if failures and isinstance(error, Exception) else error
 

@@ -30,7 +30,7 @@ def open_file(
         return _open(file, listed, options, transfer)
     except StorageError as error:
         if (reads := failed_reads.get()) is not None:
-            reads[error] = True
+            reads[error] = error, True
         raise
 
 
@@ -84,7 +84,7 @@ class _Watched(RawFile):
 
     def tell_of(self, failure: Exception, is_shown: bool) -> None:
         if (reads := failed_reads.get(self._opener)) is not None:
-            reads[failure] = is_shown
+            reads[self] = failure, is_shown
 
 
 class _Opened(io.BufferedReader):
@@ -94,8 +94,7 @@ class _Opened(io.BufferedReader):
         self.close()
         if (failure := self.raw.failure) and isinstance(error, Exception | None):
             self.raw.tell_of(failure, is_shown=True)
-            if failure is not error:
-                raise failure from failure.__cause__
+            raise failure from None
 
 
 async def _pinned(file: File, storage: Storage, _: Resources) -> File:

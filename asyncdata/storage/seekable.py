@@ -4,6 +4,7 @@ import io
 from bisect import bisect_right, insort
 from collections import OrderedDict
 from collections.abc import Callable
+from copy import copy
 from dataclasses import dataclass
 from typing import Any, Protocol
 
@@ -227,18 +228,23 @@ class Content(Protocol):
 
 
 class RawFile(io.RawIOBase):
-    """A read is short only at the end, so that no reader can tell how the bytes were cut.
-
-    Attributes:
-        failure: Why a read has failed, which a library in between may have hidden. Later reads raise it too.
-    """
+    """A read is short only at the end, so that no reader can tell how the bytes were cut."""
 
     mode = "rb"
 
     def __init__(self, name: str, size: int | None, content: Content) -> None:
         self.name, self.size, self.offset = name, size, 0
-        self.failure: Exception | None = None
+        self._failure: Exception | None = None
         self._content = content
+
+    @property
+    def failure(self) -> Exception | None:
+        """Why a read has failed, which a library in between may have hidden. Later reads raise it too.
+
+        Each is a copy. A traceback leads to that library's objects, and those back here in C, where the
+        collector cannot follow. HDF5 would then crash at the exit, as it closes what is left.
+        """
+        return copy(self._failure)
 
     def readable(self) -> bool:
         return True
@@ -266,12 +272,12 @@ class RawFile(io.RawIOBase):
         return bytes(rest)
 
     def readinto(self, buffer: Any) -> int:
-        if self.failure:
-            raise self.failure
+        if failure := self.failure:
+            raise failure
         try:
             count = self._content.readinto(self.offset, memoryview(buffer).cast("B"))
         except Exception as error:
-            self.failure = error
+            self._failure = copy(error)
             raise
         self.offset += count
         return count

@@ -1,7 +1,10 @@
 """A store's failure behind `File.open` is never taken for a bad sample, or for the end of a file."""
 
 import asyncio
+import gc
 import io
+import threading
+import weakref
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -122,6 +125,23 @@ def test_in_a_parser_that_opens_other_files(files, tmp_path, make):
     with pytest.raises(ad.StorageError, match=r"2\.bin"):
         given.extend(pipeline)
     assert b"" not in given
+
+
+def test_a_failed_file_keeps_no_frames_of_its_reader(files):
+    """A C library that refers to the file from those would never be freed."""
+    held, binary = [], list(files)[2].open()
+
+    def read():
+        local = threading.Event()
+        held.append(weakref.ref(local))
+        lenient(binary)
+
+    read()
+    read()
+    gc.collect()
+    assert [each() for each in held] == [None, None]
+    with pytest.raises(ad.StorageError):
+        binary.read()
 
 
 def test_in_a_datasets_lookups_and_a_stream(files):
