@@ -90,6 +90,7 @@ class Parser(Format):
     def _run(self, source: Source, raw: RawFile, file: BinaryIO) -> Iterator[Any]:
         """A failure to get bytes stays what it is, whatever `fn` makes of it. Its own errors are damage."""
         count, last, reads = 0, None, FailedReads.watch()
+        reads.has_files = True
         try:
             result: Any = self.fn(file)
             if isinstance(result, str | bytes | Mapping) or not hasattr(result, "__iter__"):
@@ -108,8 +109,9 @@ class Parser(Format):
                     yield item
             reads.check()
         except Exception as error:
+            cause = reads.behind(error)
             if raw.failure is None:
-                if (cause := reads.behind(error)) is not error:
+                if cause is not error:
                     raise cause from cause.__cause__
                 if isinstance(error, Error | ImportError | MemoryError) and not isinstance(
                     error, FormatError

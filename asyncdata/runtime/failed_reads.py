@@ -5,8 +5,11 @@ it, whatever the function has raised or returned, unless the function has been s
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from traceback import walk_tb
+from types import FrameType
 
 
 class FailedReads(dict[object, tuple[Exception, bool]]):
@@ -14,6 +17,9 @@ class FailedReads(dict[object, tuple[Exception, bool]]):
 
     One serves a series of calls. A caller tests it for emptiness after each, which costs next to nothing.
     """
+
+    has_files = False
+    """Whether any of the calls has had a file to read."""
 
     @classmethod
     def watch(cls) -> "FailedReads":
@@ -25,20 +31,47 @@ class FailedReads(dict[object, tuple[Exception, bool]]):
         for failure, is_shown in list(self.values()):
             if not is_shown:
                 raise failure
-        self.clear()
+        self._forget()
 
     def behind(self, error: BaseException) -> BaseException:
         """After a call has raised: what it fails with."""
-        failures = [each for each, is_shown in list(self.values()) if not is_shown or _led_to(each, error)]
-        self.clear()
+        chain = _chain(error)
+        failures = [each for each, is_shown in list(self.values()) if not is_shown or each in chain]
+        self._forget(error)
         return failures[-1] if failures and isinstance(error, Exception) else error
 
+    def _forget(self, *errors: BaseException) -> None:
+        """Free a failed call's objects in its own thread.
 
-def _led_to(failure: Exception, error: BaseException) -> bool:
-    chain = [error]
+        h5py's finalizers take a lock that it also holds while it reads. Left to the collector, they could run
+        on the loop that such a read is waiting for, and both would hang.
+        """
+        if self.has_files:
+            for error in _chain(*errors, *(each for each, _ in list(self.values()))):
+                _clear_frames(error)
+        self.clear()
+
+
+def _chain(*errors: BaseException) -> list[BaseException]:
+    """Those, and all that led to them."""
+    chain = list(errors)
     for link in chain:
         chain += [each for each in (link.__cause__, link.__context__) if each and each not in chain]
-    return failure in chain
+    return chain
+
+
+def _clear_frames(error: BaseException) -> None:
+    """Their callers' too. `traceback.clear_frames` would close a generator that is only paused."""
+    seen = set[FrameType]()
+    for inner, _ in walk_tb(error.__traceback__):
+        frame: FrameType | None = inner
+        while frame and frame not in seen:
+            seen.add(frame)
+            frame = frame.f_back
+    for frame in seen:
+        if not frame.f_code.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR):
+            with suppress(RuntimeError):  # It is still running.
+                frame.clear()
 
 
 failed_reads: ContextVar[FailedReads | None] = ContextVar("failed_reads", default=None)

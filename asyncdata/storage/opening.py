@@ -74,6 +74,8 @@ class _Watched(RawFile):
     def __init__(self, name: str, size: int, content: Content) -> None:
         super().__init__(name, size, content)
         self._opener = failed_reads.get()
+        if self._opener is not None:
+            self._opener.has_files = True
 
     def readinto(self, buffer: Any) -> int:
         try:

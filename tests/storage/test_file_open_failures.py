@@ -144,6 +144,23 @@ def test_a_failed_file_keeps_no_frames_of_its_reader(files):
         binary.read()
 
 
+@pytest.mark.parametrize("read", [plain, swallowing, misjudging, lambda file: int(plain(file)) // 0])
+def test_a_failed_calls_objects_are_freed_in_its_own_thread(files, read):
+    """The collector may run on the loop, where h5py's finalizers would wait for a read that needs it."""
+    freed = []
+
+    def call(file):
+        local, thread = threading.Event(), threading.get_ident()
+        weakref.finalize(local, lambda: freed.append(threading.get_ident() == thread))
+        return read(file)
+
+    errors = []
+    list(
+        files | ad.map(call, on_error=ad.Skip(1, errors=(Exception, ad.StorageError), callback=errors.append))
+    )
+    assert errors and freed == [True] * 4
+
+
 def test_in_a_datasets_lookups_and_a_stream(files):
     listed = list(files)
 
