@@ -155,9 +155,8 @@ def test_a_failed_calls_objects_are_freed_in_its_own_thread(files, read):
         return read(file)
 
     errors = []
-    list(
-        files | ad.map(call, on_error=ad.Skip(1, errors=(Exception, ad.StorageError), callback=errors.append))
-    )
+    skip = ad.Skip(1, errors=(Exception, ad.StorageError), callback=errors.append)
+    list(files | ad.map(call, on_error=skip))
     assert errors and freed == [True] * 4
 
 
